@@ -15,7 +15,7 @@ import structlog
 from roost.core.autoscale.propose import ScalingDecision, propose
 from roost.core.fold import apply_batch
 from roost.core.model.spec import ClusterSpec
-from roost.core.plan.earmarks import Intent
+from roost.core.plan.earmarks import PlannedLaunch
 from roost.core.state.cluster import State
 from roost.internal.reports_pb2 import AutoscalerReport, Report
 from roost.rpc.server import Server
@@ -65,11 +65,13 @@ async def serve(host: str, port: int) -> None:
         await store.close()
 
 
-def _timed_proposal(state: State, intents: list[Intent]) -> tuple[ScalingDecision, float]:
+def _timed_proposal(
+    state: State, planned_launches: list[PlannedLaunch]
+) -> tuple[ScalingDecision, float]:
     """Run one round of planning, and return its decision with the CPU seconds that it took."""
     started_s = time.thread_time()
     now_ms = max(cluster_clock.now_ms(), state.time_ms)
-    return propose(state, now_ms, intents), time.thread_time() - started_s
+    return propose(state, now_ms, planned_launches), time.thread_time() - started_s
 
 
 class Autoscaler:
@@ -154,11 +156,13 @@ class Autoscaler:
 
     async def _plan(self) -> NoReturn:
         """Propose launches and stops whenever the state changes or the planner's timer is due."""
-        intents: list[Intent] = []
+        planned_launches: list[PlannedLaunch] = []
         while True:
             async with self._planning:
-                decision, took_s = await asyncio.to_thread(_timed_proposal, self._state, intents)
-            proposal, again_ms, intents = decision
+                decision, took_s = await asyncio.to_thread(
+                    _timed_proposal, self._state, planned_launches
+                )
+            proposal, again_ms, planned_launches = decision
             next_round_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _MAX_PAUSE_S)
             sleep_s = _MAX_SLEEP_S
             if again_ms is not None:

@@ -86,7 +86,7 @@ def facts(state):
 
     return {
         "sequence": state.sequence,
-        "nodes": of(state.nodes, lambda node: [node.state, node.room.free]),
+        "nodes": of(state.nodes, lambda node: [node.state, node.resources.amounts]),
         "instances": of(state.instances, lambda each: [each.state, each.node_type.name]),
         "jobs": of(state.jobs, lambda job: job.state),
         "actors": of(state.actors, lambda actor: [actor.state, actor.node_id, actor.restarts]),

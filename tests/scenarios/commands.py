@@ -92,7 +92,9 @@ class Commands:
 
     def leases(self, name):
         state = self.cluster.state
-        return [" ".join(state.leases[id].node_id for id in sorted(state.leasing(name).leases))]
+        return [
+            " ".join(state.leases[id].node_id for id in sorted(state.lease_demand(name).leases))
+        ]
 
     def recalls(self):
         """How many leases were asked back in the last 10 s."""
@@ -119,13 +121,13 @@ class Commands:
     def nodes(self):
         def usage(node):
             used = (
-                f"{name} {format_amount(name, units - node.room.free[name])}"
+                f"{name} {format_amount(name, units - node.resources.amounts[name])}"
                 f"/{format_amount(name, units)}"
-                for name, units in node.empty.free.items()
+                for name, units in node.empty.amounts.items()
             )
             return ", ".join(used) + " (draining)" * bool(node.drain)
 
-        nodes = [n for n in self.cluster.state.nodes.live.values() if n.empty.free]
+        nodes = [n for n in self.cluster.state.nodes.live.values() if n.empty.amounts]
         lines = [f"{_fold([n.id for n in run])}: {text}" for text, run in groupby(nodes, usage)]
         return lines or ["no workers"]
 

@@ -22,7 +22,7 @@ class Request(NamedTuple):
     def of(cls, demand):
         """One more lease, or the bundles that a group lacks."""
         if not isinstance(demand, Group):
-            return cls((demand.ask.place,))
+            return cls((demand.ask.to_place,))
         apart = demand.strategy == "STRICT_SPREAD"
         return cls(demand.ask.bundles, demand.strategy, demand.ask.kept if apart else ())
 
@@ -54,7 +54,11 @@ def left_of(resources, devices, labels, holdings):
 
 def node_offer(node, leases=(), groups=()):
     """What a node has left beside those of the leases and of the groups' bundles that are on it."""
-    held = [(x.held, x.allocation.shares) for x in leases if x.node_id == node.id and not x.bundle]
+    held = [
+        (x.amounts_in_use, x.allocation.shares)
+        for x in leases
+        if x.node_id == node.id and not x.bundle
+    ]
     held += [r.allocation for g in groups for r in g.placed.values() if r.node_id == node.id]
     devices = dict.fromkeys(range(node.info.resources.get("GPU", 0) // ONE), ONE)
     return left_of(node.info.resources, devices, node.info.labels, held)
@@ -69,7 +73,9 @@ def fits_bundle(state, demand, leases):
     group, request = state.groups.live[demand.ask.bundle.group_id], Request.of(demand)
     for position in group.named(demand.ask.bundle.position):
         if placed := group.usable(position):
-            inside = [(x.held, x.allocation.shares) for x in leases if x.id in placed.leases]
+            inside = [
+                (x.amounts_in_use, x.allocation.shares) for x in leases if x.id in placed.leases
+            ]
             devices = {share.device: share.units for share in placed.allocation.shares}
             labels = state.nodes.live[placed.node_id].info.labels
             if request.fits([left_of(placed.allocation.amounts, devices, labels, inside)]):
@@ -124,7 +130,7 @@ def _not_bought_for(state, request):
 def cap_shortfall(state, demand, extra, leases, groups):
     """Whether its jobs' caps lack room for `extra` beside these holders."""
     for job in filter(None, map(state.jobs.live.get, demand.ask.accounts)):
-        held = [lease.held for lease in leases if job.id in lease.accounts]
+        held = [lease.amounts_in_use for lease in leases if job.id in lease.accounts]
         held += [
             r.allocation.amounts for g in groups if job.id in g.accounts for r in g.placed.values()
         ]
@@ -137,7 +143,7 @@ def cap_shortfall(state, demand, extra, leases, groups):
 
 
 def cost(demand, times=1):
-    shapes = demand.ask.bundles if isinstance(demand, Group) else [demand.ask.hold]
+    shapes = demand.ask.bundles if isinstance(demand, Group) else [demand.ask.to_run]
     return _total([shape.amounts for shape in shapes] * times)
 
 

@@ -145,7 +145,7 @@ class _Judge:
         """The other waiting demands, none less urgent, that may have room held for them."""
         state, hold = self.state, self.state.busy_hold
         ids = [hold.demand_id] if hold else []
-        for id, instance_ids in state.gathering.items():
+        for id, instance_ids in state.earmarked_instances.items():
             coming = any(state.instances.live[i].state == "LAUNCHING" for i in instance_ids)
             ids += [id] if coming or id in state.deferred else []
         others = (state.demand(id) for id in ids if id != demand.id)
@@ -153,7 +153,7 @@ class _Judge:
 
     def _lacks_a_bundle(self, demand):
         group = self.state.groups.live[_bundle(demand).group_id]
-        size = demand.ask.place._replace(selector=())
+        size = demand.ask.to_place._replace(selector=())
         absent = (p for p in group.named(_bundle(demand).position) if not group.usable(p))
         sizes = (dict(group.bundles[position].amounts) for position in absent)
         return any(brute_force.holds(_as_devices(each), {}, [size]) for each in sizes)
@@ -164,7 +164,7 @@ def _bundle(demand):
 
 
 def _lets_go(demand):
-    return isinstance(demand, Group) and demand.is_letting_go
+    return isinstance(demand, Group) and demand.has_ending_bundles
 
 
 def _as_devices(amounts):
@@ -175,10 +175,10 @@ def _as_devices(amounts):
 def check_nothing_is_left(cluster):
     """Once the work has ended, the cluster is at its minimum."""
     state = cluster.state
-    assert not (everything(state) or state.leases or state.queues or state.gathering)
+    assert not (everything(state) or state.leases or state.queues or state.earmarked_instances)
     assert not (state.busy_hold or state.awaited or state.preparing or state.deferred)
-    assert not (state.explained or state.impossible or state.names)
-    assert all(node.room == node.empty for node in state.nodes.live.values())
+    assert not (state.explained or state.verdicts or state.names)
+    assert all(node.resources == node.empty for node in state.nodes.live.values())
     assert cluster.provider.launched.keys() == state.instances.live.keys(), "an instance leaked"
     launched = Counter(node_type.name for node_type, _ in cluster.provider.launched.values())
     minimum = Counter({name: bounds.minimum for name, bounds in state.spec.bounds.items()})

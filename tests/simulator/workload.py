@@ -133,7 +133,7 @@ class Workload:
 
     def block(self):
         state = self.cluster.state
-        running = (x.demand_id for x in state.leases.values() if state.leasing(x.demand_id))
+        running = (x.demand_id for x in state.leases.values() if state.lease_demand(x.demand_id))
         waiting = self._pick(demand.id for demand in everything(state) if demand.unmet)
         if waiting and (id := self._pick(running)):
             self._do("block", id, on=[waiting], timed=self.random.random() < 0.2)
@@ -142,9 +142,9 @@ class Workload:
         """What runs submits more of its own size, and waits for that."""
         state = self.cluster.state
         if id := self._pick(x.demand_id for x in state.leases.values() if x.state != "REVOKED"):
-            parent = state.leasing(id)
+            parent = state.lease_demand(id)
             inside, bundle = parent.ask.bundle or (None, -1)
-            needs, name = _numbers(parent.ask.place), self._name("t")
+            needs, name = _numbers(parent.ask.to_place), self._name("t")
             self._do("tasks", name, needs=needs, job=parent.job_id, inside=inside, bundle=bundle)
             self._do("block", id, on=[name])
 

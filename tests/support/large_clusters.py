@@ -152,8 +152,8 @@ class LargeCluster:
         return id
 
     def _grant(self, demand_id, node, bundle=None):
-        shape = self.state.leasing(demand_id).ask.hold
-        devices = [] if bundle else device_shares(fit(node.room, shape))
+        shape = self.state.lease_demand(demand_id).ask.to_run
+        devices = [] if bundle else device_shares(fit(node.resources, shape))
         lease = {"id": self.state.last_lease + 1, "demand_id": demand_id, "node_id": node.id}
         self._emit(lease_granted=lease | {"devices": devices, "bundle": bundle})
 

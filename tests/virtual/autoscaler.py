@@ -15,7 +15,7 @@ PROPOSE_AGAIN_MS = 1000
 class Autoscaler:
     def __init__(self, log, state, provider):
         self.log, self.state, self.provider = log, state, provider
-        self.intents = []
+        self.planned_launches = []
         # Like the real one, it plans only after an event or at a time that the planner named.
         self.plan_at_ms = 0
 
@@ -28,7 +28,9 @@ class Autoscaler:
     def plan(self, now_ms):
         proposal = None
         if self.plan_at_ms is not None and self.plan_at_ms <= now_ms:
-            proposal, self.plan_at_ms, self.intents = propose(self.state, now_ms, self.intents)
+            proposal, self.plan_at_ms, self.planned_launches = propose(
+                self.state, now_ms, self.planned_launches
+            )
             if proposal:
                 self.plan_at_ms = now_ms + PROPOSE_AGAIN_MS
         return Report(autoscaler=AutoscalerReport(proposal=proposal))

@@ -217,7 +217,7 @@ class VirtualCluster:
         """All that runs for a demand calls `get` on other demands' work."""
         state, awaited = self.state, types.Awaited(demand_ids=on, untimed=not timed)
         awaited.task_name = "" if timed else name
-        for lease in (state.leases[id] for id in state.leasing(name).leases):
+        for lease in (state.leases[id] for id in state.lease_demand(name).leases):
             if (host := self.raylets.get(lease.node_id)) and lease.id in host.hosted:
                 host.awaited[lease.id] = awaited
                 host.hosted[lease.id] = LEASE_PHASE_BLOCKED if on else LEASE_PHASE_RUNNING

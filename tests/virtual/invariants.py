@@ -45,34 +45,34 @@ def _nothing_is_allocated_twice_or_leaked(state):
             assert inside or not placed.ending, "a bundle that was given up is kept"
             pinned = {(name, device): units for name, device, units in placed.allocation.shares}
             held = [(lease.allocation, lease.lent) for lease in inside]
-            _balances(dict(placed.allocation.amounts), pinned, held, placed.room)
+            _balances(dict(placed.allocation.amounts), pinned, held, placed.resources)
             taken[placed.node_id].append((placed.allocation, False))
     for lease in state.leases.values():
         if not lease.bundle:
             taken[lease.node_id].append((lease.allocation, lease.lent))
     for id, node in state.nodes.live.items():
-        _balances(dict(node.info.resources), _devices(node.empty), taken[id], node.room)
+        _balances(dict(node.info.resources), _devices(node.empty), taken[id], node.resources)
         assert (node.idle_since_ms is None) == bool(taken[id] or node.pinned)
 
 
-def _balances(total, devices, held, room):
+def _balances(total, devices, held, resources):
     free, free_devices = dict(total), dict(devices)
     for allocation, lent in held:
         for name, units in allocation.amounts:
             free[name] -= 0 if lent and name == CPU else units
         for name, device, units in allocation.shares:
             free_devices[name, device] -= units
-    assert free == room.free
-    assert free_devices == _devices(room)
+    assert free == resources.amounts
+    assert free_devices == _devices(resources)
     # A task that resumes takes its CPU back at once: the one overdraft.
     assert all(units >= 0 for name, units in free.items() if name != CPU)
     assert all(units >= 0 for units in free_devices.values())
-    for name, row in room.devices.items():
-        assert sum(row.values()) == room.free[name]
+    for name, row in resources.devices.items():
+        assert sum(row.values()) == resources.amounts[name]
 
 
-def _devices(room):
-    return {(name, d): units for name, row in room.devices.items() for d, units in row.items()}
+def _devices(resources):
+    return {(name, d): units for name, row in resources.devices.items() for d, units in row.items()}
 
 
 def _caps_are_kept(state):
@@ -100,7 +100,7 @@ def _everything_has_a_live_owner(state):
             assert mine == demand.leases
             assert not isinstance(demand, Actor) or len(mine) <= 1
     for lease in state.leases.values():
-        assert lease.state is LeaseState.REVOKED or state.leasing(lease.demand_id), lease
+        assert lease.state is LeaseState.REVOKED or state.lease_demand(lease.demand_id), lease
 
 
 def _queues_hold_just_what_waits(state):

@@ -85,12 +85,12 @@ def _draw(node: PreviewNodes, demands: Demands) -> Drawing:
     for name, share in _owned_shares(node, demands):
         on_device[share.resource, share.device][name] += share.units
     gauges: list[Gauge] = []
-    for resource in in_order(node.empty.free):
+    for resource in in_order(node.empty.amounts):
         if row := node.empty.devices.get(resource):
             each = [Gauge(resource, row[i], _tally(on_device[resource, i])) for i in row]
             gauges += _folded(each)
         elif resource in (CPU, MEMORY) or resource in taken:
-            gauges.append(Gauge(resource, node.empty.free[resource], _tally(taken[resource])))
+            gauges.append(Gauge(resource, node.empty.amounts[resource], _tally(taken[resource])))
     return Drawing(node.node_type, node.head, _tally(holds), tuple(gauges))
 
 

@@ -44,7 +44,7 @@ def read_gauges(reader: StateReader) -> Gauges:
         gauges.capacity.update(dict.fromkeys(node_type.resources, 0))
     for node in state.nodes.live.values():
         gauges.nodes[labels.get(node.info.node_type, OTHER_TYPES), node.state] += 1
-        for name, units in node.empty.free.items():
+        for name, units in node.empty.amounts.items():
             gauges.capacity[name] += units
             gauges.used[name] += node.used(name)
     for instance in state.instances.live.values():

@@ -102,7 +102,7 @@ def _node(state: State, id: str) -> _Parts:
     """Yield what a node adds: itself, its capacity and its use."""
     if node := state.nodes.live.get(id):
         yield (Series.NODES, ""), 1
-        for name, units in node.empty.free.items():
+        for name, units in node.empty.amounts.items():
             yield (Series.CAPACITY, name), units
             yield (Series.USED, name), node.used(name)
 
@@ -116,7 +116,7 @@ def _demand(state: State, id: str) -> _Parts:
     # What work inside a group wants is part of what the group wants, or has.
     if demand.queued and not (isinstance(demand, LeaseDemand) and demand.ask.bundle):
         ask = demand.queued.ask
-        for shape in (demand.ask.hold,) if isinstance(demand, LeaseDemand) else ask.shapes:
+        for shape in (demand.ask.to_run,) if isinstance(demand, LeaseDemand) else ask.shapes:
             for name, units in shape.amounts:
                 yield (Series.WANTED, name), units * demand.unmet
 

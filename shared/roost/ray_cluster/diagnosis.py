@@ -202,7 +202,7 @@ class _Diagnoser:
                 for i in self.unplaced[demand.id]
                 if (r := demand.placed.get(i))
             )
-        leasing = state.leasing(demand.id)
+        leasing = state.lease_demand(demand.id)
         placements = Counter(
             RayPlacement(
                 lease.node_id,
@@ -389,14 +389,20 @@ class _Diagnoser:
     def _launches(self) -> dict[str, Counter[str]]:
         """By demand id, the new nodes that Roost's planner would launch for it and its equals."""
         forecast = forecast_reasons(self.state, self.reading.time_ms)[0]
-        lots = forecast.now.plan.lots
-        if any(forecast.now.plan.unseated):
-            lots = lots + forecast.after_leaving.plan.lots
+        planned_nodes = forecast.now.plan.planned_nodes
+        if any(forecast.now.plan.unassigned):
+            planned_nodes = planned_nodes + forecast.after_leaving.plan.planned_nodes
         return {
             demand.id: launch
-            for want, line in enumerate(forecast.lines)
-            if (launch := new_nodes(x for x in lots if any(s.want == want for s in x.seats)))
-            for demand in line.demands
+            for request_index, queue in enumerate(forecast.queues)
+            if (
+                launch := new_nodes(
+                    x
+                    for x in planned_nodes
+                    if any(s.request_index == request_index for s in x.assignments)
+                )
+            )
+            for demand in queue.demands
         }
 
     def _unseen(self) -> list[str]:

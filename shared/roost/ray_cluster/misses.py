@@ -42,7 +42,7 @@ def missed_lease(state: State, ask: Ask, placements: Sequence[RayPlacement]) -> 
     if misleading := _misleading_nodes(state, ask, placements):
         return Wording(
             f"{free} Ray goes by sums, so it holds it for {listed([n.title for n in misleading])}. "
-            + largest_share(ask.shapes, [node.room for node in misleading]),
+            + largest_share(ask.shapes, [node.resources for node in misleading]),
             _avoid(misleading),
         )
     return Wording(
@@ -124,12 +124,12 @@ def _misleading_nodes(
     """Return the nodes, besides those of `but`, where a lease fits by sums and not by devices."""
     if isinstance(ask, GroupAsk) or ask.bundle:
         return []
-    summed = ask.place._replace(amounts=_as_sums(ask.place.amounts))
+    summed = ask.to_place._replace(amounts=_as_sums(ask.to_place.amounts))
     taken = {placement.node_id for placement in but}
     return [
         node
         for node in open_nodes(state, state.nodes.live.keys() - taken)
-        if copies(_free_by_sums(node), summed) and not copies(node.room, ask.place)
+        if copies(_free_by_sums(node), summed) and not copies(node.resources, ask.to_place)
     ]
 
 
@@ -161,7 +161,7 @@ def _avoid(nodes: Sequence[Node]) -> str:
 
 
 def _free_by_sums(node: Node) -> FreeResources:
-    return FreeResources.of(dict(_as_sums(node.room.free.items())), node.room.labels)
+    return FreeResources.of(dict(_as_sums(node.resources.amounts.items())), node.resources.labels)
 
 
 def _as_sums(amounts: Iterable[tuple[str, int]]) -> tuple[tuple[str, int], ...]:
@@ -175,7 +175,7 @@ def more_nodes(launch: Counter[str]) -> str:
 
 def missed_launch(state: State, demand: Demand, launch: Counter[str], why: str) -> Wording:
     """Explain a demand that new nodes would fit, and that Ray's autoscaler launches none for."""
-    free = [node.room for node in open_nodes(state, state.nodes.live)]
+    free = [node.resources for node in open_nodes(state, state.nodes.live)]
     detail = [
         f"{needs(demand.ask)} No running node has room for it.",
         largest_share(demand.ask.shapes, free),

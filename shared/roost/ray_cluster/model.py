@@ -251,7 +251,7 @@ class RayModel:
         self.turn.emit(Event(work_observed=holder))
         self.turn.emit(Event(lease_granted=granted))
         if use.worker is None and self.nodes[node_id].id in self.reading.workers:
-            free = FreeResources(amounts, {}, self.state.nodes.live[node_id].room.labels)
+            free = FreeResources(amounts, {}, self.state.nodes.live[node_id].resources.labels)
             self.unclaimed.append(Unclaimed(node_id, use.bundle, free, holder.id))
 
     def _title_of(self, worker: ray.Worker | None) -> str:

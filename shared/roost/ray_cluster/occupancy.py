@@ -85,11 +85,11 @@ class Occupancy:
 
     def _take_rest(self, free: FreeResources, used: Counter[str], bundle: BundleKey | None) -> None:
         """Take what is left of `used` as one unnamed holder, from the fullest devices first."""
-        amounts, shares = {n: min(u, free.free[n]) for n, u in (+used).items()}, []
+        amounts, shares = {n: min(u, free.amounts[n]) for n, u in (+used).items()}, []
         for name in amounts.keys() & free.devices.keys():
             left = amounts[name]
             row = sorted((units, device) for device, units in free.devices[name].items() if units)
-            if len(row) > 1 and left < free.free[name]:
+            if len(row) > 1 and left < free.amounts[name]:
                 self.guessed.add(bundle)
             for units, device in row:
                 if taken := min(units, left):
@@ -140,11 +140,14 @@ class Occupancy:
         found = search([shape for _, shape in pieces], Strategy.STRICT_PACK, [Candidate(free)])
         if not isinstance(found, Placed):
             raise _Inconsistent
-        for (_, shape), spot in zip(pieces, found.spots, strict=True):
+        for (_, shape), location in zip(pieces, found.locations, strict=True):
             if len(list(choices(free, shape))) > 1:
                 self.guessed.add(None)
-            free.take(spot.allocation)
-        return [(key, spot.allocation) for (key, _), spot in zip(pieces, found.spots, strict=True)]
+            free.take(location.allocation)
+        return [
+            (key, location.allocation)
+            for (key, _), location in zip(pieces, found.locations, strict=True)
+        ]
 
 
 def occupancy(

@@ -173,7 +173,7 @@ class WaitingWork:
         Ray leaves out what names its nodes, since no launch would help. If those nodes are full,
         the core can still judge it.
         """
-        free = (node.room for node in self.state.nodes.live.values())
+        free = (node.resources for node in self.state.nodes.live.values())
         if wanted.shape.named_nodes and not any(copies(each, wanted.shape) for each in free):
             self._add(subject, wanted, count)
         else:
@@ -255,7 +255,7 @@ class WaitingWork:
                 renamed = events.WorkObserved(id=holder_id, title=title)
                 self.model.turn.emit(Event(work_observed=renamed))
                 for name, units in wanted.shape.amounts:
-                    free.free[name] -= units * times
+                    free.amounts[name] -= units * times
         return nodes
 
     def _add_floor(self) -> None:

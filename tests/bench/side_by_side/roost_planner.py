@@ -9,7 +9,7 @@ from roost.core.model.quantities import ONE, to_amounts
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import MICROS, ClusterSpec, NodeType
 from roost.core.plan.forecast import Forecast
-from roost.core.plan.inputs import present
+from roost.core.plan.inputs import planning_inputs
 from roost.core.plan.planner import plan_cheapest
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
@@ -27,8 +27,8 @@ def plan(problem):
     seconds = time.perf_counter() - started
     launched = Counter(launch.node_type for launch in advice.proposal.launches)
     # The launches that the pace holds back are part of the plan.
-    for intent in advice.intents:
-        launched[intent.node_type] += intent.nodes
+    for planned_launch in advice.planned_launches:
+        launched[planned_launch.node_type] += planned_launch.nodes
     return Plan(seconds, launched, _unplaced(state))
 
 
@@ -72,4 +72,4 @@ def _backlog(id, shape, count):
 
 def _unplaced(state):
     """A proposal does not say, so this makes the same plan again."""
-    return sum(Forecast(state, 0, present(state, {}), plan_cheapest).now.plan.unseated)
+    return sum(Forecast(state, 0, planning_inputs(state, {}), plan_cheapest).now.plan.unassigned)

@@ -21,22 +21,22 @@ def gpus(amount):
     return Shape.parse({"GPU": amount})
 
 
-def taken(room, *amounts):
+def taken(free, *amounts):
     for amount in amounts:
-        room.take(fit(room, gpus(amount)))
-    return room
+        free.take(fit(free, gpus(amount)))
+    return free
 
 
 def test_leftovers_on_separate_devices_do_not_add_up():
-    room = taken(FreeResources.of({"GPU": 2 * ONE}, {}), 0.6, 0.6)
-    assert fit(room, gpus(0.6)).shortfalls == (Shortfall("GPU", 6000, 4000),)
-    assert copies(room, gpus(0.4)) == 2
+    free = taken(FreeResources.of({"GPU": 2 * ONE}, {}), 0.6, 0.6)
+    assert fit(free, gpus(0.6)).shortfalls == (Shortfall("GPU", 6000, 4000),)
+    assert copies(free, gpus(0.4)) == 2
 
 
 def test_shares_pack_tightly_and_leave_whole_devices_free():
-    room = taken(FreeResources.of({"GPU": 3 * ONE}, {}), 0.5, 0.25)
-    assert fit(room, gpus(2)).shares == (Share("GPU", 1, ONE), Share("GPU", 2, ONE))
-    assert fit(room, gpus(3)).shortfalls == (Shortfall("GPU", 3 * ONE, 2 * ONE),)
+    free = taken(FreeResources.of({"GPU": 3 * ONE}, {}), 0.5, 0.25)
+    assert fit(free, gpus(2)).shares == (Share("GPU", 1, ONE), Share("GPU", 2, ONE))
+    assert fit(free, gpus(3)).shortfalls == (Shortfall("GPU", 3 * ONE, 2 * ONE),)
 
 
 def test_a_bundle_offers_only_the_devices_that_it_pinned():
@@ -47,18 +47,18 @@ def test_a_bundle_offers_only_the_devices_that_it_pinned():
 
 
 def test_no_cpu_is_granted_during_an_overdraft():
-    room = FreeResources.of({"CPU": ONE, "disk": ONE}, {})
-    room.lend("CPU", -2 * ONE)
-    assert not copies(room, Shape.parse({"CPU": 0.1}))
-    assert copies(room, Shape.parse({"disk": 1})) == 1
+    free = FreeResources.of({"CPU": ONE, "disk": ONE}, {})
+    free.lend("CPU", -2 * ONE)
+    assert not copies(free, Shape.parse({"CPU": 0.1}))
+    assert copies(free, Shape.parse({"disk": 1})) == 1
 
 
 def test_taking_what_is_not_there_is_a_bug():
-    room = FreeResources.of({"GPU": 2 * ONE}, {})
-    allocation = fit(room, gpus(1))
-    room.take(allocation)
+    free = FreeResources.of({"GPU": 2 * ONE}, {})
+    allocation = fit(free, gpus(1))
+    free.take(allocation)
     with pytest.raises(InvariantError, match="allocated twice"):
-        room.take(allocation)
+        free.take(allocation)
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -68,14 +68,14 @@ def test_taking_what_is_not_there_is_a_bug():
     st.integers(1, 40),
 )
 def test_counting_and_filling_agree_with_fitting_one_by_one(before, amount, count):
-    room = taken(FreeResources.of({"GPU": 5 * ONE, "CPU": 9 * ONE}, {}), *before)
-    shape, one_by_one, fitted = Shape.parse({"GPU": amount, "CPU": 0.3}), room.copy(), 0
+    free = taken(FreeResources.of({"GPU": 5 * ONE, "CPU": 9 * ONE}, {}), *before)
+    shape, one_by_one, fitted = Shape.parse({"GPU": amount, "CPU": 0.3}), free.copy(), 0
     while fitted < count and isinstance(allocation := fit(one_by_one, shape), Allocation):
         one_by_one.take(allocation)
         fitted += 1
-    assert min(copies(room, shape), count) == fitted
-    fill(room, shape, fitted)
-    assert room == one_by_one
+    assert min(copies(free, shape), count) == fitted
+    fill(free, shape, fitted)
+    assert free == one_by_one
 
 
 @pytest.mark.parametrize(

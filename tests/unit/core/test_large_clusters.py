@@ -94,17 +94,17 @@ def test_the_index_gives_what_trying_every_node_would(seed):
         nodes = open_nodes(state, state.nodes.live)
         shape = random_shape(rng, ids)
         in_order = sorted(nodes, key=lambda node: node.preference(shape))
-        expected = [node.id for node in in_order if copies(node.room, shape)]
+        expected = [node.id for node in in_order if copies(node.resources, shape)]
         assert [node.id for node in state.node_index.fitting(state.nodes.live, shape)] == expected
 
         others = rng.choices([shape, random_shape(rng, ids)], k=rng.randrange(4))
         ask = GroupAsk((shape, *others), rng.choice(list(Strategy)))
-        found = search_on(ask, in_order, [node.room for node in in_order])
+        found = search_on(ask, in_order, [node.resources for node in in_order])
         cluster.group(f"g{step}", ask.bundles, ask.strategy)
         placed = state.groups.live[f"g{step}"].placed
-        spots = found.spots if isinstance(found, Placed) else []
+        locations = found.locations if isinstance(found, Placed) else []
         assert [(each.node_id, each.allocation) for each in placed.values()] == [
-            (in_order[spot.node].id, spot.allocation) for spot in spots
+            (in_order[location.node].id, location.allocation) for location in locations
         ]
         if not placed or rng.random() < 0.3:
             cluster.remove(rng.choice(list(state.groups.live)) if placed else f"g{step}")

@@ -25,8 +25,8 @@ def node_type(name, price=None, max_workers=10**9, hosts=1, **resources):
     )
 
 
-def plan(spec, *wants):
-    return plan_greedily(Problem([], Headroom(spec).stock(spec.node_types), wants))
+def plan(spec, *requests):
+    return plan_greedily(Problem([], Headroom(spec).launch_budget(spec.node_types), requests))
 
 
 def tasks(count, **resources):
@@ -35,39 +35,46 @@ def tasks(count, **resources):
 
 def test_a_plan_is_counts_however_large_the_backlog():
     found = plan(spec_of(node_type("w", CPU=16)), tasks(10**9 + 1, CPU=1))
-    assert [lot.nodes for lot in found.lots] == [10**9 // 16, 1]
+    assert [planned.nodes for planned in found.planned_nodes] == [10**9 // 16, 1]
 
 
 def test_price_beats_a_snug_fit():
     spec = spec_of(node_type("snug", 3, CPU=8), node_type("roomy", 1, CPU=16))
-    assert new_nodes(plan(spec, tasks(1, CPU=8)).lots) == {"roomy": 1}
+    assert new_nodes(plan(spec, tasks(1, CPU=8)).planned_nodes) == {"roomy": 1}
 
 
 def test_under_a_tight_cap_larger_nodes_beat_cheaper_ones_but_gpus_do_not():
     types = node_type("small", 1, CPU=4), node_type("large", 10, CPU=32)
     spec = spec_of(*types, node_type("gpu", 90, CPU=96, GPU=8), max_workers=2)
-    assert new_nodes(plan(spec, tasks(8, CPU=1)).lots) == {"small": 2}
-    assert new_nodes(plan(spec, tasks(36, CPU=1)).lots) == {"large": 1, "small": 1}
-    assert new_nodes(plan(spec, tasks(500, CPU=1)).lots) == {"large": 2}
+    assert new_nodes(plan(spec, tasks(8, CPU=1)).planned_nodes) == {"small": 2}
+    assert new_nodes(plan(spec, tasks(36, CPU=1)).planned_nodes) == {"large": 1, "small": 1}
+    assert new_nodes(plan(spec, tasks(500, CPU=1)).planned_nodes) == {"large": 2}
 
 
 def test_actors_that_hold_no_cpu_share_one_node():
     ask = Ask(Shape().with_placement_cpu(), Shape())
-    assert new_nodes(plan(spec_of(node_type("w", CPU=1)), Request(ask, 500)).lots) == {"w": 1}
+    assert new_nodes(plan(spec_of(node_type("w", CPU=1)), Request(ask, 500)).planned_nodes) == {
+        "w": 1
+    }
 
 
 def test_later_work_fills_what_earlier_work_left():
     found = plan(spec_of(node_type("w", CPU=4, GPU=1)), tasks(3, GPU=1, CPU=1), tasks(10, CPU=1))
-    assert new_nodes(found.lots) == {"w": 4}
-    seated = Counter()
-    for lot in found.lots:
-        seated.update({seat.want: seat.leases * lot.nodes for seat in lot.seats})
-    assert seated == {0: 3, 1: 10}
+    assert new_nodes(found.planned_nodes) == {"w": 4}
+    assigned = Counter()
+    for planned in found.planned_nodes:
+        assigned.update(
+            {
+                assignment.request_index: assignment.leases * planned.nodes
+                for assignment in planned.assignments
+            }
+        )
+    assert assigned == {0: 3, 1: 10}
 
 
 def test_hosts_are_bought_whole_and_within_the_cap():
     found = plan(spec_of(node_type("slice", hosts=4, TPU=4), max_workers=11), tasks(9, TPU=4))
-    assert (new_nodes(found.lots), found.unseated) == ({"slice": 8}, [1])
+    assert (new_nodes(found.planned_nodes), found.unassigned) == ({"slice": 8}, [1])
 
 
 def test_the_expansion_applies_suspension_hosts_and_clamping():

@@ -32,7 +32,7 @@ free_devices = st.lists(st.sampled_from([ONE, ONE, ONE, 7000, 4000]), max_size=3
 nodes = st.tuples(st.fixed_dictionaries({"CPU": cpus, "GPU": free_devices}), zones)
 
 
-def room_of(resources, labels):
+def resources_of(resources, labels):
     row = dict(enumerate(resources["GPU"]))
     return FreeResources(
         {"CPU": resources["CPU"], "GPU": sum(row.values())}, {"GPU": row} if row else {}, labels
@@ -47,15 +47,15 @@ def bundles_of(name, amounts):
     return [Shape.parse({name: amount}) for amount in amounts]
 
 
-def assert_valid(placed, bundles, strategy, rooms):
-    rooms = [room.copy() for room in rooms]
-    for bundle, spot in zip(bundles, placed.spots, strict=True):
-        assert spot.allocation.amounts == bundle.amounts
-        assert sum(share.units for share in spot.allocation.shares) == bundle.amount("GPU")
-        assert len(spot.allocation.shares) == -(-bundle.amount("GPU") // ONE)
-        assert all(wanted.matches(rooms[spot.node].labels) for wanted in bundle.selector)
-        rooms[spot.node].take(spot.allocation)
-    used = len({spot.node for spot in placed.spots})
+def assert_valid(placed, bundles, strategy, frees):
+    frees = [free.copy() for free in frees]
+    for bundle, location in zip(bundles, placed.locations, strict=True):
+        assert location.allocation.amounts == bundle.amounts
+        assert sum(share.units for share in location.allocation.shares) == bundle.amount("GPU")
+        assert len(location.allocation.shares) == -(-bundle.amount("GPU") // ONE)
+        assert all(wanted.matches(frees[location.node].labels) for wanted in bundle.selector)
+        frees[location.node].take(location.allocation)
+    used = len({location.node for location in placed.locations})
     assert used == {"STRICT_PACK": 1, "STRICT_SPREAD": len(bundles)}.get(strategy, used)
 
 
@@ -63,11 +63,11 @@ def assert_valid(placed, bundles, strategy, rooms):
 @quick
 @given(st.lists(shapes, min_size=1, max_size=5), st.lists(nodes, min_size=1, max_size=4))
 def test_it_places_just_what_brute_force_can(strategy, bundles, cluster):
-    rooms = [room_of(*node) for node in cluster]
-    found = search(bundles, strategy, [Candidate(room) for room in rooms])
-    assert rooms == [room_of(*node) for node in cluster]
+    frees = [resources_of(*node) for node in cluster]
+    found = search(bundles, strategy, [Candidate(free) for free in frees])
+    assert frees == [resources_of(*node) for node in cluster]
     if brute_force.fits(bundles, strategy, cluster):
-        assert_valid(found, bundles, strategy, rooms)
+        assert_valid(found, bundles, strategy, frees)
     else:
         assert found is Unplaced.NO_FIT
 
@@ -76,7 +76,7 @@ def test_it_places_just_what_brute_force_can(strategy, bundles, cluster):
 @quick
 @given(shapes, st.integers(1, 4), st.lists(st.tuples(nodes, st.sampled_from([0, 0, 0, 1]))))
 def test_equal_bundles_go_where_the_whole_search_puts_them(strategy, shape, count, cluster):
-    offered = [Candidate(room_of(*node), used) for node, used in cluster]
+    offered = [Candidate(resources_of(*node), used) for node, used in cluster]
     whole = _GroupSearch([shape] * count, strategy, offered, LaunchBudget()).run(10**6)
     assert search([shape] * count, strategy, offered) == whole
 
@@ -93,7 +93,9 @@ def test_it_finds_a_packing_that_leaves_no_room_to_spare(data, name, strategy):
     twentieths = [high - low for each in edges for low, high in pairwise(each)]
     bundles = bundles_of(name, [n / 20 for n in data.draw(st.permutations(twentieths))])
     cluster = candidates(*[{name: 1}] * (len(cuts) - 2), {name: 2})
-    assert_valid(search(bundles, strategy, cluster), bundles, strategy, [c.room for c in cluster])
+    assert_valid(
+        search(bundles, strategy, cluster), bundles, strategy, [c.resources for c in cluster]
+    )
 
 
 @pytest.mark.parametrize("strategy", Strategy)
@@ -105,10 +107,10 @@ def test_it_finds_a_packing_that_leaves_no_room_to_spare(data, name, strategy):
     st.integers(0, 3),
 )
 def test_it_buys_a_way_whenever_the_caps_allow_one(strategy, bundles, running, types, cap):
-    supplies = [Supply("t", room_of(*node), most, hosts, 1) for node, most, hosts in types]
-    rooms = [room_of(*node) for node in running]
+    supplies = [Supply("t", resources_of(*node), most, hosts, 1) for node, most, hosts in types]
+    frees = [resources_of(*node) for node in running]
     found = search(
-        bundles, strategy, list(map(Candidate, rooms)), LaunchBudget(tuple(supplies), cap)
+        bundles, strategy, list(map(Candidate, frees)), LaunchBudget(tuple(supplies), cap)
     )
     purchases = (
         [
@@ -121,8 +123,8 @@ def test_it_buys_a_way_whenever_the_caps_allow_one(strategy, bundles, running, t
     if any(
         len(new) <= cap and brute_force.fits(bundles, strategy, running + new) for new in purchases
     ):
-        bought = [supplies[i].room for i in found.bought for _ in range(supplies[i].hosts)]
-        assert_valid(found, bundles, strategy, rooms + bought)
+        bought = [supplies[i].resources for i in found.bought for _ in range(supplies[i].hosts)]
+        assert_valid(found, bundles, strategy, frees + bought)
         assert len(bought) <= cap
         assert all(found.bought.count(i) <= supply.replicas for i, supply in enumerate(supplies))
     else:
@@ -138,14 +140,21 @@ def test_the_order_of_shares_does_not_matter(order):
 def test_pack_prefers_one_node_and_spread_prefers_many():
     cluster = candidates({"CPU": 3}, {"CPU": 2}, {"CPU": 4})
     bundles = bundles_of("CPU", [1, 2, 1])
-    assert {spot.node for spot in search(bundles, Strategy.PACK, cluster).spots} == {2}
-    assert {spot.node for spot in search(bundles, Strategy.SPREAD, cluster).spots} == {0, 1, 2}
+    assert {location.node for location in search(bundles, Strategy.PACK, cluster).locations} == {2}
+    assert {location.node for location in search(bundles, Strategy.SPREAD, cluster).locations} == {
+        0,
+        1,
+        2,
+    }
 
 
 def test_strict_spread_keeps_off_the_nodes_of_surviving_bundles():
     taken, free = candidates({"CPU": 8}, {"CPU": 1})
     bundle = bundles_of("CPU", [1])
-    assert search(bundle, Strategy.STRICT_SPREAD, [taken._replace(used=1), free]).spots[0].node == 1
+    assert (
+        search(bundle, Strategy.STRICT_SPREAD, [taken._replace(used=1), free]).locations[0].node
+        == 1
+    )
     assert search(bundle, Strategy.STRICT_SPREAD, [taken._replace(used=1)]) is Unplaced.NO_FIT
 
 
@@ -159,10 +168,10 @@ def test_large_groups_are_placed_or_refused_with_proof():
 def test_too_few_large_nodes_is_proved_without_trying_every_order():
     cluster = candidates(*({"CPU": 100 + n} for n in range(29)), *[{"CPU": 1}] * 30)
     bundles = bundles_of("CPU", range(50, 80))
-    assert search(bundles, Strategy.STRICT_SPREAD, cluster, budget=5000) is Unplaced.NO_FIT
+    assert search(bundles, Strategy.STRICT_SPREAD, cluster, max_steps=5000) is Unplaced.NO_FIT
 
 
 def test_it_gives_up_rather_than_claim_a_proof():
     bundles, cluster = bundles_of("CPU", [5, 4, 3, 3, 3, 2]), candidates({"CPU": 10}, {"CPU": 10})
-    assert search(bundles, Strategy.PACK, cluster, budget=10) is Unplaced.GAVE_UP
+    assert search(bundles, Strategy.PACK, cluster, max_steps=10) is Unplaced.GAVE_UP
     assert isinstance(search(bundles, Strategy.PACK, cluster), Placed)

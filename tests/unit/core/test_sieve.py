@@ -17,40 +17,40 @@ def any_shape(rng):
     return Shape.parse({k: rng.choice(v) for k, v in amounts.items()}, rng.choice(SELECTORS))
 
 
-def any_room(rng, labels=None):
+def any_free(rng, labels=None):
     amounts = {
         "CPU": rng.randint(0, 6),
         "GPU": rng.choice([0, 0.5, 1, 4]),
         "disk": rng.randint(0, 3),
     }
     labels = rng.choice([{}, {"zone": "a"}, {"zone": "b"}]) if labels is None else labels
-    room = FreeResources.of(to_amounts(amounts), labels)
+    free = FreeResources.of(to_amounts(amounts), labels)
     for shape in (any_shape(rng) for _ in range(3)):
-        if count := min(copies(room, shape), rng.randint(1, 3)):
-            fill(room, shape, count)
-    return room
+        if count := min(copies(free, shape), rng.randint(1, 3)):
+            fill(free, shape, count)
+    return free
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(seed):
     rng = random.Random(seed)
-    rooms, shapes = [any_room(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
-    sieve = FitIndex(rooms, shapes)
+    frees, shapes = [any_free(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
+    fit_index = FitIndex(frees, shapes)
     for _ in range(10):
         for shape in shapes:
-            fitting = [at for at, room in enumerate(rooms) if copies(room, shape)]
-            assert list(positions(sieve.fitting(shape))) == fitting
-        rooms.insert(at := rng.randint(0, len(rooms)), any_room(rng))
-        sieve.insert(at, rooms[at])
-        at = rng.randrange(len(rooms))
-        rooms[at] = any_room(rng, rooms[at].labels)
-        sieve.replace(at, rooms[at])
+            fitting = [at for at, free in enumerate(frees) if copies(free, shape)]
+            assert list(positions(fit_index.fitting(shape))) == fitting
+        frees.insert(at := rng.randint(0, len(frees)), any_free(rng))
+        fit_index.insert(at, frees[at])
+        at = rng.randrange(len(frees))
+        frees[at] = any_free(rng, frees[at].labels)
+        fit_index.replace(at, frees[at])
 
 
 def test_the_shapes_for_a_room_are_those_that_fit_it_but_for_labels_that_they_exclude():
     rng = random.Random(0)
     shapes = [any_shape(rng) for _ in range(40)]
-    sieve = ShapeIndex(shapes)
+    fit_index = ShapeIndex(shapes)
     lenient = [Shape(s.amounts, tuple(r for r in s.selector if not r.negated)) for s in shapes]
-    for room in (any_room(rng) for _ in range(100)):
-        assert sieve.fitting(room) == mask_of(copies(room, shape) > 0 for shape in lenient)
+    for free in (any_free(rng) for _ in range(100)):
+        assert fit_index.fitting(free) == mask_of(copies(free, shape) > 0 for shape in lenient)

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.feasibility.impossible import ImpossibilityCheck
-from roost.core.plan.caps import Pace
-from roost.core.plan.earmarks import Earmarker, Intent
-from roost.core.plan.forecast import Forecast, idle_since_ms, lot_id
-from roost.core.plan.inputs import admitted, present
+from roost.core.plan.caps import LaunchRateLimit
+from roost.core.plan.earmarks import EarmarkWriter, PlannedLaunch
+from roost.core.plan.forecast import Forecast, idle_since_ms, planned_id
+from roost.core.plan.inputs import admitted, planning_inputs
 from roost.core.plan.planner import plan_cheapest
 from roost.core.plan.problem import Origin, new_nodes
 from roost.core.state.cluster import State
@@ -30,15 +30,17 @@ class ScalingDecision(NamedTuple):
     proposal: Proposal | None
     # When to plan again, unless an event comes first.
     again_ms: int | None
-    # The launches that the pace held back. Pass them to the next round, which then carries on with
+    # The launches that the rate limit put off. Pass them to the next round, which carries on with
     # the same plan. Losing them costs only a new plan.
-    intents: list[Intent]
+    planned_launches: list[PlannedLaunch]
 
 
-def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> ScalingDecision:
+def propose(
+    state: State, now_ms: int, planned_launches: Sequence[PlannedLaunch] = ()
+) -> ScalingDecision:
     """Plan for all waiting demand that is possible, and return what should change."""
-    inputs = present(state, admitted(state, ImpossibilityCheck(state).is_possible))
-    forecast = Forecast(state, now_ms, inputs, plan_cheapest, intents)
+    inputs = planning_inputs(state, admitted(state, ImpossibilityCheck(state).is_possible))
+    forecast = Forecast(state, now_ms, inputs, plan_cheapest, planned_launches)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)
     wanted = _add_purposes(proposal, forecast, awaited)
@@ -51,52 +53,61 @@ def propose(state: State, now_ms: int, intents: Sequence[Intent] = ()) -> Scalin
     return ScalingDecision(proposal if is_news else None, min(times_ms, default=None), held_back)
 
 
-def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[Intent]:
+def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[PlannedLaunch]:
     """Earmark the starting nodes anew, and return the nodes to launch."""
-    planned, earmarker, wanted = forecast.now.plan.lots, Earmarker(forecast.lines), []
+    planned, writer, wanted = forecast.now.plan.planned_nodes, EarmarkWriter(forecast.queues), []
     instances = forecast.state.instances.live
     open_to_change = {nodes.id for nodes in planned if nodes.origin is Origin.STARTING} - awaited
     for nodes in planned:
-        for intent in earmarker.intents(nodes):
+        for planned_launch in writer.planned_launches(nodes):
             if nodes.origin is Origin.NEW:
-                wanted.append(intent)
-            elif nodes.id in open_to_change and intent.earmarks != instances[nodes.id].earmarks:
-                proposal.purposes.append(Purpose(instance_id=nodes.id, earmarks=intent.earmarks))
+                wanted.append(planned_launch)
+            elif (
+                nodes.id in open_to_change
+                and planned_launch.earmarks != instances[nodes.id].earmarks
+            ):
+                proposal.purposes.append(
+                    Purpose(instance_id=nodes.id, earmarks=planned_launch.earmarks)
+                )
     # A floor must not take the space under the caps that is being cleared for waiting work.
-    if not any(nodes.seats for nodes in forecast.after_leaving.plan.lots):
-        for_floors = new_nodes(forecast.floors.plan.lots) - new_nodes(planned)
-        wanted += [Intent(name, count, []) for name, count in for_floors.items()]
+    if not any(nodes.assignments for nodes in forecast.after_leaving.plan.planned_nodes):
+        for_floors = new_nodes(forecast.floors.plan.planned_nodes) - new_nodes(planned)
+        wanted += [PlannedLaunch(name, count, []) for name, count in for_floors.items()]
     return wanted
 
 
-def _add_launches(proposal: Proposal, state: State, wanted: list[Intent]) -> list[Intent]:
-    """Launch in order, as far as the pace allows, and return the rest."""
-    pace, rest = Pace.of(state), deque(wanted)
-    gathering: dict[str, list[Intent]] = {}
+def _add_launches(
+    proposal: Proposal, state: State, wanted: list[PlannedLaunch]
+) -> list[PlannedLaunch]:
+    """Launch in order, as far as the rate limit allows, and return the rest."""
+    rate_limit, rest = LaunchRateLimit.of(state), deque(wanted)
+    partial_replicas: dict[str, list[PlannedLaunch]] = {}
     while rest and len(proposal.launches) < MAX_LAUNCHES_PROPOSED:
         name, nodes, earmarks = rest[0]
-        hosts, replica = state.spec.types[name].hosts, gathering.setdefault(name, [])
-        if len(replica) + 1 == hosts and not pace.allows(name, hosts):
+        hosts, replica = state.spec.types[name].hosts, partial_replicas.setdefault(name, [])
+        if len(replica) + 1 == hosts and not rate_limit.allows(name, hosts):
             break
         replica.append(rest.popleft()._replace(nodes=1))
         if nodes > 1:
-            rest.appendleft(Intent(name, nodes - 1, earmarks))
+            rest.appendleft(PlannedLaunch(name, nodes - 1, earmarks))
         if len(replica) == hosts:
-            pace.add(name, hosts)
-            purposes = [Purpose(earmarks=host.earmarks) for host in gathering.pop(name)]
+            rate_limit.add(name, hosts)
+            purposes = [Purpose(earmarks=host.earmarks) for host in partial_replicas.pop(name)]
             proposal.launches.append(Launch(node_type=name, hosts=purposes))
-    return [*(host for replica in gathering.values() for host in replica), *rest]
+    return [*(host for replica in partial_replicas.values() for host in replica), *rest]
 
 
-def _deferred(state: State, proposal: Proposal, held_back: list[Intent]) -> set[str]:
+def _deferred(state: State, proposal: Proposal, held_back: list[PlannedLaunch]) -> set[str]:
     """Return the ids of the groups that have some launches, and others still held back."""
     purposes = [
         *proposal.purposes,
         *(host for launch in proposal.launches for host in launch.hosts),
     ]
     begun = {earmark.demand_id for purpose in purposes for earmark in purpose.earmarks}
-    groups = {e.demand_id for intent in held_back for e in intent.earmarks if e.bundles}
-    return groups & (begun | state.gathering.keys())
+    groups = {
+        e.demand_id for planned_launch in held_back for e in planned_launch.earmarks if e.bundles
+    }
+    return groups & (begun | state.earmarked_instances.keys())
 
 
 def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> list[int]:
@@ -106,14 +117,18 @@ def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -
     """
     state, headroom, later_ms = forecast.state, forecast.now.headroom.copy(), []
     planned, in_the_way = _make_way(forecast)
-    needed = awaited | {nodes.id for nodes in forecast.floors.plan.lots if nodes.seats}
-    for replica in sorted(forecast.spare, key=lambda r: r[0].replica_id not in in_the_way):
+    needed = awaited | {
+        nodes.id for nodes in forecast.floors.plan.planned_nodes if nodes.assignments
+    }
+    for replica in sorted(
+        forecast.unused_replicas, key=lambda r: r[0].replica_id not in in_the_way
+    ):
         id, name = replica[0].replica_id, replica[0].node_type.name
         if id in planned or not headroom.may_lose(name, len(replica)):
             continue
         idle_ms = idle_since_ms(state, replica)
         if id not in in_the_way:
-            if any(lot_id(host) in needed for host in replica):
+            if any(planned_id(host) in needed for host in replica):
                 continue
             timeout_ms = state.spec.idle_timeout_of(state.spec.types[name])
             if idle_ms is not None and idle_ms + timeout_ms > forecast.now_ms:
@@ -131,15 +146,15 @@ def _awaited(forecast: Forecast) -> set[str]:
     """
     blocked = {
         demand.id
-        for queue, unassigned in zip(forecast.lines, forecast.now.plan.unseated, strict=True)
+        for queue, unassigned in zip(forecast.queues, forecast.now.plan.unassigned, strict=True)
         if unassigned and isinstance(queue.ask, GroupAsk)
         for demand in queue.demands[-unassigned:]
     }
     instances = forecast.state.instances.live
     return {
         nodes.id
-        for nodes in forecast.now.plan.lots
-        if nodes.origin is Origin.STARTING and not nodes.seats
+        for nodes in forecast.now.plan.planned_nodes
+        if nodes.origin is Origin.STARTING and not nodes.assignments
         if any(earmark.demand_id in blocked for earmark in instances[nodes.id].earmarks)
     }
 
@@ -152,8 +167,8 @@ def _make_way(forecast: Forecast) -> tuple[set[str], set[str]]:
     planned: set[str] = set()
     in_the_way: set[str] = set()
     plan, headroom = forecast.after_leaving
-    if any(nodes.seats for nodes in plan.lots):
-        bought = new_nodes(plan.lots) - new_nodes(forecast.now.plan.lots)
+    if any(nodes.assignments for nodes in plan.planned_nodes):
+        bought = new_nodes(plan.planned_nodes) - new_nodes(forecast.now.plan.planned_nodes)
         nodes_left = headroom.nodes_left()
         for replica in reversed(forecast.displaced):
             id, name = replica[0].replica_id, replica[0].node_type.name

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import from_provider
 from roost.core.model.states import InstanceState
-from roost.core.plan.caps import Headroom, Pace, backed_off, stays
+from roost.core.plan.caps import Headroom, LaunchRateLimit, backed_off, stays
 from roost.core.schedule.drains import start_drain
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
@@ -112,11 +112,13 @@ def _accept_proposal(turn: Turn, proposal: Proposal) -> None:
                 stop_instance(turn, replica[0], Cause(code=Cause.LAUNCH_CANCELLED))
             elif replica[0].replica_id in proposal.drains:
                 start_drain(turn, replica, Cause(code=Cause.IDLE), idle=True)
-    pace = Pace.of(state)
+    rate_limit = LaunchRateLimit.of(state)
     for launch in proposal.launches:
-        if _is_due(turn, launch, headroom) and pace.allows(launch.node_type, len(launch.hosts)):
+        if _is_due(turn, launch, headroom) and rate_limit.allows(
+            launch.node_type, len(launch.hosts)
+        ):
             headroom.add(launch.node_type, len(launch.hosts))
-            pace.add(launch.node_type, len(launch.hosts))
+            rate_limit.add(launch.node_type, len(launch.hosts))
             _launch(turn, launch)
     if set(proposal.deferred_groups) != state.deferred:
         deferred = events.LaunchesDeferred(group_ids=proposal.deferred_groups)

@@ -92,7 +92,7 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
     ask = ask_of(state, wanted)
     _check_under_caps(state, ask)
     if wanted.preference.node_id:
-        ask.place.pinned_to(wanted.preference.node_id)  # Raises if the id is no label value.
+        ask.to_place.pinned_to(wanted.preference.node_id)  # Raises if the id is no label value.
     if ask.bundle:
         group = state.groups.get(ask.bundle.group_id)
         if group is None or group.state is GroupState.REMOVED:
@@ -101,7 +101,7 @@ def check_ask(state: State, id: str, wanted: types.TaskClass | types.ActorSpec) 
                 code=Cause.GROUP_REMOVED, subject=group.as_subject() if group else unknown
             )
             raise RefusedWithCause(RefusalCode.FAILED_PRECONDITION, removed)
-        check_fits_group(ask.place, group.bundles, ask.bundle.position)
+        check_fits_group(ask.to_place, group.bundles, ask.bundle.position)
 
 
 def _note_unfinished_tasks(turn: Turn, counts: Mapping[str, int]) -> None:
@@ -333,7 +333,7 @@ def _check_spelling(state: State, capped: Iterable[str]) -> None:
     """Refuse a cap on a name that looks misspelt, as it would silently limit nothing."""
     for name in sorted(capped):
         offers = [t.resources for t in state.spec.node_types]
-        offers += [node.empty.free for node in state.nodes.live.values()]
+        offers += [node.empty.amounts for node in state.nodes.live.values()]
         known = {CPU, *BYTE_RESOURCES, *DEVICE_RESOURCES}.union(*offers)
         if name not in known and (meant := closest(name, sorted(known))):
             problem = f"max_resources names {name!r}, which no node has"

@@ -113,7 +113,7 @@ def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Ad
         elif news is _News.JOB_END:
             job = state.jobs[body.id]
             ended = notices.JobEndedNotice(id=job.id, cause=job.cause)
-            yield {job.home_id, *job.visited}, Notice(job_ended=ended)
+            yield {job.home_id, *job.used_node_ids}, Notice(job_ended=ended)
         elif news is _News.BACKLOG_END and body.HasField("cause"):
             refusal = notices.BacklogRefusedNotice(id=body.id, cause=body.cause)
             yield [body.home_id], Notice(backlog_refused=refusal)
@@ -150,7 +150,7 @@ def _lease(state: State, lease: Lease) -> Addressed:
     if lease.cause is not None:
         notice.cause.CopyFrom(lease.cause)
     notice.node_id, notice.node_address = lease.node_id, state.nodes[lease.node_id].info.address
-    demand = state.leasing(lease.demand_id)
+    demand = state.lease_demand(lease.demand_id)
     if demand and lease.id in demand.leases:
         amounts = notice.amounts
         for name, units in lease.allocation.amounts:

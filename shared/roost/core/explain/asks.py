@@ -9,7 +9,7 @@ from roost.core.state.demands import Ask, GroupAsk
 def needs(ask: Ask | GroupAsk) -> str:
     """Return the sentence that opens most details: what the lease or group needs."""
     if isinstance(ask, Ask):
-        return f"It needs {ask.place}."
+        return f"It needs {ask.to_place}."
     runs = [(len(list(run)), shape) for shape, run in groupby(sorted(ask.bundles))]
     bundles = listed([f"{count:,} x {shape}" if count > 1 else str(shape) for count, shape in runs])
     strategy = f" ({ask.strategy})" if len(ask.bundles) > 1 else ""

@@ -8,14 +8,14 @@ from roost.core.explain.asks import needs, without_a_launch
 from roost.core.explain.holders import Holders, largest_share, tally
 from roost.core.feasibility.evidence import HeldForOthers
 from roost.core.fit.index import FitIndex, mask_of, masks_by, positions
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.model.phrases import duration, listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
 from roost.core.model.spec_changes import SpecChanges
-from roost.core.plan.caps import empty_room
+from roost.core.plan.caps import empty_resources
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.problem import DemandQueue, Origin
 from roost.core.state.demands import Ask, GroupAsk
@@ -51,10 +51,10 @@ class BusyWords:
         self._forecast, self._state = forecast, forecast.state
         self._holders = Holders(self._state)
 
-    @remembered
+    @memoized
     def wording(self, index: int) -> Wording:
         """Word BUSY for the demand queue at this index of the forecast."""
-        state, queue = self._state, self._forecast.lines[index]
+        state, queue = self._state, self._forecast.queues[index]
         ask, shapes = queue.ask, set(queue.ask.shapes)
         detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(queue)]
         fix = "wait for that work to end"
@@ -80,12 +80,14 @@ class BusyWords:
             return f"The cluster's places are taken by nodes in use by {holders}."
         return "The cluster's places are taken by nodes for other work."
 
-    @remembered
+    @memoized
     def _work_planned_on(self, mask: int) -> str:
-        planned, counts = self._forecast.now.plan.lots, Counter[str]()
+        planned, counts = self._forecast.now.plan.planned_nodes, Counter[str]()
         for each in (planned[at] for at in positions(mask)):
-            for assignment in each.seats:
-                title = self._forecast.lines[assignment.want].demands[assignment.copy].title
+            for assignment in each.assignments:
+                title = (
+                    self._forecast.queues[assignment.request_index].demands[assignment.copy].title
+                )
                 counts[title] += assignment.leases * each.nodes
                 # A group has no leases, and counts once on however many nodes it is.
                 counts[title] = max(counts[title], 1)
@@ -98,14 +100,16 @@ class BusyWords:
             return ""
         return self._largest_share_on(self._empty_planned.fitting_any(shapes), shares)
 
-    @remembered
+    @memoized
     def _largest_share_on(self, mask: int, shares: frozenset[tuple[str, int]]) -> str:
-        planned = self._forecast.now.plan.lots
-        return largest_share([Shape(tuple(shares))], [planned[at].room for at in positions(mask)])
+        planned = self._forecast.now.plan.planned_nodes
+        return largest_share(
+            [Shape(tuple(shares))], [planned[at].resources for at in positions(mask)]
+        )
 
     def _held_for(self, queue: DemandQueue) -> str:
         """Say which nodes are held, if a demand of this queue has the hold."""
-        busy = self._forecast.present.busy
+        busy = self._forecast.inputs.held
         if not (busy.holder and busy.allocations and any(d is busy.holder for d in queue.demands)):
             return ""
         titles = [self._state.nodes.live[id].title for id in busy.allocations]
@@ -114,7 +118,7 @@ class BusyWords:
 
     def _avoided(self, ask: Ask | GroupAsk) -> int:
         """Bitmask of the usable types whose devices are not bought for the ask."""
-        names = self._forecast.thrift.avoids(ask)
+        names = self._forecast.device_rule.avoids(ask)
         return mask_of(each.name in names for each in self._usable_types) if names else 0
 
     def _not_bought(self, mask: int) -> str:
@@ -126,7 +130,7 @@ class BusyWords:
 
     def _raised_caps(self, index: int) -> SpecChanges | None:
         """Return the caps under which this queue and all ahead of it fit, if any would do."""
-        if self._forecast.uncapped.plan.unseated[index]:
+        if self._forecast.uncapped.plan.unassigned[index]:
             return None
         spec, existing = self._state.spec, self._forecast.after_back_off.headroom.existing
         more = {name: spec.types[name].whole_replicas(n) for name, n in self._bought[index].items()}
@@ -150,7 +154,7 @@ class BusyWords:
             caps.append(f"the cluster's max_workers is {spec.max_workers}")
         return f"The cluster cannot grow enough, because {listed(caps)}."
 
-    @remembered
+    @memoized
     def _caps_that_stop(self, mask: int) -> tuple[list[str], bool] | None:
         """Return the full types, and whether the cluster is full. None if a type may launch."""
         headroom = self._forecast.after_back_off.headroom
@@ -163,10 +167,10 @@ class BusyWords:
     @cached_property
     def _bought(self) -> list[dict[str, int]]:
         """The new nodes, by type, that each queue and those ahead of it get with no caps."""
-        bought: list[dict[str, int]] = [{} for _ in self._forecast.lines]
-        for each in self._forecast.uncapped.plan.lots:
-            if each.seats and each.origin is Origin.NEW:
-                by_type = bought[each.seats[0].want]
+        bought: list[dict[str, int]] = [{} for _ in self._forecast.queues]
+        for each in self._forecast.uncapped.plan.planned_nodes:
+            if each.assignments and each.origin is Origin.NEW:
+                by_type = bought[each.assignments[0].request_index]
                 by_type[each.node_type] = by_type.get(each.node_type, 0) + each.nodes
         so_far = Counter[str]()
         for index, by_type in enumerate(bought):
@@ -189,15 +193,17 @@ class BusyWords:
 
     @cached_property
     def _empty_types(self) -> FitIndex:
-        return self._forecast.sieve(map(empty_room, self._usable_types))
+        return self._forecast.fit_index(map(empty_resources, self._usable_types))
 
     @cached_property
     def _empty_nodes(self) -> FitIndex:
         empty = (node.empty for node in self._holders.nodes)
-        return self._forecast.sieve(empty, self._holders.by_signature.values())
+        return self._forecast.fit_index(empty, self._holders.by_signature.values())
 
     @cached_property
     def _empty_planned(self) -> FitIndex:
-        planned, nodes = self._forecast.now.plan.lots, self._state.nodes.live
+        planned, nodes = self._forecast.now.plan.planned_nodes, self._state.nodes.live
         equal = masks_by(nodes[x.id].signature if x.id in nodes else x.node_type for x in planned)
-        return self._forecast.sieve(map(self._forecast.empty_room, planned), equal.values())
+        return self._forecast.fit_index(
+            map(self._forecast.total_resources, planned), equal.values()
+        )

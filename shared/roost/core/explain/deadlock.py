@@ -71,7 +71,9 @@ def _holders(detector: DeadlockDetector, demand: Demand) -> list[_Member]:
         ids = sorted(id for each in placed for id in each.leases if id in detector.leases)
         return [detector.leases[id] for id in ids] or [group]
     holdings: list[tuple[_Member, str, tuple[tuple[str, int], ...]]] = [
-        (lease, lease.node_id, lease.held) for lease in detector.leases.values() if not lease.bundle
+        (lease, lease.node_id, lease.amounts_in_use)
+        for lease in detector.leases.values()
+        if not lease.bundle
     ]
     for group in detector.groups.values():
         holdings += [(group, r.node_id, r.allocation.amounts) for r in group.placed.values()]

@@ -8,7 +8,7 @@ from roost.core.fit.resources import copies
 from roost.core.model.phrases import counted, listed, sentence
 from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape
-from roost.core.plan.caps import Headroom, empty_room
+from roost.core.plan.caps import Headroom, empty_resources
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Node
 
@@ -51,7 +51,9 @@ class DrainWords:
         """True if only nodes that drain could hold some shape, so that no wait would help."""
         state, spec = self._state, self._state.spec
         others = [node.empty for node in state.nodes.live.values() if not node.drain]
-        others += [empty_room(each) for each in spec.node_types if spec.bounds[each.name].maximum]
+        others += [
+            empty_resources(each) for each in spec.node_types if spec.bounds[each.name].maximum
+        ]
         return not all(any(copies(empty, shape) for empty in others) for shape in shapes)
 
     def _fills_a_cap(self, node: Node, shapes: Collection[Shape]) -> bool:
@@ -62,7 +64,7 @@ class DrainWords:
         after = self._headroom.copy()
         after.existing[instance.node_type.name] -= len(state.replica(instance.replica_id))
         return any(
-            any(copies(empty_room(node_type), shape) for shape in shapes)
+            any(copies(empty_resources(node_type), shape) for shape in shapes)
             for node_type in state.spec.node_types
             if _can_add(after, node_type.name) and not _can_add(self._headroom, node_type.name)
         )

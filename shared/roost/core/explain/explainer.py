@@ -33,7 +33,7 @@ from roost.core.feasibility.evidence import (
     ProvedImpossible,
     WaitReason,
 )
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.model.reasons import ReasonCode, Wording
 from roost.core.plan.forecast import Forecast
 from roost.core.state.cluster import State
@@ -56,7 +56,7 @@ class Explainer:
             logged.free_text = starting.preparing_step(self._state, reason.evidence.leases)
         return logged
 
-    @remembered
+    @memoized
     def _wording(self, code: ReasonCode, evidence: Evidence) -> Wording:
         state, now_ms = self._state, self._now_ms
         match evidence:
@@ -95,18 +95,18 @@ class Explainer:
     def _foreseen(self, code: ReasonCode, evidence: Foreseen) -> Wording:
         """Word a code of the forecast, and name a drain if the demand waits for nodes in use."""
         forecast, index, planned = evidence.forecast, evidence.queue_index, evidence.planned
-        ask = forecast.lines[index].ask
+        ask = forecast.queues[index].ask
         if code is not ReasonCode.BUSY:
             words = growth.WORDINGS[code](forecast, ask, planned)
             if code is not ReasonCode.PLANNING or all(map(forecast.is_planned_now, planned)):
                 return words
-        elif planned and not forecast.after_back_off.plan.unseated[index]:
+        elif planned and not forecast.after_back_off.plan.unassigned[index]:
             words = being_freed(ask)
         else:
             words = self._busy(forecast).wording(index)
         return self._drains.added_to(words, set(ask.shapes))
 
-    @remembered
+    @memoized
     def _busy(self, forecast: Forecast) -> BusyWords:
         return BusyWords(forecast)
 

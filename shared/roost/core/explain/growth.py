@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from roost.core.explain.asks import needs
 from roost.core.explain.cause_words import cause_words
-from roost.core.fit.group_search import STEP_BUDGET
+from roost.core.fit.group_search import MAX_STEPS
 from roost.core.model.phrases import counted, duration, listed, sentence
 from roost.core.model.reasons import ReasonCode, Wording
 from roost.core.plan.caps import backed_off
@@ -30,10 +30,10 @@ def _planning(forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[Planned
 def _rate_limited(
     forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
-    pace = forecast.pace
+    rate = forecast.rate_limit
     return Wording(
-        f"{needs(ask)} A launch of {_types(planned)} waits for the {counted(pace.pending, 'node')} "
-        f"now starting, as upscaling_speed allows {pace.limit} at a time."
+        f"{needs(ask)} A launch of {_types(planned)} waits for the {counted(rate.pending, 'node')} "
+        f"now starting, as upscaling_speed allows {rate.limit} at a time."
     )
 
 
@@ -90,7 +90,7 @@ def _search_limit(
     forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
     return Wording(
-        f"{needs(ask)} After {STEP_BUDGET:,} steps the search had found neither a placement nor "
+        f"{needs(ask)} After {MAX_STEPS:,} steps the search had found neither a placement nor "
         "proof that there is none.",
         "Use fewer different bundle sizes, split the group, or give the cluster more room.",
     )

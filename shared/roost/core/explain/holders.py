@@ -6,7 +6,7 @@ from functools import cached_property
 
 from roost.core.fit.index import masks_by, positions
 from roost.core.fit.resources import Allocation, FreeResources, copies
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.model.phrases import MAX_LISTED, listed
 from roost.core.model.quantities import DEVICE_RESOURCES, ONE, format_units
 from roost.core.model.shapes import Shape
@@ -28,10 +28,10 @@ class Holders:
     def __init__(self, state: State) -> None:
         self._state, self.nodes = state, list(state.nodes.live.values())
 
-    @remembered
+    @memoized
     def on(self, mask: int, resources: ResourceNames) -> str:
         """Name the holders of any of these resources, on those of `nodes` that the mask has."""
-        # Where the mask has all the nodes of a signature, the census spares reading their leases.
+        # If the mask has all the nodes of a signature, `holder_counts` saves reading their leases.
         counted = set()
         if len(self._state.leases) + len(self._state.groups.live) > MAX_HOLDERS_NAMED:
             for signature, with_signature in self.by_signature.items():
@@ -51,22 +51,22 @@ class Holders:
     def _count(
         self, signatures: set[str], resources: ResourceNames
     ) -> tuple[Counter[str], set[str]]:
-        """Return the leases' titles and the groups' ids on such nodes, from the census."""
+        """Return the leases' titles and the groups' ids on such nodes, from `holder_counts`."""
         state, titles, group_ids = self._state, Counter[str](), set[str]()
         if not signatures:
             return titles, group_ids
-        for sort, holders in state.census.counts.items():
-            if sort.signature in signatures and _overlap(sort.resources, resources):
+        for holder_kind, holders in state.holder_counts.counts.items():
+            if holder_kind.signature in signatures and _overlap(holder_kind.resources, resources):
                 for (kind, key), count in holders.items():
                     if kind == Group.kind:
                         group_ids.add(key)
                     else:
-                        demand = None if kind == Actor.kind else state.leasing(key)
+                        demand = None if kind == Actor.kind else state.lease_demand(key)
                         titles[demand.title if demand else f"{kind} {key}"] += count
         for (signature, amounts, kind), count in self._revoked.items():
             if signature in signatures and _overlap(dict(amounts), resources):
                 titles[_ending(kind)] += count
-        # The census is in the order of its history, which must not show in the words.
+        # `holder_counts` is in the order of its history, which must not show in the words.
         return Counter(dict(sorted(titles.items()))), group_ids
 
     @cached_property
@@ -76,7 +76,7 @@ class Holders:
 
     @cached_property
     def _revoked(self) -> Counter[tuple[str, tuple[tuple[str, int], ...], str]]:
-        """The revoked leases, which the census leaves out, by signature, amounts and kind."""
+        """The revoked leases, which `holder_counts` omits, by signature, amounts and kind."""
         nodes, leases = self._state.nodes.live, map(self._state.leases.get, self._state.revoked)
         outside = (lease for lease in leases if lease and not lease.bundle)
         return Counter((nodes[x.node_id].signature, x.allocation.amounts, x.kind) for x in outside)
@@ -103,7 +103,7 @@ def _overlap(names: Iterable[str], resources: ResourceNames) -> bool:
 
 def lease_title(state: State, lease: Lease) -> str:
     """Name what runs on a lease, such as `task train` or `actor (ending)`."""
-    demand = state.leasing(lease.demand_id)
+    demand = state.lease_demand(lease.demand_id)
     if demand is None or lease.state is LeaseState.REVOKED:
         return _ending(lease.kind)
     name = state.leader_local.of(lease).task_name

@@ -25,7 +25,7 @@ from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.spec import NodeType
 from roost.core.model.spec_changes import SpecChanges
-from roost.core.plan.caps import empty_room
+from roost.core.plan.caps import empty_resources
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Floor, GroupAsk
 from roost.core.state.verdicts import EmptyNode, Verdict
@@ -89,7 +89,7 @@ class _VerdictWords:
         """Return the problem and the fix where no change of caps would help."""
         spec, knows_types = self._spec, self._state.knows_node_types
         types = [
-            EmptyNode(each.name, empty_room(each), spec.bounds[each.name].maximum > 0)
+            EmptyNode(each.name, empty_resources(each), spec.bounds[each.name].maximum > 0)
             for each in spec.node_types
             if each.name != spec.head_type or each.max_workers
         ]

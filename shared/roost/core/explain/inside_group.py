@@ -26,7 +26,7 @@ def bundle_full(state: State, ask: Ask, group: Group, position: int) -> Wording:
     leases = (state.leases[id] for reservation in placed for id in sorted(reservation.leases))
     holders = tally(lease_title(state, lease) for lease in leases)
     where = "The bundles" if position == ANY_BUNDLE else f"Bundle {position}"
-    share = largest_share([ask.place], [reservation.room for reservation in placed])
+    share = largest_share([ask.to_place], [reservation.resources for reservation in placed])
     verb = "are" if position == ANY_BUNDLE else "is"
     return Wording(
         f"{needs(ask)} {where} of {group.title} {verb} in use by {holders}. {share}".strip(),

@@ -5,7 +5,7 @@ from functools import cached_property
 from roost.core.explain.asks import needs
 from roost.core.explain.holders import lease_title, tally
 from roost.core.fit.resources import FreeResources
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.model.phrases import listed, sentence
 from roost.core.model.quantities import format_amounts
 from roost.core.model.reasons import Wording
@@ -45,11 +45,13 @@ class JobLimitWords:
         most = format_amounts(sorted(cap.items()))
         return f"{job.title} may hold at most {most}, which goes to {users or ahead}"
 
-    @remembered
+    @memoized
     def _users_of(self, job_id: str, capped: frozenset[str]) -> str:
         """Name the leases and groups that have any of a job's capped resources."""
         state = self._state
-        leases = (x for x in self._leases.get(job_id, ()) if not capped.isdisjoint(dict(x.held)))
+        leases = (
+            x for x in self._leases.get(job_id, ()) if not capped.isdisjoint(dict(x.amounts_in_use))
+        )
         titles = [lease_title(state, lease) for lease in leases]
         titles += [
             group.title
@@ -72,5 +74,5 @@ class JobLimitWords:
 def _command_leaves_too_little(job: Job, ask: Ask | GroupAsk) -> bool:
     """True if the job's own command leaves too little of its cap for the ask ever to run."""
     left = {job.id: FreeResources(dict(job.spec.max_resources), {}, {})}
-    charge(left, job.ask.hold.amounts, len(job.leases))
+    charge(left, job.ask.to_run.amounts, len(job.leases))
     return not times_allowed(left, ask)

@@ -82,7 +82,7 @@ def _respelt(shape: Shape, nodes: Sequence[EmptyNode]) -> tuple[Shape, list[str]
         changes.append(f"`{meant}` instead of `{word}`")
         return meant
 
-    resources = {name for node in nodes for name in node.resources.free}
+    resources = {name for node in nodes for name in node.resources.amounts}
     labels = {pair for node in nodes for pair in node.resources.labels.items()}
     amounts = {respell(name, resources): units for name, units in shape.amounts}
     selector = []

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import InstanceState, NodeState
-from roost.core.plan.caps import Headroom, empty_room, stays
+from roost.core.plan.caps import Headroom, empty_resources, stays
 from roost.core.plan.device_nodes import DeviceNodeRule
-from roost.core.plan.forecast import minimum_lots
-from roost.core.plan.in_isolation import seats_alone
+from roost.core.plan.forecast import nodes_for_minimums
+from roost.core.plan.in_isolation import assign_in_isolation
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.awaited import awaited_by
 from roost.core.state.cluster import State
@@ -28,7 +28,7 @@ def half_placed(state: State) -> list[Group]:
     """Return the groups that have lost a bundle and keep the others, the best rank first."""
     queues = (q for ask, q in state.queues.items() if isinstance(ask, GroupAsk) and ask.kept)
     groups = (state.groups.live[demand.id] for queue in queues for demand in queue)
-    return sorted((g for g in groups if not g.is_letting_go), key=rank)
+    return sorted((g for g in groups if not g.has_ending_bundles), key=rank)
 
 
 class DeadlockDetector:
@@ -85,7 +85,7 @@ class DeadlockDetector:
         jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
         left = {job.id: FreeResources(dict(job.spec.max_resources), {}, {}) for job in jobs}
         if left:
-            held = [(lease.accounts, lease.held) for lease in self.leases.values()]
+            held = [(lease.accounts, lease.amounts_in_use) for lease in self.leases.values()]
             held += [(g.accounts, r.allocation.amounts) for g in groups for r in g.placed.values()]
             for accounts, amounts in held:
                 charge({id: left[id] for id in accounts if id in left}, amounts)
@@ -113,10 +113,10 @@ class DeadlockDetector:
         group = self.state.groups.live[bundle.group_id]
         for position in group.named(bundle.position):
             if reservation := group.usable(position):
-                free = reservation.room.copy()
+                free = reservation.resources.copy()
                 for id in reservation.leases - self.leases.keys():
                     self.state.leases[id].give_back(free)
-                if copies(free, ask.place):
+                if copies(free, ask.to_place):
                     return True
             elif not self.is_stuck(group):
                 return True
@@ -149,7 +149,7 @@ class DeadlockDetector:
         node = self.state.nodes.live.get(node_id)
         if node is None or node.state is not NodeState.ALIVE:
             return False
-        return copies(free_by_node.get(node_id, node.empty), ask.place) > 0
+        return copies(free_by_node.get(node_id, node.empty), ask.to_place) > 0
 
     def _fitting_with_or_without_workers(
         self,
@@ -198,7 +198,7 @@ class DeadlockDetector:
                 nodes.append(state.nodes.live[host.node_id])
             elif host.state is InstanceState.LAUNCHING and name not in self._failing:
                 planned.append(
-                    PlannedNodes(Origin.STARTING, name, empty_room(host.node_type), host.id)
+                    PlannedNodes(Origin.STARTING, name, empty_resources(host.node_type), host.id)
                 )
         planned += [
             PlannedNodes(
@@ -208,17 +208,17 @@ class DeadlockDetector:
             if node.state is NodeState.ALIVE
         ]
         node_types = [each for each in spec.node_types if each.name not in self._failing]
-        planned += minimum_lots(headroom, node_types)
+        planned += nodes_for_minimums(headroom, node_types)
         requests, rule = [Request(ask, 1) for ask in asks], DeviceNodeRule(state, spec, node_types)
-        problem = Problem(planned, headroom.stock(node_types), requests, thrift=rule)
-        results = zip(asks, seats_alone(problem), strict=True)
+        problem = Problem(planned, headroom.launch_budget(node_types), requests, device_rule=rule)
+        results = zip(asks, assign_in_isolation(problem), strict=True)
         return {ask for ask, (assigned, gave_up) in results if assigned or gave_up}
 
     def _free_by_node(self, groups: Collection[Group]) -> dict[str, FreeResources]:
         """Return what would be free on each node with a stuck holder, if all else ended."""
         nodes, free_by_node = self.state.nodes.live, {}
         held = [
-            (lease.node_id, lease.allocation._replace(amounts=lease.held))
+            (lease.node_id, lease.allocation._replace(amounts=lease.amounts_in_use))
             for lease in self.leases.values()
             if not lease.bundle
         ]

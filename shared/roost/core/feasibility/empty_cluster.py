@@ -10,7 +10,7 @@ from roost.core.model.shapes import Shape
 from roost.core.model.spec import ClusterSpec
 from roost.core.plan.caps import Headroom
 from roost.core.plan.device_nodes import DeviceNodeRule
-from roost.core.plan.forecast import floor_wants, minimum_lots
+from roost.core.plan.forecast import floor_requests, nodes_for_minimums
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
@@ -26,7 +26,7 @@ class EmptyClusterTrial:
     ) -> None:
         self._state, self.fixed_nodes = state, fixed_nodes
         if isinstance(subject, Floor):
-            self._requests = floor_wants(subject.shapes)
+            self._requests = floor_requests(subject.shapes)
         elif isinstance(subject, GroupAsk):
             self._requests = [Request(subject._replace(kept=()), 1)]
         else:
@@ -39,12 +39,12 @@ class EmptyClusterTrial:
 
     def fits(self, spec: ClusterSpec) -> bool:
         """True if the planner finds nodes for all of the subject under this spec."""
-        return not any(plan_greedily(self._problem(spec)).unseated)
+        return not any(plan_greedily(self._problem(spec)).unassigned)
 
     def may_fit(self) -> bool:
         """True if it fits under the spec in force, or if a search gave up before it could tell."""
         plan = plan_greedily(self._problem(self._state.spec))
-        return not any(plan.unseated) or bool(plan.gave_up)
+        return not any(plan.unassigned) or bool(plan.gave_up)
 
     def is_misfit_certain(self) -> bool:
         """True if no choice of nodes could hold a subject for which `may_fit` is False.
@@ -63,10 +63,12 @@ class EmptyClusterTrial:
             PlannedNodes(Origin.RUNNING, "", equal[0].resources, nodes=len(equal))
             for equal in self.fixed_nodes
         ]
-        planned += minimum_lots(headroom, spec.node_types)
+        planned += nodes_for_minimums(headroom, spec.node_types)
         # One lease or group gets devices if nothing else could hold it, but a floor does not.
         rule = DeviceNodeRule(self._state, spec, spec.node_types) if self._is_many else None
-        return Problem(planned, headroom.stock(spec.node_types), self._requests, thrift=rule)
+        return Problem(
+            planned, headroom.launch_budget(spec.node_types), self._requests, device_rule=rule
+        )
 
 
 def shapes_of(subject: Ask | GroupAsk | Floor) -> Sequence[Shape]:
@@ -82,10 +84,12 @@ def named_nodes(shapes: Sequence[Shape]) -> set[str]:
 
 def _most_copies(problem: Problem, shape: Shape) -> int:
     """Return the most copies of a shape that any launches could hold, whatever they cost."""
-    total = sum(copies(planned.room, shape) * planned.nodes for planned in problem.lots)
-    nodes_left = problem.stock.nodes
-    for supply in sorted(problem.stock.supplies, key=lambda each: -copies(each.room, shape)):
+    total = sum(
+        copies(planned.resources, shape) * planned.nodes for planned in problem.planned_nodes
+    )
+    nodes_left = problem.budget.nodes
+    for supply in sorted(problem.budget.supplies, key=lambda each: -copies(each.resources, shape)):
         nodes = min(supply.replicas * supply.hosts, nodes_left)
-        total += copies(supply.room, shape) * nodes
+        total += copies(supply.resources, shape) * nodes
         nodes_left -= nodes
     return total

@@ -38,7 +38,7 @@ class ForecastReader:
     def __init__(self, forecast: Forecast) -> None:
         self._forecast, self._state = forecast, forecast.state
         # Both are by the index of the demand queue.
-        self._segments: list[deque[_QueueSegment]] = [deque() for _ in forecast.lines]
+        self._segments: list[deque[_QueueSegment]] = [deque() for _ in forecast.queues]
         self._held: dict[int, HeldForOthers] = {}
 
     def reasons(self) -> ReasonsById:
@@ -47,18 +47,18 @@ class ForecastReader:
         plan = forecast.now.plan
         self._add_segments(plan, self._code_now)
         gave_up = set(plan.gave_up)
-        if any(plan.unseated):
+        if any(plan.unassigned):
             self._add_segments(forecast.after_leaving.plan, self._code_after_leaving)
             plan = forecast.after_back_off.plan
             self._add_segments(plan, lambda _: self._unless_down(ReasonCode.LAUNCH_FAILING))
             gave_up |= plan.gave_up
         reasons: ReasonsById = {}
         check = HeldCheck(forecast)
-        for index, queue in enumerate(forecast.lines):
+        for index, queue in enumerate(forecast.queues):
             code_of_rest = ReasonCode.SEARCH_LIMIT if index in gave_up else ReasonCode.BUSY
-            if plan.unseated[index] and (held := check.on_queue(queue)):
+            if plan.unassigned[index] and (held := check.on_queue(queue)):
                 code_of_rest, self._held[index] = ReasonCode.HELD_FOR_OTHER, held
-            self._segments[index].append(_QueueSegment(code_of_rest, plan.unseated[index]))
+            self._segments[index].append(_QueueSegment(code_of_rest, plan.unassigned[index]))
             ids = (demand.id for demand in queue.demands)
             reasons.update(zip(ids, self._share_out(index, queue.counts), strict=True))
         return reasons
@@ -74,7 +74,7 @@ class ForecastReader:
         if latest.origin is Origin.STARTING:
             return ReasonCode.NODE_LAUNCHING
         name = latest.node_type
-        may_launch = self._forecast.pace.allows(name, self._state.spec.types[name].hosts)
+        may_launch = self._forecast.rate_limit.allows(name, self._state.spec.types[name].hosts)
         return self._unless_down(ReasonCode.PLANNING if may_launch else ReasonCode.RATE_LIMITED)
 
     def _code_after_leaving(self, planned: _Planned) -> ReasonCode:
@@ -121,11 +121,11 @@ class ForecastReader:
 def _assignments(plan: Plan) -> Iterator[tuple[int, int, _Planned]]:
     """Yield (queue index, how many, on which nodes), in the order that each queue is served in."""
     groups: dict[tuple[int, int], list[PlannedNodes]] = {}
-    for planned in plan.lots:
-        for assignment in planned.seats:
+    for planned in plan.planned_nodes:
+        for assignment in planned.assignments:
             if assignment.bundles:
-                groups.setdefault((assignment.want, assignment.copy), []).append(planned)
+                groups.setdefault((assignment.request_index, assignment.copy), []).append(planned)
             else:
-                yield assignment.want, assignment.leases * planned.nodes, (planned,)
+                yield assignment.request_index, assignment.leases * planned.nodes, (planned,)
     for index, copy in sorted(groups):
         yield index, 1, tuple(groups[index, copy])

@@ -9,7 +9,7 @@ from functools import cached_property
 from roost.core.feasibility.evidence import HeldForOthers
 from roost.core.fit.group_search import Placed
 from roost.core.fit.index import FitIndex, mask_of, positions
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.problem import DemandQueue
 from roost.core.state.demands import Ask, Demand, Group
@@ -21,11 +21,11 @@ class HeldCheck:
     """Checks the demand queues of one forecast. Its bitmasks are over `_nodes`."""
 
     def __init__(self, forecast: Forecast) -> None:
-        self._forecast, self._inputs = forecast, forecast.present
+        self._forecast, self._inputs = forecast, forecast.inputs
 
     def on_queue(self, queue: DemandQueue) -> HeldForOthers | None:
         """Return the demands whose earmarks or hold alone keep a queue from fitting, if any do."""
-        if not (self._inputs.held or self._inputs.busy.allocations):
+        if not (self._inputs.earmarked or self._inputs.held.allocations):
             return None
         fitting = self._fit_index.fitting_any(queue.ask.shapes)
         groups = self._groups_earmarked_on(fitting) if isinstance(queue.ask, Ask) else []
@@ -33,21 +33,21 @@ class HeldCheck:
         return HeldForOthers(queue.ask, groups, holder) if groups or holder else None
 
     def _holder_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
-        held, ask = self._inputs.busy, queue.ask
+        held, ask = self._inputs.held, queue.ask
         if not (held.holder and fitting & self._held_nodes and held.binds(queue.demands[0])):
             return None
         if not isinstance(ask, Ask):
             nodes = [self._nodes[at] for at in positions(fitting)]
-            if not isinstance(search_on(ask, nodes, [node.room for node in nodes]), Placed):
+            if not isinstance(search_on(ask, nodes, [node.resources for node in nodes]), Placed):
                 return None
         return held.holder
 
-    @remembered
+    @memoized
     def _groups_earmarked_on(self, mask: int) -> list[Group]:
         by_id = {
             earmarked.group.id: earmarked.group
             for at in positions(mask)
-            for earmarked in self._inputs.held.get(self._nodes[at].id, ())
+            for earmarked in self._inputs.earmarked.get(self._nodes[at].id, ())
         }
         return list(by_id.values())
 
@@ -55,14 +55,14 @@ class HeldCheck:
     def _nodes(self) -> list[Node]:
         """The nodes on which something is kept. If a group waits, all: it may need others too."""
         state, inputs = self._forecast.state, self._inputs
-        if all(isinstance(queue.ask, Ask) for queue in self._forecast.lines):
-            return open_nodes(state, inputs.held.keys() | inputs.busy.allocations.keys())
+        if all(isinstance(queue.ask, Ask) for queue in self._forecast.queues):
+            return open_nodes(state, inputs.earmarked.keys() | inputs.held.allocations.keys())
         return open_nodes(state, state.nodes.live)
 
     @cached_property
     def _fit_index(self) -> FitIndex:
-        return self._forecast.sieve(node.room for node in self._nodes)
+        return self._forecast.fit_index(node.resources for node in self._nodes)
 
     @cached_property
     def _held_nodes(self) -> int:
-        return mask_of(node.id in self._inputs.busy.allocations for node in self._nodes)
+        return mask_of(node.id in self._inputs.held.allocations for node in self._nodes)

@@ -1,7 +1,7 @@
 """Proves that demand can never run: it would not fit an empty cluster that has grown to its caps.
 
 This gives the three codes whose outlook is *never*, and tells the autoscaler what not to plan for.
-Verdicts are cached in `state.impossible`.
+Verdicts are cached in `state.verdicts`.
 """
 
 from collections.abc import Collection, Sequence
@@ -13,7 +13,7 @@ from roost.core.fit.index import ids_in
 from roost.core.fit.resources import copies
 from roost.core.model.reasons import ReasonCode
 from roost.core.model.shapes import Shape
-from roost.core.plan.caps import empty_room
+from roost.core.plan.caps import empty_resources
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Floor, GroupAsk
 from roost.core.state.nodes import Node
@@ -33,13 +33,13 @@ class ImpossibilityCheck:
         # Workers come and go without clearing the cache, so a verdict on a named node is not kept.
         if named_nodes(ask.shapes):
             return None if self._fits_its_node(ask) else self.afresh(ask)
-        verdicts = self._state.impossible
+        verdicts = self._state.verdicts
         if ask not in verdicts:
             verdicts[ask] = self.afresh(ask)
         return verdicts[ask]
 
     def on_floor(self, floor: Floor) -> Verdict | None:
-        verdicts = self._state.impossible
+        verdicts = self._state.verdicts
         if floor.id not in verdicts or named_nodes(shapes_of(floor)):
             verdicts[floor.id] = self.afresh(floor)
         return verdicts[floor.id]
@@ -89,9 +89,9 @@ class ImpossibilityCheck:
             equal.setdefault(key, []).append(EmptyNode(node.title, node.empty))
         grouped, spec = list(equal.values()), self._state.spec
         if not any(node.info.head for node in nodes):
-            grouped.append([EmptyNode("the head", empty_room(spec.types[spec.head_type]))])
+            grouped.append([EmptyNode("the head", empty_resources(spec.types[spec.head_type]))])
         return grouped
 
     def _fits_its_node(self, ask: Ask | GroupAsk) -> bool:
         nodes = map(self._state.nodes.live.get, named_nodes(ask.shapes))
-        return isinstance(ask, Ask) and any(n and copies(n.empty, ask.place) for n in nodes)
+        return isinstance(ask, Ask) and any(n and copies(n.empty, ask.to_place) for n in nodes)

@@ -29,7 +29,7 @@ from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.model.states import ActorState
 from roost.core.plan.forecast import Forecast
-from roost.core.plan.inputs import admitted, present
+from roost.core.plan.inputs import admitted, planning_inputs
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
@@ -65,14 +65,14 @@ def forecast_reasons(
     reasons: ReasonsById = {}
     check = ImpossibilityCheck(state)
     allowed = admitted(state, lambda ask: not check.on_ask(ask))
-    inputs, possible = present(state, allowed), []
-    for queue in inputs.lines:
+    inputs, possible = planning_inputs(state, allowed), []
+    for queue in inputs.queues:
         if verdict := check.on_ask(queue.ask):
             proof = ProvedImpossible(queue.ask, verdict)
             reasons |= {demand.id: [_never(proof, demand.unmet)] for demand in queue.demands}
         else:
             possible.append(queue)
-    forecast = Forecast(state, now_ms, inputs._replace(lines=possible), planner)
+    forecast = Forecast(state, now_ms, inputs._replace(queues=possible), planner)
     if possible:
         reasons |= ForecastReader(forecast).reasons()
     if allowed:
@@ -176,7 +176,7 @@ def _inside_groups(state: State, reasons: ReasonsById) -> ReasonsById:
 
 def _inside_group(state: State, ask: Ask, bundle: BundleKey, reasons: ReasonsById) -> WaitReason:
     group = state.groups.live[bundle.group_id]
-    named, amounts = group.named(bundle.position), Shape(ask.place.amounts)
+    named, amounts = group.named(bundle.position), Shape(ask.to_place.amounts)
     large_shapes = {
         shape
         for shape in set(group.bundles[named.start : named.stop])
@@ -187,8 +187,8 @@ def _inside_group(state: State, ask: Ask, bundle: BundleKey, reasons: ReasonsByI
         of_group = reasons[group.id][0]
         evidence = GroupNotPlaced(group, of_group)
         return WaitReason(ReasonCode.WAITING_FOR_GROUP, of_group.outlook, 1, evidence)
-    selector = Shape(selector=ask.place.selector)
-    if not any(copies(group.placed[index].room, selector) for index in large_enough):
+    selector = Shape(selector=ask.to_place.selector)
+    if not any(copies(group.placed[index].resources, selector) for index in large_enough):
         return WaitReason(ReasonCode.NO_NODE_TYPE, Outlook.NEVER, 1, BundleLacksLabels(ask, group))
     in_use = BundleInUse(ask, group, bundle.position)
     return WaitReason(ReasonCode.BUNDLE_FULL, Outlook.QUEUED, 1, in_use)

@@ -16,7 +16,7 @@ from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.shapes import Shape, Strategy
 
 # One step weighs one shape against one kind of node. The greedy pass is free.
-STEP_BUDGET = 300_000
+MAX_STEPS = 300_000
 # Comparing every pair of shapes sharpens the bound, but is quadratic.
 _MAX_SHAPES_COMPARED = 200
 
@@ -24,7 +24,7 @@ _MAX_SHAPES_COMPARED = 200
 class Candidate(NamedTuple):
     """A node that may take bundles. `used` counts the bundles of this group already on it."""
 
-    room: FreeResources
+    resources: FreeResources
     used: int = 0
     # More than 1 if nodes like it are left out, since enough of those are given for every bundle.
     stands_for: int = 1
@@ -34,7 +34,7 @@ class Supply(NamedTuple):
     """Replicas of one node type that may still be launched. `cost` is for one node."""
 
     node_type: str
-    room: FreeResources
+    resources: FreeResources
     replicas: int
     hosts: int
     cost: int
@@ -58,7 +58,7 @@ class LaunchBudget(NamedTuple):
         return LaunchBudget(tuple(supplies), self.nodes - replicas * supplies[index].hosts)
 
 
-NO_STOCK = LaunchBudget()
+NO_LAUNCHES = LaunchBudget()
 
 
 class BundleLocation(NamedTuple):
@@ -71,7 +71,7 @@ class BundleLocation(NamedTuple):
 class Placed(NamedTuple):
     """A spot for each bundle, and the index of a supply for each replica to launch."""
 
-    spots: list[BundleLocation]
+    locations: list[BundleLocation]
     bought: list[int]
 
 
@@ -84,22 +84,22 @@ def search(
     bundles: Sequence[Shape],
     strategy: Strategy,
     candidates: Sequence[Candidate],
-    stock: LaunchBudget = NO_STOCK,
-    budget: int = STEP_BUDGET,
+    budget: LaunchBudget = NO_LAUNCHES,
+    max_steps: int = MAX_STEPS,
 ) -> Placed | Unplaced:
     """Place all the bundles or none. Earlier candidates are preferred; no room is changed."""
-    if placed := _on_first_with_room(bundles, strategy, candidates):
+    if placed := _on_first_that_fits(bundles, strategy, candidates):
         return placed
     if strategy is Strategy.PACK and len(set(bundles)) > 1 and not any(c.used for c in candidates):
-        together = _GroupSearch(bundles, Strategy.STRICT_PACK, candidates, NO_STOCK).run(
-            budget // 10
+        together = _GroupSearch(bundles, Strategy.STRICT_PACK, candidates, NO_LAUNCHES).run(
+            max_steps // 10
         )
         if isinstance(together, Placed):
             return together
-    return _GroupSearch(bundles, strategy, candidates, stock).run(budget)
+    return _GroupSearch(bundles, strategy, candidates, budget).run(max_steps)
 
 
-def _on_first_with_room(
+def _on_first_that_fits(
     bundles: Sequence[Shape], strategy: Strategy, candidates: Sequence[Candidate]
 ) -> Placed | None:
     """Most groups are equal bundles that one node can take, where the search would put them too."""
@@ -107,20 +107,20 @@ def _on_first_with_room(
     if not packs or len(set(bundles)) != 1 or any(each.used for each in candidates):
         return None
     for node, candidate in enumerate(candidates):
-        if copies(candidate.room, bundles[0]) >= len(bundles):
-            room, spots = candidate.room.copy(), []
+        if copies(candidate.resources, bundles[0]) >= len(bundles):
+            free, locations = candidate.resources.copy(), []
             for bundle in bundles:
-                room.take(allocation := next(choices(room, bundle)))
-                spots.append(BundleLocation(node, allocation))
-            return Placed(spots, [])
+                free.take(allocation := next(choices(free, bundle)))
+                locations.append(BundleLocation(node, allocation))
+            return Placed(locations, [])
     return None
 
 
 @dataclass(eq=False, slots=True)
 class _Kind:
-    """Nodes that are interchangeable. `room` is that of any one of them."""
+    """Nodes that are interchangeable. `free` is that of any one of them."""
 
-    room: FreeResources
+    resources: FreeResources
     used: int
     order: int
     copies: dict[int, int] = field(default_factory=dict)
@@ -142,33 +142,33 @@ class _GroupSearch:
         bundles: Sequence[Shape],
         strategy: Strategy,
         candidates: Sequence[Candidate],
-        stock: LaunchBudget,
+        budget: LaunchBudget,
     ) -> None:
-        self.strategy, self.candidates, self.stock = strategy, candidates, stock
+        self.strategy, self.candidates, self.budget = strategy, candidates, budget
         wanted = Counter(bundles)
         self.shapes = list(wanted)
         self.left = list(wanted.values())
-        self.resources = sorted({name for shape in wanted for name, _ in shape.amounts})
-        self.rows = [name for name in self.resources if name in DEVICE_RESOURCES]
+        self.resource_names = sorted({name for shape in wanted for name, _ in shape.amounts})
+        self.rows = [name for name in self.resource_names if name in DEVICE_RESOURCES]
         self.requirements = sorted({r for shape in wanted for r in shape.selector})
         self.kinds: dict[Hashable, _Kind] = {}
-        self.start = [self._kind(c.room, c.used, order) for order, c in enumerate(candidates)]
-        self.fresh = [self._kind(s.room, 0, len(candidates)) for s in stock.supplies]
+        self.start = [self._kind(c.resources, c.used, order) for order, c in enumerate(candidates)]
+        self.fresh = [self._kind(s.resources, 0, len(candidates)) for s in budget.supplies]
         self.counts: Counter[_Kind] = Counter()
         for kind, candidate in zip(self.start, candidates, strict=True):
             self.counts[kind] += candidate.stands_for
         self.path: list[_Move] = []
         self.steps = 0
         # Hardest first: the shape for which there is least room.
-        room_for = [self._room_for(shape) for shape in range(len(self.shapes))]
+        copies_possible = [self._copies_possible(shape) for shape in range(len(self.shapes))]
         number = {shape: index for index, shape in enumerate(self.shapes)}
         self.order = sorted(
             ((number[bundle], index) for index, bundle in enumerate(bundles)),
-            key=lambda pair: (room_for[pair[0]], -_size(self.shapes[pair[0]]), pair),
+            key=lambda pair: (copies_possible[pair[0]], -_size(self.shapes[pair[0]]), pair),
         )
         self.at_least = [[shape] for shape in range(len(self.shapes))]
 
-    def run(self, budget: int) -> Placed | Unplaced:
+    def run(self, max_steps: int) -> Placed | Unplaced:
         if not self._may_complete():
             return Unplaced.NO_FIT
         while not self._complete() and (move := next(self._moves(), None)):
@@ -179,13 +179,13 @@ class _GroupSearch:
             self._undo()
         self._compare_shapes()
         self.steps = 0
-        return self._backtrack(budget)
+        return self._backtrack(max_steps)
 
-    def _backtrack(self, budget: int) -> Placed | Unplaced:
+    def _backtrack(self, max_steps: int) -> Placed | Unplaced:
         seen: set[Hashable] = set()
         untried = [self._moves()] if self._may_complete() else []
         while untried:
-            if self.steps > budget:
+            if self.steps > max_steps:
                 return Unplaced.GAVE_UP
             move = next(untried[-1], None)
             if move is None:
@@ -215,13 +215,13 @@ class _GroupSearch:
     def _open_supplies(self) -> list[int]:
         if self.strategy is Strategy.STRICT_PACK and self.path:
             return []
-        return [index for index in range(len(self.fresh)) if self.stock.replicas_of(index)]
+        return [index for index in range(len(self.fresh)) if self.budget.replicas_of(index)]
 
     def _position(self) -> Hashable:
         kinds = self._open_kinds()
         self.steps += len(kinds)
-        stock = [(i, self.stock.replicas_of(i)) for i in self._open_supplies()]
-        return len(self.path), frozenset(kinds.items()), self.stock.nodes, tuple(stock)
+        budget = [(i, self.budget.replicas_of(i)) for i in self._open_supplies()]
+        return len(self.path), frozenset(kinds.items()), self.budget.nodes, tuple(budget)
 
     def _moves(self) -> Iterator[_Move]:
         """Every distinct next move, best first. Buying a node comes last."""
@@ -245,7 +245,7 @@ class _GroupSearch:
         return kind.used, kind.order
 
     def _price(self, index: int, shape: int) -> tuple[int, float, int]:
-        supply = self.stock.supplies[index]
+        supply = self.budget.supplies[index]
         served = min(self._copies(self.fresh[index], shape) * supply.hosts, self.left[shape])
         if self.strategy is Strategy.STRICT_PACK:
             served = 1
@@ -262,8 +262,8 @@ class _GroupSearch:
 
     def _shift(self, move: _Move, sign: int) -> None:
         if move.supply is not None:
-            self.counts[move.source] += sign * self.stock.supplies[move.supply].hosts
-            self.stock = self.stock.less(move.supply, sign)
+            self.counts[move.source] += sign * self.budget.supplies[move.supply].hosts
+            self.budget = self.budget.less(move.supply, sign)
         self.counts[move.source] -= sign
         self.counts[move.target] += sign
         for kind in (move.source, move.target):
@@ -275,27 +275,29 @@ class _GroupSearch:
         waiting = [shape for shape, count in enumerate(self.left) if count]
         for shape in waiting:
             self.steps += len(self.at_least[shape])
-            if self._room_for(shape) < sum(self.left[other] for other in self.at_least[shape]):
+            if self._copies_possible(shape) < sum(
+                self.left[other] for other in self.at_least[shape]
+            ):
                 return False
-        return all(self._enough_of(name, waiting) for name in self.resources)
+        return all(self._enough_of(name, waiting) for name in self.resource_names)
 
     def _enough_of(self, name: str, waiting: list[int]) -> bool:
         users = [shape for shape in waiting if self.shapes[shape].amount(name)]
 
         def usable(kind: _Kind) -> int:
-            return kind.room.free[name] if any(self._copies(kind, s) for s in users) else 0
+            return kind.resources.amounts[name] if any(self._copies(kind, s) for s in users) else 0
 
         return self._most(usable) >= sum(self.shapes[s].amount(name) * self.left[s] for s in users)
 
-    def _room_for(self, shape: int) -> int:
+    def _copies_possible(self, shape: int) -> int:
         return self._most(lambda kind: self._copies(kind, shape))
 
     def _most(self, measure: Callable[[_Kind], int]) -> int:
         """An upper bound on a measure, summed over the nodes at hand and the best to be bought."""
         total = sum(measure(kind) * count for kind, count in self._open_kinds().items())
-        nodes = self.stock.nodes
+        nodes = self.budget.nodes
         for each, index in sorted((-measure(self.fresh[i]), i) for i in self._open_supplies()):
-            taken = min(nodes, self.stock.replicas_of(index) * self.stock.supplies[index].hosts)
+            taken = min(nodes, self.budget.replicas_of(index) * self.budget.supplies[index].hosts)
             total, nodes = total - each * taken, nodes - taken
         return total
 
@@ -307,23 +309,23 @@ class _GroupSearch:
                 for shape in self.shapes
             ]
 
-    def _kind(self, room: FreeResources, used: int, order: int) -> _Kind:
+    def _kind(self, free: FreeResources, used: int, order: int) -> _Kind:
         if self.strategy is not Strategy.SPREAD:
             used = min(used, 1)
         key = (
             used,
-            *[requirement.matches(room.labels) for requirement in self.requirements],
-            *[room.free.get(name, 0) for name in self.resources],
-            *[tuple(sorted(room.devices.get(name, {}).values())) for name in self.rows],
+            *[requirement.matches(free.labels) for requirement in self.requirements],
+            *[free.amounts.get(name, 0) for name in self.resource_names],
+            *[tuple(sorted(free.devices.get(name, {}).values())) for name in self.rows],
         )
         if key not in self.kinds:
-            self.kinds[key] = _Kind(room, used, order)
+            self.kinds[key] = _Kind(free, used, order)
         return self.kinds[key]
 
     def _copies(self, kind: _Kind, shape: int) -> int:
         self.steps += 1
         if shape not in kind.copies:
-            count = copies(kind.room, self.shapes[shape])
+            count = copies(kind.resources, self.shapes[shape])
             if self.strategy is Strategy.STRICT_SPREAD:
                 count = min(count, 1 - kind.used)
             kind.copies[shape] = count
@@ -332,32 +334,32 @@ class _GroupSearch:
     def _after(self, kind: _Kind, shape: int) -> list[_Kind]:
         if shape not in kind.after:
             kind.after[shape] = []
-            for allocation in choices(kind.room, self.shapes[shape]):
-                room = kind.room.copy()
-                room.take(allocation)
-                kind.after[shape].append(self._kind(room, kind.used + 1, kind.order))
+            for allocation in choices(kind.resources, self.shapes[shape]):
+                free = kind.resources.copy()
+                free.take(allocation)
+                kind.after[shape].append(self._kind(free, kind.used + 1, kind.order))
         return kind.after[shape]
 
     def _placed(self) -> Placed:
         """Play the moves on real nodes. Nodes of one kind have their choices in the same order."""
-        rooms = [candidate.room for candidate in self.candidates]
+        frees = [candidate.resources for candidate in self.candidates]
         nodes: dict[_Kind, deque[int]] = {kind: deque() for kind in self.kinds.values()}
         for node, kind in enumerate(self.start):
             nodes[kind].append(node)
-        spots, bought = {}, []
+        locations, bought = {}, []
         for move, (shape, bundle) in zip(self.path, self.order, strict=True):
             if move.supply is not None:
-                supply = self.stock.supplies[move.supply]
-                nodes[move.source].extend(range(len(rooms), len(rooms) + supply.hosts))
-                rooms += [supply.room] * supply.hosts
+                supply = self.budget.supplies[move.supply]
+                nodes[move.source].extend(range(len(frees), len(frees) + supply.hosts))
+                frees += [supply.resources] * supply.hosts
                 bought.append(move.supply)
             node = nodes[move.source].popleft()
-            room = rooms[node] = rooms[node].copy()
-            allocation = next(islice(choices(room, self.shapes[shape]), move.choice, None))
-            room.take(allocation)
+            free = frees[node] = frees[node].copy()
+            allocation = next(islice(choices(free, self.shapes[shape]), move.choice, None))
+            free.take(allocation)
             nodes[move.target].appendleft(node)
-            spots[bundle] = BundleLocation(node, allocation)
-        return Placed([spots[bundle] for bundle in range(len(spots))], bought)
+            locations[bundle] = BundleLocation(node, allocation)
+        return Placed([locations[bundle] for bundle in range(len(locations))], bought)
 
 
 def _size(shape: Shape) -> int:

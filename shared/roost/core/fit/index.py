@@ -56,22 +56,22 @@ class FitIndex:
 
     def __init__(
         self,
-        rooms: Iterable[FreeResources],
+        frees: Iterable[FreeResources],
         shapes: Iterable[Shape],
         equal: Iterable[int] | None = None,
     ) -> None:
-        self._rooms, shapes = list(rooms), list(shapes)
+        self._frees, shapes = list(frees), list(shapes)
         self._steps = _steps(shapes)
         # By resource, and then by how many of its steps they reach.
         self._reaching = {name: [0] * (len(steps) + 1) for name, steps in self._steps.items()}
         if equal is None:
-            self._toggle((1 << at, room) for at, room in enumerate(self._rooms))
+            self._toggle((1 << at, free) for at, free in enumerate(self._frees))
         else:
-            self._toggle((mask, self._rooms[mask.bit_length() - 1]) for mask in equal)
-        self._matching = _matching(self._rooms, {r for shape in shapes for r in shape.selector})
+            self._toggle((mask, self._frees[mask.bit_length() - 1]) for mask in equal)
+        self._matching = _matching(self._frees, {r for shape in shapes for r in shape.selector})
 
     def fitting(self, shape: Shape) -> int:
-        mask = (1 << len(self._rooms)) - 1
+        mask = (1 << len(self._frees)) - 1
         for name, units in shape.amounts:
             if mask:
                 mask &= sum(self._reaching[name][bisect_left(self._steps[name], units) + 1 :])
@@ -85,27 +85,27 @@ class FitIndex:
             mask |= self.fitting(shape)
         return mask
 
-    def replace(self, at: int, room: FreeResources) -> None:
+    def replace(self, at: int, free: FreeResources) -> None:
         """With a room that has the same labels."""
-        self._toggle([(1 << at, self._rooms[at]), (1 << at, room)])
-        self._rooms[at] = room
+        self._toggle([(1 << at, self._frees[at]), (1 << at, free)])
+        self._frees[at] = free
 
-    def insert(self, at: int, room: FreeResources) -> None:
-        if at < len(self._rooms):
+    def insert(self, at: int, free: FreeResources) -> None:
+        if at < len(self._frees):
             above = -1 << at
             for masks in self._reaching.values():
                 masks[:] = [mask and mask + (mask & above) for mask in masks]
         for requirement, mask in self._matching.items():
-            self._matching[requirement] = inserted(mask, at, requirement.matches(room.labels))
-        self._rooms.insert(at, room)
-        self._toggle([(1 << at, room)])
+            self._matching[requirement] = inserted(mask, at, requirement.matches(free.labels))
+        self._frees.insert(at, free)
+        self._toggle([(1 << at, free)])
 
-    def _toggle(self, rooms: Iterable[tuple[int, FreeResources]]) -> None:
+    def _toggle(self, frees: Iterable[tuple[int, FreeResources]]) -> None:
         all_steps, reaching = self._steps, self._reaching
-        for mask, room in rooms:
-            for name, free in room.free.items():
-                if free > 0 and (steps := all_steps.get(name)):
-                    reaching[name][bisect_right(steps, largest_request(room, name))] ^= mask
+        for mask, free in frees:
+            for name, units_free in free.amounts.items():
+                if units_free > 0 and (steps := all_steps.get(name)):
+                    reaching[name][bisect_right(steps, largest_request(free, name))] ^= mask
 
 
 class ShapeIndex:
@@ -130,12 +130,12 @@ class ShapeIndex:
             name: [*accumulate(reversed(masks), initial=0)][::-1] for name, masks in asking.items()
         }
 
-    def fitting(self, room: FreeResources) -> int:
+    def fitting(self, free: FreeResources) -> int:
         mask = self._all
         for name, steps in self._steps.items():
-            mask &= ~self._too_large[name][bisect_right(steps, largest_request(room, name))]
+            mask &= ~self._too_large[name][bisect_right(steps, largest_request(free, name))]
         for key, selecting in self._selecting.items():
-            mask &= ~selecting | self._accepting.get((key, room.labels.get(key)), 0)
+            mask &= ~selecting | self._accepting.get((key, free.labels.get(key)), 0)
         return mask
 
 
@@ -148,14 +148,14 @@ def _steps(shapes: Iterable[Shape]) -> dict[str, list[int]]:
 
 
 def _matching(
-    rooms: Sequence[FreeResources], requirements: set[Requirement]
+    frees: Sequence[FreeResources], requirements: set[Requirement]
 ) -> dict[Requirement, int]:
     """To a requirement, a value that it does not name is the same as no value."""
     keys = {requirement.key for requirement in requirements}
-    having = {key: masks_by(room.labels.get(key) for room in rooms) for key in keys}
+    having = {key: masks_by(free.labels.get(key) for free in frees) for key in keys}
     matching = {}
     for requirement in requirements:
         named = sum(having[requirement.key].get(value, 0) for value in requirement.values)
-        others = (1 << len(rooms)) - 1 - named
+        others = (1 << len(frees)) - 1 - named
         matching[requirement] = others if requirement.matches({}) else named
     return matching

@@ -45,7 +45,7 @@ class Misfit(NamedTuple):
 class FreeResources:
     """What is free on a node or in a bundle. Only CPU is ever negative: see `lend`."""
 
-    free: dict[str, int]
+    amounts: dict[str, int]
     devices: dict[str, dict[int, int]]
     labels: Mapping[str, str]
 
@@ -62,21 +62,21 @@ class FreeResources:
     @classmethod
     def within(cls, allocation: Allocation, labels: Mapping[str, str]) -> Self:
         """An empty bundle, which has only the devices that it pinned."""
-        room = cls(dict(allocation.amounts), {}, labels)
+        free = cls(dict(allocation.amounts), {}, labels)
         for share in allocation.shares:
-            room.devices.setdefault(share.resource, {})[share.device] = share.units
-        return room
+            free.devices.setdefault(share.resource, {})[share.device] = share.units
+        return free
 
     def copy(self) -> "FreeResources":
         return FreeResources(
-            dict(self.free), {k: dict(v) for k, v in self.devices.items()}, self.labels
+            dict(self.amounts), {k: dict(v) for k, v in self.devices.items()}, self.labels
         )
 
     def take(self, allocation: Allocation) -> None:
         for name, units in allocation.amounts:
-            if self.free.get(name, 0) < units:
+            if self.amounts.get(name, 0) < units:
                 raise InvariantError(f"{name} allocated twice: {allocation} from {self}")
-            self.free[name] -= units
+            self.amounts[name] -= units
         for name, device, units in allocation.shares:
             if self.devices[name][device] < units:
                 raise InvariantError(f"{name} {device} allocated twice: {allocation} from {self}")
@@ -88,79 +88,79 @@ class FreeResources:
         for name, device, units in allocation.shares:
             taken = min(self.devices[name][device], units)
             self.devices[name][device] -= taken
-            self.free[name] -= taken
+            self.amounts[name] -= taken
             short |= {name} if taken < units else set()
         for name, units in allocation.amounts:
             if name not in self.devices:
-                taken = min(max(self.free[name], 0), units)
-                self.free[name] -= taken
+                taken = min(max(self.amounts[name], 0), units)
+                self.amounts[name] -= taken
                 short |= {name} if taken < units else set()
         return short
 
     def give(self, allocation: Allocation) -> None:
         for name, units in allocation.amounts:
-            self.free[name] += units
+            self.amounts[name] += units
         for name, device, units in allocation.shares:
             self.devices[name][device] += units
 
     def lend(self, name: str, units: int) -> None:
         """Free units for a while, or with a negative number take them back, free or not."""
         if units:
-            self.free[name] += units
+            self.amounts[name] += units
 
 
-def fit(room: FreeResources, shape: Shape) -> Allocation | Misfit:
+def fit(free: FreeResources, shape: Shape) -> Allocation | Misfit:
     """The preferred way to put a shape in a room, or why there is none."""
-    if copies(room, shape):
-        return next(_allocations(room, shape))
-    unmatched = tuple(r for r in shape.selector if not r.matches(room.labels))
+    if copies(free, shape):
+        return next(_allocations(free, shape))
+    unmatched = tuple(r for r in shape.selector if not r.matches(free.labels))
     shortfalls = tuple(
-        Shortfall(name, units, _usable(room, name, units))
+        Shortfall(name, units, _usable(free, name, units))
         for name, units in shape.amounts
-        if not _times(room, name, units)
+        if not _times(free, name, units)
     )
     return Misfit(shortfalls, unmatched)
 
 
-def choices(room: FreeResources, shape: Shape) -> Iterator[Allocation]:
+def choices(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
     """Every way to fit that leaves a different room, the preferred one first."""
-    return _allocations(room, shape) if copies(room, shape) else iter(())
+    return _allocations(free, shape) if copies(free, shape) else iter(())
 
 
-def copies(room: FreeResources, shape: Shape) -> int:
+def copies(free: FreeResources, shape: Shape) -> int:
     """How many times over the shape fits."""
     count = UNLIMITED
     for name, units in shape.amounts:
-        if not (times := _times(room, name, units)):
+        if not (times := _times(free, name, units)):
             return 0
         if times < count:
             count = times
     for requirement in shape.selector:
-        if not requirement.matches(room.labels):
+        if not requirement.matches(free.labels):
             return 0
     return count
 
 
-def largest_request(room: FreeResources, name: str) -> int:
+def largest_request(free: FreeResources, name: str) -> int:
     """The most of one resource that a shape can ask for and fit. Any less fits too."""
-    if name not in room.devices:
-        return room.free.get(name, 0)
-    share = _usable(room, name, 1)
-    return share if share < ONE else _usable(room, name, ONE)
+    if name not in free.devices:
+        return free.amounts.get(name, 0)
+    share = _usable(free, name, 1)
+    return share if share < ONE else _usable(free, name, ONE)
 
 
-def fill(room: FreeResources, shape: Shape, count: int) -> Allocation:
+def fill(free: FreeResources, shape: Shape, count: int) -> Allocation:
     """Take a shape `count` times, in a time that does not grow with the count."""
     shares: list[Share] = []
     for name, units in shape.amounts:
         if name in DEVICE_RESOURCES:
             piece, pieces = min(units, ONE), count * max(units // ONE, 1)
-            for device, free in _snuggest_first(room, name, piece):
-                if taken := min(pieces, free // piece):
+            for device, units_free in _snuggest_first(free, name, piece):
+                if taken := min(pieces, units_free // piece):
                     shares.append(Share(name, device, taken * piece))
                     pieces -= taken
     allocation = Allocation(tuple((n, u * count) for n, u in shape.amounts), tuple(shares))
-    room.take(allocation)
+    free.take(allocation)
     return allocation
 
 
@@ -179,45 +179,48 @@ def check_fits_group(shape: Shape, bundles: Sequence[Shape], index: int) -> None
         raise InvalidInput(f"a request for {Shape(shape.amounts)} can never fit {where}")
 
 
-def _times(room: FreeResources, name: str, units: int) -> int:
+def _times(free: FreeResources, name: str, units: int) -> int:
     """The rule itself: a share comes from one device, and 1 or more takes whole devices."""
-    row = room.devices.get(name)
+    row = free.devices.get(name)
     if row is None:
-        free = room.free.get(name, 0)
-        return free // units if free > 0 else 0
+        units_free = free.amounts.get(name, 0)
+        return units_free // units if units_free > 0 else 0
     if units < ONE:
         return sum(each // units for each in row.values())
-    return _usable(room, name, units) // units
+    return _usable(free, name, units) // units
 
 
-def _usable(room: FreeResources, name: str, units: int) -> int:
-    row = room.devices.get(name)
+def _usable(free: FreeResources, name: str, units: int) -> int:
+    row = free.devices.get(name)
     if row is None:
-        return max(room.free.get(name, 0), 0)
+        return max(free.amounts.get(name, 0), 0)
     if units < ONE:
         return max(row.values())
-    return sum(free for free in row.values() if free == ONE)
+    return sum(units_free for units_free in row.values() if units_free == ONE)
 
 
-def _allocations(room: FreeResources, shape: Shape) -> Iterator[Allocation]:
-    if not room.devices:
+def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
+    if not free.devices:
         return iter([Allocation(shape.amounts)])
-    options = [_shares(room, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
+    options = [_shares(free, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
     return (Allocation(shape.amounts, sum(picked, ())) for picked in product(*options))
 
 
-def _shares(room: FreeResources, name: str, units: int) -> list[tuple[Share, ...]]:
-    devices = _snuggest_first(room, name, min(units, ONE))
+def _shares(free: FreeResources, name: str, units: int) -> list[tuple[Share, ...]]:
+    devices = _snuggest_first(free, name, min(units, ONE))
     if units >= ONE:
         return [tuple(Share(name, device, ONE) for device, _ in devices[: units // ONE])]
     # Devices with equal room are interchangeable, so the first of each stands for all.
     distinct: dict[int, int] = {}
-    for device, free in devices:
-        distinct.setdefault(free, device)
+    for device, units_free in devices:
+        distinct.setdefault(units_free, device)
     return [(Share(name, device, units),) for device in distinct.values()]
 
 
-def _snuggest_first(room: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
+def _snuggest_first(free: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
     """Packing shares tightly keeps whole devices free."""
-    row = room.devices.get(name, {})
-    return sorted(((d, free) for d, free in row.items() if free >= units), key=lambda p: p[::-1])
+    row = free.devices.get(name, {})
+    return sorted(
+        ((d, units_free) for d, units_free in row.items() if units_free >= units),
+        key=lambda p: p[::-1],
+    )

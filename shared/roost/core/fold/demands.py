@@ -32,14 +32,21 @@ from roost.internal import types_pb2 as types
 
 def ask_of(state: State, wanted: types.TaskClass | types.ActorSpec) -> Ask:
     """Return what one lease of a task class or actor asks for, leaving out any soft pin."""
-    hold = place = Shape.from_proto(wanted.shape)
+    to_run = to_place = Shape.from_proto(wanted.shape)
     if isinstance(wanted, types.ActorSpec) and wanted.needs_cpu_to_place:
-        place = hold.with_placement_cpu()
+        to_place = to_run.with_placement_cpu()
     bundle, preference = wanted.bundle, wanted.preference
     if bundle.group_id:
-        return Ask(place, hold, BundleKey(bundle.group_id, bundle.index))
-    favourite = preference.node_id if preference.spills else ""
-    return Ask(place, hold, None, accounts_of(state, wanted.job_id), preference.spread, favourite)
+        return Ask(to_place, to_run, BundleKey(bundle.group_id, bundle.index))
+    preferred_node_id = preference.node_id if preference.spills else ""
+    return Ask(
+        to_place,
+        to_run,
+        None,
+        accounts_of(state, wanted.job_id),
+        preference.spread,
+        preferred_node_id,
+    )
 
 
 def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
@@ -47,7 +54,9 @@ def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
     ask, id = demand.lease_ask, preference.node_id
     if id and not preference.spills and not ask.bundle:
         demand.fallback = ask
-        demand.lease_ask = ask._replace(place=ask.place.pinned_to(id), hold=ask.hold.pinned_to(id))
+        demand.lease_ask = ask._replace(
+            to_place=ask.to_place.pinned_to(id), to_run=ask.to_run.pinned_to(id)
+        )
 
 
 @applies
@@ -69,7 +78,7 @@ def job_started(state: State, spec: types.JobSpec) -> None:
         sequence=state.sequence,
         created_ms=state.time_ms,
         node_id=spec.home_id,
-        age=state.ordinal(),
+        age=state.next_ordinal(),
     )
     if spec.home_id:
         state.nodes.live[spec.home_id].drivers.add(job.id)
@@ -97,7 +106,7 @@ def floor_set(state: State, event: events.FloorSet) -> None:
     """Replace a job's floor. An event with no shapes only withdraws it."""
     id = Floor.id_of(event.job_id)
     if old := state.floors.pop(id, None):
-        state.impossible.pop(id, None)
+        state.verdicts.pop(id, None)
         _end(state, old)
     if event.shapes:
         state.floors[id] = Floor(
@@ -130,7 +139,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
     # A backlog's age counts from its present wait. Otherwise a long-lived one would always be the
     # oldest demand, and go first.
     if not backlog.queued:
-        backlog.age = state.ordinal()
+        backlog.age = state.next_ordinal()
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
     backlog.functions = functions_of(event.functions)
     state.requeue(backlog)
@@ -178,7 +187,7 @@ def reason_changed(state: State, event: events.ReasonChanged) -> None:
 @applies
 def preference_dropped(state: State, event: events.Ended) -> None:
     """Drop a demand's soft pin."""
-    demand = state.leasing(event.id)
+    demand = state.lease_demand(event.id)
     if demand is None or demand.fallback is None:
         raise InvariantError(f"{event.id} has no soft pin to drop")
     demand.lease_ask, demand.fallback = demand.fallback, None
@@ -286,7 +295,7 @@ def group_removed(state: State, event: events.Ended) -> None:
     group.state = GroupState.REMOVED
     for reservation in group.placed.values():
         reservation.ending = True
-    state.gathering.pop(group.id, None)
+    state.earmarked_instances.pop(group.id, None)
     state.names.pop((group.kind, group.spec.namespace, group.name), None)
     _end(state, group)
     retire_if_freed(state, group)
@@ -308,7 +317,7 @@ def retire_if_freed(state: State, group: Group) -> None:
 
 def _start(state: State, demand: Demand) -> None:
     """Give a new demand its age, and enter it with its job, its group and the queues."""
-    demand.age = state.ordinal()
+    demand.age = state.next_ordinal()
     if demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
     if isinstance(demand, LeaseDemand) and demand.ask.bundle:

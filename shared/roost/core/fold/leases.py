@@ -28,19 +28,19 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
     for placed in event.bundles:
         node = state.nodes.live[placed.node_id]
         allocation = allocation_of(group.bundles[placed.index].amounts, placed.devices)
-        node.room.take(allocation)
+        node.resources.take(allocation)
         node.bundles.add(BundleKey(group.id, placed.index))
-        state.census.add(node, group, allocation, 1)
+        state.holder_counts.add(node, group, allocation, 1)
         use_changed(state, node)
-        room = FreeResources.within(allocation, node.room.labels)
-        group.placed[placed.index] = Reservation(node.id, allocation, room, state.sequence)
+        free = FreeResources.within(allocation, node.resources.labels)
+        group.placed[placed.index] = Reservation(node.id, allocation, free, state.sequence)
         _charge(state, group.accounts, allocation.amounts)
     # A GCS places all that is unplaced at once, but a group that is read from Ray may lack some.
     is_whole = len(group.placed) == len(group.bundles)
     group.state = GroupState.CREATED if is_whole else GroupState.RESCHEDULING
     if group.placed_ms is None:
         group.placed_ms = state.time_ms
-    state.gathering.pop(group.id, None)
+    state.earmarked_instances.pop(group.id, None)
     state.dirty.groups.add(group.id)
     state.requeue(group)
 
@@ -52,9 +52,9 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     if reservation.leases:
         raise InvariantError(f"bundle {bundle.index} of {group.title} was freed with leases in it")
     node = state.nodes.live[reservation.node_id]
-    node.room.give(reservation.allocation)
+    node.resources.give(reservation.allocation)
     node.bundles.remove(BundleKey(group.id, bundle.index))
-    state.census.add(node, group, reservation.allocation, -1)
+    state.holder_counts.add(node, group, reservation.allocation, -1)
     use_changed(state, node)
     _charge(state, group.accounts, reservation.allocation.amounts, -1)
     _note_progress(state, node.id, group.accounts, reservation.sequence)
@@ -67,13 +67,13 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
 
 @applies
 def lease_granted(state: State, event: events.LeaseGranted) -> None:
-    demand = state.leasing(event.demand_id)
+    demand = state.lease_demand(event.demand_id)
     if demand is None or not demand.unmet:
         raise InvariantError(f"lease {event.id} is for {event.demand_id}, which wants none")
     node = state.nodes.live[event.node_id]
     ask = demand.ask
     bundle = BundleKey(event.bundle.group_id, event.bundle.index) if ask.bundle else None
-    allocation = allocation_of(ask.hold.amounts, event.devices)
+    allocation = allocation_of(ask.to_run.amounts, event.devices)
     lease = Lease(
         event.id,
         state.sequence,
@@ -86,21 +86,21 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         ask.accounts,
         ask.spread,
     )
-    state.room_of(lease).take(allocation)
-    _charge(state, lease.accounts, lease.held)
+    state.resources_of(lease).take(allocation)
+    _charge(state, lease.accounts, lease.amounts_in_use)
     if lease.spread:
         node.spread_leases, node.last_spread = node.spread_leases + 1, lease.id
     state.leases[lease.id], state.last_lease = lease, lease.id
     if bundle:
         state.reservation(bundle).leases.add(lease.id)
     else:
-        state.census.add(node, demand, allocation, 1)
+        state.holder_counts.add(node, demand, allocation, 1)
     node.leases.add(lease.id)
     use_changed(state, node)
     demand.leases.add(lease.id)
     demand.passed_since = state.moment
     state.drop_hold(demand.id)
-    state.jobs.live[demand.job_id].visited.add(node.id)
+    state.jobs.live[demand.job_id].used_node_ids.add(node.id)
     if isinstance(demand, Actor):
         demand.state, demand.node_id = ActorState.STARTING, node.id
         demand.incarnation += 1
@@ -115,7 +115,7 @@ def lease_lent(state: State, event: events.LeaseLent) -> None:
     lease = state.leases[event.id]
     # 1 if it lends its CPU, -1 if it takes it back, and 0 if nothing changes.
     change = int(event.lent) - int(lease.lent)
-    state.room_of(lease).lend(CPU, lease.cpu * change)
+    state.resources_of(lease).lend(CPU, lease.cpu * change)
     _charge(state, lease.accounts, [(CPU, lease.cpu)], -change)
     lease.lent = event.lent
     state.node_index.note_change(state.nodes.live[lease.node_id])
@@ -179,7 +179,7 @@ def lease_revoked(state: State, event: events.LeaseChanged) -> None:
 def lease_ended(state: State, event: events.LeaseChanged) -> None:
     """Give a lease's resources back, and keep the lease until the next batch for its notices."""
     lease = state.ended_leases[event.id] = state.leases.pop(event.id)
-    lease.give_back(state.room_of(lease))
+    lease.give_back(state.resources_of(lease))
     if lease.bundle:
         state.reservation(lease.bundle).leases.remove(lease.id)
     node = state.nodes.live[lease.node_id]
@@ -189,7 +189,7 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         node.spread_leases -= 1
     if node.drain is not None:
         state.dirty.departures = True
-    _charge(state, lease.accounts, lease.held, -1)
+    _charge(state, lease.accounts, lease.amounts_in_use, -1)
     if not lease.bundle:
         _note_progress(state, node.id, lease.accounts, lease.sequence)
     use_changed(state, node)
@@ -205,9 +205,9 @@ def _detach(state: State, lease: Lease, new_state: LeaseState, cause: Cause | No
     lease.state, lease.cause = new_state, cause
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
-    if demand := state.leasing(lease.demand_id):
+    if demand := state.lease_demand(lease.demand_id):
         if lease.id in demand.leases and not lease.bundle:
-            state.census.add(state.nodes.live[lease.node_id], demand, lease.allocation, -1)
+            state.holder_counts.add(state.nodes.live[lease.node_id], demand, lease.allocation, -1)
         demand.leases.discard(lease.id)
         state.requeue(demand)
 

@@ -45,7 +45,7 @@ def spec_applied(state: State, event: types.ClusterSpec) -> None:
         node_type = new.types.get(instance.node_type.name)
         if node_type and node_type.same_machine(instance.node_type):
             instance.node_type = replace(instance.node_type, price_micros=node_type.price_micros)
-    state.impossible.clear()
+    state.verdicts.clear()
 
 
 @applies
@@ -55,12 +55,12 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 
 @applies
 def node_joined(state: State, info: types.NodeInfo) -> None:
-    node = state.nodes.live[info.id] = Node.of(info, state.ordinal(), state.time_ms)
+    node = state.nodes.live[info.id] = Node.of(info, state.next_ordinal(), state.time_ms)
     state.node_index.note_change(node)
     state.dirty.nodes.add(info.id)
     if not info.instance_id:
         # A node that was joined by hand may hold what no node type can.
-        state.impossible.clear()
+        state.verdicts.clear()
         return
     instance = state.instances.live[info.instance_id]
     instance.state, instance.node_id, instance.cause = InstanceState.RUNNING, info.id, None
@@ -115,7 +115,7 @@ def node_died(state: State, event: events.Ended) -> None:
     state.leader_local.unreachable.pop(node.id, None)
     if not node.info.instance_id:
         # It may have been the only node that could hold some work.
-        state.impossible.clear()
+        state.verdicts.clear()
 
 
 @applies
@@ -145,8 +145,8 @@ def instance_stopping(state: State, event: events.Ended) -> None:
     instance.state, instance.cause = InstanceState.STOPPING, copy_of(event.cause)
     # Once any launch for a group stops, the group's other nodes are no longer kept for it.
     for earmark in instance.earmarks:
-        if instance.id in state.gathering.get(earmark.demand_id, ()):
-            del state.gathering[earmark.demand_id]
+        if instance.id in state.earmarked_instances.get(earmark.demand_id, ()):
+            del state.earmarked_instances[earmark.demand_id]
     instance.earmarks = []
 
 
@@ -190,8 +190,8 @@ def _note_departure(state: State, node: Node) -> None:
 def _earmark(state: State, instance: Instance, earmarks: Iterable[types.Earmark]) -> None:
     """Replace an instance's earmarks, and keep each waiting group's set of instances in step."""
     for earmark in instance.earmarks:
-        state.gathering.get(earmark.demand_id, set()).discard(instance.id)
+        state.earmarked_instances.get(earmark.demand_id, set()).discard(instance.id)
     instance.earmarks = list(earmarks)
     for earmark in instance.earmarks:
         if (group := state.groups.live.get(earmark.demand_id)) and group.unmet:
-            state.gathering.setdefault(group.id, set()).add(instance.id)
+            state.earmarked_instances.setdefault(group.id, set()).add(instance.id)

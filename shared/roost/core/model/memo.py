@@ -9,7 +9,7 @@ R = TypeVar("R")
 Arguments = TypeVarTuple("Arguments")
 
 
-def remembered(method: Callable[[S, *Arguments], R]) -> Callable[[S, *Arguments], R]:
+def memoized(method: Callable[[S, *Arguments], R]) -> Callable[[S, *Arguments], R]:
     """`cache(self.method)` would make a cycle, and the services seldom collect old ones."""
     name = f"{method.__name__}_results"
 

@@ -15,7 +15,7 @@ MAX_BUNDLES = 10_000
 # In one group or one request for capacity. The search takes time in proportion to them.
 MAX_SHAPES = 1000
 ANY_BUNDLE = -1
-_MAX_REMEMBERED_BYTES = 1024
+_MAX_CACHED_BYTES = 1024
 
 
 class Strategy(StrEnum):
@@ -53,9 +53,9 @@ class Shape(NamedTuple):
 
     @staticmethod
     def from_proto(shape: types_pb2.Shape) -> "Shape":
-        if len(data := shape.SerializeToString()) > _MAX_REMEMBERED_BYTES:
+        if len(data := shape.SerializeToString()) > _MAX_CACHED_BYTES:
             return Shape.of(shape.amounts, shape.selector)
-        return _remembered(data)
+        return _parse_cached(data)
 
     def to_proto(self) -> types_pb2.Shape:
         return types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
@@ -87,7 +87,7 @@ class Shape(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _remembered(data: bytes) -> Shape:
+def _parse_cached(data: bytes) -> Shape:
     """Most demand repeats a few shapes. Each is checked once, and its demands share one object."""
     shape = types_pb2.Shape.FromString(data)
     return Shape.of(shape.amounts, shape.selector)

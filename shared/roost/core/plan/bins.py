@@ -22,19 +22,19 @@ class Bin:
 
     origin: Origin
     node_type: str
-    room: FreeResources
+    resources: FreeResources
     id: str
     nodes: int
-    seats: tuple[Assignment, ...]
+    assignments: tuple[Assignment, ...]
 
     def take(self, allocation: Allocation) -> None:
-        self.room = self.room.copy()
-        self.room.take(allocation)
+        self.resources = self.resources.copy()
+        self.resources.take(allocation)
 
     def part(self, nodes: int) -> "Bin":
         """Take so many of its nodes away."""
         self.nodes -= nodes
-        return Bin(self.origin, self.node_type, self.room, self.id, nodes, self.seats)
+        return Bin(self.origin, self.node_type, self.resources, self.id, nodes, self.assignments)
 
 
 class Bins:
@@ -43,14 +43,14 @@ class Bins:
     The sieve hears that a room has shrunk only when it turns out too small, which costs less.
     """
 
-    def __init__(self, lots: Sequence[PlannedNodes], wants: Iterable[Request]) -> None:
-        self.all = [Bin(*lot) for lot in lots]
-        shapes = [shape for ask, times in wants if times for shape in _sought(ask)]
-        self._sieve = FitIndex((lot.room for lot in lots), shapes)
+    def __init__(self, planned_nodes: Sequence[PlannedNodes], requests: Iterable[Request]) -> None:
+        self.all = [Bin(*planned) for planned in planned_nodes]
+        shapes = [shape for ask, times in requests if times for shape in _sought(ask)]
+        self._fit_index = FitIndex((planned.resources for planned in planned_nodes), shapes)
         running = Origin.RUNNING
-        self._running = mask_of(lot.origin is running for lot in lots)
+        self._running = mask_of(planned.origin is running for planned in planned_nodes)
 
-    def with_room(self, shape: Shape, running_only: bool) -> Iterator[int]:
+    def fitting(self, shape: Shape, running_only: bool) -> Iterator[int]:
         """The positions of the bins that it fits, those that are added meanwhile included."""
         at, known, mask = -1, None, 0
         while True:
@@ -58,14 +58,14 @@ class Bins:
                 known, mask = len(self.all), self._among(shape, running_only)
             if (found := first_from(mask, at + 1)) is None:
                 return
-            if copies(self.all[at := found].room, shape):
+            if copies(self.all[at := found].resources, shape):
                 yield at
             else:
-                self._sieve.replace(at, self.all[at].room)
+                self._fit_index.replace(at, self.all[at].resources)
 
-    def with_room_for_any(self, shapes: Sequence[Shape]) -> list[Bin]:
+    def fitting_any(self, shapes: Sequence[Shape]) -> list[Bin]:
         """There may be some without."""
-        return [self.all[at] for at in positions(self._sieve.fitting_any(shapes))]
+        return [self.all[at] for at in positions(self._fit_index.fitting_any(shapes))]
 
     def shortlists(self, ask: GroupAsk, running_only: bool) -> Iterator[list[Bin]]:
         """The bins worth searching for each copy in turn. Bins may only be added at the end.
@@ -82,7 +82,7 @@ class Bins:
     def add(self, bin: Bin, at: int | None = None) -> Bin:
         at = len(self.all) if at is None else at
         self.all.insert(at, bin)
-        self._sieve.insert(at, bin.room)
+        self._fit_index.insert(at, bin.resources)
         self._running = inserted(self._running, at, bin.origin is Origin.RUNNING)
         return bin
 
@@ -97,12 +97,12 @@ class Bins:
         return bin if bin.nodes == 1 else self.add(bin.part(1))
 
     def give_back(self, bin: Bin, allocation: Allocation) -> None:
-        bin.room = bin.room.copy()
-        bin.room.give(allocation)
-        self._sieve.replace(self.all.index(bin), bin.room)
+        bin.resources = bin.resources.copy()
+        bin.resources.give(allocation)
+        self._fit_index.replace(self.all.index(bin), bin.resources)
 
     def _among(self, shape: Shape, running_only: bool) -> int:
-        return self._sieve.fitting(shape) & (self._running if running_only else -1)
+        return self._fit_index.fitting(shape) & (self._running if running_only else -1)
 
     def _shortlist(
         self, part: Counter[Shape], enough: int, running_only: bool
@@ -113,17 +113,17 @@ class Bins:
         found: dict[int, FreeResources] = {}
         while True:
             for at, checked in list(found.items()):
-                if (room := self.all[at].room) is not checked:
-                    found[at] = room
-                    if not _may_hold(room, part):
+                if (free := self.all[at].resources) is not checked:
+                    found[at] = free
+                    if not _may_fit(free, part):
                         del found[at]
             mask = self._among(least, running_only) if seen < len(self.all) else 0
             while len(found) < enough and (first := first_from(mask, seen)) is not None:
-                room, seen = self.all[first].room, first + 1
-                if _may_hold(room, part):
-                    found[first] = room
+                free, seen = self.all[first].resources, first + 1
+                if _may_fit(free, part):
+                    found[first] = free
                 else:
-                    self._sieve.replace(first, room)
+                    self._fit_index.replace(first, free)
             yield set(found)
 
 
@@ -144,9 +144,9 @@ def _least_for(part: Counter[Shape]) -> Shape:
     return Shape(tuple(sorted(amounts.items())), tuple(sorted(selector)))
 
 
-def _may_hold(room: FreeResources, part: Counter[Shape]) -> bool:
-    return all(copies(room, shape) >= count for shape, count in part.items()) and (
+def _may_fit(free: FreeResources, part: Counter[Shape]) -> bool:
+    return all(copies(free, shape) >= count for shape, count in part.items()) and (
         len(part) == 1
-        or search(list(part.elements()), Strategy.STRICT_PACK, [Candidate(room)])
+        or search(list(part.elements()), Strategy.STRICT_PACK, [Candidate(free)])
         is not Unplaced.NO_FIT
     )

@@ -64,20 +64,22 @@ class Headroom:
         return max(nodes // self.spec.types[name].hosts, 0)
 
     def may_launch(self, name: str) -> bool:
-        has_room = self.replicas_left(name) > 0 and self.nodes_left() >= self.spec.types[name].hosts
-        return has_room or self.replicas_due(name) > 0
+        under_caps = (
+            self.replicas_left(name) > 0 and self.nodes_left() >= self.spec.types[name].hosts
+        )
+        return under_caps or self.replicas_due(name) > 0
 
     def may_lose(self, name: str, nodes: int) -> bool:
         return self.staying[name] - nodes >= self.spec.bounds[name].minimum
 
-    def stock(self, node_types: Iterable[NodeType]) -> LaunchBudget:
+    def launch_budget(self, node_types: Iterable[NodeType]) -> LaunchBudget:
         """Smallest first, which settles a tie in price."""
         usable = (t for t in self.spec.node_types if self.spec.bounds[t.name].maximum)
         priced = all(node_type.price_micros is not None for node_type in usable)
         supplies = [
             Supply(
                 node_type.name,
-                empty_room(node_type),
+                empty_resources(node_type),
                 self.replicas_left(node_type.name),
                 node_type.hosts,
                 (node_type.price_micros or 0) if priced else size_of(node_type),
@@ -88,7 +90,7 @@ class Headroom:
 
 
 @dataclass
-class Pace:
+class LaunchRateLimit:
     """Pending launches never pass the larger of 5 and the speed times the running workers.
 
     Where the minimum may be a gang, it is outside that count: held back, it would never be met.
@@ -136,15 +138,15 @@ def backed_off(state: State, name: str, now_ms: int) -> bool:
     return name in state.back_offs and now_ms < state.back_offs[name].retry_at_ms
 
 
-def empty_room(node_type: NodeType) -> FreeResources:
+def empty_resources(node_type: NodeType) -> FreeResources:
     """It is shared, so copy it before taking from it."""
-    return _empty_room(
+    return _empty_resources(
         node_type.name, (*node_type.resources.items(),), (*node_type.labels.items(),)
     )
 
 
 @lru_cache(maxsize=1024)
-def _empty_room(
+def _empty_resources(
     name: str, resources: tuple[tuple[str, int], ...], labels: tuple[tuple[str, str], ...]
 ) -> FreeResources:
     amounts = dict(resources)

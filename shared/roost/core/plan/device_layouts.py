@@ -18,7 +18,7 @@ _MAX_PIECES = 128
 _STEPS = 3000
 
 
-def lay_out(room: FreeResources, wanted: Counter[Shape]) -> Layout:
+def lay_out(free: FreeResources, wanted: Counter[Shape]) -> Layout:
     """Empty if none is found, or if the shares are of one size, so that any order will do."""
     sizes = {
         (name, units)
@@ -29,8 +29,8 @@ def lay_out(room: FreeResources, wanted: Counter[Shape]) -> Layout:
     layout: Layout = {}
     if len(sizes) > 1 and wanted.total() <= _MAX_PIECES:
         shapes = list(wanted.elements())
-        found = search(shapes, Strategy.STRICT_PACK, [Candidate(room)], budget=_STEPS)
+        found = search(shapes, Strategy.STRICT_PACK, [Candidate(free)], max_steps=_STEPS)
         if isinstance(found, Placed):
-            for shape, spot in zip(shapes, found.spots, strict=True):
-                layout.setdefault(shape, []).append(spot.allocation)
+            for shape, location in zip(shapes, found.locations, strict=True):
+                layout.setdefault(shape, []).append(location.allocation)
     return layout

@@ -13,14 +13,14 @@ from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.model.states import NodeState
-from roost.core.plan.caps import Headroom, empty_room
+from roost.core.plan.caps import Headroom, empty_resources
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
 
 
-def wastes_devices(room: FreeResources, shapes: Sequence[Shape]) -> bool:
+def wastes_devices(free: FreeResources, shapes: Sequence[Shape]) -> bool:
     """True if the room has a kind of device that none of the shapes asks for."""
-    return any(not any(shape.amount(name) for shape in shapes) for name in room.devices)
+    return any(not any(shape.amount(name) for shape in shapes) for name in free.devices)
 
 
 class DeviceNodeRule:
@@ -32,7 +32,7 @@ class DeviceNodeRule:
     def __init__(self, state: State, spec: ClusterSpec, node_types: Iterable[NodeType]) -> None:
         self._state, self._spec = state, spec
         self._node_types = [each for each in node_types if spec.bounds[each.name].maximum]
-        self._with_devices = [t for t in spec.node_types if empty_room(t).devices]
+        self._with_devices = [t for t in spec.node_types if empty_resources(t).devices]
         self._answers: dict[Ask | GroupAsk, frozenset[str]] = {}
 
     def waits_for(self, ask: Ask | GroupAsk) -> frozenset[str]:
@@ -50,41 +50,43 @@ class DeviceNodeRule:
         """The types that are not bought for the ask just because the plain ones are full."""
         if not self.waits_for(ask):
             return set()
-        return {t.name for t in self._with_devices if wastes_devices(empty_room(t), ask.shapes)}
+        return {
+            t.name for t in self._with_devices if wastes_devices(empty_resources(t), ask.shapes)
+        }
 
     def _plain_types(self, ask: Ask | GroupAsk) -> frozenset[str]:
         shapes = list(set(ask.shapes))
-        if not any(wastes_devices(empty_room(each), shapes) for each in self._with_devices):
+        if not any(wastes_devices(empty_resources(each), shapes) for each in self._with_devices):
             return frozenset()
         plain = [
             each
             for each in self._node_types
-            if not wastes_devices(room := empty_room(each), shapes)
-            and any(copies(room, shape) for shape in shapes)
+            if not wastes_devices(free := empty_resources(each), shapes)
+            and any(copies(free, shape) for shape in shapes)
         ]
         if isinstance(ask, Ask):
             plain = [each for each in plain if self._empty_cluster.may_launch(each.name)]
-        elif plain and not self._holds_group(ask, plain):
+        elif plain and not self._group_fits(ask, plain):
             return frozenset()
         return frozenset(each.name for each in plain)
 
-    def _holds_group(self, ask: GroupAsk, plain: list[NodeType]) -> bool:
+    def _group_fits(self, ask: GroupAsk, plain: list[NodeType]) -> bool:
         """Whether the bundles fit an empty cluster that buys only these beyond its minimums.
 
         A node that has some of the group's other bundles counts as full.
         """
-        headroom, rooms, kept = Headroom(self._spec), [], set(ask.kept)
+        headroom, frees, kept = Headroom(self._spec), [], set(ask.kept)
         for node in self._state.nodes.live.values():
             if node.info.instance_id and node.id in kept:
                 headroom.add(node.info.node_type, 1)
             elif not (node.info.instance_id or node.id in kept) and node.state is NodeState.ALIVE:
-                rooms.append(node.empty)
+                frees.append(node.empty)
         for each in self._node_types:
             nodes = headroom.replicas_due(each.name) * each.hosts
             headroom.add(each.name, nodes)
-            rooms += [empty_room(each)] * min(nodes, len(ask.bundles))
-        stock = headroom.stock(plain)
-        found = search(ask.bundles, ask.strategy, [Candidate(room) for room in rooms], stock)
+            frees += [empty_resources(each)] * min(nodes, len(ask.bundles))
+        budget = headroom.launch_budget(plain)
+        found = search(ask.bundles, ask.strategy, [Candidate(free) for free in frees], budget)
         return isinstance(found, Placed)
 
     @cached_property

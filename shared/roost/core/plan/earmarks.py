@@ -8,7 +8,7 @@ from roost.core.state.demands import Group
 from roost.internal.types_pb2 import Earmark
 
 
-class Intent(NamedTuple):
+class PlannedLaunch(NamedTuple):
     """Equal nodes of a plan, each with these earmarks."""
 
     node_type: str
@@ -16,70 +16,86 @@ class Intent(NamedTuple):
     earmarks: list[Earmark]
 
 
-class Earmarker:
+class EarmarkWriter:
     """Give it a plan's lots in order: each line's oldest demand gets the soonest node."""
 
-    def __init__(self, lines: Sequence[DemandQueue]) -> None:
-        self._lines = lines
+    def __init__(self, queues: Sequence[DemandQueue]) -> None:
+        self._queues = queues
         # For each line: the demand that is next, and how many of its leases have had their turn.
-        self._next = [(0, 0)] * len(lines)
+        self._next = [(0, 0)] * len(queues)
 
-    def intents(self, lot: PlannedNodes) -> Iterator[Intent]:
-        nodes = lot.nodes
+    def planned_launches(self, planned: PlannedNodes) -> Iterator[PlannedLaunch]:
+        nodes = planned.nodes
         while nodes:
-            fills = (self._owed(seat.want) // seat.leases for seat in lot.seats if seat.leases)
+            fills = (
+                self._owed(assignment.request_index) // assignment.leases
+                for assignment in planned.assignments
+                if assignment.leases
+            )
             run = max(min([nodes, *fills]), 1)
-            yield Intent(lot.node_type, run, [e for s in lot.seats for e in self._earmarks(s, run)])
+            yield PlannedLaunch(
+                planned.node_type,
+                run,
+                [e for s in planned.assignments for e in self._earmarks(s, run)],
+            )
             nodes -= run
 
-    def _owed(self, want: int) -> int:
-        at, dealt = self._next[want]
-        return self._lines[want].counts[at] - dealt
+    def _owed(self, request_index: int) -> int:
+        at, done_here = self._next[request_index]
+        return self._queues[request_index].counts[at] - done_here
 
-    def _earmarks(self, seat: Assignment, nodes: int) -> Iterator[Earmark]:
-        line = self._lines[seat.want]
-        if isinstance(group := line.demands[seat.copy], Group):
-            positions = _positions(line, group)
-            yield Earmark(demand_id=group.id, bundles=[positions[i] for i in seat.bundles])
-        left = seat.leases
+    def _earmarks(self, assignment: Assignment, nodes: int) -> Iterator[Earmark]:
+        queue = self._queues[assignment.request_index]
+        if isinstance(group := queue.demands[assignment.copy], Group):
+            positions = _positions(queue, group)
+            yield Earmark(demand_id=group.id, bundles=[positions[i] for i in assignment.bundles])
+        left = assignment.leases
         while left:
-            (at, dealt), owed = self._next[seat.want], self._owed(seat.want)
+            (at, done_here), owed = (
+                self._next[assignment.request_index],
+                self._owed(assignment.request_index),
+            )
             count = min(left, owed)
-            self._next[seat.want] = (
-                (at + 1, 0) if count * nodes == owed else (at, dealt + count * nodes)
+            self._next[assignment.request_index] = (
+                (at + 1, 0) if count * nodes == owed else (at, done_here + count * nodes)
             )
             left -= count
-            yield Earmark(demand_id=line.demands[at].id, count=count)
+            yield Earmark(demand_id=queue.demands[at].id, count=count)
 
 
-class Seater:
+class EarmarkReader:
     """Earmarks as seats. Those of demand that no longer waits are dropped."""
 
-    def __init__(self, lines: Sequence[DemandQueue]) -> None:
-        self._lines = lines
+    def __init__(self, queues: Sequence[DemandQueue]) -> None:
+        self._queues = queues
         self._places = {
-            demand.id: (want, copy)
-            for want, line in enumerate(lines)
-            for copy, demand in enumerate(line.demands)
+            demand.id: (request_index, copy)
+            for request_index, queue in enumerate(queues)
+            for copy, demand in enumerate(queue.demands)
         }
 
-    def seats(self, earmarks: Iterable[Earmark]) -> tuple[Assignment, ...]:
-        seats: dict[tuple[int, int], Assignment] = {}
+    def assignments_of(self, earmarks: Iterable[Earmark]) -> tuple[Assignment, ...]:
+        assignments: dict[tuple[int, int], Assignment] = {}
         for earmark in earmarks:
             if (place := self._places.get(earmark.demand_id)) is None:
                 continue
-            want, copy = place
-            if isinstance(group := self._lines[want].demands[copy], Group):
-                marked, positions = set(earmark.bundles), _positions(self._lines[want], group)
-                if bundles := tuple(i for i, p in enumerate(positions) if p in marked):
-                    seats[place] = Assignment(want, copy=copy, bundles=bundles)
-            elif earmark.count:
-                seats[want, 0] = Assignment(
-                    want, seats.get((want, 0), Assignment(want)).leases + earmark.count
+            request_index, copy = place
+            if isinstance(group := self._queues[request_index].demands[copy], Group):
+                marked, positions = (
+                    set(earmark.bundles),
+                    _positions(self._queues[request_index], group),
                 )
-        return tuple(seats.values())
+                if bundles := tuple(i for i, p in enumerate(positions) if p in marked):
+                    assignments[place] = Assignment(request_index, copy=copy, bundles=bundles)
+            elif earmark.count:
+                assignments[request_index, 0] = Assignment(
+                    request_index,
+                    assignments.get((request_index, 0), Assignment(request_index)).leases
+                    + earmark.count,
+                )
+        return tuple(assignments.values())
 
 
-def _positions(line: DemandQueue, group: Group) -> list[int]:
+def _positions(queue: DemandQueue, group: Group) -> list[int]:
     """Which of a group's bundles are planned."""
-    return [position for position in group.unplaced if position not in line.held]
+    return [position for position in group.unplaced if position not in queue.earmarked_positions]

@@ -14,9 +14,9 @@ from roost.core.fit.resources import UNLIMITED, FreeResources
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
 from roost.core.model.states import InstanceState
-from roost.core.plan.caps import Headroom, Pace, backed_off, empty_room, stays
+from roost.core.plan.caps import Headroom, LaunchRateLimit, backed_off, empty_resources, stays
 from roost.core.plan.device_nodes import DeviceNodeRule
-from roost.core.plan.earmarks import Intent, Seater
+from roost.core.plan.earmarks import EarmarkReader, PlannedLaunch
 from roost.core.plan.inputs import PlanningInputs
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, Plan, PlannedNodes, Planner, Problem, Request, new_nodes
@@ -32,7 +32,7 @@ class Stage(NamedTuple):
     headroom: Headroom
 
 
-def floor_wants(shapes: Iterable[tuple[Shape, int]]) -> list[Request]:
+def floor_requests(shapes: Iterable[tuple[Shape, int]]) -> list[Request]:
     """Requests add up. The largest shapes go first, so that the small ones fill the gaps."""
     total: Counter[Shape] = Counter()
     for shape, count in shapes:
@@ -48,12 +48,12 @@ class Forecast:
         self,
         state: State,
         now_ms: int,
-        present: PlanningInputs,
+        inputs: PlanningInputs,
         planner: Planner = plan_greedily,
-        intents: Sequence[Intent] = (),
+        planned_launches: Sequence[PlannedLaunch] = (),
     ) -> None:
-        self.state, self.now_ms, self.present, self.lines = state, now_ms, present, present.lines
-        self._planner, self._intents = planner, intents
+        self.state, self.now_ms, self.inputs, self.queues = state, now_ms, inputs, inputs.queues
+        self._planner, self._planned_launches = planner, planned_launches
         self._available = [
             t for t in state.spec.node_types if not backed_off(state, t.name, now_ms)
         ]
@@ -61,21 +61,23 @@ class Forecast:
     @cached_property
     def now(self) -> Stage:
         """On the nodes that run or start, and those that may be launched at once."""
-        counts = [sum(line.counts) for line in self.lines]
+        counts = [sum(queue.counts) for queue in self.queues]
         headroom = Headroom.of(self.state)
-        problem = self._problem(self.present.lots, headroom, self._available, self._wants(counts))
+        problem = self._problem(
+            self.inputs.planned_nodes, headroom, self._available, self._requests(counts)
+        )
         return _solve(self._planner, problem._replace(earmarked=self._earmarked()), headroom)
 
     @cached_property
-    def spare(self) -> list[list[Instance]]:
+    def unused_replicas(self) -> list[list[Instance]]:
         """The replicas that no work uses or is planned on. A minimum may still need them."""
-        seated = {lot.id for lot in self.now.plan.lots if lot.seats}
-        seated.update(self.present.held, self.present.busy.allocations)
+        assigned = {planned.id for planned in self.now.plan.planned_nodes if planned.assignments}
+        assigned.update(self.inputs.earmarked, self.inputs.held.allocations)
         unused = {
             instance.id
             for instance in self.state.instances.live.values()
             if not self._in_use(instance)
-            if stays(self.state, instance) and lot_id(instance) not in seated
+            if stays(self.state, instance) and planned_id(instance) not in assigned
         }
         replicas = [
             self.state.replica(id)
@@ -89,7 +91,7 @@ class Forecast:
     def displaced(self) -> list[list[Instance]]:
         """The spare replicas that `after_leaving` does without."""
         headroom, replicas = self.now.headroom.copy(), []
-        for replica in self.spare:
+        for replica in self.unused_replicas:
             if headroom.may_lose(replica[0].node_type.name, len(replica)):
                 headroom.add(replica[0].node_type.name, -len(replica))
                 replicas.append(replica)
@@ -98,15 +100,19 @@ class Forecast:
     @cached_property
     def after_leaving(self) -> Stage:
         """Once spare and leaving nodes have given up their places under the caps."""
-        if not any(self.now.plan.unseated) or not (self.displaced or self.leaving):
+        if not any(self.now.plan.unassigned) or not (self.displaced or self.leaving):
             return _unchanged(self.now)
         headroom = self.now.headroom.copy()
         for replica in self.displaced:
             headroom.add(replica[0].node_type.name, -len(replica))
         headroom.existing.subtract(instance.node_type.name for instance in self.leaving)
-        gone = {lot_id(host) for replica in self.displaced for host in replica}
-        lots = [lot for lot in self.now.plan.lots if lot.id not in gone]
-        return self._plan(lots, headroom, self._available, self._wants(self.now.plan.unseated))
+        gone = {planned_id(host) for replica in self.displaced for host in replica}
+        planned_nodes = [
+            planned for planned in self.now.plan.planned_nodes if planned.id not in gone
+        ]
+        return self._plan(
+            planned_nodes, headroom, self._available, self._requests(self.now.plan.unassigned)
+        )
 
     @cached_property
     def after_back_off(self) -> Stage:
@@ -115,7 +121,9 @@ class Forecast:
         node_types = self.state.spec.node_types
         if len(node_types) == len(self._available):
             return _unchanged(self.after_leaving)
-        return self._plan(plan.lots, headroom.copy(), node_types, self._wants(plan.unseated))
+        return self._plan(
+            plan.planned_nodes, headroom.copy(), node_types, self._requests(plan.unassigned)
+        )
 
     @cached_property
     def uncapped(self) -> Stage:
@@ -123,18 +131,23 @@ class Forecast:
         plan, headroom = self.after_back_off
         spec = self.state.spec
         workers = [t for t in spec.node_types if t.name != spec.head_type or t.max_workers]
-        supplies = headroom.stock(t for t in workers if not t.suspended).supplies
+        supplies = headroom.launch_budget(t for t in workers if not t.suspended).supplies
         # A type that is capped at zero is the last choice.
         beyond = tuple(
             s._replace(replicas=UNLIMITED, penalty=1 if spec.bounds[s.node_type].maximum else 2)
             for s in supplies
         )
-        stock = LaunchBudget(supplies + beyond, UNLIMITED)
-        wants, new, lots = self._wants(plan.unseated), Origin.NEW, []
+        budget = LaunchBudget(supplies + beyond, UNLIMITED)
+        requests, new, planned_nodes = self._requests(plan.unassigned), Origin.NEW, []
         # A lease that is unseated fits no lot. Only what this stage buys is new in it.
-        if any(times and isinstance(ask, GroupAsk) for ask, times in wants):
-            lots = [x._replace(origin=Origin.STARTING) if x.origin is new else x for x in plan.lots]
-        problem = Problem(_without_seats(lots), stock, wants, thrift=self.thrift)
+        if any(times and isinstance(ask, GroupAsk) for ask, times in requests):
+            planned_nodes = [
+                x._replace(origin=Origin.STARTING) if x.origin is new else x
+                for x in plan.planned_nodes
+            ]
+        problem = Problem(
+            _without_assignments(planned_nodes), budget, requests, device_rule=self.device_rule
+        )
         return _solve(plan_greedily, problem, headroom.copy())
 
     @cached_property
@@ -142,11 +155,13 @@ class Forecast:
         """`request_resources`, on all the capacity of `now` as if none of it were in use."""
         if not self.state.floors:
             return _unchanged(self.now)
-        spare = {lot_id(host) for replica in self.spare for host in replica}
-        ordered = sorted(self.now.plan.lots, key=lambda lot: lot.id in spare)
-        lots = [lot._replace(room=self.empty_room(lot)) for lot in ordered]
-        wants = floor_wants(s for floor in self.state.floors.values() for s in floor.shapes)
-        return self._plan(lots, self.now.headroom.copy(), self._available, wants)
+        unused_ids = {planned_id(host) for replica in self.unused_replicas for host in replica}
+        ordered = sorted(self.now.plan.planned_nodes, key=lambda planned: planned.id in unused_ids)
+        planned_nodes = [
+            planned._replace(resources=self.total_resources(planned)) for planned in ordered
+        ]
+        requests = floor_requests(s for floor in self.state.floors.values() for s in floor.shapes)
+        return self._plan(planned_nodes, self.now.headroom.copy(), self._available, requests)
 
     @cached_property
     def leaving(self) -> list[Instance]:
@@ -159,80 +174,95 @@ class Forecast:
         ]
 
     @cached_property
-    def pace(self) -> Pace:
+    def rate_limit(self) -> LaunchRateLimit:
         """For reading only."""
-        return Pace.of(self.state)
+        return LaunchRateLimit.of(self.state)
 
     @cached_property
-    def thrift(self) -> DeviceNodeRule:
+    def device_rule(self) -> DeviceNodeRule:
         """Work waits for no type that is set aside, or that is a last choice and could launch."""
         headroom = Headroom.of(self.state)
         trusted = [
             each
             for each in self._available
-            if not (self._distrust(each.name) and headroom.may_launch(each.name))
+            if not (self._penalty(each.name) and headroom.may_launch(each.name))
         ]
         return DeviceNodeRule(self.state, self.state.spec, trusted)
 
-    def is_planned_now(self, lot: PlannedNodes) -> bool:
-        return id(lot) in self._planned_now
+    def is_planned_now(self, planned: PlannedNodes) -> bool:
+        return id(planned) in self._planned_now
 
     @cached_property
     def _planned_now(self) -> set[int]:
-        return {id(lot) for lot in self.now.plan.lots if lot.seats}
+        return {id(planned) for planned in self.now.plan.planned_nodes if planned.assignments}
 
-    def sieve(self, rooms: Iterable[FreeResources], equal: Iterable[int] | None = None) -> FitIndex:
+    def fit_index(
+        self, frees: Iterable[FreeResources], equal: Iterable[int] | None = None
+    ) -> FitIndex:
         """For the shapes of all the lines."""
-        shapes = (shape for line in self.lines for shape in line.ask.shapes)
-        return FitIndex(rooms, shapes, equal)
+        shapes = (shape for queue in self.queues for shape in queue.ask.shapes)
+        return FitIndex(frees, shapes, equal)
 
-    def empty_room(self, lot: PlannedNodes) -> FreeResources:
-        if lot.origin is Origin.RUNNING:
-            return self.state.nodes.live[lot.id].empty
-        return empty_room(self.state.spec.types[lot.node_type])
+    def total_resources(self, planned: PlannedNodes) -> FreeResources:
+        if planned.origin is Origin.RUNNING:
+            return self.state.nodes.live[planned.id].empty
+        return empty_resources(self.state.spec.types[planned.node_type])
 
-    def _wants(self, counts: Sequence[int]) -> list[Request]:
+    def _requests(self, counts: Sequence[int]) -> list[Request]:
         return [
-            Request(line.to_plan, count) for line, count in zip(self.lines, counts, strict=True)
+            Request(queue.to_plan, count) for queue, count in zip(self.queues, counts, strict=True)
         ]
 
     def _earmarked(self) -> list[PlannedNodes]:
         types, instances = self.state.spec.types, self.state.instances.live
         marked = [
-            (lot, instances[lot.id].earmarks)
-            for lot in self.present.lots
-            if lot.origin is Origin.STARTING
+            (planned, instances[planned.id].earmarks)
+            for planned in self.inputs.planned_nodes
+            if planned.origin is Origin.STARTING
         ]
         marked += [
-            (PlannedNodes(Origin.NEW, name, empty_room(types[name]), nodes=nodes), earmarks)
-            for name, nodes, earmarks in self._intents
+            (PlannedNodes(Origin.NEW, name, empty_resources(types[name]), nodes=nodes), earmarks)
+            for name, nodes, earmarks in self._planned_launches
             if name in types
         ]
-        seater = Seater(self.lines if marked else ())
-        return [lot._replace(seats=seater.seats(earmarks)) for lot, earmarks in marked if earmarks]
+        reader = EarmarkReader(self.queues if marked else ())
+        return [
+            planned._replace(assignments=reader.assignments_of(earmarks))
+            for planned, earmarks in marked
+            if earmarks
+        ]
 
     def _plan(
         self,
-        lots: list[PlannedNodes],
+        planned_nodes: list[PlannedNodes],
         headroom: Headroom,
         node_types: Sequence[NodeType],
-        wants: list[Request],
+        requests: list[Request],
     ) -> Stage:
-        return _solve(plan_greedily, self._problem(lots, headroom, node_types, wants), headroom)
+        return _solve(
+            plan_greedily, self._problem(planned_nodes, headroom, node_types, requests), headroom
+        )
 
     def _problem(
         self,
-        lots: list[PlannedNodes],
+        planned_nodes: list[PlannedNodes],
         headroom: Headroom,
         node_types: Sequence[NodeType],
-        wants: list[Request],
+        requests: list[Request],
     ) -> Problem:
-        lots = _without_seats(lots) + minimum_lots(headroom, node_types)
-        stock = headroom.stock(node_types)
-        supplies = tuple(s._replace(penalty=self._distrust(s.node_type)) for s in stock.supplies)
-        return Problem(lots, stock._replace(supplies=supplies), wants, thrift=self.thrift)
+        planned_nodes = _without_assignments(planned_nodes) + nodes_for_minimums(
+            headroom, node_types
+        )
+        budget = headroom.launch_budget(node_types)
+        supplies = tuple(s._replace(penalty=self._penalty(s.node_type)) for s in budget.supplies)
+        return Problem(
+            planned_nodes,
+            budget._replace(supplies=supplies),
+            requests,
+            device_rule=self.device_rule,
+        )
 
-    def _distrust(self, name: str) -> int:
+    def _penalty(self, name: str) -> int:
         """Of the types that failed not long ago, the one that failed first is tried first."""
         back_off = self.state.back_offs.get(name)
         return back_off.failed_ms if back_off and self.now_ms < back_off.avoid_until_ms else 0
@@ -244,34 +274,39 @@ class Forecast:
 
 def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:
     plan = planner(problem)
-    for name, nodes in (new_nodes(plan.lots) - new_nodes(problem.lots)).items():
+    for name, nodes in (new_nodes(plan.planned_nodes) - new_nodes(problem.planned_nodes)).items():
         headroom.add(name, nodes)
     return Stage(plan, headroom)
 
 
 def _unchanged(stage: Stage) -> Stage:
     """The next stage, where there is no obstacle for it to take away."""
-    return stage._replace(plan=stage.plan._replace(lots=_without_seats(stage.plan.lots)))
+    return stage._replace(
+        plan=stage.plan._replace(planned_nodes=_without_assignments(stage.plan.planned_nodes))
+    )
 
 
-def _without_seats(lots: Iterable[PlannedNodes]) -> list[PlannedNodes]:
+def _without_assignments(planned_nodes: Iterable[PlannedNodes]) -> list[PlannedNodes]:
     """A stage's seats are its own; what earlier ones took shows only in the rooms."""
-    return [lot._replace(seats=()) if lot.seats else lot for lot in lots]
+    return [
+        planned._replace(assignments=()) if planned.assignments else planned
+        for planned in planned_nodes
+    ]
 
 
-def minimum_lots(headroom: Headroom, node_types: Iterable[NodeType]) -> list[PlannedNodes]:
+def nodes_for_minimums(headroom: Headroom, node_types: Iterable[NodeType]) -> list[PlannedNodes]:
     """The nodes that the minimums call for, which it adds to the headroom."""
-    lots = []
+    planned_nodes = []
     for node_type in node_types:
         if nodes := headroom.replicas_due(node_type.name) * node_type.hosts:
             headroom.add(node_type.name, nodes)
-            lots.append(
-                PlannedNodes(Origin.NEW, node_type.name, empty_room(node_type), nodes=nodes)
+            planned_nodes.append(
+                PlannedNodes(Origin.NEW, node_type.name, empty_resources(node_type), nodes=nodes)
             )
-    return lots
+    return planned_nodes
 
 
-def lot_id(instance: Instance) -> str:
+def planned_id(instance: Instance) -> str:
     return instance.node_id or instance.id
 
 

@@ -20,7 +20,7 @@ from roost.core.plan.problem import Assignment, Request
 from roost.core.state.demands import Ask, GroupAsk
 
 # How many of each item sit on one node.
-Filling = tuple[int, ...]
+Pattern = tuple[int, ...]
 
 
 class Family(NamedTuple):
@@ -39,46 +39,54 @@ class Item:
 
     @property
     def count(self) -> int:
-        return sum(seat.leases or 1 for seat in self.takers)
+        return sum(assignment.leases or 1 for assignment in self.takers)
 
     def amount(self, name: str) -> int:
-        return sum(ask.hold.amount(name) * times for ask, times in self.parts)
+        return sum(ask.to_run.amount(name) * times for ask, times in self.parts)
 
-    def put(self, room: FreeResources, most: int) -> tuple[FreeResources, int]:
+    def put(self, free: FreeResources, most: int) -> tuple[FreeResources, int]:
         """The room after as many as fit, and how many that is."""
         if len(self.parts) == 1:
             ((ask, times),) = self.parts
-            if count := min(leases_that_fit(room, ask) // times, most):
-                room = room.copy()
-                fill(room, ask.hold, count * times)
-            return room, count
+            if count := min(leases_that_fit(free, ask) // times, most):
+                free = free.copy()
+                fill(free, ask.to_run, count * times)
+            return free, count
         for count in range(most):
-            trial = room.copy()
+            trial = free.copy()
             for ask, times in self.parts:
                 if leases_that_fit(trial, ask) < times:
-                    return room, count
-                fill(trial, ask.hold, times)
-            room = trial
-        return room, most
+                    return free, count
+                fill(trial, ask.to_run, times)
+            free = trial
+        return free, most
 
 
-def items_of(wants: Sequence[Request], counts: Sequence[int]) -> list[Item]:
+def items_of(requests: Sequence[Request], counts: Sequence[int]) -> list[Item]:
     """For so many of each want, in the order in which a node is best filled."""
     items: dict[Hashable, Item] = {}
 
     def add(asks: Sequence[Ask], family: Family | None, taker: Assignment) -> None:
-        parts = tuple(sorted(Counter(asks).items(), key=lambda p: (filling_order(p[0]), p[0].hold)))
+        parts = tuple(
+            sorted(Counter(asks).items(), key=lambda p: (filling_order(p[0]), p[0].to_run))
+        )
         items.setdefault((parts, family), Item(parts, family)).takers.append(taker)
 
     groups: dict[GroupAsk, list[Assignment]] = {}
-    for want, ((ask, _), count) in enumerate(zip(wants, counts, strict=True)):
+    for request_index, ((ask, _), count) in enumerate(zip(requests, counts, strict=True)):
         if isinstance(ask, GroupAsk):
-            groups.setdefault(ask, []).extend(Assignment(want, copy=copy) for copy in range(count))
+            groups.setdefault(ask, []).extend(
+                Assignment(request_index, copy=copy) for copy in range(count)
+            )
         elif count:
-            add([ask], None, Assignment(want, count))
-    for ask, seats in groups.items():
-        for seat, family in _pieces(ask, seats):
-            add([Ask(ask.bundles[i], ask.bundles[i]) for i in seat.bundles], family, seat)
+            add([ask], None, Assignment(request_index, count))
+    for ask, assignments in groups.items():
+        for assignment, family in _pieces(ask, assignments):
+            add(
+                [Ask(ask.bundles[i], ask.bundles[i]) for i in assignment.bundles],
+                family,
+                assignment,
+            )
     return sorted(items.values(), key=lambda item: filling_order(item.parts[0][0]))
 
 
@@ -96,30 +104,34 @@ def _pieces(ask: GroupAsk, groups: list[Assignment]) -> Iterator[tuple[Assignmen
             yield from ((copy._replace(bundles=(i,)), own) for i in indexes)
 
 
-def limits(items: Sequence[Item], room: FreeResources) -> list[tuple[list[int], int]]:
+def limits(items: Sequence[Item], free: FreeResources) -> list[tuple[list[int], int]]:
     """Rows of (weight of each item, most in all) that every filling of the room obeys.
 
     They let a solver propose fillings. Only `confirmed` says whether one fits.
     """
     names = sorted(
-        {name for item in items for ask, _ in item.parts for name, _ in ask.hold.amounts}
+        {name for item in items for ask, _ in item.parts for name, _ in ask.to_run.amounts}
     )
-    rows = [([item.amount(name) for item in items], room.free.get(name, 0)) for name in names]
-    for name in sorted(room.devices):
-        amounts = [[(ask.hold.amount(name), n) for ask, n in item.parts] for item in items]
+    rows = [([item.amount(name) for item in items], free.amounts.get(name, 0)) for name in names]
+    for name in sorted(free.devices):
+        amounts = [[(ask.to_run.amount(name), n) for ask, n in item.parts] for item in items]
         # Counted in slots of one share's size, leftovers on separate devices do not add up.
         for share in sorted({units for parts in amounts for units, _ in parts if 0 < units < ONE}):
-            slots = partial(_slots, name, share, set(room.devices[name].values()) <= {0, ONE})
+            slots = partial(_slots, name, share, set(free.devices[name].values()) <= {0, ONE})
             weights = [sum(slots(units) * n for units, n in each) for each in amounts]
-            rows.append((weights, copies(room, Shape(((name, share),)))))
+            rows.append((weights, copies(free, Shape(((name, share),)))))
     for family in dict.fromkeys(item.family for item in items if item.family):
         rows.append(([int(item.family == family) for item in items], family.per_node))
     return [(weights, max(most, 0)) for weights, most in rows if any(weights)]
 
 
 def _slots(name: str, share: int, whole_devices: bool, units: int) -> int:
-    def within(free: int) -> int:
-        return copies(FreeResources.of({name: free}, {}), Shape(((name, share),))) if free else 0
+    def within(units_free: int) -> int:
+        return (
+            copies(FreeResources.of({name: units_free}, {}), Shape(((name, share),)))
+            if units_free
+            else 0
+        )
 
     # A device takes one share above a half, so all that does not fit beside it is its doing.
     if whole_devices and ONE // 2 < units < ONE:
@@ -127,41 +139,45 @@ def _slots(name: str, share: int, whole_devices: bool, units: int) -> int:
     return within(units)
 
 
-def confirmed(items: Sequence[Item], room: FreeResources, filling: Filling) -> Filling:
+def confirmed(items: Sequence[Item], free: FreeResources, pattern: Pattern) -> Pattern:
     """As much of a filling as the fit function accepts."""
-    counts, left = [], room
+    counts, left = [], free
     shapes: Counter[Shape] = Counter()
-    for item, most in zip(items, filling, strict=True):
+    for item, most in zip(items, pattern, strict=True):
         left, count = item.put(left, most) if most else (left, 0)
         counts.append(count)
         for ask, times in item.parts:
-            shapes[ask.hold] += times * most
-    return filling if tuple(counts) == filling or lay_out(room, +shapes) else tuple(counts)
+            shapes[ask.to_run] += times * most
+    return pattern if tuple(counts) == pattern or lay_out(free, +shapes) else tuple(counts)
 
 
-class Dealer:
+class ItemAssigner:
     """Hands items out to their takers. What a solution has too much of is left out."""
 
     def __init__(self, items: Sequence[Item]) -> None:
         self._takers = [deque(item.takers) for item in items]
 
-    def deal(self, filling: Filling, nodes: int) -> Iterator[tuple[int, tuple[Assignment, ...]]]:
+    def assign(self, pattern: Pattern, nodes: int) -> Iterator[tuple[int, tuple[Assignment, ...]]]:
         """Runs of nodes with equal seats."""
         while nodes:
             due = [
-                (q, count) for q, count in zip(self._takers, filling, strict=True) if q and count
+                (q, count) for q, count in zip(self._takers, pattern, strict=True) if q and count
             ]
             if not due:
                 return
             run = max(min(nodes, *(takers[0].leases // count for takers, count in due)), 1)
-            seats: dict[tuple[int, int], Assignment] = {}
+            assignments: dict[tuple[int, int], Assignment] = {}
             for takers, count in due:
-                for seat in _take(takers, count, run):
-                    had = seats.get((seat.want, seat.copy), Assignment(seat.want, copy=seat.copy))
-                    seats[seat.want, seat.copy] = had._replace(
-                        leases=had.leases + seat.leases, bundles=had.bundles + seat.bundles
+                for assignment in _take(takers, count, run):
+                    had = assignments.get(
+                        (assignment.request_index, assignment.copy),
+                        Assignment(assignment.request_index, copy=assignment.copy),
                     )
-            yield run, tuple(seats.values())
+                    assignments[assignment.request_index, assignment.copy] = had._replace(
+                        leases=had.leases + assignment.leases,
+                        bundles=had.bundles + assignment.bundles,
+                    )
+            yield run, tuple(assignments.values())
             nodes -= run
 
 

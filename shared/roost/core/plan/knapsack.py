@@ -8,7 +8,7 @@ Rows = Sequence[tuple[Sequence[int], int]]
 _STEPS = 150
 
 
-def best_filling(
+def best_pattern(
     values: Sequence[float], rows: Rows, most: Sequence[int], relaxed: Sequence[float]
 ) -> tuple[int, ...]:
     """`relaxed` is the best if items could be cut. Its bulk is kept, and the rest searched."""
@@ -18,8 +18,8 @@ def best_filling(
         values, rows, [top - taken for top, taken in zip(most, base, strict=True)], relaxed
     )
     search.extend(0, free, 0.0)
-    filling = [taken + more for taken, more in zip(base, search.best, strict=True)]
-    return _topped_up(filling, rows, most)
+    pattern = [taken + more for taken, more in zip(base, search.best, strict=True)]
+    return _topped_up(pattern, rows, most)
 
 
 class _KnapsackSearch:
@@ -66,12 +66,12 @@ class _KnapsackSearch:
         self.counts[item] = 0
 
 
-def _topped_up(filling: list[int], rows: Rows, most: Sequence[int]) -> tuple[int, ...]:
+def _topped_up(pattern: list[int], rows: Rows, most: Sequence[int]) -> tuple[int, ...]:
     """Items that are worth nothing now may be worth something in the final plan."""
-    free = [limit - sum(map(mul, weights, filling)) for weights, limit in rows]
+    free = [limit - sum(map(mul, weights, pattern)) for weights, limit in rows]
     for item, top in enumerate(most):
         fits = (left // w[item] for left, (w, _) in zip(free, rows, strict=True) if w[item])
-        more = min([top - filling[item], *fits])
-        filling[item] += more
+        more = min([top - pattern[item], *fits])
+        pattern[item] += more
         free = [left - w[item] * more for left, (w, _) in zip(free, rows, strict=True)]
-    return tuple(filling)
+    return tuple(pattern)

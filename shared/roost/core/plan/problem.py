@@ -30,7 +30,7 @@ class DemandQueue(NamedTuple):
     # How much of each is planned: all that it waits for, but for what its job's cap rules out.
     counts: list[int]
     to_plan: Ask | GroupAsk
-    held: frozenset[int] = frozenset()
+    earmarked_positions: frozenset[int] = frozenset()
 
 
 class Request(NamedTuple):
@@ -43,7 +43,7 @@ class Request(NamedTuple):
 class Assignment(NamedTuple):
     """What a node holds of one want: some leases, or some bundles of one copy of a group."""
 
-    want: int
+    request_index: int
     leases: int = 0
     copy: int = 0
     bundles: tuple[int, ...] = ()
@@ -51,41 +51,41 @@ class Assignment(NamedTuple):
 
 
 class PlannedNodes(NamedTuple):
-    """Equal nodes with equal seats. `room` is what each has left, and is never changed in place."""
+    """Equal nodes with equal seats. `free` is what each has left, and is never changed in place."""
 
     origin: Origin
     node_type: str
-    room: FreeResources
+    resources: FreeResources
     # Of the running node or the starting instance, of which a lot has just one.
     id: str = ""
     nodes: int = 1
-    seats: tuple[Assignment, ...] = ()
+    assignments: tuple[Assignment, ...] = ()
 
 
 class Problem(NamedTuple):
     """Earlier lots are filled first. Where the stock runs out, earlier wants come first."""
 
-    lots: Sequence[PlannedNodes]
-    stock: LaunchBudget
-    wants: Sequence[Request]
+    planned_nodes: Sequence[PlannedNodes]
+    budget: LaunchBudget
+    requests: Sequence[Request]
     # What earlier plans meant to seat, on starting nodes and on new ones not yet launched.
     earmarked: Sequence[PlannedNodes] = ()
     # Without it, any supply that has room may be bought.
-    thrift: DeviceNodeRule | None = None
+    device_rule: DeviceNodeRule | None = None
 
     def waits_for(self, ask: Ask | GroupAsk) -> frozenset[str]:
         """The types for which the ask waits, in place of buying devices that it would not use."""
-        return self.thrift.waits_for(ask) if self.thrift else frozenset()
+        return self.device_rule.waits_for(ask) if self.device_rule else frozenset()
 
 
 class Plan(NamedTuple):
     """The problem's lots, perhaps split, then those bought. A group is seated whole or not at all.
 
-    `unseated` has a count for each want. `gave_up` names those that were not proved unseatable.
+    `unassigned` has a count for each want. `gave_up` names those that were not proved unseatable.
     """
 
-    lots: list[PlannedNodes]
-    unseated: list[int]
+    planned_nodes: list[PlannedNodes]
+    unassigned: list[int]
     gave_up: set[int]
 
 
@@ -93,10 +93,10 @@ class Plan(NamedTuple):
 Planner = Callable[[Problem], Plan]
 
 
-def new_nodes(lots: Iterable[PlannedNodes]) -> Counter[str]:
+def new_nodes(planned_nodes: Iterable[PlannedNodes]) -> Counter[str]:
     count: Counter[str] = Counter()
     new = Origin.NEW
-    for lot in lots:
-        if lot.origin is new:
-            count[lot.node_type] += lot.nodes
+    for planned in planned_nodes:
+        if planned.origin is new:
+            count[planned.node_type] += planned.nodes
     return count

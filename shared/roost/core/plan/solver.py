@@ -10,8 +10,8 @@ from operator import mul
 from typing import NamedTuple
 
 from roost.core.plan.highs import LinearProgram
-from roost.core.plan.items import Filling
-from roost.core.plan.knapsack import Rows, best_filling
+from roost.core.plan.items import Pattern
+from roost.core.plan.knapsack import Rows, best_pattern
 
 MAX_ROUNDS = 40
 MAX_BRANCHES = 60
@@ -34,13 +34,13 @@ class BinType(NamedTuple):
     bought: bool
     devices: int
     rows: Rows
-    most: Filling
-    confirm: Callable[[Filling], Filling]
+    most: Pattern
+    confirm: Callable[[Pattern], Pattern]
 
 
 class BinUse(NamedTuple):
     bin: int
-    filling: Filling
+    pattern: Pattern
     nodes: int
 
 
@@ -49,7 +49,7 @@ class Solver:
         self._scale = max(bin.cost for bin in bins)
         self._bins = [bin._replace(cost=bin.cost / self._scale) for bin in bins]
         self._demand, self._node_cap = demand, node_cap
-        self._fillings: dict[tuple[int, Filling], None] = {}
+        self._patterns: dict[tuple[int, Pattern], None] = {}
         self._in_use: set[int] = set()
 
     def relax(self) -> tuple[float, list[BinUse]] | None:
@@ -64,7 +64,7 @@ class Solver:
         pricing = _Pricing(self._bins)
         values = model.solve()
         for _ in range(MAX_ROUNDS):
-            if values is None or not self._add_better_fillings(model, pricing):
+            if values is None or not self._add_better_patterns(model, pricing):
                 break
             values = model.solve()
         if values is None or any(values[column] > _EPSILON for column in missing):
@@ -84,25 +84,25 @@ class Solver:
             if not (uses := self._choose(list(self._bins_to_open()) if tries_left else [])):
                 return
             yield uses
-            fitting = [(use.bin, self._bins[use.bin].confirm(use.filling)) for use in uses]
+            fitting = [(use.bin, self._bins[use.bin].confirm(use.pattern)) for use in uses]
             if fitting == [use[:2] for use in uses]:
                 return
-            self._fillings |= dict.fromkeys(fitting)
+            self._patterns |= dict.fromkeys(fitting)
 
     def _choose(self, bins_to_open: Sequence[int]) -> list[BinUse] | None:
         model = LinearProgram(
             mip_rel_gap=TOLERANCE, mip_max_nodes=MAX_BRANCHES, mip_allow_restart=False
         )
         self._add_frame(model, whole=True)
-        for index, filling in self._fillings:
-            model.column(0, self._entries(index, filling), whole=True)
+        for index, pattern in self._patterns:
+            model.column(0, self._entries(index, pattern), whole=True)
         open_nodes = [(index, self._open_node(model, index)) for index in bins_to_open]
         if (values := model.solve()) is None:
             return None
         uses = self._uses(values[len(self._bins) :])
         for index, columns in open_nodes:
-            if any(filling := tuple(round(values[column]) for column in columns)):
-                uses.append(BinUse(index, filling, 1))
+            if any(pattern := tuple(round(values[column]) for column in columns)):
+                uses.append(BinUse(index, pattern, 1))
         return uses
 
     def _add_frame(self, model: LinearProgram, whole: bool) -> None:
@@ -115,17 +115,17 @@ class Solver:
             entries = {row: -bin.hosts, cap: bin.hosts * bin.bought}
             model.column(bin.cost * bin.hosts, entries, min(bin.replicas, sum(self._demand)), whole)
 
-    def _entries(self, index: int, filling: Filling) -> dict[int, float]:
-        return {**dict(enumerate(filling)), len(self._demand) + index: 1}
+    def _entries(self, index: int, pattern: Pattern) -> dict[int, float]:
+        return {**dict(enumerate(pattern)), len(self._demand) + index: 1}
 
-    def _offer(self, model: LinearProgram, index: int, filling: Filling) -> bool:
-        if not any(filling) or (index, filling) in self._fillings:
+    def _offer(self, model: LinearProgram, index: int, pattern: Pattern) -> bool:
+        if not any(pattern) or (index, pattern) in self._patterns:
             return False
-        self._fillings[index, filling] = None
-        model.column(0, self._entries(index, filling))
+        self._patterns[index, pattern] = None
+        model.column(0, self._entries(index, pattern))
         return True
 
-    def _add_better_fillings(self, model: LinearProgram, pricing: "_Pricing") -> bool:
+    def _add_better_patterns(self, model: LinearProgram, pricing: "_Pricing") -> bool:
         duals, items = model.duals(), len(self._demand)
         worth, added = duals[:items], False
         for index, (bin, relaxed) in enumerate(
@@ -133,9 +133,9 @@ class Solver:
         ):
             to_beat = max(bin.cost - duals[-1] * bin.bought, -duals[items + index]) * (1 + 1e-4)
             if sum(map(mul, worth, relaxed)) > to_beat:
-                for filling in _good_fillings(bin, worth, relaxed):
-                    if sum(map(mul, worth, filling)) > to_beat:
-                        added |= self._offer(model, index, filling)
+                for pattern in _good_patterns(bin, worth, relaxed):
+                    if sum(map(mul, worth, pattern)) > to_beat:
+                        added |= self._offer(model, index, pattern)
         return added
 
     def _bins_to_open(self) -> Iterator[int]:
@@ -170,20 +170,20 @@ class Solver:
 
     def _uses(self, counts: Sequence[float]) -> list[BinUse]:
         return [
-            BinUse(index, filling, nodes)
-            for (index, filling), count in zip(self._fillings, counts, strict=False)
+            BinUse(index, pattern, nodes)
+            for (index, pattern), count in zip(self._patterns, counts, strict=False)
             if (nodes := int(count + 1e-4))
         ]
 
 
-def _good_fillings(bin: BinType, worth: list[float], relaxed: list[float]) -> Iterator[Filling]:
-    proposed = best_filling(worth, bin.rows, bin.most, relaxed)
+def _good_patterns(bin: BinType, worth: list[float], relaxed: list[float]) -> Iterator[Pattern]:
+    proposed = best_pattern(worth, bin.rows, bin.most, relaxed)
     yield (fitting := bin.confirm(proposed))
     if fitting != proposed and bin.devices > 1:
         # The rows are exact for one device, so fill one with its part of the node, and repeat it.
         rows = [(weights, limit // bin.devices) for weights, limit in bin.rows]
         most = [count // bin.devices for count in bin.most]
-        one = best_filling(worth, rows, most, [0.0] * len(most))
+        one = best_pattern(worth, rows, most, [0.0] * len(most))
         yield bin.confirm(tuple(count * bin.devices for count in one))
 
 

@@ -11,7 +11,7 @@ from itertools import islice, takewhile
 from roost.core.fit.group_search import Placed
 from roost.core.fit.index import FitIndex, positions
 from roost.core.fit.resources import copies
-from roost.core.plan.inputs import rooms_without
+from roost.core.plan.inputs import free_without
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
 from roost.core.state.job_limits import allowances_after, times_allowed
@@ -40,23 +40,25 @@ class Clearing:
         if not (possible := self._at_best.fitting_any(ask.shapes)):
             return []
         bundles = (reservation for _, reservation in self._bundles_making_way(demand))
-        cleared = rooms_without(self.state, self._leases_making_way(demand), bundles)
+        cleared = free_without(self.state, self._leases_making_way(demand), bundles)
         nodes = [self._nodes[at] for at in positions(possible)]
         if isinstance(ask, Ask):
-            fitting = (n for n in nodes if copies(cleared.get(n.id, n.room), ask.place))
+            fitting = (n for n in nodes if copies(cleared.get(n.id, n.resources), ask.to_place))
             nodes = list(islice(fitting, 1))
-        found = search_on(ask, nodes, [cleared.get(node.id, node.room) for node in nodes])
+        found = search_on(ask, nodes, [cleared.get(node.id, node.resources) for node in nodes])
         if not isinstance(found, Placed):
             return []
         indexes = [0] if isinstance(ask, Ask) else self.state.groups.live[demand.id].unplaced
         return [
             BundlePlaced(index=index, node_id=nodes[node].id, devices=device_shares(allocation))
-            for index, (node, allocation) in zip(indexes, found.spots, strict=True)
+            for index, (node, allocation) in zip(indexes, found.locations, strict=True)
         ]
 
     def is_under_caps(self, demand: Demand) -> bool:
         """True if its job's caps would allow it once the work that has passed it had ended."""
-        ended = [(x.accounts, x.held) for x in self._leases_making_way(demand) if x.accounts]
+        ended = [
+            (x.accounts, x.amounts_in_use) for x in self._leases_making_way(demand) if x.accounts
+        ]
         ended += [(g.accounts, r.allocation.amounts) for g, r in self._bundles_making_way(demand)]
         left = allowances_after(self.state, demand.ask.accounts, ended)
         return times_allowed(left, demand.ask) > 0
@@ -87,9 +89,9 @@ class Clearing:
     def _at_best(self) -> FitIndex:
         """An index of what would be free on `_nodes` if all recent work made way."""
         leases = [*self._revoked, *(x for _, recent in self._recent_leases for x in recent)]
-        free = rooms_without(self.state, leases, (each for _, each in self._recent_bundles))
+        free = free_without(self.state, leases, (each for _, each in self._recent_bundles))
         shapes = (shape for demand in self._demands for shape in demand.ask.shapes)
-        return FitIndex((free.get(node.id, node.room) for node in self._nodes), shapes)
+        return FitIndex((free.get(node.id, node.resources) for node in self._nodes), shapes)
 
     @cached_property
     def _revoked(self) -> list[Lease]:
@@ -105,7 +107,9 @@ class Clearing:
             if not lease.bundle and lease.id not in state.revoked:
                 by_demand.setdefault(lease.demand_id, []).append(lease)
         return [
-            (holder, leases) for id, leases in by_demand.items() if (holder := state.leasing(id))
+            (holder, leases)
+            for id, leases in by_demand.items()
+            if (holder := state.lease_demand(id))
         ]
 
     @cached_property

@@ -59,7 +59,7 @@ def end_lease(
     if actor and actor.cause == lease.cause:
         ended.crash.CopyFrom(events.ActorStopped(id=actor.id, cause=cause, failure=failure))
     turn.emit(Event(lease_ended=ended))
-    demand = None if revoked else state.leasing(lease.demand_id)
+    demand = None if revoked else state.lease_demand(lease.demand_id)
     if isinstance(demand, Actor):
         end_actor(turn, demand, cause, not final, failure, crashed_early)
     elif isinstance(demand, Job):
@@ -133,7 +133,7 @@ def yield_group(turn: Turn, group: Group, cause: Cause) -> None:
     because = Cause(code=Cause.GROUP_YIELDED, subject=group.as_subject(), behind=cause)
     turn.emit(Event(group_yielded=Ended(id=group.id, cause=cause)))
     for id in sorted(group.members):
-        member = state.leasing(id)
+        member = state.lease_demand(id)
         if isinstance(member, Actor) and member.leases:
             end_actor(turn, member, because, may_restart=True)
         elif member:

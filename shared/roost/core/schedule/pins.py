@@ -26,13 +26,13 @@ def follow_pins(turn: Turn) -> None:
     """
     state, turn.trigger_id = turn.state, "scheduler"
     asks = state.queues if state.dirty.departures else state.dirty.asks
-    pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.place.named_nodes]
+    pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.to_place.named_nodes]
     for ask in sorted(pinned):
         if obstacle := _obstacle(state, ask):
             for demand in list(state.queues.get(ask, ())):
                 _give_up(turn, demand, obstacle)
             continue
-        for id in ask.place.named_nodes:
+        for id in ask.to_place.named_nodes:
             if (node := state.nodes.live.get(id)) and node.drain and node.drain.idle:
                 call_off_drain(turn, node, Cause(code=Cause.NAMED_BY_WORK))
 
@@ -40,8 +40,8 @@ def follow_pins(turn: Turn) -> None:
 def _obstacle(state: State, ask: Ask) -> Cause | None:
     """Return why none of an ask's named nodes will ever take it, or None if one may."""
     obstacles = []
-    for id in ask.place.named_nodes:
-        obstacle = _obstacle_on(state, id, ask.place)
+    for id in ask.to_place.named_nodes:
+        obstacle = _obstacle_on(state, id, ask.to_place)
         if obstacle is None:
             return None
         obstacles.append(obstacle)

@@ -13,7 +13,7 @@ from roost.core.fit.resources import Allocation, FreeResources, fit
 from roost.core.fold.turn import Turn
 from roost.core.model.shapes import Strategy
 from roost.core.state.demands import BundleKey, Demand, Group, LeaseDemand
-from roost.core.state.earmarked_nodes import EarmarkedNode, set_aside
+from roost.core.state.earmarked_nodes import EarmarkedNode, subtract_earmarks
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Node
 from roost.core.state.order import (
@@ -42,7 +42,7 @@ class Placer:
         """Grant a demand one lease on the target if it fits. True if it did."""
         free = target.resources if target.bundle else self._free_for(demand, target.node_id)
         # What it takes to run differs from this only in CPU, so the devices are the same.
-        allocation = fit(free, demand.ask.place)
+        allocation = fit(free, demand.ask.to_place)
         if isinstance(allocation, Allocation):
             self._grant(demand, target, allocation)
         return isinstance(allocation, Allocation)
@@ -55,13 +55,13 @@ class Placer:
         earmarked_shapes = [
             earmark.group.bundles[earmark.position] for earmark in self.earmarked.get(node.id, ())
         ]
-        shapes, target = [demand.ask.hold for demand in demands], Target(node.id, node.room)
-        found = search(shapes + earmarked_shapes, Strategy.STRICT_PACK, [Candidate(node.room)])
+        shapes, target = [demand.ask.to_run for demand in demands], Target(node.id, node.resources)
+        found = search(shapes + earmarked_shapes, Strategy.STRICT_PACK, [Candidate(node.resources)])
         for index, demand in enumerate(demands):
             if not demand.unmet or not self.held.allows(demand):
                 continue
             if isinstance(found, Placed):
-                self._grant(demand, target, found.spots[index].allocation)
+                self._grant(demand, target, found.locations[index].allocation)
             else:
                 self.grant(demand, target)
 
@@ -78,7 +78,7 @@ class Placer:
 
     def place_group(self, group: Group) -> bool:
         """Place all of a group's unplaced bundles, or none. True if they were placed."""
-        if group.is_letting_go or not self.held.allows(group):
+        if group.has_ending_bundles or not self.held.allows(group):
             return False
         ask, state = group.ask, self.state
         kept = Counter(ask.kept) if ask.kept else {}
@@ -96,17 +96,17 @@ class Placer:
             return False
         event = Event()
         event.group_placed.id = group.id
-        for index, spot in zip(group.unplaced, found.spots, strict=True):
+        for index, location in zip(group.unplaced, found.locations, strict=True):
             placed = event.group_placed.bundles.add()
-            placed.index, placed.node_id = index, samples[spot.node][0].id
-            if spot.allocation.shares:
-                placed.devices.extend(device_shares(spot.allocation))
+            placed.index, placed.node_id = index, samples[location.node][0].id
+            if location.allocation.shares:
+                placed.devices.extend(device_shares(location.allocation))
         self.turn.emit(event)
         return True
 
     def _free_for(self, demand: Demand, node_id: str) -> FreeResources:
         """Return a node's free resources, less what is earmarked or held against this demand."""
-        free = self.state.nodes.live[node_id].room
+        free = self.state.nodes.live[node_id].resources
         if node_id in self.earmarked:
             binding = [
                 earmark
@@ -116,7 +116,7 @@ class Placer:
             ]
             if binding:
                 free = free.copy()
-                set_aside(free, binding)
+                subtract_earmarks(free, binding)
         if node_id in self.held.allocations and self.held.binds(demand):
             free = self.held.left_of(free, node_id)
         return free

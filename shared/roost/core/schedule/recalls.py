@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
 from roost.core.feasibility.evidence import ReasonsById
-from roost.core.fit.group_search import NO_STOCK
+from roost.core.fit.group_search import NO_LAUNCHES
 from roost.core.fit.index import ShapeIndex, ids_in, positions
 from roost.core.fit.resources import Allocation, FreeResources, copies
-from roost.core.model.memo import remembered
+from roost.core.model.memo import memoized
 from roost.core.model.reasons import Outlook
 from roost.core.model.shapes import ANY_BUNDLE
 from roost.core.model.states import LeaseState
-from roost.core.plan.in_isolation import seats_alone
+from roost.core.plan.in_isolation import assign_in_isolation
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk
@@ -141,12 +141,12 @@ class _Claims:
         if lease.node_id not in held.allocations and not lease.accounts:
             return False
         if allocations := held.allocations.get(lease.node_id):
-            free = self.state.nodes.live[lease.node_id].room.copy()
+            free = self.state.nodes.live[lease.node_id].resources.copy()
             lacking = {name for each in allocations for name in free.take_what_is_free(each)}
         for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
             cost = cost_of(holder.ask)
-            lacking |= {name for name, units in cost if left.free.get(name, units) < units}
-        return any(name in lacking for name, _ in lease.held)
+            lacking |= {name for name, units in cost if left.amounts.get(name, units) < units}
+        return any(name in lacking for name, _ in lease.amounts_in_use)
 
     def _for_resources(
         self, rivals: _Rivals, ahead: int, backlog: Backlog, lease: Lease
@@ -163,7 +163,7 @@ class _Claims:
 
     def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> Cause | None:
         """Claim a lease for a rival that goes first, and that it keeps over a job's cap."""
-        if not (freed := self._freed_by(lease.accounts, lease.held)):
+        if not (freed := self._freed_by(lease.accounts, lease.amounts_in_use)):
             return None
         if demand := self._first_that_fits(backlog.id):
             return _wanted_by(demand)
@@ -172,7 +172,7 @@ class _Claims:
                 return _wanted_by(demand)
         return None
 
-    @remembered
+    @memoized
     def _freed_by(self, accounts: tuple[str, ...], held: _Amounts) -> dict[Ask | GroupAsk, Demand]:
         """Return the capped asks that one such lease alone keeps over their caps."""
         return {
@@ -181,11 +181,11 @@ class _Claims:
             if times_allowed(allowances_after(self.state, ask.accounts, [(accounts, held)]), ask)
         }
 
-    @remembered
+    @memoized
     def _first_that_fits(self, backlog_id: str) -> Demand | None:
         """Return a demand that goes first, and lacks only a lease's worth of the backlog's cap."""
         backlog = self.state.backlogs[backlog_id]
-        freed = self._freed_by(backlog.ask.accounts, backlog.ask.hold.amounts)
+        freed = self._freed_by(backlog.ask.accounts, backlog.ask.to_run.amounts)
         fitting = (demand for ask, demand in freed.items() if ask in self._capped_that_fit)
         return next((demand for demand in fitting if may_recall_from(demand, backlog)), None)
 
@@ -193,11 +193,11 @@ class _Claims:
     def _capped_that_fit(self) -> set[Ask | GroupAsk]:
         """The capped asks that would fit on the running nodes as they are."""
         nodes = open_nodes(self.state, self.state.nodes.live)
-        planned = [PlannedNodes(Origin.RUNNING, "", node.room, node.id) for node in nodes]
+        planned = [PlannedNodes(Origin.RUNNING, "", node.resources, node.id) for node in nodes]
         requests = [Request(ask, 1) for ask, _ in self._capped.waiting]
-        results = seats_alone(Problem(planned, NO_STOCK, requests))
+        results = assign_in_isolation(Problem(planned, NO_LAUNCHES, requests))
         return {
-            request.ask for request, alone in zip(requests, results, strict=True) if alone.seated
+            request.ask for request, alone in zip(requests, results, strict=True) if alone.assigned
         }
 
     def _to_probe(self, backlog: Backlog, lease: Lease) -> Cause | None:
@@ -216,14 +216,14 @@ class _Claims:
                 return _wanted_by(demand)
         return None
 
-    @remembered
+    @memoized
     def _passed_by(self, backlog_id: str, node_id: str) -> list[Demand]:
         """Return the demands that a backlog has passed, and that could use its lease there."""
         backlog = self.state.backlogs[backlog_id]
-        suited = self._suited_to(backlog.ask.hold.amounts, backlog.ask.accounts, node_id)
+        suited = self._suited_to(backlog.ask.to_run.amounts, backlog.ask.accounts, node_id)
         return [demand for demand in suited if makes_way_for(backlog, demand)]
 
-    @remembered
+    @memoized
     def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:
         """Return the passed demands that could use some of these amounts, on a node or cap."""
         empty, suited = self.state.nodes.live[node_id].empty, []
@@ -253,7 +253,7 @@ def _group_of(ask: Ask | GroupAsk) -> str:
 
 def _free_without(state: State, lease: Lease) -> FreeResources:
     """Return what would be free on a lease's node or bundle if it were given back."""
-    free = state.room_of(lease).copy()
+    free = state.resources_of(lease).copy()
     lease.give_back(free)
     return free
 

@@ -16,7 +16,7 @@ from roost.core.fold.turn import Turn
 from roost.core.schedule.placer import Placer, Target
 from roost.core.state.cluster import DirtySet, State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk, LeaseDemand
-from roost.core.state.earmarked_nodes import current_holds
+from roost.core.state.earmarked_nodes import current_earmarks
 from roost.core.state.job_limits import allows
 from roost.core.state.node_index import EVERY_NODE
 from roost.core.state.nodes import Node
@@ -34,13 +34,13 @@ def schedule(turn: Turn) -> None:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
     # Placing a group opens its bundles and ends its earmarks, which calls for another round.
     while True:
-        dirty, earmarked = state.dirty, current_holds(state)
+        dirty, earmarked = state.dirty, current_earmarks(state)
         pairs = {(id, earmark.group.id) for id, each in earmarked.items() for earmark in each}
         # An earmark can lapse with no event, which frees its node for other work.
-        dirty.nodes.update(id for id, _ in dirty.held - pairs if id in state.nodes.live)
+        dirty.nodes.update(id for id, _ in dirty.earmarked - pairs if id in state.nodes.live)
         if dirty.accounts:
             dirty.asks.update(a for a in state.queues if not dirty.accounts.isdisjoint(a.accounts))
-        state.dirty = DirtySet(held=pairs)
+        state.dirty = DirtySet(earmarked=pairs)
         if not (dirty.asks or dirty.nodes or dirty.groups):
             return
         _Round(Placer(turn, earmarked), dirty).run()
@@ -125,17 +125,17 @@ class _Round:
         if ask.bundle:
             group = self.state.groups.live[ask.bundle.group_id]
             return _Targets(
-                Target(placed.node_id, placed.room, BundleKey(group.id, position))
+                Target(placed.node_id, placed.resources, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
                 if (placed := group.usable(position))
             )
         index, live = self.state.node_index, self.state.nodes.live
         among = EVERY_NODE if ask in self.dirty.asks else self._freed_mask
-        favourite = among & index.named(live, [ask.favourite])
-        nodes = index.fitting(live, ask.place, among & ~favourite)
-        if favourite:
-            nodes = chain(index.fitting(live, ask.place, favourite), nodes)
-        targets = (Target(node.id, node.room) for node in nodes)
+        preferred = among & index.named(live, [ask.preferred_node_id])
+        nodes = index.fitting(live, ask.to_place, among & ~preferred)
+        if preferred:
+            nodes = chain(index.fitting(live, ask.to_place, preferred), nodes)
+        targets = (Target(node.id, node.resources) for node in nodes)
         return (
             _Targets(sorted(targets, key=self._spread_order))
             if ask.spread
@@ -158,7 +158,7 @@ def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
     An earmark goes before older demand, but not before more urgent demand.
     """
     state, groups = turn.state, {}
-    placer = Placer(turn, current_holds(state, complete_too=True))
+    placer = Placer(turn, current_earmarks(state, include_complete=True))
     for node in nodes:
         leases: list[LeaseDemand] = []
         for earmark in state.instances.live[node.info.instance_id].earmarks:
@@ -184,5 +184,5 @@ def _outranked(state: State, demand: Demand, node: Node) -> bool:
 
 def _has_use_for(ask: Ask | GroupAsk, node: Node) -> bool:
     if isinstance(ask, GroupAsk):
-        return any(copies(node.room, shape) for shape in set(ask.bundles))
-    return not ask.bundle and copies(node.room, ask.place) > 0
+        return any(copies(node.resources, shape) for shape in set(ask.bundles))
+    return not ask.bundle and copies(node.resources, ask.to_place) > 0

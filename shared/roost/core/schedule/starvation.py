@@ -11,7 +11,7 @@ from heapq import nsmallest
 
 from roost.core.feasibility.evidence import ReasonsById, WaitReason
 from roost.core.model.reasons import Outlook, ReasonCode
-from roost.core.plan.inputs import running_and_starting, seatable
+from roost.core.plan.inputs import assignable, running_and_starting
 from roost.core.plan.problem import Request
 from roost.core.schedule.clearing import Clearing, has_earlier_tasks
 from roost.core.state.cluster import BusyHold, State
@@ -137,7 +137,7 @@ def _hold_for(clearing: Clearing, demand: Demand, reason: WaitReason) -> HoldSta
     if not allows(state, demand.ask) and not clearing.is_under_caps(demand):
         return None
     capped = reason.code is ReasonCode.JOB_LIMIT
-    if capped and seatable(state, Request(demand.ask, 1), running_and_starting(state)):
+    if capped and assignable(state, Request(demand.ask, 1), running_and_starting(state)):
         return HoldStarted(id=demand.id)
     places = clearing.placement(demand)
     return HoldStarted(id=demand.id, places=places) if places else None

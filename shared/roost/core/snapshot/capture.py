@@ -122,7 +122,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
             avoid_until_ms=each.avoid_until_ms,
         )
         snapshot.back_offs.add(last=last, failures=each.failures, failed_ms=each.failed_ms)
-    for group_id, instance_ids in state.gathering.items():
+    for group_id, instance_ids in state.earmarked_instances.items():
         snapshot.gathering.add(group_id=group_id, instance_ids=sorted(instance_ids))
     return snapshot
 
@@ -134,12 +134,12 @@ def _all(table: Table[T]) -> Iterator[T]:
 
 def _ask(ask: Ask) -> records.AskRecord:
     return records.AskRecord(
-        place=ask.place.to_proto(),
-        hold=ask.hold.to_proto(),
+        place=ask.to_place.to_proto(),
+        hold=ask.to_run.to_proto(),
         bundle=_bundle(ask.bundle),
         accounts=ask.accounts,
         spread=ask.spread,
-        favourite=ask.favourite,
+        favourite=ask.preferred_node_id,
     )
 
 
@@ -210,7 +210,7 @@ def _job(job: Job, asks: AskIndexes) -> records.JobRecord:
         node_id=job.node_id,
         exit_code=job.exit_code,
         cause=job.cause,
-        visited=sorted(job.visited),
+        visited=sorted(job.used_node_ids),
     )
 
 

@@ -67,7 +67,7 @@ def restore(snapshot: Snapshot) -> State:
         launches=snapshot.launches,
         launch_sequence=snapshot.launch_sequence,
         back_offs={each.last.node_type: _back_off(each) for each in snapshot.back_offs},
-        gathering={each.group_id: set(each.instance_ids) for each in snapshot.gathering},
+        earmarked_instances={each.group_id: set(each.instance_ids) for each in snapshot.gathering},
         deferred=frozenset(snapshot.deferred_groups),
         busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
     )
@@ -161,12 +161,12 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         lent=record.lent,
         cause=copy_of(record.cause),
     )
-    node, room = state.nodes.live[lease.node_id], state.room_of(lease)
+    node, free = state.nodes.live[lease.node_id], state.resources_of(lease)
     # The CPU may be overdrawn, which `take` would refuse, so it is taken as a negative loan.
-    others = tuple(each for each in lease.held if each[0] != CPU)
-    room.take(Allocation(others, lease.allocation.shares))
-    room.lend(CPU, 0 if lease.lent else -lease.cpu)
-    charge(allowances(state, lease.accounts), lease.held)
+    others = tuple(each for each in lease.amounts_in_use if each[0] != CPU)
+    free.take(Allocation(others, lease.allocation.shares))
+    free.lend(CPU, 0 if lease.lent else -lease.cpu)
+    charge(allowances(state, lease.accounts), lease.amounts_in_use)
     node.leases.add(lease.id)
     if lease.spread:
         node.spread_leases += 1
@@ -174,10 +174,10 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         state.reservation(lease.bundle).leases.add(lease.id)
     if lease.state is LeaseState.REVOKED:
         state.revoked.add(lease.id)
-    elif demand := state.leasing(lease.demand_id):
+    elif demand := state.lease_demand(lease.demand_id):
         demand.leases.add(lease.id)
         if not lease.bundle:
-            state.census.add(node, demand, lease.allocation, 1)
+            state.holder_counts.add(node, demand, lease.allocation, 1)
     if record.HasField("preparing_since_ms"):
         state.preparing[lease.id] = record.preparing_since_ms
     if record.HasField("awaited"):
@@ -200,12 +200,12 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
     for each in record.placed:
         node, index = state.nodes.live[each.bundle.node_id], each.bundle.index
         allocation = allocation_of(group.bundles[index].amounts, each.bundle.devices)
-        node.room.take(allocation)
+        node.resources.take(allocation)
         node.bundles.add(BundleKey(group.id, index))
-        state.census.add(node, group, allocation, 1)
+        state.holder_counts.add(node, group, allocation, 1)
         charge(allowances(state, group.accounts), allocation.amounts)
-        room = FreeResources.within(allocation, node.room.labels)
-        group.placed[index] = Reservation(node.id, allocation, room, each.sequence)
+        free = FreeResources.within(allocation, node.resources.labels)
+        group.placed[index] = Reservation(node.id, allocation, free, each.sequence)
         group.placed[index].ending = each.ending
     return group
 
@@ -220,7 +220,7 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
         node_id=record.node_id,
         exit_code=_optional(record, "exit_code"),
         cause=copy_of(record.cause),
-        visited=set(record.visited),
+        used_node_ids=set(record.visited),
     )
 
 

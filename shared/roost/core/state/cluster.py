@@ -9,7 +9,6 @@ from typing import Generic, TypeVar
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.errors import InvariantError
 from roost.core.model.spec import NO_FILE, ClusterSpec
-from roost.core.state.census import HolderCensus
 from roost.core.state.demands import (
     Actor,
     Ask,
@@ -25,6 +24,7 @@ from roost.core.state.demands import (
     Queued,
     Reservation,
 )
+from roost.core.state.holder_counts import HolderCounts
 from roost.core.state.node_index import NodeIndex
 from roost.core.state.nodes import BackOff, Instance, Lease, Node
 from roost.core.state.order import (
@@ -73,7 +73,7 @@ class DirtySet:
     # A node died or began to drain, or work ended on one that drains.
     departures: bool = False
     # The (node, group) pairs that were held. A hold that lapses frees capacity with no event.
-    held: set[tuple[str, str]] = field(default_factory=set)
+    earmarked: set[tuple[str, str]] = field(default_factory=set)
 
 
 @dataclass(slots=True)
@@ -111,12 +111,12 @@ class LeaderLocalState:
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
 
     def oldest_us(self, backlog: Backlog) -> int | None:
-        heard = self.nodes.get(backlog.home_id)
-        return heard.oldest_us.get(backlog.id) if heard else None
+        heartbeat = self.nodes.get(backlog.home_id)
+        return heartbeat.oldest_us.get(backlog.id) if heartbeat else None
 
     def of(self, lease: Lease) -> HostedLease:
-        heard = self.nodes.get(lease.node_id)
-        return (heard.hosted.get(lease.id) if heard else None) or HostedLease()
+        heartbeat = self.nodes.get(lease.node_id)
+        return (heartbeat.hosted.get(lease.id) if heartbeat else None) or HostedLease()
 
 
 @dataclass(slots=True)
@@ -169,7 +169,7 @@ class State:
     names: dict[tuple[str, str, str], str] = field(default_factory=dict)
     replicas: dict[str, list[str]] = field(default_factory=dict)
     # For each waiting group, the instances that are earmarked for it.
-    gathering: dict[str, set[str]] = field(default_factory=dict)
+    earmarked_instances: dict[str, set[str]] = field(default_factory=dict)
     # Those of them that will get more instances once the pace allows.
     deferred: frozenset[str] = frozenset()
     # The demands that have a logged reason.
@@ -179,7 +179,7 @@ class State:
     revoked: set[int] = field(default_factory=set)
     # Those of the unready actors that are in a crash loop.
     crashing_actors: set[str] = field(default_factory=set)
-    census: HolderCensus = field(default_factory=HolderCensus)
+    holder_counts: HolderCounts = field(default_factory=HolderCounts)
     # Kept until the next batch opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 
@@ -191,7 +191,7 @@ class State:
     node_index: NodeIndex = field(default_factory=NodeIndex, compare=False, repr=False)
     leader_local: LeaderLocalState = field(default_factory=LeaderLocalState, compare=False)
     # Verdicts by what a queue asks for, or by a floor's id. None means that it may fit.
-    impossible: dict[Ask | GroupAsk | str, Verdict | None] = field(
+    verdicts: dict[Ask | GroupAsk | str, Verdict | None] = field(
         default_factory=dict, compare=False
     )
 
@@ -208,25 +208,25 @@ class State:
         return next((node for node in self.nodes.live.values() if node.info.head), None)
 
     def demand(self, id: str) -> Demand | None:
-        return self.leasing(id) or self.groups.live.get(id) or self.floors.get(id)
+        return self.lease_demand(id) or self.groups.live.get(id) or self.floors.get(id)
 
-    def leasing(self, id: str) -> LeaseDemand | None:
+    def lease_demand(self, id: str) -> LeaseDemand | None:
         # A detached actor shares its id with its job, so actors come first.
         return self.backlogs.get(id) or self.actors.live.get(id) or self.jobs.live.get(id)
 
     def reservation(self, bundle: BundleKey) -> Reservation:
         return self.groups.live[bundle.group_id].placed[bundle.position]
 
-    def room_of(self, lease: Lease) -> FreeResources:
+    def resources_of(self, lease: Lease) -> FreeResources:
         """The room that a lease was taken from."""
         if lease.bundle:
-            return self.reservation(lease.bundle).room
-        return self.nodes.live[lease.node_id].room
+            return self.reservation(lease.bundle).resources
+        return self.nodes.live[lease.node_id].resources
 
     def replica(self, replica_id: str) -> list[Instance]:
         return [self.instances.live[id] for id in self.replicas.get(replica_id, ())]
 
-    def ordinal(self) -> int:
+    def next_ordinal(self) -> int:
         self.last_ordinal += 1
         return self.last_ordinal
 
@@ -268,7 +268,7 @@ class State:
         if before and not self.queues[before.ask]:
             del self.queues[before.ask]
             self.dirty.asks.discard(before.ask)
-            self.impossible.pop(before.ask, None)
+            self.verdicts.pop(before.ask, None)
 
 
 def _queued_rank(demand: Demand) -> tuple[int, ...]:

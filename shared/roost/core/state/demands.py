@@ -20,18 +20,18 @@ class BundleKey(NamedTuple):
 class Ask(NamedTuple):
     """What one lease takes. `place` must be free, and `hold` is taken: they differ only in CPU."""
 
-    place: Shape
-    hold: Shape
+    to_place: Shape
+    to_run: Shape
     bundle: BundleKey | None = None
     # The capped jobs that it counts against.
     accounts: tuple[str, ...] = ()
     spread: bool = False
     # The id of the node to try first.
-    favourite: str = ""
+    preferred_node_id: str = ""
 
     @property
     def shapes(self) -> tuple[Shape, ...]:
-        return (self.place,)
+        return (self.to_place,)
 
 
 class GroupAsk(NamedTuple):
@@ -194,7 +194,7 @@ class Job(LeaseDemand):
     # The ids of the demands that end with it.
     owned: set[str] = field(default_factory=set)
     # Where it may have left idle workers.
-    visited: set[str] = field(default_factory=set)
+    used_node_ids: set[str] = field(default_factory=set)
     # What its cap leaves, if it has one.
     allowance: FreeResources | None = None
 
@@ -213,7 +213,7 @@ class Reservation:
 
     node_id: str
     allocation: Allocation
-    room: FreeResources
+    resources: FreeResources
     # Of the batch that placed it.
     sequence: int
     leases: set[int] = field(default_factory=set)
@@ -259,7 +259,7 @@ class Group(Demand):
         return GroupAsk(bundles, self.strategy, tuple(kept), self.accounts)
 
     @property
-    def is_letting_go(self) -> bool:
+    def has_ending_bundles(self) -> bool:
         return any(reservation.ending for reservation in self.placed.values())
 
     def usable(self, position: int) -> Reservation | None:

@@ -17,23 +17,25 @@ class EarmarkedNode(NamedTuple):
     position: int
 
 
-def current_holds(state: State, complete_too: bool = False) -> dict[str, list[EarmarkedNode]]:
-    """By node id. `complete_too` keeps those of groups whose last node has just come."""
-    holds: dict[str, list[EarmarkedNode]] = {}
-    for group_id, instance_ids in state.gathering.items():
+def current_earmarks(
+    state: State, include_complete: bool = False
+) -> dict[str, list[EarmarkedNode]]:
+    """By node id. `include_complete` keeps those of groups whose last node has just come."""
+    earmarked: dict[str, list[EarmarkedNode]] = {}
+    for group_id, instance_ids in state.earmarked_instances.items():
         group = state.groups.live[group_id]
         states = {state.instances.live[id].state for id in instance_ids}
         more_to_launch = group_id in state.deferred and state.autoscaler_up
-        if complete_too or more_to_launch or InstanceState.LAUNCHING in states:
+        if include_complete or more_to_launch or InstanceState.LAUNCHING in states:
             for position, node_id in _arrived(state, group).items():
-                holds.setdefault(node_id, []).append(EarmarkedNode(group, position))
-    return holds
+                earmarked.setdefault(node_id, []).append(EarmarkedNode(group, position))
+    return earmarked
 
 
 def _arrived(state: State, group: Group) -> dict[int, str]:
     """For each unplaced bundle whose node has come, that node's id."""
     nodes: dict[int, str] = {}
-    for id in sorted(state.gathering.get(group.id, ())):
+    for id in sorted(state.earmarked_instances.get(group.id, ())):
         instance = state.instances.live[id]
         node = state.nodes.live.get(instance.node_id)
         if node and node.state is NodeState.ALIVE:
@@ -43,12 +45,14 @@ def _arrived(state: State, group: Group) -> dict[int, str]:
     return {position: nodes[position] for position in group.unplaced if position in nodes}
 
 
-def set_aside(room: FreeResources, holds: Iterable[EarmarkedNode]) -> list[EarmarkedNode]:
+def subtract_earmarks(
+    free: FreeResources, earmarked: Iterable[EarmarkedNode]
+) -> list[EarmarkedNode]:
     """Take holds out of a room. Returns those that fit: more urgent work may have come first."""
     kept = []
-    for hold in holds:
-        allocation = fit(room, hold.group.bundles[hold.position])
+    for each in earmarked:
+        allocation = fit(free, each.group.bundles[each.position])
         if isinstance(allocation, Allocation):
-            room.take(allocation)
-            kept.append(hold)
+            free.take(allocation)
+            kept.append(each)
     return kept

@@ -37,24 +37,24 @@ class HeldCapacity:
         holder = self.holder if self._state.busy_hold else None
         return holder is not None and makes_way_for(demand, holder) and demand.id not in self.exempt
 
-    def left_of(self, room: FreeResources, node_id: str) -> FreeResources:
+    def left_of(self, free: FreeResources, node_id: str) -> FreeResources:
         """What others may take of a node's room."""
         if allocations := self.allocations.get(node_id):
-            room = room.copy()
+            free = free.copy()
             for allocation in allocations:
-                room.take_what_is_free(allocation)
-        return room
+                free.take_what_is_free(allocation)
+        return free
 
     def allows(self, demand: Demand) -> bool:
         """Whether its job's caps leave room for it, beside what is held under them."""
         if not (ask := demand.ask).accounts:
             return True
-        rooms = allowances(self._state, ask.accounts)
+        remaining = allowances(self._state, ask.accounts)
         if self.holder and self.binds(demand):
-            shared = {id: rooms[id].copy() for id in self.accounts & rooms.keys()}
+            shared = {id: remaining[id].copy() for id in self.accounts & remaining.keys()}
             charge(shared, cost_of(self.holder.ask))
-            rooms |= shared
-        return times_allowed(rooms, ask) > 0
+            remaining |= shared
+        return times_allowed(remaining, ask) > 0
 
     def _is_in_the_way(self, lease: Lease) -> bool:
         charged = self._state.groups.live[lease.bundle.group_id] if lease.bundle else lease

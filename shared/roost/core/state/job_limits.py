@@ -32,35 +32,38 @@ def allowances_after(
     state: State, accounts: Iterable[str], ended: Iterable[tuple[tuple[str, ...], Amounts]]
 ) -> dict[str, FreeResources]:
     """What would be left if some (accounts, amounts) were given back."""
-    rooms = {id: room.copy() for id, room in allowances(state, accounts).items()}
-    for charged, amounts in ended if rooms else ():
-        charge({id: rooms[id] for id in charged if id in rooms}, amounts, -1)
-    return rooms
+    remaining = {id: allowance.copy() for id, allowance in allowances(state, accounts).items()}
+    for charged, amounts in ended if remaining else ():
+        charge({id: remaining[id] for id in charged if id in remaining}, amounts, -1)
+    return remaining
 
 
-def charge(rooms: Allowances, amounts: Amounts, times: int = 1) -> None:
+def charge(remaining: Allowances, amounts: Amounts, times: int = 1) -> None:
     """A negative `times` gives back. Only a task that resumes ever overdraws."""
-    for name, units in amounts if rooms else ():
-        for room in rooms.values():
-            if name in room.free:
-                room.lend(name, -units * times)
+    for name, units in amounts if remaining else ():
+        for allowance in remaining.values():
+            if name in allowance.amounts:
+                allowance.lend(name, -units * times)
 
 
 def cost_of(ask: Ask | GroupAsk) -> tuple[tuple[str, int], ...]:
     if isinstance(ask, Ask):
-        return ask.hold.amounts
+        return ask.to_run.amounts
     total: Counter[str] = Counter()
     for shape, count in Counter(ask.bundles).items():
         total.update({name: units * count for name, units in shape.amounts})
     return tuple(sorted(total.items()))
 
 
-def times_allowed(rooms: Allowances, ask: Ask | GroupAsk) -> int:
-    cost = cost_of(ask) if rooms else ()
+def times_allowed(remaining: Allowances, ask: Ask | GroupAsk) -> int:
+    cost = cost_of(ask) if remaining else ()
     capped = (
-        (room, tuple(each for each in cost if each[0] in room.free)) for room in rooms.values()
+        (allowance, tuple(each for each in cost if each[0] in allowance.amounts))
+        for allowance in remaining.values()
     )
-    return min((copies(room, Shape(amounts)) for room, amounts in capped), default=UNLIMITED)
+    return min(
+        (copies(allowance, Shape(amounts)) for allowance, amounts in capped), default=UNLIMITED
+    )
 
 
 def allows(state: State, ask: Ask | GroupAsk) -> bool:

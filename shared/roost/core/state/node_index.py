@@ -89,7 +89,7 @@ class NodeIndex:
             first = self._first(left)
             alike = self._alike.part_of(first.id) & left
             left ^= alike
-            if any(copies(first.room, shape) for shape in key):
+            if any(copies(first.resources, shape) for shape in key):
                 others = list(islice(self._each(alike), 1, most))
                 found += [(first, alike.bit_count() - len(others)), *((n, 1) for n in others)]
             else:
@@ -97,10 +97,10 @@ class NodeIndex:
         return found
 
     def _may_take(self, node: Node, shape: Shape) -> bool:
-        if copies(node.room, shape):
+        if copies(node.resources, shape):
             return True
         # A node that has none of a resource refuses shapes that were never tried there, too.
-        lacking = (name for name, _ in shape.amounts if not copies(node.room, _least(name)))
+        lacking = (name for name, _ in shape.amounts if not copies(node.resources, _least(name)))
         self._refuse(next(lacking, shape), self._bits[node.id])
         return False
 
@@ -175,6 +175,6 @@ def _least(resource: str) -> Shape:
 
 
 def _likeness(node: Node) -> Hashable:
-    room = node.room
-    rows = tuple(tuple(row.values()) for row in room.devices.values())
-    return node.signature, node.could_leave, tuple(room.free.values()), rows
+    free = node.resources
+    rows = tuple(tuple(row.values()) for row in free.devices.values())
+    return node.signature, node.could_leave, tuple(free.amounts.values()), rows

@@ -32,7 +32,7 @@ class Node:
     order: int
     # Never changed: the node as it would be with nothing on it.
     empty: FreeResources
-    room: FreeResources
+    resources: FreeResources
     # The same for nodes that differ only in their ids.
     signature: str
     idle_since_ms: int | None
@@ -55,7 +55,7 @@ class Node:
     def of(cls, info: NodeInfo, order: int, idle_since_ms: int | None) -> Self:
         empty = FreeResources.of(dict(sorted(info.resources.items())), dict(info.labels))
         labels = sorted(pair for pair in empty.labels.items() if pair[0] != NODE_ID_LABEL)
-        signature = sys.intern(repr((empty.free, labels)))
+        signature = sys.intern(repr((empty.amounts, labels)))
         return cls(info.id, info, order, empty, empty.copy(), signature, idle_since_ms)
 
     @property
@@ -77,7 +77,7 @@ class Node:
 
     def used(self, resource: str) -> int:
         """Held or reserved. An overdraft of CPU does not count."""
-        return self.empty.free[resource] - max(self.room.free[resource], 0)
+        return self.empty.amounts[resource] - max(self.resources.amounts[resource], 0)
 
     def preference(self, shape: Shape) -> tuple[bool, bool, int]:
         """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
@@ -110,15 +110,15 @@ class Lease:
         return dict(self.allocation.amounts).get(CPU, 0)
 
     @property
-    def held(self) -> tuple[tuple[str, int], ...]:
+    def amounts_in_use(self) -> tuple[tuple[str, int], ...]:
         """Its amounts, less a CPU that it has lent out."""
         amounts = self.allocation.amounts
         return tuple(each for each in amounts if each[0] != CPU) if self.lent else amounts
 
-    def give_back(self, room: FreeResources) -> None:
+    def give_back(self, free: FreeResources) -> None:
         if self.lent:
-            room.lend(CPU, -self.cpu)
-        room.give(self.allocation)
+            free.lend(CPU, -self.cpu)
+        free.give(self.allocation)
 
 
 @dataclass(slots=True)

@@ -19,11 +19,11 @@ def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
 
 
 def search_on(
-    ask: Ask | GroupAsk, nodes: Sequence[Node], rooms: Sequence[FreeResources]
+    ask: Ask | GroupAsk, nodes: Sequence[Node], frees: Sequence[FreeResources]
 ) -> Placed | Unplaced:
-    """`rooms` has what may be used of each node."""
+    """`frees` has what may be used of each node."""
     kept = Counter(ask.kept if isinstance(ask, GroupAsk) else ())
-    candidates = [Candidate(room, kept[node.id]) for node, room in zip(nodes, rooms, strict=True)]
+    candidates = [Candidate(free, kept[node.id]) for node, free in zip(nodes, frees, strict=True)]
     return search(
         ask.shapes, ask.strategy if isinstance(ask, GroupAsk) else Strategy.PACK, candidates
     )

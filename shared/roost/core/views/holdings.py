@@ -39,11 +39,13 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
     """Fill in the holder for the leases that one demand has on a node or in a group."""
     first = leases[0]
     id = first.demand_id
-    parts = [(x.held if x.lent else x.allocation.amounts, x.allocation.shares) for x in leases]
+    parts = [
+        (x.amounts_in_use if x.lent else x.allocation.amounts, x.allocation.shares) for x in leases
+    ]
     holder.MergeFromString(_totals(first.kind, tuple(parts)))
     holder.id = id
     # A revoked lease outlives its demand.
-    if demand := state.leasing(id) or state.actors.past.get(id) or state.jobs.past.get(id):
+    if demand := state.lease_demand(id) or state.actors.past.get(id) or state.jobs.past.get(id):
         holder.name, holder.job_id = demand.name, demand.job_id
 
 

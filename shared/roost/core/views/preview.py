@@ -17,7 +17,7 @@ from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import check_bundles
 from roost.core.model.spec import ClusterSpec
 from roost.core.model.workload import MAX_WORKLOAD_BUNDLES, WorkloadGroups, WorkloadTasks
-from roost.core.plan.earmarks import Earmarker
+from roost.core.plan.earmarks import EarmarkWriter
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.planner import plan_cheapest
 from roost.core.plan.problem import Origin, PlannedNodes, new_nodes
@@ -48,7 +48,7 @@ class PreviewNodes(NamedTuple):
     nodes: int
     holds: list[PreviewHolder]
     empty: FreeResources
-    room: FreeResources
+    free: FreeResources
     # What each demand takes of each device. Entries of equal shape may be under the first's name.
     shares: list[tuple[str, Share]]
 
@@ -82,7 +82,7 @@ def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups
     Each entry needs a name of its own.
     """
     forecast, reasons = forecast_reasons(_state_with(spec, workload), 0, plan_cheapest)
-    planned = forecast.now.plan.lots
+    planned = forecast.now.plan.planned_nodes
     nodes = list(_nodes(forecast, planned))
     left = Counter({entry.name: entry.times for entry in workload})
     for each in nodes:
@@ -150,14 +150,14 @@ def _id(index: int, copy: int) -> str:
 
 
 def _nodes(forecast: Forecast, planned: Sequence[PlannedNodes]) -> Iterator[PreviewNodes]:
-    earmarker, queues = Earmarker(forecast.lines), forecast.lines
+    writer, queues = EarmarkWriter(forecast.queues), forecast.queues
     for equal in planned:
         shares = [
-            (queues[assignment.want].demands[assignment.copy].name, share)
-            for assignment in equal.seats
+            (queues[assignment.request_index].demands[assignment.copy].name, share)
+            for assignment in equal.assignments
             for share in assignment.shares
         ]
-        for name, nodes, earmarks in earmarker.intents(equal):
+        for name, nodes, earmarks in writer.planned_launches(equal):
             holds = [
                 held
                 for earmark in earmarks
@@ -166,7 +166,7 @@ def _nodes(forecast: Forecast, planned: Sequence[PlannedNodes]) -> Iterator[Prev
             ]
             head = equal.origin is Origin.RUNNING
             yield PreviewNodes(
-                name, head, nodes, holds, forecast.empty_room(equal), equal.room, shares
+                name, head, nodes, holds, forecast.total_resources(equal), equal.resources, shares
             )
 
 

@@ -89,9 +89,9 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
         address=info.address,
         hostname=info.hostname,
         instance_id=info.instance_id,
-        total=to_numbers(node.empty.free.items()),
+        total=to_numbers(node.empty.amounts.items()),
         available=to_numbers(
-            (name, max(u, 0) if alive else 0) for name, u in node.room.free.items()
+            (name, max(u, 0) if alive else 0) for name, u in node.resources.amounts.items()
         ),
         labels=info.labels,
         devices=[
@@ -99,7 +99,7 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
                 resource=name,
                 index=index,
                 total=to_number(units),
-                available=to_number(node.room.devices[name][index] if alive else 0),
+                available=to_number(node.resources.devices[name][index] if alive else 0),
             )
             for name, row in node.empty.devices.items()
             for index, units in row.items()

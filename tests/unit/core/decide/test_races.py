@@ -70,7 +70,7 @@ def test_a_blocked_task_lends_its_cpu_and_takes_it_back_at_once():
     assert len(child.running) == 2
     cluster.head.hosted[lease] = reports.LEASE_PHASE_RUNNING
     cluster.settle()
-    assert cluster.state.nodes.live["head"].room.free == {"CPU": -ONE}
+    assert cluster.state.nodes.live["head"].resources.amounts == {"CPU": -ONE}
     assert [(w.name, w.reason) for w in cluster.why()] == [("child", "BUSY")]
 
 
@@ -168,7 +168,7 @@ def test_a_detached_actor_outlives_its_job_and_owns_its_own_work():
 
 
 def test_a_search_that_gives_up_says_so(monkeypatch):
-    monkeypatch.setattr(group_search.search, "__defaults__", (group_search.NO_STOCK, 10))
+    monkeypatch.setattr(group_search.search, "__defaults__", (group_search.NO_LAUNCHES, 10))
     cluster = cluster_of(head_cpus=10, max_workers=0)
     cluster.join("extra", {"CPU": 10 * ONE})
     cluster.group("g", [{"CPU": cpus} for cpus in (5, 4, 3, 3, 3, 2)])

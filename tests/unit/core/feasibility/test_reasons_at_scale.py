@@ -12,7 +12,7 @@ from roost.core.explain import holders
 from roost.core.model.errors import Refused
 from roost.core.model.shapes import Strategy
 from roost.core.plan.forecast import Forecast
-from roost.core.plan.inputs import present
+from roost.core.plan.inputs import planning_inputs
 from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
 from tests.support.large_clusters import LargeCluster
@@ -136,8 +136,10 @@ def test_equal_groups_share_their_searches(strategy):
     cluster = LargeCluster(4, spare_nodes=400)
     for _ in range(160):
         cluster.group([{"CPU": 4}] * 2, strategy)
-    forecast = Forecast(cluster.state, 0, present(cluster.state, {}))
+    forecast = Forecast(cluster.state, 0, planning_inputs(cluster.state, {}))
     assert calls_of(lambda: forecast.now)["search"] == 1
     plan = forecast.now.plan
-    assert plan.unseated == [0]
-    assert sum(lot.nodes for lot in plan.lots if lot.seats) == 160 * 8 // 32
+    assert plan.unassigned == [0]
+    assert (
+        sum(planned.nodes for planned in plan.planned_nodes if planned.assignments) == 160 * 8 // 32
+    )

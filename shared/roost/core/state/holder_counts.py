@@ -16,18 +16,18 @@ class HolderKind(NamedTuple):
 
 
 @dataclass
-class HolderCensus:
+class HolderCounts:
     """It counts bundles, and the leases outside them that are not revoked."""
 
     # By kind of demand, and then an actor's class or any other's id.
     counts: dict[HolderKind, dict[tuple[str, str], int]] = field(default_factory=dict)
 
     def add(self, node: Node, demand: Demand, allocation: Allocation, change: int) -> None:
-        sort = HolderKind(node.signature, tuple([name for name, _ in allocation.amounts]))
+        kind = HolderKind(node.signature, tuple([name for name, _ in allocation.amounts]))
         holder = demand.kind, demand.spec.class_name if isinstance(demand, Actor) else demand.id
-        holders = self.counts.setdefault(sort, {})
+        holders = self.counts.setdefault(kind, {})
         holders[holder] = holders.get(holder, 0) + change
         if not holders[holder]:
             del holders[holder]
             if not holders:
-                del self.counts[sort]
+                del self.counts[kind]
