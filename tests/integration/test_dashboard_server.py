@@ -272,19 +272,19 @@ async def test_viewers_share_one_answer_until_it_is_old(monkeypatch):
         await asyncio.sleep(0)
         return next(answers)
 
-    recent = SharedCache(ask)
-    assert await asyncio.gather(*(recent.get() for _ in range(100))) == [0] * 100
-    assert await recent.get() == 0
+    cache = SharedCache(ask)
+    assert await asyncio.gather(*(cache.get() for _ in range(100))) == [0] * 100
+    assert await cache.get() == 0
     clock.monotonic = lambda: 1
-    assert await recent.get() == 1
+    assert await cache.get() == 1
 
 
 async def test_an_answer_that_is_too_slow_for_one_viewer_serves_the_next(monkeypatch):
     monkeypatch.setattr("roost_dashboard.shared_cache.ANSWER_TIMEOUT_S", 0)
     answer = asyncio.get_running_loop().create_future()
-    recent = SharedCache(lambda: answer)
+    cache = SharedCache(lambda: answer)
     with pytest.raises(HttpError, match="has not answered"):
-        await recent.get()
+        await cache.get()
     monkeypatch.undo()
     answer.set_result("late")
-    assert await recent.get() == "late"
+    assert await cache.get() == "late"

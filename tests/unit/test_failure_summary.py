@@ -9,7 +9,7 @@ TRACEBACK = 'Traceback (most recent call last):\n  File "a.py", line 1\n    f()\
 
 
 @pytest.mark.parametrize(
-    ("output", "words"),
+    ("output", "summary"),
     [
         ("", ""),
         (f"{ENTRY}error: no port\na library's farewell\n", "no port"),

@@ -1,4 +1,4 @@
-"""Runs a service as a process: it starts the log, handles signals and sets the exit status.
+"""Runs a service as a process: it sets up logging, handles signals and sets the exit status.
 
 The GCS, the raylet, the autoscaler and the dashboard each call `run_service` from their `main`.
 """
