@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator
 import grpc
 
 from roost.core.decide import refusal_of
-from roost.core.model.errors import InvalidInput, Refused
+from roost.core.model.errors import InvalidInput, RefusalCode, Refused
+from roost.rpc.call_errors import NO_LEADER_METADATA
 from roost.rpc.server import Context
 from roost.store.log_errors import Fenced, Trimmed
 from roost.system.errors import Unavailable
@@ -22,7 +23,9 @@ async def abort_on_refusal(context: Context) -> AsyncIterator[None]:
         yield
     except (Refused, InvalidInput) as error:
         refusal = refusal_of(error)
-        await context.abort(grpc.StatusCode[refusal.code], refusal.message[:_MAX_MESSAGE_CHARS])
+        metadata = NO_LEADER_METADATA if refusal.code == RefusalCode.UNAVAILABLE else ()
+        message = refusal.message[:_MAX_MESSAGE_CHARS]
+        await context.abort(grpc.StatusCode[refusal.code], message, metadata)
     except Trimmed as error:
         await context.abort(grpc.StatusCode.OUT_OF_RANGE, str(error))
     except (Fenced, Unavailable) as error:

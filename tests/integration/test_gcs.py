@@ -3,8 +3,14 @@
 import os
 import signal
 
+import grpc
+import psutil
 import pytest
 
+from roost.rpc.call_errors import lacks_leader
+from roost.rpc.channels import open_channel, token_metadata
+from roost.v1.control_plane_pb2 import GetStatusRequest
+from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from tests.integration.control import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -55,3 +61,23 @@ def test_a_crashed_node_that_no_provider_knows_is_noticed_by_its_stream(start_cl
     raylet.kill()
     (dead,) = wait_until(lambda: [n for n in control.GetStatus().nodes if n.state == "DEAD"])
     assert dead.detail.startswith("its connection closed")
+
+
+def test_the_head_marks_a_call_that_fails_only_for_want_of_a_leader(start_cluster):
+    cluster = start_cluster(cluster_file({"resources": {"CPU": 1}}))
+    gcs = psutil.Process(pid_of(Control(cluster.address, cluster.token).GetStatus(), "gcs"))
+    supervisor = gcs.parent()
+
+    def failure_at(address):
+        with open_channel(address) as channel, pytest.raises(grpc.RpcError) as raised:
+            metadata = token_metadata(cluster.token)
+            ControlPlaneStub(channel).GetStatus(GetStatusRequest(), metadata=metadata)
+        return raised.value
+
+    supervisor.suspend()
+    try:
+        gcs.kill()
+        assert lacks_leader(failure_at(cluster.address))
+    finally:
+        supervisor.resume()
+    assert not lacks_leader(failure_at(f"unix:{cluster.folder}/nothing"))

@@ -13,7 +13,7 @@ import grpc
 from roost.core.model.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.net.addresses import checked_address
-from roost.rpc.call_errors import tls_mismatch, to_cluster_error
+from roost.rpc.call_errors import lacks_leader, tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_channel, token_metadata
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
@@ -159,8 +159,7 @@ class ControlClient:
             except grpc.RpcError as error:
                 if mismatch := tls_mismatch(error, self.address, self._state_dir):
                     raise mismatch from None
-                # A raylet that relays for an absent GCS was reached, and says so.
-                self._reached |= "GCS" in (error.details() or "")
+                self._reached |= lacks_leader(error)
                 retry_timeout_s = RETRY_TIMEOUT_S if self._reached else FIRST_CONTACT_TIMEOUT_S
                 may_retry = retry and time.monotonic() - started < retry_timeout_s
                 if error.code() != grpc.StatusCode.UNAVAILABLE or not may_retry:

@@ -11,7 +11,7 @@ LOGS_FOLDER = "logs"
 CURRENT_SUFFIX = ".log"
 ROTATED_SUFFIX = ".log.1"
 # Only these are Roost's: a state directory may be a folder that already had the user's logs in it.
-_NAME_PATTERNS = ("supervisor", "redis", "gcs-[0-9]", "head", "autoscaler", "node-*")
+_NAME_PATTERNS = ("supervisor", "redis", "gcs-[0-9]", "head", "autoscaler", "dashboard", "node-*")
 
 
 def path_of(state_dir: StateDir, name: str) -> Path:

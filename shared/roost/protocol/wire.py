@@ -20,8 +20,11 @@ from roost import protocol
 from roost._version import __version__
 from roost.protocol import PYTHON, Message
 
-# Pickled code runs only on the Python that made it, and messages change between releases.
-VERSIONS = f"Roost {__version__} on Python {PYTHON}"
+# Raise this when a release's messages differ from the last one's, so that a process of that release
+# is refused with a clear error.
+PROTOCOL = 2
+# Every driver and node must have the head's. Pickled code runs only on the Python that made it.
+VERSIONS = f"Roost {__version__} (protocol {PROTOCOL}) on Python {PYTHON}"
 SOCKET_NAME = "socket"
 READ_BYTES = 2**16
 

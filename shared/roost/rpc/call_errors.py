@@ -8,6 +8,15 @@ from roost.rpc.tls import mismatch
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.system.errors import ClusterError, TlsError, Unavailable
 
+# The trailing metadata of an UNAVAILABLE status from a service that runs, and has no GCS leader to
+# ask. gRPC gives the same status when nothing listens, which is less worth waiting for.
+NO_LEADER_METADATA = (("roost-no-leader", "true"),)
+
+
+def lacks_leader(error: grpc.RpcError) -> bool:
+    """True if the call reached the cluster, and failed for want of a GCS leader."""
+    return any(entry in NO_LEADER_METADATA for entry in error.trailing_metadata() or ())
+
 
 def tls_mismatch(
     error: grpc.RpcError, address: str, state_dir: StateDir | None = None

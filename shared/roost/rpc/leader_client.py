@@ -17,7 +17,7 @@ import structlog
 from roost.core.model.errors import RefusalCode, Refused
 from roost.internal import calls_pb2, calls_pb2_grpc
 from roost.internal.calls_pb2 import Answer, Call, CallBatch
-from roost.rpc.call_errors import tls_mismatch, to_cluster_error
+from roost.rpc.call_errors import NO_LEADER_METADATA, tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_aio_channel, token_metadata
 from roost.rpc.message_limits import in_batches, size_problem
 from roost.rpc.server import Context
@@ -151,7 +151,7 @@ class LeaderClient:
                 async with asyncio.timeout(_RELAY_POLL_S):
                     await self._connected.wait()
         if self._channel is None or self.redis_trouble:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(self.outage))
+            await self._abort_relay(context, str(self.outage))
         replies: Any = self._channel.stream_stream(method)(requests, metadata=self._metadata)
         self._relayed_calls.add(replies)
         try:
@@ -159,16 +159,21 @@ class LeaderClient:
                 yield reply
         except grpc.aio.AioRpcError as error:
             if error.code() in _LOST_LEADER_CODES:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER)
+                await context.abort(grpc.StatusCode.UNAVAILABLE, _LOST_LEADER, NO_LEADER_METADATA)
             await context.abort(error.code(), error.details() or "")
         except asyncio.CancelledError:
             # Closing the channel to an old leader cancels its calls, but not this handler.
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
-            await context.abort(grpc.StatusCode.UNAVAILABLE, self.redis_trouble or _LOST_LEADER)
+            await self._abort_relay(context, self.redis_trouble or _LOST_LEADER)
         finally:
             self._relayed_calls.discard(replies)
             replies.cancel()
+
+    async def _abort_relay(self, context: Context, message: str) -> NoReturn:
+        """End a relayed call as unavailable, and mark it if only a leader is missing."""
+        metadata = NO_LEADER_METADATA if isinstance(self.outage, NoLeader) else ()
+        await context.abort(grpc.StatusCode.UNAVAILABLE, message, metadata)
 
     async def _find_leader(self) -> str:
         """Ask Redis for the leader's address, and record since when Redis or the leader is away."""
