@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from tests.bench.stand_ins import stand_ins
 from tests.browser.chromium import Tab, running_chromium
 from tests.browser.large import large_status
-from tests.integration.control import Control, cluster_file, shape
+from tests.support.control_client import Control, cluster_file, shape
 from tests.support.sandbox import Cluster
 from tests.support.waiting import wait_until
 

@@ -17,7 +17,7 @@ from roost.store.cluster_store import ClusterStore
 from roost_gcs.retention import Retention
 from tests.bench.long_log import start_gcs, write_log
 from tests.bench.timing import seconds_of
-from tests.integration.control import Control, cluster_file, shape
+from tests.support.control_client import Control, cluster_file, shape
 from tests.support.redis import running_redis
 from tests.support.sandbox import Cluster, Sandbox
 from tests.support.waiting import wait_until

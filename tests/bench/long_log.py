@@ -11,7 +11,7 @@ from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.system.clock import cluster_clock
 from roost_gcs.snapshotter import Snapshotter
-from tests.integration.control import Control
+from tests.support.control_client import Control
 
 _TOKEN = "bench"
 

@@ -13,7 +13,7 @@ import numpy
 import psutil
 
 import roost
-from tests.integration.driving import cluster_of, driving, stored_blobs
+from tests.support.driving import cluster_of, driving, stored_blobs
 from tests.support.sandbox import Cluster
 
 ARRAY_BYTES = 10**9

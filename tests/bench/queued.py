@@ -20,7 +20,7 @@ import roost
 from roost import protocol
 from roost.sdk.client import runtime
 from tests.bench.timing import cpu_s, seconds_of
-from tests.integration.driving import cluster_of, driving, is_all_free, node_id, raylet_pid
+from tests.support.driving import cluster_of, driving, is_all_free, node_id, raylet_pid
 from tests.support.sandbox import Cluster
 from tests.support.waiting import wait_until
 

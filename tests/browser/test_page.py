@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from roost.rpc.as_json import to_json
 from tests.browser.large import large_status
-from tests.integration.control import Control, shape
+from tests.support.control_client import Control, shape
 from tests.support.waiting import wait_until
 
 HOSTILE = "<img src=x onerror=alert(1)>\"'&amp;</script>"

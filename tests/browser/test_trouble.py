@@ -6,7 +6,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.integration.control import Control, cluster_file, shape
+from tests.support.control_client import Control, cluster_file, shape
 
 WORKER = {"resources": {"CPU": 1}}
 

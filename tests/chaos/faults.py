@@ -4,7 +4,7 @@ import signal
 import time
 
 from tests.chaos.checks import PATIENCE_S, after_fault
-from tests.integration.control import shape
+from tests.support.control_client import shape
 from tests.support.waiting import wait_until
 
 # Each name to its function and to how often it is drawn. The slow ones are drawn seldom.

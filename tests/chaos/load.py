@@ -8,7 +8,7 @@ from pathlib import Path
 
 import grpc
 
-from tests.integration.control import shape
+from tests.support.control_client import shape
 
 PAUSE_S = 0.4
 # Each burst starts up to two raylets, which is the dearest part of the load.

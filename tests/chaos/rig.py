@@ -18,7 +18,7 @@ from tests.chaos.journal import Journal
 from tests.chaos.load import ApiClient, Driver
 from tests.chaos.proxy import Proxy
 from tests.chaos.witness import Witness
-from tests.integration.control import Control
+from tests.support.control_client import Control
 from tests.support.sandbox import Cluster
 from tests.support.tampering import Tampering
 from tests.support.waiting import wait_until

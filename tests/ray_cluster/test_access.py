@@ -13,8 +13,8 @@ from roost.ray_cluster import connection as calls
 from roost.rpc.server import Server
 from roost.system.errors import ClusterError
 from roost.v1.status_pb2 import Waiting
-from tests.integration.certificates import Authority
 from tests.ray_cluster.replay import HERE
+from tests.support.certificates import Authority
 
 TOKEN = "ray-secret-1234"
 

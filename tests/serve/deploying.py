@@ -8,7 +8,7 @@ import threading
 import roost
 from roost import serve
 from roost.util import list_named_actors, placement_group_table
-from tests.integration.driving import driving, node_id
+from tests.support.driving import driving, node_id
 from tests.support.waiting import wait_until
 
 NO_CPU = {"num_cpus": 0}

@@ -23,8 +23,8 @@ from roost.serve._control.state import DeploymentReplica, DeploymentState, Relea
 from roost.serve._routing import subscriptions
 from roost.serve._routing.router import Router
 from roost.serve.exceptions import BackPressureError, RayServeException, RequestCancelledError
-from tests.integration.driving import Caller, call, cluster_of, is_gone, until_exists
 from tests.serve.deploying import NO_CPU, Probe, answers, app_status, serving, states_of
+from tests.support.driving import Caller, call, cluster_of, is_gone, until_exists
 from tests.support.waiting import wait_until
 
 

@@ -12,14 +12,6 @@ from roost.serve._client import releases
 from roost.serve._common.messages import ImportSource
 from roost.serve.exceptions import DeploymentUnavailableError, RayServeException
 from roost.util import get_current_placement_group
-from tests.integration.driving import (
-    is_all_free,
-    is_gone,
-    node_id,
-    raylet_pid,
-    script,
-    until_exists,
-)
 from tests.serve.deploying import (
     Load,
     Probe,
@@ -31,6 +23,14 @@ from tests.serve.deploying import (
     replica_names,
     serving,
     states_of,
+)
+from tests.support.driving import (
+    is_all_free,
+    is_gone,
+    node_id,
+    raylet_pid,
+    script,
+    until_exists,
 )
 from tests.support.waiting import wait_until
 

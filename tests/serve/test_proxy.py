@@ -22,8 +22,8 @@ from roost.serve._client.proxy_lifecycle import PROXY_NAME
 from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
 from roost.serve.config import HTTPOptions
 from roost.serve.exceptions import RayServeException
-from tests.integration.driving import cluster_of, driving, is_gone, script
 from tests.serve.web import Web, free_port, reply_of
+from tests.support.driving import cluster_of, driving, is_gone, script
 from tests.support.waiting import wait_until
 
 MAX_BODY_BYTES = 2**20

@@ -13,11 +13,11 @@ from roost import serve
 from roost.config.files.cluster import read_clusters
 from roost.core.model.quantities import to_numbers
 from roost.serve._deploying.settings import DeploymentSettings
-from tests.integration.driving import driving
-from tests.integration.packages import SlowPackage, tree, zip_of
 from tests.serve.web import Web, free_port, reply_of
+from tests.support.driving import driving
 from tests.support.files_server import FilesServer
 from tests.support.manifests import group
+from tests.support.packages import SlowPackage, tree, zip_of
 from tests.support.waiting import wait_until
 
 EXAMPLES = Path(__file__).parents[2] / "deploy" / "examples"

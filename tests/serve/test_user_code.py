@@ -20,9 +20,9 @@ from roost.serve._client import releases
 from roost.serve._common.actor_names import ReleaseName, parse
 from roost.serve._replica import actor
 from roost.serve.exceptions import RayServeException
-from tests.integration.driving import cluster_of, driving, is_gone, node_id, raylet_pid, script
 from tests.serve.deploying import NO_CPU, app_status, controller_pid, states_of
 from tests.serve.web import Web, free_port
+from tests.support.driving import cluster_of, driving, is_gone, node_id, raylet_pid, script
 from tests.support.waiting import wait_until
 
 

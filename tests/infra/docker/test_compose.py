@@ -11,8 +11,8 @@ import pytest
 
 from roost_supervisor.ports import free_port
 from tests.infra.docker.engine import TOP, containers, docker, inspect, nodes_of, unique_name
-from tests.integration.viewer import Viewer
 from tests.serve.web import Web
+from tests.support.dashboard_client import Viewer
 from tests.support.waiting import wait_until
 
 LASTING = {"redis", "gcs-1", "gcs-2", "head", "autoscaler", "dashboard"}

@@ -7,11 +7,11 @@ import json
 import pytest
 
 from tests.infra.kubernetes.release import NAME, PATIENCE_S, Release, default_manifest
-from tests.integration.packages import zip_of
-from tests.integration.viewer import Viewer
 from tests.serve.test_rayservice import CODE, application
 from tests.serve.web import Web, free_port
+from tests.support.dashboard_client import Viewer
 from tests.support.files_server import FilesServer
+from tests.support.packages import zip_of
 from tests.support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(600)

@@ -16,7 +16,7 @@ from roost.core.model.causes import (
 from roost.core.model.errors import InvariantError
 from roost.core.model.event_kinds import EVENT_KINDS, for_every_kind
 from roost.internal.causes_pb2 import Cause
-from tests.unit.history.nights import cluster_of
+from tests.support.sample_history import cluster_of
 
 CODES = set(Cause.Code.values()) - {Cause.CODE_UNSPECIFIED}
 

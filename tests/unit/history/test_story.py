@@ -6,7 +6,7 @@ from roost.core.model.errors import InvalidInput, Refused
 from roost.history.story import history
 from roost.store.log_errors import Trimmed
 from roost.v1.control_plane_pb2 import GetHistoryRequest
-from tests.unit.history.nights import START_MS, VirtualLog, cluster_of, night
+from tests.support.sample_history import START_MS, VirtualLog, cluster_of, night
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,7 @@ from roost.history.timeline import MAX_POINTS, Timeline
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.v1.control_plane_pb2 import GetTimelineRequest
 from tests.simulator.run import simulated_log
-from tests.unit.history.nights import START_MS, VirtualLog, cluster_of, night
+from tests.support.sample_history import START_MS, VirtualLog, cluster_of, night
 
 HOUR_MS = 3_600_000
 

@@ -3,7 +3,7 @@
 import pytest
 
 from roost_raylet.environments.local_packages import fingerprint
-from tests.integration.packages import tree
+from tests.support.packages import tree
 
 
 @pytest.mark.parametrize(

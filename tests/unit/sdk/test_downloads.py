@@ -7,9 +7,9 @@ import pytest
 
 from roost.runtime_env import RuntimeEnv
 from roost.sdk.runtime_env import archives, downloads
-from tests.integration.certificates import Authority
-from tests.integration.packages import zip_of
+from tests.support.certificates import Authority
 from tests.support.files_server import FilesServer
+from tests.support.packages import zip_of
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 import roost
 from roost.runtime_env import RuntimeEnv
 from roost.sdk.runtime_env import archives
-from tests.integration.packages import tree, zip_of
+from tests.support.packages import tree, zip_of
 
 
 @pytest.mark.parametrize(

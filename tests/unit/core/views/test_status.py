@@ -4,7 +4,7 @@ from roost.core.model.quantities import ONE
 from roost.core.views import status as views
 from roost.core.views.shorten import shorten
 from roost.v1.control_plane_pb2 import GetStatusResponse
-from tests.unit.history.nights import cluster_of
+from tests.support.sample_history import cluster_of
 
 
 def described(holder):
