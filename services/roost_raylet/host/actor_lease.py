@@ -26,7 +26,7 @@ from roost_raylet.home.actor_backups import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease
-from roost_raylet.host.workers import WorkerExit
+from roost_raylet.host.workers import ExitInfo
 
 # An idle actor that crashes within this time of its start counts towards a crash loop.
 _EARLY_CRASH_S = 10.0
@@ -118,7 +118,7 @@ class ActorLease(WorkerLease):
                 # Its clean-up may block, and its callers hear nothing until it has exited.
                 self.host.workers.retire(self.worker)
 
-    def on_exit(self, ended: WorkerExit) -> None:
+    def on_exit(self, ended: ExitInfo) -> None:
         """Record why the worker exited, and tell the homes of unfinished calls that those are lost.
 
         Each call that reached this host counts as begun, so it fails or uses a retry. Calls that
@@ -137,7 +137,7 @@ class ActorLease(WorkerLease):
         self.host.home.objects.remove_refs(self._archives)
         self.end(ended.code, cause)
 
-    def _cause_of(self, ended: WorkerExit) -> tuple[Cause | None, Failure | None, bool]:
+    def _cause_of(self, ended: ExitInfo) -> tuple[Cause | None, Failure | None, bool]:
         """Return what ended the actor, its callers' kind of error, and whether it crashed.
 
         A kill, a crash and the actor's own exit can coincide, and then the first counts.
@@ -155,7 +155,7 @@ class ActorLease(WorkerLease):
         preempted = self.evicted and self.revoked is None
         return self.stop_cause, Failure.ACTOR_PREEMPTED if preempted else None, False
 
-    def _was_killed_by_roost(self, ended: WorkerExit) -> bool:
+    def _was_killed_by_roost(self, ended: ExitInfo) -> bool:
         """True if the worker died of this raylet's SIGKILL. A kill for memory is a crash."""
         killed = self.worker is not None and self.worker.killed
         return killed and ended.code == -signal.SIGKILL and not ended.failure

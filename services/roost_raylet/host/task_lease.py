@@ -19,7 +19,7 @@ from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.host.lease import HostParts
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import PushedTask, WorkerLease
-from roost_raylet.host.workers import WorkerExit, WorkerKey, WorkerProcess
+from roost_raylet.host.workers import ExitInfo, WorkerKey, WorkerProcess
 from roost_raylet.reasons.call_queues import host_reason
 
 # Queued tasks go back to their home once the one ahead of them has run this long.
@@ -160,7 +160,7 @@ class TaskLease(WorkerLease):
         elif type(message) is p.LeaseStarted:
             self._worker_ready = True
 
-    def on_exit(self, ended: WorkerExit) -> None:
+    def on_exit(self, ended: ExitInfo) -> None:
         """Tell the home which tasks had begun when the worker exited, and end the lease.
 
         A task that was killed for memory while others ran gets a pause in place of the loss.
@@ -198,7 +198,7 @@ class TaskLease(WorkerLease):
             cause = ended.cause
         self.end(ended.code, cause)
 
-    async def _retry_after_pause(self, pause_s: float, ended: WorkerExit) -> None:
+    async def _retry_after_pause(self, pause_s: float, ended: ExitInfo) -> None:
         """Wait for other tasks to free memory, and then have the killed task run again.
 
         It uses no retry, as those tasks shared the blame. The lease keeps its resources meanwhile,

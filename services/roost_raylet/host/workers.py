@@ -38,7 +38,7 @@ class WorkerKey(NamedTuple):
     variables: tuple[tuple[str, str], ...]
 
 
-class WorkerExit(NamedTuple):
+class ExitInfo(NamedTuple):
     """How a worker ended."""
 
     code: int
@@ -56,7 +56,7 @@ class LeaseOfWorker(Protocol):
 
     def on_message(self, message: p.Message) -> None: ...
 
-    def on_exit(self, ended: WorkerExit) -> None: ...
+    def on_exit(self, ended: ExitInfo) -> None: ...
 
 
 class WorkerProcess:
@@ -177,7 +177,7 @@ class WorkerProcess:
             if self.memory_kill:
                 how, failure = self.memory_kill.cause, p.Failure.OUT_OF_MEMORY
             cause = Cause(code=Cause.WORKER_ENDED, pid=self.pid, node_id=node_id, behind=how)
-            self.lease.on_exit(WorkerExit(exit_code, cause, failure))
+            self.lease.on_exit(ExitInfo(exit_code, cause, failure))
         self._client.leave()
         os.close(self._child.tickets_write)
         os.close(self._child.tickets_read)

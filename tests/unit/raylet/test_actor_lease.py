@@ -10,7 +10,7 @@ from roost import protocol as p
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost_raylet.host.actor_lease import ActorLease
-from roost_raylet.host.workers import WorkerExit
+from roost_raylet.host.workers import ExitInfo
 
 KILLED = Cause(code=Cause.KILLED)
 EXITED = Cause(code=Cause.WORKER_ENDED)
@@ -32,7 +32,7 @@ def test_the_clean_up_after_exit_actor_has_a_time_limit_and_its_end_is_no_crash(
     lease.on_message(p.Exiting(p.ExitKind.EXIT_ACTOR))
     lease.host.workers.retire.assert_called_once_with(lease.worker)
     lease.worker.kill()
-    lease.on_exit(WorkerExit(-signal.SIGKILL, EXITED, None))
+    lease.on_exit(ExitInfo(-signal.SIGKILL, EXITED, None))
     status = lease.status
     assert (status.cause.code, status.final, status.crashed) == (
         Cause.CALLED_EXIT_ACTOR,
@@ -44,14 +44,14 @@ def test_the_clean_up_after_exit_actor_has_a_time_limit_and_its_end_is_no_crash(
 @pytest.mark.parametrize(("exit_code", "cause"), [(-signal.SIGKILL, KILLED), (7, EXITED)])
 def test_an_exit_that_a_kill_did_not_cause_is_a_crash(lease, exit_code, cause):
     lease.revoke(KILLED)
-    lease.on_exit(WorkerExit(exit_code, EXITED, None))
+    lease.on_exit(ExitInfo(exit_code, EXITED, None))
     assert (lease.status.cause, lease.status.crashed) == (cause, cause != KILLED)
 
 
 @pytest.mark.parametrize("exit_code", [-signal.SIGKILL, 7])
 def test_a_crash_as_its_node_leaves_is_no_preemption(lease, exit_code):
     lease.evict(PREEMPTED)
-    lease.on_exit(WorkerExit(exit_code, EXITED, None))
+    lease.on_exit(ExitInfo(exit_code, EXITED, None))
     status = lease.status
     crash, preemption = (EXITED, "", True), (PREEMPTED, "ACTOR_PREEMPTED", False)
     expected = crash if exit_code == 7 else preemption
@@ -61,5 +61,5 @@ def test_a_crash_as_its_node_leaves_is_no_preemption(lease, exit_code):
 def test_a_constructor_that_fails_only_after_the_kill_is_no_crash(lease):
     lease.revoke(KILLED)
     lease.on_message(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, "its input was cancelled"))
-    lease.on_exit(WorkerExit(1, EXITED, None))
+    lease.on_exit(ExitInfo(1, EXITED, None))
     assert (lease.status.cause, lease.status.crashed) == (KILLED, False)
