@@ -103,7 +103,7 @@ class Counters:
                 if counter is None:
                     placed[key] += 1
                 else:
-                    self._new[counter, key] += 1
+                    self._unstored[counter, key] += 1
         waits: Counter[tuple[str, int]] = Counter()
         for id, times in placed.items():
             if demand := state.demand(id):
