@@ -10,12 +10,13 @@ from roost.system.errors import ClusterError, TlsError, Unavailable
 
 # The trailing metadata of an UNAVAILABLE status from a service that runs, and has no GCS leader to
 # ask. gRPC gives the same status when nothing listens, which is less worth waiting for.
-NO_LEADER_METADATA = (("roost-no-leader", "true"),)
+_NO_LEADER_KEY = "roost-no-leader"
+NO_LEADER_METADATA = ((_NO_LEADER_KEY, "true"),)
 
 
 def lacks_leader(error: grpc.RpcError) -> bool:
     """True if the call reached the cluster, and failed for want of a GCS leader."""
-    return any(entry in NO_LEADER_METADATA for entry in error.trailing_metadata() or ())
+    return any(entry.key == _NO_LEADER_KEY for entry in error.trailing_metadata() or ())
 
 
 def tls_mismatch(
