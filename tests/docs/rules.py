@@ -9,7 +9,10 @@ import typer
 
 from roost_cli.main import app
 
-_KINDS = ("python", "sh", "console", "output", "yaml", "json", "usage", "diagram", "scenario")
+_KINDS = (
+    *("python", "sh", "console", "output", "yaml", "json", "scenario"),
+    *("usage", "diagram", "mermaid"),
+)
 # What would leave the test's sandbox: other tools, and addresses that the test did not set up.
 _REACHES_OUT = re.compile(
     r"(^|[|&;(] *)(aws|docker|git|helm|kubectl|make|pip|prometheus|sudo) "
@@ -31,6 +34,8 @@ def _of_block(block, earlier, later):
     if block.kind == "usage":
         for synopsis in re.split(r"\n(?=\S)", block.text):
             yield from unknown_words(synopsis.replace("|", " "))
+    if block.kind == "mermaid":
+        yield from _of_sequence_diagram(block.text)
     if parse := {"python": ast.parse, "json": json.loads}.get(block.kind):
         try:
             parse(block.text)
@@ -52,6 +57,22 @@ def _of_block_that_runs(block, earlier, later):
     used = " ".join(command for each in later if not each.not_run for command in each.commands())
     if block.file and block.file not in used:
         yield f"no later command uses {block.file}"
+
+
+def _of_sequence_diagram(text):
+    """Yield a complaint for each line outside the small part of Mermaid that the pages use."""
+    first, _, rest = text.partition("\n")
+    if first != "sequenceDiagram":
+        yield "a mermaid block starts with `sequenceDiagram`"
+    participants = set()
+    for line in map(str.strip, rest.splitlines()):
+        if declared := re.fullmatch(r"participant (\w+)", line):
+            participants.add(declared[1])
+            continue
+        # To Mermaid, `;` ends a statement and `#` starts a comment.
+        message = re.fullmatch(r"(\w+)->>(\w+): [^;#]+", line)
+        if not message or not participants.issuperset(message.groups()):
+            yield f"`{line}` is not a message between declared participants"
 
 
 def _of_command(command):

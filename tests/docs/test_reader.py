@@ -13,6 +13,8 @@ WRONG = {
     "<!-- not run: a sketch -->\n```sh\nroost up --lokal\n```": "has no option --lokal",
     "```usage\nroost launch FILE\n```": "has no command launch",
     "<!-- file: a.yaml -->\n```yaml\na: 1\n```": "no later command uses a.yaml",
+    "```mermaid\nflowchart\n```": "starts with `sequenceDiagram`",
+    "```mermaid\nsequenceDiagram\nparticipant A\nA->>B: hi\n```": "between declared participants",
     "```sh\ntrue\nfalse\n```": "The status was 1",
     "```console\n$ export WORD=one\n$ echo $WORD\ntwo\n```": "stdout\n *one",
     "```python\nprint(1)\n```\n```output\n2\n```": "page.md:4 is not what happens",

@@ -31,6 +31,7 @@ from roost.v1 import control_plane_pb2
 CONTROL_PLANE = control_plane_pb2.DESCRIPTOR.services_by_name["ControlPlane"].full_name
 GCS = calls_pb2.DESCRIPTOR.services_by_name["Gcs"].full_name
 
+# A raylet keeps one call open for each actor that it owns or calls, so this also limits those.
 MAX_OPEN_CALLS = 200_000
 # How long a relayed call waits for a leader.
 RELAY_TIMEOUT_S = 10.0

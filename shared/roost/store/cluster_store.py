@@ -20,6 +20,7 @@ from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError, Unavailable
 
 REPORT_FORMAT = 2
+# A report is kept until the leader has read it, but the stream never has much more than this many.
 MAX_REPORTS = 20_000
 PAGE_ENTRIES = 500
 # More than thousands of nodes send during one long turn of the leader.

@@ -2,6 +2,7 @@
 
 Work between the two would wait for ever, so one of them is declared dead. Raylets name the peers
 that they cannot reach in their reports, and the leader judges these complaints on each tick.
+The head is always kept. Of two other nodes, the one that is cut off from more nodes is lost.
 """
 
 from collections import Counter

@@ -1,9 +1,11 @@
 """Starts and ends the hold, which keeps a stream of other work from starving a demand.
 
 Other work may pass a demand for a time. After that, what frees on the nodes of one placement, and
-under its job's caps, is held for it. There is at most one hold. Work that was ahead of the demand
-is expected to stay, so nothing is held while such work is in the way: the resources would only
-idle. A review calls this, and emits the events that it returns.
+under its job's caps, is held for it. A review calls this, and emits the events that it returns.
+
+There is at most one hold, as two could each keep part of what the other needs. Work that was ahead
+of the demand is expected to stay, so nothing is held while such work is in the way: the resources
+would only idle. Nor is anything held inside a bundle, where the group's owner decides what runs.
 """
 
 from collections.abc import Iterator
