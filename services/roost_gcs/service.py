@@ -5,7 +5,7 @@ from roost.rpc.leader_client import CONTROL_PLANE, GCS
 from roost.rpc.server import Server
 from roost.state_dir.folder import TOKEN, StateDir
 from roost.store.cluster_store import ClusterStore
-from roost.store.service_list import announce
+from roost.store.service_list import GCS_ROLE, announce
 from roost.system.concurrency import first_to_end
 from roost.v1.control_plane_pb2_grpc import add_ControlPlaneServicer_to_server
 from roost_gcs.call_streams import CallStreams
@@ -30,7 +30,7 @@ async def serve(host: str, port: int) -> None:
         await server.start(CONTROL_PLANE, GCS)
         await set_leading(False)
         await first_to_end(
-            replica.run(), announce(store, "gcs", server.address, lag_s=replica.lag_s)
+            replica.run(), announce(store, GCS_ROLE, server.address, lag_s=replica.lag_s)
         )
     finally:
         await server.stop()

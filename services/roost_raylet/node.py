@@ -207,7 +207,9 @@ class RayletNode:
 
     def _on_node(self, notice: NodeNotice) -> None:
         """Apply a change in the state of this node or of another."""
-        receiver = p.node_ref(notice.heir_id, notice.heir_address) if notice.heir_id else ""
+        receiver = (
+            p.node_ref(notice.receiver_id, notice.receiver_address) if notice.receiver_id else ""
+        )
         self.peers.transfer_receiver = receiver
         if notice.id != self.info.id:
             if notice.state == NodeState.DEAD:

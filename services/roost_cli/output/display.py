@@ -18,7 +18,9 @@ from rich.text import Text
 
 from roost.core.model.escapes import escaped
 from roost.core.model.quantities import BYTE_RESOURCES, CPU, GPU, MEMORY, ONE, format_amount
+from roost.core.model.reasons import Outlook
 from roost.core.model.spec import MAX_WORKERS
+from roost.core.model.states import ActorState, GroupState, InstanceState, JobState, NodeState
 from roost_cli.output.streams import unguarded
 
 BAR_WIDTH = 12
@@ -27,13 +29,16 @@ MAX_ROWS = 20
 _RESOURCES_SHOWN_FIRST = (CPU, "cpu", GPU, MEMORY)
 # Kubernetes counts these in bytes too.
 _BYTE_PREFIXES = ("ephemeral-storage", "hugepages-")
-# By the name of a state, an outlook or a severity.
-_STYLES = {
-    **dict.fromkeys(("ALIVE", "RUNNING", "CREATED", "SUCCEEDED"), "green"),
-    **dict.fromkeys(("LAUNCHING", "STARTING", "coming"), "cyan"),
-    **dict.fromkeys(("PENDING", "DRAINING", "STOPPING", "queued"), "yellow"),
-    **dict.fromkeys(("RESCHEDULING", "RESTARTING", "warning"), "yellow"),
-    **dict.fromkeys(("FAILED", "DEAD", "never", "stuck", "error"), "red"),
+# By the name of a state, an outlook or a severity. States that share a name share a style.
+_STYLES: dict[str, str] = {
+    **dict.fromkeys((NodeState.ALIVE, JobState.RUNNING, JobState.SUCCEEDED), "green"),
+    GroupState.CREATED: "green",
+    **dict.fromkeys((InstanceState.LAUNCHING, ActorState.STARTING, Outlook.COMING), "cyan"),
+    **dict.fromkeys((JobState.PENDING, NodeState.DRAINING, InstanceState.STOPPING), "yellow"),
+    **dict.fromkeys((GroupState.RESCHEDULING, ActorState.RESTARTING, Outlook.QUEUED), "yellow"),
+    **dict.fromkeys((JobState.FAILED, NodeState.DEAD, Outlook.NEVER, Outlook.STUCK), "red"),
+    "warning": "yellow",
+    "error": "red",
 }
 
 Cell = RenderableType

@@ -49,8 +49,7 @@ KEPT = {
     "MemoryShortage": "worker_mib used_mib limit_mib threshold variable",
     "JobCapExcess": "resource needed allowed",
     "Batch": "format sequence epoch time_ms events clock_offset_ms",
-    "Event": """trigger_id spec_applied autoscaler_changed node_joined node_refused
-        node_use_changed
+    "Event": """trigger_id spec_applied autoscaler_changed node_joined node_refused node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
         backlog_ended reason_changed preference_dropped hold_started hold_ended actor_created
         actor_scheduled actor_started actor_restarting actor_died actor_adopted group_created
@@ -87,8 +86,8 @@ KEPT = {
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
-        gathering deferred_groups busy_hold clock_offset_ms""",
-    "AskRecord": "place hold bundle accounts spread favourite",
+        earmarked_instances deferred_groups busy_hold clock_offset_ms""",
+    "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
     "DrainRecord": "sequence idle requested deadline_ms",
@@ -96,7 +95,7 @@ KEPT = {
         stop_failure""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
         passed_since_ms ask fallback""",
-    "JobRecord": "demand spec state sequence created_ms node_id exit_code visited cause",
+    "JobRecord": "demand spec state sequence created_ms node_id exit_code used_node_ids cause",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
         early_crashes restart_at_ms cause""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",
@@ -106,7 +105,7 @@ KEPT = {
     "LeaseRecord": """id sequence node_id allocation bundle demand_id kind home_id accounts spread
         state lent preparing_since_ms awaited cause""",
     "BackOffRecord": "last failures failed_ms",
-    "GatheringRecord": "group_id instance_ids",
+    "EarmarkedInstancesRecord": "group_id instance_ids",
     "BusyHoldRecord": "demand_id held started_sequence started_ms progress_ms accounts",
     "HeldRecord": "node_id allocation",
 }

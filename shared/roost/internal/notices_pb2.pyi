@@ -137,8 +137,8 @@ class NodeNotice(_message.Message):
     STATE_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
-    HEIR_ID_FIELD_NUMBER: _builtins.int
-    HEIR_ADDRESS_FIELD_NUMBER: _builtins.int
+    RECEIVER_ID_FIELD_NUMBER: _builtins.int
+    RECEIVER_ADDRESS_FIELD_NUMBER: _builtins.int
     DEADLINE_IN_MS_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
     CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
@@ -146,9 +146,9 @@ class NodeNotice(_message.Message):
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
     address: _builtins.str
-    heir_id: _builtins.str
+    receiver_id: _builtins.str
     """The head, which receives what a leaving node hands over. Empty while the head is dead."""
-    heir_address: _builtins.str
+    receiver_address: _builtins.str
     deadline_in_ms: _builtins.int
     """The rest is for DRAINING. When this time is up the raylet ends its workers, and leaves."""
     idle: _builtins.bool
@@ -168,15 +168,15 @@ class NodeNotice(_message.Message):
         state: _builtins.str = ...,
         cause: _causes_pb2.Cause | None = ...,
         address: _builtins.str = ...,
-        heir_id: _builtins.str = ...,
-        heir_address: _builtins.str = ...,
+        receiver_id: _builtins.str = ...,
+        receiver_address: _builtins.str = ...,
         deadline_in_ms: _builtins.int | None = ...,
         idle: _builtins.bool = ...,
         cut_off_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "cause", b"cause", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "heir_address", b"heir_address", "heir_id", b"heir_id", "id", b"id", "idle", b"idle", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "id", b"id", "idle", b"idle", "receiver_address", b"receiver_address", "receiver_id", b"receiver_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015

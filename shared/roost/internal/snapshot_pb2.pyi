@@ -53,7 +53,7 @@ class Snapshot(_message.Message):
     FLOORS_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     BACK_OFFS_FIELD_NUMBER: _builtins.int
-    GATHERING_FIELD_NUMBER: _builtins.int
+    EARMARKED_INSTANCES_FIELD_NUMBER: _builtins.int
     DEFERRED_GROUPS_FIELD_NUMBER: _builtins.int
     BUSY_HOLD_FIELD_NUMBER: _builtins.int
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
@@ -92,7 +92,7 @@ class Snapshot(_message.Message):
     @_builtins.property
     def back_offs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackOffRecord]: ...
     @_builtins.property
-    def gathering(self) -> _containers.RepeatedCompositeFieldContainer[Global___GatheringRecord]: ...
+    def earmarked_instances(self) -> _containers.RepeatedCompositeFieldContainer[Global___EarmarkedInstancesRecord]: ...
     @_builtins.property
     def deferred_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -119,14 +119,14 @@ class Snapshot(_message.Message):
         floors: _abc.Iterable[Global___FloorRecord] | None = ...,
         leases: _abc.Iterable[Global___LeaseRecord] | None = ...,
         back_offs: _abc.Iterable[Global___BackOffRecord] | None = ...,
-        gathering: _abc.Iterable[Global___GatheringRecord] | None = ...,
+        earmarked_instances: _abc.Iterable[Global___EarmarkedInstancesRecord] | None = ...,
         deferred_groups: _abc.Iterable[_builtins.str] | None = ...,
         busy_hold: Global___BusyHoldRecord | None = ...,
         clock_offset_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "floors", b"floors", "format", b"format", "gathering", b"gathering", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,18 +138,18 @@ class AskRecord(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    PLACE_FIELD_NUMBER: _builtins.int
-    HOLD_FIELD_NUMBER: _builtins.int
+    TO_PLACE_FIELD_NUMBER: _builtins.int
+    TO_RUN_FIELD_NUMBER: _builtins.int
     BUNDLE_FIELD_NUMBER: _builtins.int
     ACCOUNTS_FIELD_NUMBER: _builtins.int
     SPREAD_FIELD_NUMBER: _builtins.int
-    FAVOURITE_FIELD_NUMBER: _builtins.int
+    PREFERRED_NODE_ID_FIELD_NUMBER: _builtins.int
     spread: _builtins.bool
-    favourite: _builtins.str
+    preferred_node_id: _builtins.str
     @_builtins.property
-    def place(self) -> _types_pb2.Shape: ...
+    def to_place(self) -> _types_pb2.Shape: ...
     @_builtins.property
-    def hold(self) -> _types_pb2.Shape: ...
+    def to_run(self) -> _types_pb2.Shape: ...
     @_builtins.property
     def bundle(self) -> _types_pb2.BundleRef: ...
     @_builtins.property
@@ -157,16 +157,16 @@ class AskRecord(_message.Message):
     def __init__(
         self,
         *,
-        place: _types_pb2.Shape | None = ...,
-        hold: _types_pb2.Shape | None = ...,
+        to_place: _types_pb2.Shape | None = ...,
+        to_run: _types_pb2.Shape | None = ...,
         bundle: _types_pb2.BundleRef | None = ...,
         accounts: _abc.Iterable[_builtins.str] | None = ...,
         spread: _builtins.bool = ...,
-        favourite: _builtins.str = ...,
+        preferred_node_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "hold", b"hold", "place", b"place"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "to_place", b"to_place", "to_run", b"to_run"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "bundle", b"bundle", "favourite", b"favourite", "hold", b"hold", "place", b"place", "spread", b"spread"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accounts", b"accounts", "bundle", b"bundle", "preferred_node_id", b"preferred_node_id", "spread", b"spread", "to_place", b"to_place", "to_run", b"to_run"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -418,7 +418,7 @@ class JobRecord(_message.Message):
     CREATED_MS_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
-    VISITED_FIELD_NUMBER: _builtins.int
+    USED_NODE_IDS_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     state: _builtins.str
@@ -432,7 +432,7 @@ class JobRecord(_message.Message):
     @_builtins.property
     def spec(self) -> _types_pb2.JobSpec: ...
     @_builtins.property
-    def visited(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def used_node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause: ...
     def __init__(
@@ -445,13 +445,13 @@ class JobRecord(_message.Message):
         created_ms: _builtins.int = ...,
         node_id: _builtins.str = ...,
         exit_code: _builtins.int | None = ...,
-        visited: _abc.Iterable[_builtins.str] | None = ...,
+        used_node_ids: _abc.Iterable[_builtins.str] | None = ...,
         cause: _causes_pb2.Cause | None = ...,
         old_detail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "visited", b"visited"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "used_node_ids", b"used_node_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -749,7 +749,7 @@ class BackOffRecord(_message.Message):
 Global___BackOffRecord: _TypeAlias = BackOffRecord  # noqa: Y015
 
 @_typing.final
-class GatheringRecord(_message.Message):
+class EarmarkedInstancesRecord(_message.Message):
     """The instances that are earmarked for one waiting group."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -771,7 +771,7 @@ class GatheringRecord(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___GatheringRecord: _TypeAlias = GatheringRecord  # noqa: Y015
+Global___EarmarkedInstancesRecord: _TypeAlias = EarmarkedInstancesRecord  # noqa: Y015
 
 @_typing.final
 class BusyHoldRecord(_message.Message):

@@ -16,6 +16,8 @@ from roost.store.cluster_store import ClusterStore
 from roost.system.errors import Unavailable
 from roost.v1.status_pb2 import Service
 
+GCS_ROLE = "gcs"
+
 _ANNOUNCE_EVERY_S = 1.0
 _ENTRY_LIFETIME_MS = 4000
 _ENTRIES_PER_SERVICE = round(_ENTRY_LIFETIME_MS / 1000 / _ANNOUNCE_EVERY_S) + 1
@@ -82,7 +84,7 @@ async def list_services(store: ClusterStore, leader: str) -> list[Service]:
         newest[service.role, service.address, service.hostname, service.pid] = service
     services = list(newest.values())
     for service in services:
-        service.leader = service.role == "gcs" and service.address == leader
+        service.leader = service.role == GCS_ROLE and service.address == leader
         if service.leader:
             service.ClearField("lag_s")
-    return [redis, *sorted(services, key=lambda s: (s.role != "gcs", not s.leader, s.address))]
+    return [redis, *sorted(services, key=lambda s: (s.role != GCS_ROLE, not s.leader, s.address))]

@@ -134,7 +134,7 @@ def _node(state: State, id: str, everyone: bool) -> Addressed:
         if node.drain.deadline_ms is not None:
             notice.deadline_in_ms = max(node.drain.deadline_ms - state.time_ms, 0)
     if head := state.head():
-        notice.heir_id, notice.heir_address = head.id, head.info.address
+        notice.receiver_id, notice.receiver_address = head.id, head.info.address
     return [id, *(state.nodes.live if everyone else ())], Notice(node=notice)
 
 

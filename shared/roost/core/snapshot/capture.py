@@ -123,7 +123,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
         )
         snapshot.back_offs.add(last=last, failures=each.failures, failed_ms=each.failed_ms)
     for group_id, instance_ids in state.earmarked_instances.items():
-        snapshot.gathering.add(group_id=group_id, instance_ids=sorted(instance_ids))
+        snapshot.earmarked_instances.add(group_id=group_id, instance_ids=sorted(instance_ids))
     return snapshot
 
 
@@ -134,12 +134,12 @@ def _all(table: Table[T]) -> Iterator[T]:
 
 def _ask(ask: Ask) -> records.AskRecord:
     return records.AskRecord(
-        place=ask.to_place.to_proto(),
-        hold=ask.to_run.to_proto(),
+        to_place=ask.to_place.to_proto(),
+        to_run=ask.to_run.to_proto(),
         bundle=_bundle(ask.bundle),
         accounts=ask.accounts,
         spread=ask.spread,
-        favourite=ask.preferred_node_id,
+        preferred_node_id=ask.preferred_node_id,
     )
 
 
@@ -210,7 +210,7 @@ def _job(job: Job, asks: AskIndexes) -> records.JobRecord:
         node_id=job.node_id,
         exit_code=job.exit_code,
         cause=job.cause,
-        visited=sorted(job.used_node_ids),
+        used_node_ids=sorted(job.used_node_ids),
     )
 
 

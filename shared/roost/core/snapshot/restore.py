@@ -67,7 +67,9 @@ def restore(snapshot: Snapshot) -> State:
         launches=snapshot.launches,
         launch_sequence=snapshot.launch_sequence,
         back_offs={each.last.node_type: _back_off(each) for each in snapshot.back_offs},
-        earmarked_instances={each.group_id: set(each.instance_ids) for each in snapshot.gathering},
+        earmarked_instances={
+            each.group_id: set(each.instance_ids) for each in snapshot.earmarked_instances
+        },
         deferred=frozenset(snapshot.deferred_groups),
         busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
     )
@@ -220,7 +222,7 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
         node_id=record.node_id,
         exit_code=_optional(record, "exit_code"),
         cause=copy_of(record.cause),
-        used_node_ids=set(record.visited),
+        used_node_ids=set(record.used_node_ids),
     )
 
 
@@ -263,12 +265,12 @@ def _leasing(record: records.DemandRecord, asks: Sequence[Ask]) -> dict[str, Any
 
 def _ask(record: records.AskRecord) -> Ask:
     return Ask(
-        Shape.from_proto(record.place),
-        Shape.from_proto(record.hold),
+        Shape.from_proto(record.to_place),
+        Shape.from_proto(record.to_run),
         _bundle(record.bundle),
         tuple(record.accounts),
         record.spread,
-        record.favourite,
+        record.preferred_node_id,
     )
 
 
