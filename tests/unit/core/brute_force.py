@@ -1,4 +1,4 @@
-"""Every assignment, tried one by one, with none of the core's code."""
+"""An oracle for placement, which tries every assignment and uses none of the core's code."""
 
 from itertools import product
 
@@ -6,7 +6,7 @@ ONE = 10_000
 
 
 def holds(resources, labels, shapes):
-    """Whether one empty node can hold all the shapes at once."""
+    """True if one empty node can take all the shapes at once."""
     for shape in shapes:
         for key, values, negated in shape.selector:
             if (labels.get(key) in values) == negated:
@@ -25,7 +25,7 @@ def holds(resources, labels, shapes):
 
 
 def fits(bundles, strategy, nodes):
-    """`nodes` are (resources, labels) pairs."""
+    """True if a group can be placed on empty nodes, given as (resources, labels) pairs."""
     for assignment in product(range(len(nodes)), repeat=len(bundles)):
         used = set(assignment)
         if {"STRICT_PACK": 1, "STRICT_SPREAD": len(bundles)}.get(strategy, len(used)) != len(used):

@@ -23,7 +23,7 @@ from tests.virtual.raylet import Raylet
 
 
 def nearly_full(nodes, cpus):
-    """Actors have all but the last ten nodes."""
+    """Return a cluster in which actors fill all but the last ten nodes."""
     cluster = VirtualCluster(NO_FILE)
     for id in (f"n{number}" for number in range(nodes)):
         offer = {"CPU": cpus * ONE, "memory": 1000 * ONE}

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.feasibility.impossible import ImpossibilityCheck
+from roost.core.plan.admission import admitted
 from roost.core.plan.caps import LaunchRateLimit
 from roost.core.plan.earmarks import EarmarkWriter, PlannedLaunch
 from roost.core.plan.forecast import Forecast, idle_since_ms, planned_id
-from roost.core.plan.inputs import admitted, planning_inputs
+from roost.core.plan.inputs import planning_inputs
 from roost.core.plan.planner import plan_cheapest
 from roost.core.plan.problem import Origin, new_nodes
 from roost.core.state.cluster import State

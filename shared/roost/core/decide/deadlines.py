@@ -8,7 +8,7 @@ from roost.core.decide.autoscaler_reports import fail_launch
 from roost.core.fold.turn import Turn
 from roost.core.model.states import InstanceState
 from roost.core.schedule.endings import end_node
-from roost.core.state.cluster import LastHeartbeat
+from roost.core.state.leader_local import LastHeartbeat
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import AutoscalerChanged, Event
 

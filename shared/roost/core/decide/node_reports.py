@@ -18,8 +18,9 @@ from roost.core.model.quantities import checked_offer
 from roost.core.model.states import ActorState, InstanceState, JobState, LeaseState
 from roost.core.schedule.drains import follow_drain, request_drain
 from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
-from roost.core.state.cluster import LastHeartbeat, State
+from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, functions_of
+from roost.core.state.leader_local import LastHeartbeat
 from roost.core.state.nodes import Lease, Node
 from roost.internal import events_pb2 as events
 from roost.internal import reports_pb2 as reports

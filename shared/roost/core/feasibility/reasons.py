@@ -28,8 +28,9 @@ from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.model.states import ActorState
+from roost.core.plan.admission import admitted
 from roost.core.plan.forecast import Forecast
-from roost.core.plan.inputs import admitted, planning_inputs
+from roost.core.plan.inputs import planning_inputs
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State

@@ -1,1 +1,6 @@
-"""Whether a shape or a group fits into free resources, and on which devices."""
+"""Decides whether a shape or a group fits into free resources, and on which devices.
+
+`resources` has the fit function, for one shape on one node. `group_search` places a whole group
+with it. `index` finds which of many nodes and shapes are worth trying. None knows the cluster's
+state.
+"""

@@ -1,4 +1,9 @@
-"""The one fit function. Scheduling, planning and explaining all ask it, and nothing else."""
+"""Free resources, and the one function that says whether a shape fits them.
+
+Scheduling, planning and explaining all ask here, so they cannot disagree. Most resources are plain
+sums. A device resource, such as GPU, is also counted device by device: a request for less than 1 is
+a *share* of a single device, and one for 1 or more takes whole devices.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +15,7 @@ from roost.core.model.labels import Requirement
 from roost.core.model.quantities import DEVICE_RESOURCES, ONE
 from roost.core.model.shapes import ANY_BUNDLE, Shape
 
+# Larger than any real count.
 UNLIMITED = 2**62
 
 
@@ -22,12 +28,17 @@ class Share(NamedTuple):
 
 
 class Allocation(NamedTuple):
+    """What a lease or a bundle takes: its amounts, and which devices they come from."""
+
     amounts: tuple[tuple[str, int], ...]
     shares: tuple[Share, ...] = ()
 
 
 class Shortfall(NamedTuple):
-    """`usable` is what one request could get: for devices, that is less than the sum."""
+    """A resource of which a node has too little.
+
+    `usable` is what one request could get, which for devices may be less than the sum that is free.
+    """
 
     resource: str
     needed: int
@@ -43,15 +54,19 @@ class Misfit(NamedTuple):
 
 @dataclass(slots=True)
 class FreeResources:
-    """What is free on a node or in a bundle. Only CPU is ever negative: see `lend`."""
+    """What is free on a node, in a bundle, or under a job's cap, with the labels that it has.
+
+    Only CPU is ever negative: see `lend`.
+    """
 
     amounts: dict[str, int]
+    # By resource and then by device: the units that are free. They are in `amounts` as well.
     devices: dict[str, dict[int, int]]
     labels: Mapping[str, str]
 
     @classmethod
     def of(cls, amounts: Mapping[str, int], labels: Mapping[str, str]) -> Self:
-        """An empty node."""
+        """Return the resources of an empty node."""
         devices = {
             name: {index: min(ONE, units - index * ONE) for index in range(-(-units // ONE))}
             for name, units in amounts.items()
@@ -61,7 +76,7 @@ class FreeResources:
 
     @classmethod
     def within(cls, allocation: Allocation, labels: Mapping[str, str]) -> Self:
-        """An empty bundle, which has only the devices that it pinned."""
+        """Return the resources of an empty bundle, which has only the devices allocated to it."""
         free = cls(dict(allocation.amounts), {}, labels)
         for share in allocation.shares:
             free.devices.setdefault(share.resource, {})[share.device] = share.units
@@ -83,18 +98,20 @@ class FreeResources:
             self.devices[name][device] -= units
 
     def take_what_is_free(self, allocation: Allocation) -> set[str]:
-        """Take as much of it as there is, and return the resources that fell short."""
+        """Take as much of an allocation as is free, and return the resources that fell short."""
         short = set()
         for name, device, units in allocation.shares:
             taken = min(self.devices[name][device], units)
             self.devices[name][device] -= taken
             self.amounts[name] -= taken
-            short |= {name} if taken < units else set()
+            if taken < units:
+                short.add(name)
         for name, units in allocation.amounts:
             if name not in self.devices:
                 taken = min(max(self.amounts[name], 0), units)
                 self.amounts[name] -= taken
-                short |= {name} if taken < units else set()
+                if taken < units:
+                    short.add(name)
         return short
 
     def give(self, allocation: Allocation) -> None:
@@ -104,13 +121,17 @@ class FreeResources:
             self.devices[name][device] += units
 
     def lend(self, name: str, units: int) -> None:
-        """Free units for a while, or with a negative number take them back, free or not."""
+        """Free units for a while, as a blocked task does with its CPU.
+
+        A negative number takes them back even if they are not free, which can leave a negative
+        amount.
+        """
         if units:
             self.amounts[name] += units
 
 
 def fit(free: FreeResources, shape: Shape) -> Allocation | Misfit:
-    """The preferred way to put a shape in a room, or why there is none."""
+    """Return the preferred allocation for a shape, or why there is none. Nothing is taken."""
     if copies(free, shape):
         return next(_allocations(free, shape))
     unmatched = tuple(r for r in shape.selector if not r.matches(free.labels))
@@ -123,12 +144,12 @@ def fit(free: FreeResources, shape: Shape) -> Allocation | Misfit:
 
 
 def choices(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
-    """Every way to fit that leaves a different room, the preferred one first."""
+    """Yield each allocation for a shape that leaves a different remainder, the preferred first."""
     return _allocations(free, shape) if copies(free, shape) else iter(())
 
 
 def copies(free: FreeResources, shape: Shape) -> int:
-    """How many times over the shape fits."""
+    """Return how many copies of a shape fit at once. It is `UNLIMITED` for one without amounts."""
     count = UNLIMITED
     for name, units in shape.amounts:
         if not (times := _times(free, name, units)):
@@ -142,7 +163,7 @@ def copies(free: FreeResources, shape: Shape) -> int:
 
 
 def largest_request(free: FreeResources, name: str) -> int:
-    """The most of one resource that a shape can ask for and fit. Any less fits too."""
+    """Return the most of one resource that a shape can ask for and fit. Any less fits too."""
     if name not in free.devices:
         return free.amounts.get(name, 0)
     share = _usable(free, name, 1)
@@ -150,12 +171,12 @@ def largest_request(free: FreeResources, name: str) -> int:
 
 
 def fill(free: FreeResources, shape: Shape, count: int) -> Allocation:
-    """Take a shape `count` times, in a time that does not grow with the count."""
+    """Take `count` copies of a shape as one allocation, in time independent of `count`."""
     shares: list[Share] = []
     for name, units in shape.amounts:
         if name in DEVICE_RESOURCES:
             piece, pieces = min(units, ONE), count * max(units // ONE, 1)
-            for device, units_free in _snuggest_first(free, name, piece):
+            for device, units_free in _fullest_first(free, name, piece):
                 if taken := min(pieces, units_free // piece):
                     shares.append(Share(name, device, taken * piece))
                     pieces -= taken
@@ -165,7 +186,7 @@ def fill(free: FreeResources, shape: Shape, count: int) -> Allocation:
 
 
 def check_fits_group(shape: Shape, bundles: Sequence[Shape], index: int) -> None:
-    """Refuse a request that can never fit the bundle that it names."""
+    """Raise `InvalidInput` if a shape can never fit the bundle that `index` names."""
     if not ANY_BUNDLE <= index < len(bundles):
         raise InvalidInput(
             f"bundle index {index} is out of range: the group has bundles 0 to "
@@ -180,23 +201,24 @@ def check_fits_group(shape: Shape, bundles: Sequence[Shape], index: int) -> None
 
 
 def _times(free: FreeResources, name: str, units: int) -> int:
-    """The rule itself: a share comes from one device, and 1 or more takes whole devices."""
-    row = free.devices.get(name)
-    if row is None:
+    """Return how many requests for `units` of one resource fit, by the rule for devices."""
+    devices_free = free.devices.get(name)
+    if devices_free is None:
         units_free = free.amounts.get(name, 0)
         return units_free // units if units_free > 0 else 0
     if units < ONE:
-        return sum(each // units for each in row.values())
+        return sum(each // units for each in devices_free.values())
     return _usable(free, name, units) // units
 
 
 def _usable(free: FreeResources, name: str, units: int) -> int:
-    row = free.devices.get(name)
-    if row is None:
+    """Return how much of a resource is open to one request, which depends on its size."""
+    devices_free = free.devices.get(name)
+    if devices_free is None:
         return max(free.amounts.get(name, 0), 0)
     if units < ONE:
-        return max(row.values())
-    return sum(units_free for units_free in row.values() if units_free == ONE)
+        return max(devices_free.values())
+    return sum(units_free for units_free in devices_free.values() if units_free == ONE)
 
 
 def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
@@ -207,20 +229,24 @@ def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
 
 
 def _shares(free: FreeResources, name: str, units: int) -> list[tuple[Share, ...]]:
-    devices = _snuggest_first(free, name, min(units, ONE))
+    """Return the distinct ways to take `units` from the devices of one resource."""
+    devices = _fullest_first(free, name, min(units, ONE))
     if units >= ONE:
         return [tuple(Share(name, device, ONE) for device, _ in devices[: units // ONE])]
-    # Devices with equal room are interchangeable, so the first of each stands for all.
+    # Devices with as much free are interchangeable, so the first of each stands for all.
     distinct: dict[int, int] = {}
     for device, units_free in devices:
         distinct.setdefault(units_free, device)
     return [(Share(name, device, units),) for device in distinct.values()]
 
 
-def _snuggest_first(free: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
-    """Packing shares tightly keeps whole devices free."""
-    row = free.devices.get(name, {})
+def _fullest_first(free: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
+    """Return (device, units free) for the devices with at least `units` free, fullest first.
+
+    Packing shares tightly keeps whole devices free.
+    """
+    devices_free = free.devices.get(name, {})
     return sorted(
-        ((d, units_free) for d, units_free in row.items() if units_free >= units),
+        ((d, units_free) for d, units_free in devices_free.items() if units_free >= units),
         key=lambda p: p[::-1],
     )

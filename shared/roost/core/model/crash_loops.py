@@ -3,7 +3,7 @@
 The GCS applies this to actors, and a task's home to tasks.
 """
 
-# A task's default retries are all used before this, so they never wait.
+# A task uses up its default retries before this many crashes, so those retries never wait.
 CRASHES_IN_A_LOOP = 4
 _FIRST_PAUSE_MS = 250
 _LONGEST_PAUSE_MS = 10_000

@@ -1,4 +1,4 @@
-"""How the core says no."""
+"""The exceptions that the core raises: for a refused call, a user's bad value, and a bug."""
 
 from enum import StrEnum
 

@@ -1,4 +1,4 @@
-"""Makes users' text safe to show on a terminal."""
+"""Makes users' text safe to show on a terminal, by escaping what the terminal would act on."""
 
 import re
 

@@ -1,4 +1,7 @@
-"""What a cluster's pods reserve together. Members and resources are sums over the same counts."""
+"""Works out what a cluster's pods must reserve together from a gang scheduler on Kubernetes.
+
+The number of members and their resources are sums over the same counts of pods, so they agree.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -8,7 +11,7 @@ from roost.core.model.spec import MAX_WORKERS, ClusterSpec
 
 
 class Totals(NamedTuple):
-    """The head and some workers. Amounts are in units, under Kubernetes' names."""
+    """The pods of the head and some workers, and their resources in units, by Kubernetes' names."""
 
     # Pods of each node type, the head's included.
     pods: dict[str, int]
@@ -20,6 +23,8 @@ class Totals(NamedTuple):
 
 
 class Gang(NamedTuple):
+    """A cluster's totals at its minimum, maximum and desired sizes, and what it must reserve."""
+
     minimum: Totals
     maximum: Totals
     desired: Totals
@@ -43,16 +48,18 @@ def gang_of(
     submitter: Mapping[str, int] | None = None,
     outside: Mapping[str, int] | None = None,
 ) -> Gang:
-    """`requests` has what one pod of each node type asks of Kubernetes.
+    """Return a cluster's gang. `requests` has what one pod of each node type asks of Kubernetes.
 
-    `outside` counts the pods of each type that run outside the gang, which would wait for them for
-    ever if they counted.
+    `outside` counts the pods of each type that run outside the gang. They are subtracted, or the
+    gang would wait for them for ever.
     """
     # A suspended cluster has no head either, and reserves nothing.
     running = not spec.types[spec.head_type].suspended
 
     def totals(workers: Mapping[str, int]) -> Totals:
-        pods = {**workers, spec.head_type: workers[spec.head_type] + running}
+        pods = dict(workers)
+        if running:
+            pods[spec.head_type] += 1
         pods |= {name: max(pods[name] - count, 0) for name, count in (outside or {}).items()}
         resources: Counter[str] = Counter()
         for name, count in pods.items():

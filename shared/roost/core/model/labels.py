@@ -20,7 +20,7 @@ _SYNTAX = "at most 63 letters, digits, '-', '_' or '.', starting and ending with
 
 @pickled_as("Requirement")
 class Requirement(NamedTuple):
-    """One key of a selector."""
+    """One key of a selector: the label must have one of the values, or if `negated` none."""
 
     key: str
     values: tuple[str, ...]
@@ -32,13 +32,14 @@ class Requirement(NamedTuple):
     @property
     def text(self) -> str:
         values = self.values[0] if len(self.values) == 1 else f"in({','.join(self.values)})"
-        return "!" * self.negated + values
+        return f"!{values}" if self.negated else values
 
     def __str__(self) -> str:
         return f"{self.key}={self.text}"
 
 
 def parse_selector(selector: Mapping[str, str]) -> tuple[Requirement, ...]:
+    """Check a user's label selector, and return its requirements in sorted order."""
     if not isinstance(selector, Mapping):
         raise InvalidInput(f"a label selector must map labels to values, not be {selector!r}")
     return tuple(sorted(_parse_requirement(key, text) for key, text in selector.items()))
@@ -47,15 +48,19 @@ def parse_selector(selector: Mapping[str, str]) -> tuple[Requirement, ...]:
 def node_labels(
     own: Mapping[str, str], node_type: str, node_id: str = "", resources: Iterable[str] = ()
 ) -> dict[str, str]:
-    """A node's own labels, and those that its type, its id and its accelerator imply."""
+    """Return a node's own labels, and those that its type, its id and its accelerator imply."""
     implied = {NODE_TYPE_LABEL: node_type} if node_type else {}
     for kind, _, model in (name.partition(":") for name in sorted(resources)):
         if kind == "accelerator_type" and model and _VALUE.fullmatch(model):
             implied.setdefault(ACCELERATOR_LABEL, model)
-    return implied | dict(own) | ({NODE_ID_LABEL: node_id} if node_id else {})
+    labels = implied | dict(own)
+    if node_id:
+        labels[NODE_ID_LABEL] = node_id
+    return labels
 
 
 def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
+    """Return labels in sorted order, or raise `InvalidInput` if one has the wrong syntax."""
     for key, value in labels.items():
         _check_key(key)
         if not isinstance(value, str) or not _VALUE.fullmatch(value):

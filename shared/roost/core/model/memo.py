@@ -10,14 +10,18 @@ Arguments = TypeVarTuple("Arguments")
 
 
 def memoized(method: Callable[[S, *Arguments], R]) -> Callable[[S, *Arguments], R]:
-    """`cache(self.method)` would make a cycle, and the services seldom collect old ones."""
+    """Cache a method's results on its object, by their positional arguments.
+
+    `functools.cache(self.method)` would make a reference cycle, and the services seldom run the
+    collector on old objects.
+    """
     name = f"{method.__name__}_results"
 
     @wraps(method)
-    def recall(self: S, *arguments: *Arguments) -> R:
+    def cached(self: S, *arguments: *Arguments) -> R:
         results: dict[tuple[*Arguments], R] = vars(self).setdefault(name, {})
         if arguments not in results:
             results[arguments] = method(self, *arguments)
         return results[arguments]
 
-    return recall
+    return cached

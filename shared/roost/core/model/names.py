@@ -1,4 +1,7 @@
-"""Names with parts, such as `shop/Model#3f2a`, by which `why` and `history` find a family."""
+"""Matches names that have parts, such as `shop/Model#3f2a`.
+
+With this, `why` and `history` find all the things whose names share a part.
+"""
 
 import re
 
@@ -6,7 +9,7 @@ _SEPARATOR = re.compile("[/#]")
 
 
 def has_part(name: str, part: str) -> bool:
-    """Whether `part` is the whole name, or a run of its pieces between `/` and `#`.
+    """True if `part` is the whole name, or a run of its pieces between `/` and `#`.
 
     A piece that is a list, as in `shop/Cart,Model#import`, also stands for each of its members.
     """

@@ -6,7 +6,7 @@ MAX_LISTED = 5
 
 
 def listed(items: Sequence[str], joiner: str = ", ", last: str = " and ", of: int = 0) -> str:
-    """`a, b and c`, cut short so that a reason stays readable in a large cluster.
+    """Join items as `a, b and c`, cut short so that a reason stays readable in a large cluster.
 
     `of` says how many there are in all, where only the first `MAX_LISTED` are given.
     """
@@ -25,4 +25,5 @@ def duration(ms: int) -> str:
 
 
 def sentence(text: str) -> str:
+    """Return text with a capital letter, and a full stop unless it has its own ending."""
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")

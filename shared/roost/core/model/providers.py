@@ -1,4 +1,4 @@
-"""The providers that Roost launches on, and what the rest of it must know of each."""
+"""The providers that Roost launches nodes on, and what code outside them must know of each."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,15 @@ AWS_PROVIDER = "aws"
 
 
 class ProviderTraits(NamedTuple):
-    # Of the `roost` package, which installs the provider's library.
+    """The facts about one provider that other code depends on."""
+
+    # The extra of the `roost` package that installs the provider's library.
     extra: str = ""
-    # Its instances are other machines: they cost money, and cannot reach this one's loopback.
+    # True if its instances are other machines, which cost money and cannot reach this loopback.
     remote: bool = False
-    # Its settings that say where the instances are. To change one would be to lose them.
+    # The settings that say where its instances are. Changing one would lose track of them.
     locating: tuple[str, ...] = ()
-    # Its minimum may be a gang, of which none starts until all have been launched.
+    # True if its minimum may be a gang, of which no node starts until all have been launched.
     gangs: bool = False
 
 
@@ -30,6 +32,7 @@ PROVIDERS = {
 
 
 def cannot_launch(provider: str) -> str:
+    """Return the message for a cluster file that names a provider which Roost lacks."""
     return (
         f"Roost cannot launch nodes on provider {provider}, only on {', '.join(PROVIDERS)}. "
         "Add --local to `roost up` to rehearse the nodes on this machine. Machines of your own "

@@ -1,4 +1,8 @@
-"""Amounts are integers, in units of 1/10,000. Floats exist only on the way in and out."""
+"""Converts, checks and formats amounts of resources.
+
+Inside Roost an amount is an integer, in *units* of 1/10,000, so that sums are exact. Floats exist
+only on the way in and out.
+"""
 
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
@@ -8,7 +12,7 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.escapes import escaped
 
 ONE = 10_000
-# In units, this still fits the log's 64-bit integers. As memory, it is 900 TB.
+# The largest amount. In units it still fits the log's 64-bit integers, and as memory it is 900 TB.
 MAX_AMOUNT = 9 * 10**14
 MAX_DEVICES = 1024
 
@@ -16,7 +20,7 @@ CPU = "CPU"
 GPU = "GPU"
 MEMORY = "memory"
 BYTE_RESOURCES = frozenset({MEMORY, "object_store_memory"})
-# Each of these is a row of devices, and a fraction must come from a single one.
+# These are counted device by device, and a fraction must come from a single device.
 DEVICE_RESOURCES = frozenset(
     {GPU, "TPU", "neuron_cores", "NPU", "HPU", "RBLN", "FURIOSA", "TTNPU", "MBLT"}
 )
@@ -78,7 +82,7 @@ def to_cap(resources: Mapping[str, object]) -> dict[str, int]:
 
 
 def check_cap(amounts: Mapping[str, int]) -> None:
-    """A cap is a sum, so 1.5 GPUs is a sound one."""
+    """Check the names and signs of amounts. A cap is only a sum, so 1.5 GPUs is a valid one."""
     for name, units in amounts.items():
         if not isinstance(name, str) or not name:
             raise InvalidInput(f"a resource's name must be some text, not {name!r}")
@@ -109,7 +113,7 @@ def format_units(units: int) -> str:
 
 
 def format_amount(name: str, units: int) -> str:
-    """An exact amount. Bytes get a suffix only where nothing is lost, so near misses show."""
+    """Format an amount exactly. Bytes get a suffix only if nothing is lost, so near misses show."""
     if name in BYTE_RESOURCES:
         suffix, size = next((u for u in _BINARY_UNITS if units >= u[1] * ONE), ("", 1))
         if units * 100 % (size * ONE) == 0:

@@ -1,11 +1,14 @@
-"""Why a demand is not running."""
+"""The codes that say why a demand is not running, and the outlook that each implies.
+
+`feasibility` chooses a demand's code, and `explain` puts it into words.
+"""
 
 from enum import StrEnum
 from typing import NamedTuple
 
 
 class Outlook(StrEnum):
-    """Worst first."""
+    """Whether waiting work will run if nobody acts. The members are in order, worst first."""
 
     NEVER = "never"
     STUCK = "stuck"
@@ -14,6 +17,8 @@ class Outlook(StrEnum):
 
 
 class ReasonCode(StrEnum):
+    """Why something waits. The codes are public, and the manual describes each."""
+
     NO_NODE_TYPE = "NO_NODE_TYPE"
     MAX_WORKERS = "MAX_WORKERS"
     SUSPENDED = "SUSPENDED"
@@ -41,7 +46,7 @@ class ReasonCode(StrEnum):
 
     @property
     def outlook(self) -> Outlook:
-        """The two WAITING_FOR codes take their cause's outlook where it is known."""
+        """The code's usual outlook. A WAITING_FOR reason takes that of what it awaits, if known."""
         return _OUTLOOKS[self]
 
 
@@ -74,7 +79,7 @@ _OUTLOOKS = {
 
 
 class Wording(NamedTuple):
-    """Names and numbers, and the smallest change that would make the demand run."""
+    """A reason in words: the detail, and the smallest change that would make the demand run."""
 
     detail: str
     fix: str = ""

@@ -1,4 +1,7 @@
-"""What demand asks for, and the checks on it that the SDK and the GCS share."""
+"""Shapes, which say what a lease or a bundle needs, and the strategies of placement groups.
+
+The SDK and the GCS both check users' requests with these.
+"""
 
 from collections.abc import Mapping, Sequence
 from enum import StrEnum
@@ -12,13 +15,15 @@ from roost.core.model.quantities import CPU, ONE, checked_amounts, format_amount
 from roost.internal import types_pb2
 
 MAX_BUNDLES = 10_000
-# In one group or one request for capacity. The search takes time in proportion to them.
+# The most shapes in one group or floor. The search takes time in proportion to their number.
 MAX_SHAPES = 1000
 ANY_BUNDLE = -1
 _MAX_CACHED_BYTES = 1024
 
 
 class Strategy(StrEnum):
+    """How a placement group's bundles are laid out over nodes, as in Ray."""
+
     PACK = "PACK"
     SPREAD = "SPREAD"
     STRICT_PACK = "STRICT_PACK"
@@ -42,12 +47,12 @@ class Shape(NamedTuple):
     def parse(
         cls, resources: Mapping[str, object], selector: Mapping[str, str] | None = None
     ) -> Self:
-        """From a user's numbers."""
+        """Return a checked shape, given a user's numbers."""
         return cls.of(to_amounts(resources), selector)
 
     @classmethod
     def of(cls, amounts: Mapping[str, int], selector: Mapping[str, str] | None = None) -> Self:
-        """From units."""
+        """Return a checked shape, given amounts in units."""
         checked = checked_amounts(amounts)
         return cls(tuple(checked.items()), () if selector is None else parse_selector(selector))
 
@@ -68,7 +73,7 @@ class Shape(NamedTuple):
 
     @property
     def named_nodes(self) -> tuple[str, ...]:
-        """The ids of the nodes that it is pinned to, if it is."""
+        """The ids of the nodes that its selector pins it to. Empty if it is not pinned."""
         pins = (r.values for r in self.selector if r.key == NODE_ID_LABEL and not r.negated)
         return min(pins, key=len, default=())
 
@@ -77,7 +82,7 @@ class Shape(NamedTuple):
         return Shape(self.amounts, tuple(sorted({*self.selector, *pin})))
 
     def with_placement_cpu(self) -> "Shape":
-        """What an actor that states no resources needs in order to be placed."""
+        """Return this shape with 1 CPU if it has none, which a default actor needs to be placed."""
         amounts = {CPU: ONE} | dict(self.amounts)
         return Shape(tuple(sorted(amounts.items())), self.selector)
 
@@ -88,12 +93,13 @@ class Shape(NamedTuple):
 
 @lru_cache(maxsize=1024)
 def _parse_cached(data: bytes) -> Shape:
-    """Most demand repeats a few shapes. Each is checked once, and its demands share one object."""
+    """Parse a serialized shape. Most demand repeats a few, which then share one checked object."""
     shape = types_pb2.Shape.FromString(data)
     return Shape.of(shape.amounts, shape.selector)
 
 
 def check_bundles(bundles: Sequence[Shape]) -> None:
+    """Raise `InvalidInput` if a group has no bundles, too many, or an empty one."""
     if not bundles:
         raise InvalidInput("a group needs at least one bundle")
     if len(bundles) > MAX_BUNDLES:

@@ -1,4 +1,8 @@
-"""The cluster spec that every file format is read into, and its one expansion."""
+"""The cluster spec: the one form that every format of cluster file is read into.
+
+It keeps worker counts as the file wrote them. `ClusterSpec.ranges` alone turns them into numbers of
+nodes, so that all readers agree on them.
+"""
 
 import json
 from collections.abc import Mapping
@@ -20,7 +24,7 @@ MICROS = 1_000_000
 
 
 class Dialect(StrEnum):
-    """The form of file that a spec was read from, as far as the names of its caps go."""
+    """The format of the file that a spec came from, which decides how messages name its caps."""
 
     LAUNCHER = ""
     KUBERAY = "kuberay"
@@ -28,7 +32,7 @@ class Dialect(StrEnum):
 
 
 class Bounds(NamedTuple):
-    """How many workers of one type the cluster keeps, in nodes and in whole replicas."""
+    """How many workers of one type the cluster keeps. Each counts the nodes of whole replicas."""
 
     minimum: int
     maximum: int
@@ -37,7 +41,7 @@ class Bounds(NamedTuple):
 
 @dataclass(frozen=True)
 class NodeType:
-    """Worker counts are as the file wrote them. Only `ClusterSpec.ranges` interprets them."""
+    """A kind of node that the cluster can launch, with worker counts as the file wrote them."""
 
     name: str
     resources: Mapping[str, int] = field(default_factory=dict)
@@ -45,6 +49,7 @@ class NodeType:
     min_workers: int = 0
     max_workers: int = 0
     initial_workers: int = 0
+    # The nodes in one replica, which come and go together.
     hosts: int = 1
     suspended: bool = False
     price_micros: int | None = None
@@ -70,7 +75,7 @@ class NodeType:
             )
 
     def whole_replicas(self, nodes: int) -> int:
-        """Round a number of nodes up to hosts that come and go together."""
+        """Round a number of nodes up to a multiple of `hosts`."""
         return -(-nodes // self.hosts) * self.hosts
 
     def to_proto(self) -> types_pb2.NodeType:
@@ -81,13 +86,15 @@ class NodeType:
         return cls(**_proto_values(node_type))
 
     def same_machine(self, other: "NodeType") -> bool:
-        """Whether a node launched as one is as good as a node launched as the other."""
+        """True if a node launched as this type is as good as one launched as the other."""
         keys = ("resources", "labels", "hosts", "node_config_json")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
 @dataclass(frozen=True)
 class ClusterSpec:
+    """A cluster's node types, caps, timeouts and provider. It checks itself when it is made."""
+
     name: str
     head_type: str
     node_types: tuple[NodeType, ...]
@@ -134,12 +141,12 @@ class ClusterSpec:
 
     @cached_property
     def ranges(self) -> dict[str, Bounds]:
-        """The one expansion: suspension, hosts and clamping are applied here and nowhere else."""
+        """The bounds of each type, after suspension, rounding to whole replicas, and clamping."""
         return {node_type.name: self._expand(node_type) for node_type in self.node_types}
 
     @cached_property
     def bounds(self) -> dict[str, Bounds]:
-        """What the cluster keeps to: its ranges, or with autoscaling off its initial workers."""
+        """The bounds in force: `ranges`, or with autoscaling off just the initial workers."""
         if self.autoscaling:
             return self.ranges
         return {name: Bounds(*[each.initial] * 3) for name, each in self.ranges.items()}
@@ -180,5 +187,5 @@ def _proto_values(message: Message, **changes: object) -> dict[str, Any]:
     } | changes
 
 
-# In force until a cluster file is applied: one head, and whatever joins by hand.
+# The spec until a cluster file is applied: one head, and whatever joins by hand.
 NO_FILE = ClusterSpec("local", "head", (NodeType("head"),), max_workers=0)

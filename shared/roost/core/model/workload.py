@@ -1,20 +1,27 @@
-"""A workload: one burst of demand, whose order is its age."""
+"""The entries of a workload: one burst of imagined demand, for which `roost plan` makes a plan.
+
+Earlier entries count as older.
+"""
 
 from typing import NamedTuple
 
 from roost.core.model.shapes import Shape, Strategy
 
-# In all the copies of all its groups.
+# The most bundles in a workload, counting every copy of every group.
 MAX_WORKLOAD_BUNDLES = 100_000
 
 
 class WorkloadTasks(NamedTuple):
+    """A number of tasks or actors with one shape."""
+
     name: str
     shape: Shape
     times: int = 1
 
 
 class WorkloadGroups(NamedTuple):
+    """A number of copies of one placement group."""
+
     name: str
     bundles: tuple[Shape, ...]
     strategy: Strategy = Strategy.PACK

@@ -1,4 +1,8 @@
-"""The lots of a plan while they are being filled, and how to find those that have room."""
+"""The nodes of a plan while `packing` fills them, with an index of which shapes fit which.
+
+A *bin* is the mutable form of a `PlannedNodes`: a number of equal nodes, which is split when they
+stop being equal. Bins are named by their position in `Bins.all`.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,13 +16,14 @@ from roost.core.model.shapes import Shape, Strategy
 from roost.core.plan.problem import Assignment, Origin, PlannedNodes, Request
 from roost.core.state.demands import Ask, GroupAsk
 
-# Fewer would find a placement as surely, but would leave PACK little choice.
+# The least length of a shortlist. A shorter one finds a placement too, but leaves PACK little
+# choice.
 _SHORTEST_LIST = 16
 
 
 @dataclass(eq=False, slots=True)
 class Bin:
-    """A lot that is being filled."""
+    """Equal nodes that are being filled alike. `resources` is replaced, never changed in place."""
 
     origin: Origin
     node_type: str
@@ -31,31 +36,32 @@ class Bin:
         self.resources = self.resources.copy()
         self.resources.take(allocation)
 
-    def part(self, nodes: int) -> "Bin":
-        """Take so many of its nodes away."""
+    def split_off(self, nodes: int) -> "Bin":
+        """Remove a number of nodes from this bin, and return them as a new one."""
         self.nodes -= nodes
         return Bin(self.origin, self.node_type, self.resources, self.id, nodes, self.assignments)
 
 
 class Bins:
-    """In the order in which they are filled.
+    """A plan's bins, in the order in which they are filled.
 
-    The sieve hears that a room has shrunk only when it turns out too small, which costs less.
+    The index is updated lazily, which costs less: it learns that a bin has less free only when that
+    bin turns out to be too small. So each bin that it offers is checked again.
     """
 
     def __init__(self, planned_nodes: Sequence[PlannedNodes], requests: Iterable[Request]) -> None:
         self.all = [Bin(*planned) for planned in planned_nodes]
-        shapes = [shape for ask, times in requests if times for shape in _sought(ask)]
+        shapes = [shape for ask, times in requests if times for shape in _indexed_shapes(ask)]
         self._fit_index = FitIndex((planned.resources for planned in planned_nodes), shapes)
         running = Origin.RUNNING
         self._running = mask_of(planned.origin is running for planned in planned_nodes)
 
     def fitting(self, shape: Shape, running_only: bool) -> Iterator[int]:
-        """The positions of the bins that it fits, those that are added meanwhile included."""
-        at, known, mask = -1, None, 0
+        """Yield the positions of the bins that a shape fits, including bins added meanwhile."""
+        at, bin_count, mask = -1, None, 0
         while True:
-            if known != len(self.all):
-                known, mask = len(self.all), self._among(shape, running_only)
+            if bin_count != len(self.all):
+                bin_count, mask = len(self.all), self._among(shape, running_only)
             if (found := first_from(mask, at + 1)) is None:
                 return
             if copies(self.all[at := found].resources, shape):
@@ -64,13 +70,15 @@ class Bins:
                 self._fit_index.replace(at, self.all[at].resources)
 
     def fitting_any(self, shapes: Sequence[Shape]) -> list[Bin]:
-        """There may be some without."""
+        """Return the bins that one of the shapes fits, and perhaps some that have filled since."""
         return [self.all[at] for at in positions(self._fit_index.fitting_any(shapes))]
 
     def shortlists(self, ask: GroupAsk, running_only: bool) -> Iterator[list[Bin]]:
-        """The bins worth searching for each copy in turn. Bins may only be added at the end.
+        """Yield, for each copy of a group in turn, the bins that are worth searching.
 
-        With as many bins for each part as the group has bundles, one is always left over for it.
+        A *part* is what must go on one node: the whole group under STRICT_PACK, and otherwise one
+        bundle. If each part has as many bins as the group has bundles, the other bundles cannot
+        take them all, so no placement is missed. Between yields, bins may be added only at the end.
         """
         together = ask.strategy is Strategy.STRICT_PACK
         parts = [Counter(ask.bundles)] if together else [Counter([s]) for s in set(ask.bundles)]
@@ -80,6 +88,7 @@ class Bins:
             yield [self.all[at] for at in sorted(set().union(*map(next, lists)))]
 
     def add(self, bin: Bin, at: int | None = None) -> Bin:
+        """Insert a bin at a position, by default the end, and return it."""
         at = len(self.all) if at is None else at
         self.all.insert(at, bin)
         self._fit_index.insert(at, bin.resources)
@@ -87,14 +96,15 @@ class Bins:
         return bin
 
     def narrow(self, at: int, nodes: int) -> Bin:
-        """Leave a bin with at most so many nodes. The others follow it in a bin of their own."""
+        """Return the bin at a position, cut to at most `nodes`. The rest follow as a new bin."""
         bin = self.all[at]
         if bin.nodes > nodes:
-            self.add(bin.part(bin.nodes - nodes), at + 1)
+            self.add(bin.split_off(bin.nodes - nodes), at + 1)
         return bin
 
     def single(self, bin: Bin) -> Bin:
-        return bin if bin.nodes == 1 else self.add(bin.part(1))
+        """Return a bin of one of this bin's nodes, splitting it off if there are several."""
+        return bin if bin.nodes == 1 else self.add(bin.split_off(1))
 
     def give_back(self, bin: Bin, allocation: Allocation) -> None:
         bin.resources = bin.resources.copy()
@@ -102,14 +112,15 @@ class Bins:
         self._fit_index.replace(self.all.index(bin), bin.resources)
 
     def _among(self, shape: Shape, running_only: bool) -> int:
+        """Return the mask of the bins that the index offers for a shape."""
         return self._fit_index.fitting(shape) & (self._running if running_only else -1)
 
     def _shortlist(
         self, part: Counter[Shape], enough: int, running_only: bool
     ) -> Iterator[set[int]]:
-        """The first bins that may hold all of a part."""
-        least, seen = _least_for(part), 0
-        # With the room that each had when it was last checked.
+        """Yield, again and again, the positions of the first `enough` bins that may fit a part."""
+        least, seen = _combined_shape(part), 0
+        # By position: the resources that each listed bin had when it was last checked.
         found: dict[int, FreeResources] = {}
         while True:
             for at, checked in list(found.items()):
@@ -127,14 +138,18 @@ class Bins:
             yield set(found)
 
 
-def _sought(ask: Ask | GroupAsk) -> set[Shape]:
+def _indexed_shapes(ask: Ask | GroupAsk) -> set[Shape]:
+    """Return the shapes that the index will be asked about for an ask."""
     if isinstance(ask, GroupAsk) and ask.strategy is Strategy.STRICT_PACK:
-        return {*ask.bundles, _least_for(Counter(ask.bundles))}
+        return {*ask.bundles, _combined_shape(Counter(ask.bundles))}
     return set(ask.shapes)
 
 
-def _least_for(part: Counter[Shape]) -> Shape:
-    """One shape that fits wherever these do together. Shares of a device do not add up."""
+def _combined_shape(part: Counter[Shape]) -> Shape:
+    """Return one shape that fits wherever these shapes fit together.
+
+    Device amounts are not summed, because several shares may lie on different devices.
+    """
     amounts: dict[str, int] = {}
     for shape, count in part.items():
         for name, units in shape.amounts:
@@ -145,8 +160,10 @@ def _least_for(part: Counter[Shape]) -> Shape:
 
 
 def _may_fit(free: FreeResources, part: Counter[Shape]) -> bool:
-    return all(copies(free, shape) >= count for shape, count in part.items()) and (
-        len(part) == 1
-        or search(list(part.elements()), Strategy.STRICT_PACK, [Candidate(free)])
-        is not Unplaced.NO_FIT
-    )
+    """False only if the shapes are proved not to fit one node together."""
+    if not all(copies(free, shape) >= count for shape, count in part.items()):
+        return False
+    if len(part) == 1:
+        return True
+    found = search(list(part.elements()), Strategy.STRICT_PACK, [Candidate(free)])
+    return found is not Unplaced.NO_FIT

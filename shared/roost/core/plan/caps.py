@@ -1,4 +1,7 @@
-"""How many nodes may still come or go. The planner and the GCS's check of it both ask here."""
+"""How many nodes may still be launched or removed, how fast, and what each type costs.
+
+The planner plans within these limits, and the GCS checks the autoscaler's proposals against them.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -23,7 +26,11 @@ _BYTES_PER_CPU = 8 * 2**30
 
 @dataclass
 class Headroom:
-    """Counts of workers by type. One that is leaving fills a cap, and meets no minimum."""
+    """The counts of workers by node type, and what the spec's minimums and caps leave of them.
+
+    A worker that is leaving still fills a cap, so it is in `existing`. It meets no minimum, so it
+    is not in `staying`.
+    """
 
     spec: ClusterSpec
     existing: Counter[str] = field(default_factory=Counter)
@@ -40,22 +47,25 @@ class Headroom:
         return Headroom(self.spec, self.existing.copy(), self.staying.copy())
 
     def add(self, name: str, nodes: int) -> None:
+        """Count nodes as launched, or with a negative number as gone."""
         self.existing[name] += nodes
         self.staying[name] += nodes
 
     def owed(self, name: str) -> int:
-        """Nodes missing from a type's minimum. Their places under the caps are kept for them."""
+        """Return the nodes missing from a type's minimum. Space under the caps is kept for them."""
         return max(self.spec.bounds[name].minimum - self.staying[name], 0)
 
     def nodes_left(self) -> int:
+        """Return what the cluster-wide cap leaves beyond the minimums. It can be negative."""
         return self.spec.max_workers - self.existing.total() - sum(map(self.owed, self.spec.types))
 
     def replicas_left(self, name: str) -> int:
+        """Return what a type's own cap leaves beyond its minimum."""
         nodes = self.spec.bounds[name].maximum - self.existing[name] - self.owed(name)
         return max(nodes // self.spec.types[name].hosts, 0)
 
     def replicas_due(self, name: str) -> int:
-        """How much of a type's minimum can be launched now."""
+        """Return how many replicas of a type's unmet minimum the caps let it launch now."""
         nodes = min(
             self.owed(name),
             self.spec.bounds[name].maximum - self.existing[name],
@@ -70,10 +80,14 @@ class Headroom:
         return under_caps or self.replicas_due(name) > 0
 
     def may_lose(self, name: str, nodes: int) -> bool:
+        """True if a type would still meet its minimum without so many nodes."""
         return self.staying[name] - nodes >= self.spec.bounds[name].minimum
 
     def launch_budget(self, node_types: Iterable[NodeType]) -> LaunchBudget:
-        """Smallest first, which settles a tie in price."""
+        """Return what may be launched of these types, smallest first to settle ties in price.
+
+        The costs are prices if every type that can launch has one, and otherwise `size_of`.
+        """
         usable = (t for t in self.spec.node_types if self.spec.bounds[t.name].maximum)
         priced = all(node_type.price_micros is not None for node_type in usable)
         supplies = [
@@ -91,14 +105,15 @@ class Headroom:
 
 @dataclass
 class LaunchRateLimit:
-    """Pending launches never pass the larger of 5 and the speed times the running workers.
+    """Keeps pending launches to the larger of 5 and `upscaling_speed` times the running workers.
 
-    Where the minimum may be a gang, it is outside that count: held back, it would never be met.
+    Where the provider may start the minimum as a gang, the minimum is outside that count: no member
+    of a gang starts until all are launched, so a gang that was slowed would never start.
     """
 
     limit: int
     pending: int
-    # Nodes of such a minimum that are yet to be launched.
+    # By type: the nodes of such a minimum that are yet to be launched.
     owed: Counter[str] = field(default_factory=Counter)
 
     @classmethod
@@ -129,17 +144,19 @@ class LaunchRateLimit:
 
 
 def stays(state: State, instance: Instance) -> bool:
+    """True if an instance is starting, or runs a node that is not draining."""
     if instance.state is InstanceState.RUNNING:
         return state.nodes.live[instance.node_id].state is NodeState.ALIVE
     return instance.state is InstanceState.LAUNCHING
 
 
 def backed_off(state: State, name: str, now_ms: int) -> bool:
+    """True if a node type may not be launched now, because its launches have failed."""
     return name in state.back_offs and now_ms < state.back_offs[name].retry_at_ms
 
 
 def empty_resources(node_type: NodeType) -> FreeResources:
-    """It is shared, so copy it before taking from it."""
+    """Return the resources of an empty node of a type. They are shared: copy before taking."""
     return _empty_resources(
         node_type.name, (*node_type.resources.items(),), (*node_type.labels.items(),)
     )
@@ -154,9 +171,10 @@ def _empty_resources(
 
 
 def size_of(node_type: NodeType) -> int:
-    """The stand-in for a price, in CPUs: 1 for the node, 1 for 8 GiB, and 1,000 for a device.
+    """Return the stand-in for a type's price, in units of CPU.
 
-    A custom resource adds a trifle, so that work which has no use for it goes to a plain type.
+    The node counts as 1 CPU, as does each 8 GiB of memory, and a device as 1,000. A custom resource
+    adds the smallest unit, so that work with no use for it goes to a type without it.
     """
     offered = node_type.resources
     devices = sum(units for name, units in offered.items() if name in DEVICE_RESOURCES)

@@ -1,8 +1,8 @@
 """The rule that a cap alone is no reason to buy devices for work that uses none.
 
-A type is *plain* for some work if it has no kind of device that the work would leave unused. Work
-that the plain types can hold waits for room on them when they are at their caps. It still gets a
-type with devices where that is the cheaper one, and it may use any such node that is there anyway.
+A node type is *plain* for some work if it has no kind of device that the work would leave unused.
+Work that the plain types can run waits for them when they are at their caps. It still gets a type
+with devices where that is the cheaper one, and it may use any such node that is there anyway.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,12 +19,12 @@ from roost.core.state.demands import Ask, GroupAsk
 
 
 def wastes_devices(free: FreeResources, shapes: Sequence[Shape]) -> bool:
-    """True if the room has a kind of device that none of the shapes asks for."""
+    """True if a node has a kind of device that none of the shapes asks for."""
     return any(not any(shape.amount(name) for shape in shapes) for name in free.devices)
 
 
 class DeviceNodeRule:
-    """Tells which node types some work can wait for. It is good until the state next changes.
+    """Tells which node types some work can wait for. It is valid until the state next changes.
 
     `node_types` are those whose launches can be counted on, so work never waits for one that fails.
     """
@@ -36,9 +36,10 @@ class DeviceNodeRule:
         self._answers: dict[Ask | GroupAsk, frozenset[str]] = {}
 
     def waits_for(self, ask: Ask | GroupAsk) -> frozenset[str]:
-        """The plain types that would hold the ask once other work had ended.
+        """Return the plain types that would fit the ask once other work had ended.
 
-        Empty if it needs a type with devices, or if no type has devices that it would waste.
+        The set is empty if the ask needs a type with devices, or no type has devices that it would
+        waste.
         """
         if not self._with_devices:
             return frozenset()
@@ -47,7 +48,7 @@ class DeviceNodeRule:
         return self._answers[ask]
 
     def avoids(self, ask: Ask | GroupAsk) -> set[str]:
-        """The types that are not bought for the ask just because the plain ones are full."""
+        """Return the types that are not bought for the ask just because the plain ones are full."""
         if not self.waits_for(ask):
             return set()
         return {
@@ -71,22 +72,22 @@ class DeviceNodeRule:
         return frozenset(each.name for each in plain)
 
     def _group_fits(self, ask: GroupAsk, plain: list[NodeType]) -> bool:
-        """Whether the bundles fit an empty cluster that buys only these beyond its minimums.
+        """True if the bundles fit an empty cluster that buys only `plain` beyond its minimums.
 
         A node that has some of the group's other bundles counts as full.
         """
-        headroom, frees, kept = Headroom(self._spec), [], set(ask.kept)
+        headroom, empty_nodes, kept = Headroom(self._spec), [], set(ask.kept)
         for node in self._state.nodes.live.values():
             if node.info.instance_id and node.id in kept:
                 headroom.add(node.info.node_type, 1)
             elif not (node.info.instance_id or node.id in kept) and node.state is NodeState.ALIVE:
-                frees.append(node.empty)
+                empty_nodes.append(node.empty)
         for each in self._node_types:
             nodes = headroom.replicas_due(each.name) * each.hosts
             headroom.add(each.name, nodes)
-            frees += [empty_resources(each)] * min(nodes, len(ask.bundles))
+            empty_nodes += [empty_resources(each)] * min(nodes, len(ask.bundles))
         budget = headroom.launch_budget(plain)
-        found = search(ask.bundles, ask.strategy, [Candidate(free) for free in frees], budget)
+        found = search(ask.bundles, ask.strategy, [Candidate(free) for free in empty_nodes], budget)
         return isinstance(found, Placed)
 
     @cached_property

@@ -1,4 +1,8 @@
-"""Seats name wants by position, and earmarks name demands: the way from each to the other."""
+"""Translates between a plan's assignments and the earmarks that the log keeps on instances.
+
+An assignment names a request by its index, which means something only within one plan. An earmark
+names a demand by its id, so it lasts from one round of planning to the next.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,58 +21,62 @@ class PlannedLaunch(NamedTuple):
 
 
 class EarmarkWriter:
-    """Give it a plan's lots in order: each line's oldest demand gets the soonest node."""
+    """Turns assignments into earmarks.
+
+    Give it a plan's nodes in order, so that each queue's oldest demand gets the soonest node.
+    """
 
     def __init__(self, queues: Sequence[DemandQueue]) -> None:
         self._queues = queues
-        # For each line: the demand that is next, and how many of its leases have had their turn.
+        # For each queue: the index of the next demand, and how many of its leases are earmarked.
         self._next = [(0, 0)] * len(queues)
 
     def planned_launches(self, planned: PlannedNodes) -> Iterator[PlannedLaunch]:
+        """Split equal nodes into runs whose earmarks name the same demands."""
         nodes = planned.nodes
         while nodes:
-            fills = (
+            nodes_filled = (
                 self._owed(assignment.request_index) // assignment.leases
                 for assignment in planned.assignments
                 if assignment.leases
             )
-            run = max(min([nodes, *fills]), 1)
-            yield PlannedLaunch(
-                planned.node_type,
-                run,
-                [e for s in planned.assignments for e in self._earmarks(s, run)],
-            )
+            run = max(min([nodes, *nodes_filled]), 1)
+            earmarks: list[Earmark] = []
+            for assignment in planned.assignments:
+                earmarks += self._earmarks(assignment, run)
+            yield PlannedLaunch(planned.node_type, run, earmarks)
             nodes -= run
 
     def _owed(self, request_index: int) -> int:
-        at, done_here = self._next[request_index]
-        return self._queues[request_index].counts[at] - done_here
+        """Return how many leases of a queue's next demand have no earmark yet."""
+        at, done = self._next[request_index]
+        return self._queues[request_index].counts[at] - done
 
     def _earmarks(self, assignment: Assignment, nodes: int) -> Iterator[Earmark]:
+        """Yield one node's earmarks for an assignment, and advance the queue for `nodes` nodes."""
         queue = self._queues[assignment.request_index]
         if isinstance(group := queue.demands[assignment.copy], Group):
             positions = _positions(queue, group)
             yield Earmark(demand_id=group.id, bundles=[positions[i] for i in assignment.bundles])
         left = assignment.leases
         while left:
-            (at, done_here), owed = (
-                self._next[assignment.request_index],
-                self._owed(assignment.request_index),
-            )
+            at, done = self._next[assignment.request_index]
+            owed = self._owed(assignment.request_index)
             count = min(left, owed)
-            self._next[assignment.request_index] = (
-                (at + 1, 0) if count * nodes == owed else (at, done_here + count * nodes)
-            )
+            if count * nodes == owed:
+                self._next[assignment.request_index] = at + 1, 0
+            else:
+                self._next[assignment.request_index] = at, done + count * nodes
             left -= count
             yield Earmark(demand_id=queue.demands[at].id, count=count)
 
 
 class EarmarkReader:
-    """Earmarks as seats. Those of demand that no longer waits are dropped."""
+    """Turns earmarks into assignments. It drops those of demand that has stopped waiting."""
 
     def __init__(self, queues: Sequence[DemandQueue]) -> None:
         self._queues = queues
-        self._places = {
+        self._indexes = {
             demand.id: (request_index, copy)
             for request_index, queue in enumerate(queues)
             for copy, demand in enumerate(queue.demands)
@@ -77,25 +85,22 @@ class EarmarkReader:
     def assignments_of(self, earmarks: Iterable[Earmark]) -> tuple[Assignment, ...]:
         assignments: dict[tuple[int, int], Assignment] = {}
         for earmark in earmarks:
-            if (place := self._places.get(earmark.demand_id)) is None:
+            if (indexes := self._indexes.get(earmark.demand_id)) is None:
                 continue
-            request_index, copy = place
+            request_index, copy = indexes
             if isinstance(group := self._queues[request_index].demands[copy], Group):
-                marked, positions = (
-                    set(earmark.bundles),
-                    _positions(self._queues[request_index], group),
-                )
+                marked = set(earmark.bundles)
+                positions = _positions(self._queues[request_index], group)
                 if bundles := tuple(i for i, p in enumerate(positions) if p in marked):
-                    assignments[place] = Assignment(request_index, copy=copy, bundles=bundles)
+                    assignments[indexes] = Assignment(request_index, copy=copy, bundles=bundles)
             elif earmark.count:
-                assignments[request_index, 0] = Assignment(
-                    request_index,
-                    assignments.get((request_index, 0), Assignment(request_index)).leases
-                    + earmark.count,
-                )
+                leases = earmark.count
+                if earlier := assignments.get((request_index, 0)):
+                    leases += earlier.leases
+                assignments[request_index, 0] = Assignment(request_index, leases)
         return tuple(assignments.values())
 
 
 def _positions(queue: DemandQueue, group: Group) -> list[int]:
-    """Which of a group's bundles are planned."""
+    """Return the positions in a group of the bundles that are in its queue's `to_plan`."""
     return [position for position in group.unplaced if position not in queue.earmarked_positions]

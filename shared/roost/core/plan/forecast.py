@@ -1,6 +1,8 @@
-"""What the waiting demand can look forward to. Scaling acts on it, and the reasons report it.
+"""The forecast: a series of plans that show what the waiting demand can expect.
 
-Each stage plans what the stage before left unseated, with one more obstacle taken away.
+The autoscaler acts on it, and `feasibility` reads the reasons for waiting from it. Each stage plans
+what the one before left unassigned, with one more obstacle removed: `now`, `after_leaving`,
+`after_back_off` and `uncapped`. The first stage that assigns some work shows what it waits for.
 """
 
 from collections import Counter
@@ -33,7 +35,7 @@ class Stage(NamedTuple):
 
 
 def floor_requests(shapes: Iterable[tuple[Shape, int]]) -> list[Request]:
-    """Requests add up. The largest shapes go first, so that the small ones fill the gaps."""
+    """Sum the shapes of floors into requests, largest first so that small ones fill the gaps."""
     total: Counter[Shape] = Counter()
     for shape, count in shapes:
         total[shape] += count
@@ -42,7 +44,11 @@ def floor_requests(shapes: Iterable[tuple[Shape, int]]) -> list[Request]:
 
 
 class Forecast:
-    """Only `now` leads to launches for waiting work, so the other stages make do with greed."""
+    """The stages for one state at one time, each planned when it is first read.
+
+    Only `now` leads to launches for waiting work, so only it uses `planner`. The other stages, and
+    the floors, are planned greedily. `planned_launches` are those that the rate limit put off.
+    """
 
     def __init__(
         self,
@@ -60,7 +66,7 @@ class Forecast:
 
     @cached_property
     def now(self) -> Stage:
-        """On the nodes that run or start, and those that may be launched at once."""
+        """The plan on the nodes that run or start, and those that may be launched at once."""
         counts = [sum(queue.counts) for queue in self.queues]
         headroom = Headroom.of(self.state)
         problem = self._problem(
@@ -79,9 +85,11 @@ class Forecast:
             if not self._in_use(instance)
             if stays(self.state, instance) and planned_id(instance) not in assigned
         }
+        if not unused:
+            return []
         replicas = [
             self.state.replica(id)
-            for id, hosts in (reversed(self.state.replicas.items()) if unused else ())
+            for id, hosts in reversed(self.state.replicas.items())
             if unused.issuperset(hosts)
         ]
         # Those still starting go first, and then those idle longest.
@@ -89,7 +97,7 @@ class Forecast:
 
     @cached_property
     def displaced(self) -> list[list[Instance]]:
-        """The spare replicas that `after_leaving` does without."""
+        """The unused replicas that no minimum needs, which `after_leaving` does without."""
         headroom, replicas = self.now.headroom.copy(), []
         for replica in self.unused_replicas:
             if headroom.may_lose(replica[0].node_type.name, len(replica)):
@@ -99,7 +107,7 @@ class Forecast:
 
     @cached_property
     def after_leaving(self) -> Stage:
-        """Once spare and leaving nodes have given up their places under the caps."""
+        """The plan once unused and leaving nodes have stopped counting against the caps."""
         if not any(self.now.plan.unassigned) or not (self.displaced or self.leaving):
             return _unchanged(self.now)
         headroom = self.now.headroom.copy()
@@ -116,7 +124,7 @@ class Forecast:
 
     @cached_property
     def after_back_off(self) -> Stage:
-        """Once the types whose launches fail may be tried again."""
+        """The plan once the types whose launches fail may be tried again."""
         plan, headroom = self.after_leaving
         node_types = self.state.spec.node_types
         if len(node_types) == len(self._available):
@@ -127,7 +135,7 @@ class Forecast:
 
     @cached_property
     def uncapped(self) -> Stage:
-        """If the caps were raised, and for choice only the cluster's own."""
+        """The plan if the caps were raised. It prefers to raise only the cluster-wide one."""
         plan, headroom = self.after_back_off
         spec = self.state.spec
         workers = [t for t in spec.node_types if t.name != spec.head_type or t.max_workers]
@@ -139,7 +147,8 @@ class Forecast:
         )
         budget = LaunchBudget(supplies + beyond, UNLIMITED)
         requests, new, planned_nodes = self._requests(plan.unassigned), Origin.NEW, []
-        # A lease that is unseated fits no lot. Only what this stage buys is new in it.
+        # A lease that is still unassigned fits no planned node, so only groups need those nodes.
+        # The earlier stages' launches are marked as starting, so that only this stage's are new.
         if any(times and isinstance(ask, GroupAsk) for ask, times in requests):
             planned_nodes = [
                 x._replace(origin=Origin.STARTING) if x.origin is new else x
@@ -152,7 +161,7 @@ class Forecast:
 
     @cached_property
     def floors(self) -> Stage:
-        """`request_resources`, on all the capacity of `now` as if none of it were in use."""
+        """The plan for `request_resources`, on all the nodes of `now` as if they were empty."""
         if not self.state.floors:
             return _unchanged(self.now)
         unused_ids = {planned_id(host) for replica in self.unused_replicas for host in replica}
@@ -175,12 +184,15 @@ class Forecast:
 
     @cached_property
     def rate_limit(self) -> LaunchRateLimit:
-        """For reading only."""
+        """The state's limit on pending launches. Callers share it, and must not add to it."""
         return LaunchRateLimit.of(self.state)
 
     @cached_property
     def device_rule(self) -> DeviceNodeRule:
-        """Work waits for no type that is set aside, or that is a last choice and could launch."""
+        """The rule on buying devices, which knows only the types that work may wait for.
+
+        That leaves out a type that is backed off, and one that has a penalty and could be launched.
+        """
         headroom = Headroom.of(self.state)
         trusted = [
             each
@@ -190,6 +202,7 @@ class Forecast:
         return DeviceNodeRule(self.state, self.state.spec, trusted)
 
     def is_planned_now(self, planned: PlannedNodes) -> bool:
+        """True if this very object is in the plan of `now`, with work assigned to it."""
         return id(planned) in self._planned_now
 
     @cached_property
@@ -197,13 +210,14 @@ class Forecast:
         return {id(planned) for planned in self.now.plan.planned_nodes if planned.assignments}
 
     def fit_index(
-        self, frees: Iterable[FreeResources], equal: Iterable[int] | None = None
+        self, resources: Iterable[FreeResources], equal: Iterable[int] | None = None
     ) -> FitIndex:
-        """For the shapes of all the lines."""
+        """Return an index of these resources for the shapes of all the queues."""
         shapes = (shape for queue in self.queues for shape in queue.ask.shapes)
-        return FitIndex(frees, shapes, equal)
+        return FitIndex(resources, shapes, equal)
 
     def total_resources(self, planned: PlannedNodes) -> FreeResources:
+        """Return what each of these nodes would have with nothing on it."""
         if planned.origin is Origin.RUNNING:
             return self.state.nodes.live[planned.id].empty
         return empty_resources(self.state.spec.types[planned.node_type])
@@ -214,6 +228,7 @@ class Forecast:
         ]
 
     def _earmarked(self) -> list[PlannedNodes]:
+        """Return the last plan's assignments, read from starting and put-off launches' earmarks."""
         types, instances = self.state.spec.types, self.state.instances.live
         marked = [
             (planned, instances[planned.id].earmarks)
@@ -250,6 +265,7 @@ class Forecast:
         node_types: Sequence[NodeType],
         requests: list[Request],
     ) -> Problem:
+        """Return a stage's problem, having added the nodes for the minimums to `headroom`."""
         planned_nodes = _without_assignments(planned_nodes) + nodes_for_minimums(
             headroom, node_types
         )
@@ -263,7 +279,10 @@ class Forecast:
         )
 
     def _penalty(self, name: str) -> int:
-        """Of the types that failed not long ago, the one that failed first is tried first."""
+        """Return 0 for a type in good standing, or the time of failure for one to avoid for now.
+
+        So among the types that failed recently, the one that failed first is tried first.
+        """
         back_off = self.state.back_offs.get(name)
         return back_off.failed_ms if back_off and self.now_ms < back_off.avoid_until_ms else 0
 
@@ -273,6 +292,7 @@ class Forecast:
 
 
 def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:
+    """Plan a problem, and add the nodes that the plan buys to `headroom`."""
     plan = planner(problem)
     for name, nodes in (new_nodes(plan.planned_nodes) - new_nodes(problem.planned_nodes)).items():
         headroom.add(name, nodes)
@@ -280,14 +300,14 @@ def _solve(planner: Planner, problem: Problem, headroom: Headroom) -> Stage:
 
 
 def _unchanged(stage: Stage) -> Stage:
-    """The next stage, where there is no obstacle for it to take away."""
+    """Return the stage that follows this one when there is no obstacle for it to remove."""
     return stage._replace(
         plan=stage.plan._replace(planned_nodes=_without_assignments(stage.plan.planned_nodes))
     )
 
 
 def _without_assignments(planned_nodes: Iterable[PlannedNodes]) -> list[PlannedNodes]:
-    """A stage's seats are its own; what earlier ones took shows only in the rooms."""
+    """Drop earlier stages' assignments. What they took stays subtracted from the resources."""
     return [
         planned._replace(assignments=()) if planned.assignments else planned
         for planned in planned_nodes
@@ -295,7 +315,7 @@ def _without_assignments(planned_nodes: Iterable[PlannedNodes]) -> list[PlannedN
 
 
 def nodes_for_minimums(headroom: Headroom, node_types: Iterable[NodeType]) -> list[PlannedNodes]:
-    """The nodes that the minimums call for, which it adds to the headroom."""
+    """Return the nodes that the minimums call for, and add them to `headroom`."""
     planned_nodes = []
     for node_type in node_types:
         if nodes := headroom.replicas_due(node_type.name) * node_type.hosts:
@@ -307,11 +327,12 @@ def nodes_for_minimums(headroom: Headroom, node_types: Iterable[NodeType]) -> li
 
 
 def planned_id(instance: Instance) -> str:
+    """Return the id by which a plan knows an instance: its node's, once that has joined."""
     return instance.node_id or instance.id
 
 
 def idle_since_ms(state: State, replica: Sequence[Instance]) -> int | None:
-    """When the last of an unused replica's hosts fell idle; None while one is still starting."""
+    """Return when an unused replica's last host fell idle, or None while one is starting."""
     if any(host.state is InstanceState.LAUNCHING for host in replica):
         return None
     return max(state.nodes.live[host.node_id].idle_since_ms or 0 for host in replica)

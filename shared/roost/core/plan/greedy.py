@@ -1,4 +1,8 @@
-"""The greedy choice of node types, for equal leases or for a group."""
+"""Chooses which node type to buy next for one request, without regard to the other requests.
+
+For leases that is the type with the lowest price per lease served. For a group, the group search
+chooses. Both keep to the rule in `device_nodes`. `packing` calls this to make the greedy plan.
+"""
 
 import math
 from collections import Counter
@@ -11,24 +15,26 @@ from roost.core.state.demands import Ask, GroupAsk
 
 
 def leases_that_fit(free: FreeResources, ask: Ask) -> int:
-    return (
-        copies(free, ask.to_run) if ask.to_place == ask.to_run or copies(free, ask.to_place) else 0
-    )
+    """Return how many leases of an ask fit into these resources."""
+    if ask.to_place == ask.to_run or copies(free, ask.to_place):
+        return copies(free, ask.to_run)
+    return 0
 
 
 def _price(supply: Supply, per_node: int, leases: int) -> float:
-    """The cost of one replica, for each of the leases that it would serve."""
+    """Return the cost of one replica, divided by the number of leases that it would serve."""
     return supply.cost * supply.hosts / min(per_node * supply.hosts, leases)
 
 
 class GreedyChooser:
-    """For one ask, and a stock of these supplies that may shrink.
+    """Picks supplies to buy for the leases of one ask, as the budget shrinks.
 
-    Devices that the ask would not use are bought only if they are no dearer than the types that it
-    `waits_for`, whether or not any of those is left to buy.
+    A type with devices that the ask would not use is bought only if it is no dearer than the types
+    that the ask `waits_for`, whether or not any of those is left to buy.
     """
 
     def __init__(self, supplies: Sequence[Supply], ask: Ask, waits_for: Collection[str]) -> None:
+        # By the index of a supply: how many leases one of its nodes takes.
         self._per_node = {
             index: count
             for index, supply in enumerate(supplies)
@@ -39,7 +45,10 @@ class GreedyChooser:
         self._wastes_devices = [wastes_devices(supply.resources, ask.shapes) for supply in supplies]
 
     def best_buy(self, budget: LaunchBudget, leases: int) -> tuple[int, int] | None:
-        """The supply to buy next, and how many replicas: as many as will be full, or else one."""
+        """Return the index of the supply to buy next and a number of replicas, or None.
+
+        The number is that of the replicas which the leases would fill, and at least one.
+        """
         supplies, per_node, prices = budget.supplies, {}, {}
         plain_price = min(
             (_price(supplies[index], self._per_node[index], leases) for index in self._plain),
@@ -57,7 +66,9 @@ class GreedyChooser:
             return None
         # Where the cluster's cap would leave work over, larger nodes beat cheaper ones; but that
         # is no reason to buy GPUs for work that uses none.
-        cheapest, enough = min(prices, key=prices.__getitem__), -(-leases // budget.nodes)
+        cheapest = min(prices, key=prices.__getitem__)
+        # How many leases each node must take, rounded up, for all of them to fit under that cap.
+        enough = -(-leases // budget.nodes)
         *_, best = min(
             (-min(per_node[index], enough), price, index)
             for index, price in prices.items()
@@ -74,7 +85,11 @@ def search_under_device_rule(
     ask: Ask | GroupAsk,
     waits_for: Callable[[Ask | GroupAsk], Collection[str]],
 ) -> Placed | Unplaced:
-    """Search for a group's placement, without the devices that only a cap would make it buy."""
+    """Search for a group's placement, without buying devices that only a cap would call for.
+
+    If the placement buys devices that the group would waste, it is compared with one for which the
+    plain types have no caps. Such devices are then allowed only as far as that one buys them too.
+    """
     found = search(budget)
     if not (isinstance(found, Placed) and found.bought):
         return found

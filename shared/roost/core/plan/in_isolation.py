@@ -1,4 +1,7 @@
-"""How much of each want could be seated if there were no other."""
+"""Plans each request of a problem as if no other waited.
+
+Callers use this to tell work that cannot get a node at all from work that only loses to others.
+"""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -13,39 +16,45 @@ from roost.core.state.demands import Ask
 
 
 class InIsolation(NamedTuple):
+    """How many leases or copies of one request could be assigned."""
+
     assigned: int
-    # The rest was not proved unseatable.
+    # True if a search ended without proof that the rest does not fit.
     gave_up: bool = False
 
 
 def assign_in_isolation(problem: Problem) -> Iterator[InIsolation]:
-    """It looks at all the lots once, and plans each want on just those that it could need."""
+    """Yield the result for each request in turn.
+
+    The nodes are indexed once, and each request is planned greedily on just those that it could
+    need.
+    """
     planned_nodes, budget = problem.planned_nodes, problem.budget
-    shapes = (shape for request_index in problem.requests for shape in request_index.ask.shapes)
+    shapes = (shape for request in problem.requests for shape in request.ask.shapes)
     fit_index = FitIndex((planned.resources for planned in planned_nodes), shapes)
-    for_sale = any(map(budget.replicas_of, range(len(budget.supplies))))
-    for request_index in problem.requests:
-        ask, times = request_index
+    may_launch = any(map(budget.replicas_of, range(len(budget.supplies))))
+    for request in problem.requests:
+        ask, times = request
         if isinstance(ask, Ask):
             usable = [
                 planned_nodes[at]
                 for at in islice(positions(fit_index.fitting(ask.to_place)), times)
             ]
-            if times == 1 or not (usable or for_sale):
+            if times == 1 or not (usable or may_launch):
                 fits = any(leases_that_fit(planned.resources, ask) for planned in usable)
-                yield InIsolation(int(fits or (for_sale and _can_buy(problem, ask))))
+                if not fits and may_launch:
+                    fits = _can_buy(problem, ask)
+                yield InIsolation(1 if fits else 0)
                 continue
         else:
-            # With a lot for each bundle of each shape, one is always left over for it.
+            # If each shape has a node for every bundle, the other bundles cannot take them all.
             most = times * len(ask.bundles) + len(ask.kept)
             enough = None if ask.strategy is Strategy.STRICT_PACK else most
             each = (
                 islice(positions(fit_index.fitting(shape)), enough) for shape in set(ask.bundles)
             )
             usable = [planned_nodes[at] for at in sorted(set().union(*each))]
-        plan = plan_greedily(
-            Problem(usable, budget, [request_index], device_rule=problem.device_rule)
-        )
+        plan = plan_greedily(Problem(usable, budget, [request], device_rule=problem.device_rule))
         yield InIsolation(times - sum(plan.unassigned), bool(plan.gave_up))
 
 

@@ -1,8 +1,12 @@
-"""Where planning starts: the demand that waits, and the nodes that run or are starting."""
+"""Reads from the state what planning starts from: the waiting demand, and the nodes that exist.
+
+The nodes' resources are those that waiting work can count on. They include what is about to be
+freed, and leave out what is earmarked or held for a particular demand.
+"""
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, repeat
 from typing import NamedTuple
 
@@ -17,97 +21,85 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Demand, Group, GroupAsk, Reservation
 from roost.core.state.earmarked_nodes import EarmarkedNode, current_earmarks, subtract_earmarks
 from roost.core.state.holds import HeldCapacity
-from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
 from roost.core.state.nodes import Lease
 from roost.core.state.order import (
-    job_limit_order,
     planning_order,
     rank,
     urgency,
 )
 
-# Past this, equal demands are planned together at the place of their oldest.
+# With more queues than this, demands of one ask and priority are planned together, at the position
+# of their oldest.
 MAX_QUEUES_IN_ORDER = 128
 _NOTHING = Shape()
 
 _Queues = Mapping[Ask | GroupAsk, list[Demand]]
+# Demands with one ask that are served one after another.
 _Run = tuple[Ask | GroupAsk, list[Demand]]
 
 
 class PlanningInputs(NamedTuple):
+    """The demand queues and the nodes that a forecast plans with."""
+
     # In the order in which they are served. Demand inside a group needs no node, and is left out.
     queues: list[DemandQueue]
     planned_nodes: list[PlannedNodes]
-    # By node id. They are already taken out of the lots' rooms.
+    # By node id: the bundles that it is earmarked for. They are already subtracted from its
+    # resources.
     earmarked: dict[str, list[EarmarkedNode]]
-    # The same goes for what this holds for a BUSY demand.
+    # The hold for a demand that was passed. It is subtracted too, unless a launch could serve that
+    # demand.
     held: HeldCapacity
 
 
-def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
-    """For each waiting demand under a cap: how much of it the cap leaves room for, in turn."""
-    asks = [ask for ask in state.queues if ask.accounts and possible(ask)]
-    accounts = {id for ask in asks for id in ask.accounts}
-    left = {id: free.copy() for id, free in allowances(state, accounts).items()}
-    waiting = [(demand, ask) for ask in asks for demand in state.queues[ask]]
-    held, counts, assignments = HeldCapacity(state), {}, _assignable_under_caps(state, asks)
-    waiting.sort(
-        key=lambda pair: job_limit_order(pair[0], held.binds(pair[0]), pair[0] is held.holder)
-    )
-    for demand, ask in waiting:
-        frees = {id: left[id] for id in ask.accounts if id in left}
-        counts[demand.id] = min(demand.unmet, times_allowed(frees, ask))
-        # What no node can take uses none of the cap, so it must not stop a launch for the rest.
-        assigned = min(counts[demand.id], assignments[ask])
-        assignments[ask] -= assigned
-        charge(frees, cost_of(ask), max(assigned, demand is held.holder))
-    return counts
-
-
-def _assignable_under_caps(state: State, asks: list[Ask | GroupAsk]) -> dict[Ask | GroupAsk, int]:
-    """How many of each could have a node, as if nothing else waited."""
-    requests = []
-    for ask in asks:
-        wanted = sum(demand.unmet for demand in state.queues[ask])
-        requests.append(
-            Request(ask, min(wanted, times_allowed(allowances(state, ask.accounts), ask)))
-        )
-    assignments = _assignable(state, requests, running_and_starting(state)) if asks else []
-    return dict(zip(asks, assignments, strict=True))
-
-
 def planning_inputs(state: State, admitted: Mapping[str, int]) -> PlanningInputs:
-    """`admitted` says how much of each capped demand to plan."""
-    on_nodes, held, planned_nodes = current_earmarks(state), {}, running_and_starting(state)
-    # A group with all of its bundles held has nothing left to plan, yet waits: plan it whole.
-    counts = Counter(each_one.group.id for each in on_nodes.values() for each_one in each)
-    whole = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
-    whole |= {id for id in counts if not admitted.get(id, 1)}
-    for at, planned in enumerate(planned_nodes if on_nodes else ()):
-        if planned.id in on_nodes:
-            planned_nodes[at] = planned = planned._replace(resources=planned.resources.copy())
-            if kept := subtract_earmarks(
-                planned.resources, (h for h in on_nodes[planned.id] if h.group.id not in whole)
-            ):
-                held[planned.id] = kept
-    busy = HeldCapacity(state)
+    """Return the inputs for a state. `admitted` says how much of each capped demand to plan."""
+    planned_nodes = running_and_starting(state)
+    earmarked = _subtract_earmarked(state, admitted, planned_nodes)
+    held = HeldCapacity(state)
     # If a launch could serve the holder, it is planned like any other demand, and its hold ends.
-    if busy.holder and not assignable(state, Request(busy.holder.ask, 1), planned_nodes):
+    if held.holder and not assignable(state, Request(held.holder.ask, 1), planned_nodes):
         for at, planned in enumerate(planned_nodes):
-            if planned.id in busy.allocations:
-                planned_nodes[at] = planned._replace(
-                    resources=busy.left_of(planned.resources, planned.id)
-                )
-    return PlanningInputs(_demand_queues(state, held, admitted), planned_nodes, held, busy)
+            if planned.id in held.allocations:
+                free = held.left_of(planned.resources, planned.id)
+                planned_nodes[at] = planned._replace(resources=free)
+    queues = _demand_queues(state, earmarked, admitted)
+    return PlanningInputs(queues, planned_nodes, earmarked, held)
+
+
+def _subtract_earmarked(
+    state: State, admitted: Mapping[str, int], planned_nodes: list[PlannedNodes]
+) -> dict[str, list[EarmarkedNode]]:
+    """Take earmarked bundles out of the nodes in the list, and return them by node id."""
+    by_node = current_earmarks(state)
+    if not by_node:
+        return {}
+    counts = Counter(each.group.id for on_node in by_node.values() for each in on_node)
+    # A group with a node for every bundle would have nothing left to plan, yet it waits. So its
+    # earmarks are ignored and it is planned whole. Those of a group over its cap are ignored too.
+    ignored = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
+    ignored |= {id for id in counts if not admitted.get(id, 1)}
+    earmarked = {}
+    for at, planned in enumerate(planned_nodes):
+        if planned.id in by_node:
+            free = planned.resources.copy()
+            planned_nodes[at] = planned._replace(resources=free)
+            binding = (each for each in by_node[planned.id] if each.group.id not in ignored)
+            if subtracted := subtract_earmarks(free, binding):
+                earmarked[planned.id] = subtracted
+    return earmarked
 
 
 def running_and_starting(state: State) -> list[PlannedNodes]:
-    """Most of their rooms are the state's own, so they are good only until it next changes."""
+    """Return the alive nodes in the scheduler's order of preference, then the starting ones.
+
+    Most of their resources are the state's own objects, so they are valid only until it changes.
+    """
     alive, running, soon = NodeState.ALIVE, Origin.RUNNING, _free_soon(state)
     nodes = [node for node in state.nodes.live.values() if node.state is alive]
     nodes.sort(key=lambda node: node.preference(_NOTHING))
     planned_nodes = [
-        PlannedNodes(running, node.info.node_type, soon.get(id := node.id, node.resources), id)
+        PlannedNodes(running, node.info.node_type, soon.get(node.id, node.resources), node.id)
         for node in nodes
     ]
     launching = InstanceState.LAUNCHING
@@ -123,27 +115,25 @@ def running_and_starting(state: State) -> list[PlannedNodes]:
     ]
 
 
-def assignable(state: State, request_index: Request, planned_nodes: list[PlannedNodes]) -> int:
-    """How much of it fits on these, and whatever may still be launched."""
-    return _assignable(state, [request_index], planned_nodes)[0]
+def assignable(state: State, request: Request, planned_nodes: list[PlannedNodes]) -> int:
+    """Return how much of a request fits on these nodes and on what may still be launched."""
+    return assignable_counts(state, [request], planned_nodes)[0]
 
 
-def _assignable(
+def assignable_counts(
     state: State, requests: list[Request], planned_nodes: list[PlannedNodes]
 ) -> list[int]:
+    """Return `assignable` for each request, as if the others did not wait."""
     budget = Headroom.of(state).launch_budget(state.spec.node_types)
     device_rule = DeviceNodeRule(state, state.spec, state.spec.node_types)
-    return [
-        each.assigned
-        for each in assign_in_isolation(
-            Problem(planned_nodes, budget, requests, device_rule=device_rule)
-        )
-    ]
+    problem = Problem(planned_nodes, budget, requests, device_rule=device_rule)
+    return [each.assigned for each in assign_in_isolation(problem)]
 
 
 def _free_soon(state: State) -> dict[str, FreeResources]:
-    """What is on its way back counts as free."""
-    leases = (lease for id in state.revoked if not (lease := state.leases[id]).bundle)
+    """Return, by node id, what will be free once revoked leases and ending bundles are gone."""
+    revoked = (state.leases[id] for id in state.revoked)
+    leases = (lease for lease in revoked if not lease.bundle)
     ending = [r for group in state.groups.live.values() for r in group.placed.values() if r.ending]
     return free_without(state, leases, ending)
 
@@ -151,53 +141,57 @@ def _free_soon(state: State) -> dict[str, FreeResources]:
 def free_without(
     state: State, leases: Iterable[Lease], bundles: Iterable[Reservation]
 ) -> dict[str, FreeResources]:
-    """By id, of the nodes that have any of these."""
-    frees: dict[str, FreeResources] = {}
+    """Return what would be free without these leases and bundles, on the nodes that have any."""
+    by_node: dict[str, FreeResources] = {}
 
     def resources_of(node_id: str) -> FreeResources:
-        if node_id not in frees:
-            frees[node_id] = state.nodes.live[node_id].resources.copy()
-        return frees[node_id]
+        if node_id not in by_node:
+            by_node[node_id] = state.nodes.live[node_id].resources.copy()
+        return by_node[node_id]
 
     for lease in leases:
         lease.give_back(resources_of(lease.node_id))
     for reservation in bundles:
         resources_of(reservation.node_id).give(reservation.allocation)
-    return frees
+    return by_node
 
 
 def _demand_queues(
-    state: State, held: dict[str, list[EarmarkedNode]], admitted: Mapping[str, int]
+    state: State, earmarked: dict[str, list[EarmarkedNode]], admitted: Mapping[str, int]
 ) -> list[DemandQueue]:
+    """Return the queues to plan, in the order of planning."""
     earmarked_on: dict[str, dict[int, str]] = {}
-    for node_id, on_nodes in held.items():
-        for group, position in on_nodes:
+    for node_id, on_node in earmarked.items():
+        for group, position in on_node:
             earmarked_on.setdefault(group.id, {})[position] = node_id
     planned_queues = [
         _queue_for_earmarked(state.groups.live[id], nodes) for id, nodes in earmarked_on.items()
     ]
-    queues = {
-        ask: demands
-        for ask, queue in state.queues.items()
-        if isinstance(ask, GroupAsk) or not ask.bundle
-        if (demands := [d for d in queue if d.id not in earmarked_on and admitted.get(d.id, 1)])
-    }
+    queues: dict[Ask | GroupAsk, list[Demand]] = {}
+    for ask, queue in state.queues.items():
+        if isinstance(ask, Ask) and ask.bundle:
+            continue
+        demands = [d for d in queue if d.id not in earmarked_on and admitted.get(d.id, 1)]
+        if demands:
+            queues[ask] = demands
     for ask, demands in _in_order(queues) or _by_priority(queues):
         planned_queues.append(
             DemandQueue(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask)
         )
     return sorted(
-        planned_queues, key=lambda x: planning_order(x.demands[0], bool(x.earmarked_positions))
+        planned_queues,
+        key=lambda queue: planning_order(queue.demands[0], bool(queue.earmarked_positions)),
     )
 
 
 def _by_priority(queues: _Queues) -> Iterator[_Run]:
+    """Yield one run for each ask and priority."""
     for ask, queue in queues.items():
         yield from ((ask, list(run)) for _, run in groupby(queue, urgency))
 
 
 def _in_order(queues: _Queues) -> list[_Run]:
-    """Runs of equal demands, just as they will be served. Empty if there are too many."""
+    """Return runs of equal demands in the exact order of service, or none if there are too many."""
     if len(queues) > MAX_QUEUES_IN_ORDER:
         return []
     asks, runs = list(queues), list[_Run]()
@@ -211,6 +205,7 @@ def _in_order(queues: _Queues) -> list[_Run]:
 
 
 def _queue_for_earmarked(group: Group, nodes: dict[int, str]) -> DemandQueue:
+    """Return the queue of a group, given the ids of its earmarked nodes by bundle position."""
     ask = group.ask
     rest = tuple(group.bundles[position] for position in group.unplaced if position not in nodes)
     to_plan = GroupAsk(rest, ask.strategy, (*ask.kept, *nodes.values()))

@@ -1,7 +1,8 @@
-"""What is left to seat, as counts of interchangeable items; and the way back from items to seats.
+"""Restates requests as counts of interchangeable *items* for the solver, and turns items back.
 
 A lease is an item, and so is a bundle of a PACK or SPREAD group. A STRICT_PACK group is one item.
-The bundles of a STRICT_SPREAD group are a family, of which a node takes only so many.
+The bundles of a STRICT_SPREAD group are a *family*, of which a node takes only so many. A *pattern*
+is one way to fill a node: a count for each item.
 """
 
 from collections import Counter, deque
@@ -19,33 +20,41 @@ from roost.core.plan.packing import filling_order
 from roost.core.plan.problem import Assignment, Request
 from roost.core.state.demands import Ask, GroupAsk
 
-# How many of each item sit on one node.
+# How many of each item one node takes.
 Pattern = tuple[int, ...]
 
 
 class Family(NamedTuple):
+    """Items of which one node may take only `per_node` in all, so that STRICT_SPREAD is met.
+
+    Copies of a group with equal bundles share one family. With unequal bundles each copy has its
+    own, so its bundles count as items of their own.
+    """
+
     key: Hashable
     per_node: int
-    # The nodes that hold the group's other bundles.
+    # The ids of the nodes that have the group's other bundles, and so may take none.
     barred: frozenset[str]
 
 
 @dataclass
 class Item:
+    """One kind of thing to pack. `parts` has the asks, with counts, that go on a node together."""
+
     parts: tuple[tuple[Ask, int], ...]
     family: Family | None
-    # Whom it is for, in turn. A seat for leases stands for as many items as it has leases.
-    takers: list[Assignment] = field(default_factory=list)
+    # The assignments that the items become, in turn. One for leases stands for an item per lease.
+    assignments: list[Assignment] = field(default_factory=list)
 
     @property
     def count(self) -> int:
-        return sum(assignment.leases or 1 for assignment in self.takers)
+        return sum(assignment.leases or 1 for assignment in self.assignments)
 
     def amount(self, name: str) -> int:
         return sum(ask.to_run.amount(name) * times for ask, times in self.parts)
 
     def put(self, free: FreeResources, most: int) -> tuple[FreeResources, int]:
-        """The room after as many as fit, and how many that is."""
+        """Take up to `most` items from a copy of `free`. Return what is left, and how many fit."""
         if len(self.parts) == 1:
             ((ask, times),) = self.parts
             if count := min(leases_that_fit(free, ask) // times, most):
@@ -63,14 +72,14 @@ class Item:
 
 
 def items_of(requests: Sequence[Request], counts: Sequence[int]) -> list[Item]:
-    """For so many of each want, in the order in which a node is best filled."""
+    """Return the items for `counts` of each request, in the order in which to fill a node."""
     items: dict[Hashable, Item] = {}
 
-    def add(asks: Sequence[Ask], family: Family | None, taker: Assignment) -> None:
+    def add(asks: Sequence[Ask], family: Family | None, assignment: Assignment) -> None:
         parts = tuple(
             sorted(Counter(asks).items(), key=lambda p: (filling_order(p[0]), p[0].to_run))
         )
-        items.setdefault((parts, family), Item(parts, family)).takers.append(taker)
+        items.setdefault((parts, family), Item(parts, family)).assignments.append(assignment)
 
     groups: dict[GroupAsk, list[Assignment]] = {}
     for request_index, ((ask, _), count) in enumerate(zip(requests, counts, strict=True)):
@@ -91,11 +100,13 @@ def items_of(requests: Sequence[Request], counts: Sequence[int]) -> list[Item]:
 
 
 def _pieces(ask: GroupAsk, groups: list[Assignment]) -> Iterator[tuple[Assignment, Family | None]]:
+    """Split copies of a group into an assignment for each item, with that item's family."""
     indexes, barred = range(len(ask.bundles)), frozenset(ask.kept)
     if ask.strategy is Strategy.STRICT_PACK:
         yield from ((copy._replace(bundles=tuple(indexes)), None) for copy in groups)
     elif ask.strategy is Strategy.STRICT_SPREAD and len(set(ask.bundles)) == 1:
-        # Dealt round the copies in turn, no more of these than there are copies share a group.
+        # Bundles are handed to the copies in rotation, so any run of up to `len(groups)` of them
+        # belongs to different groups.
         family = Family(ask, len(groups), barred)
         yield from ((copy._replace(bundles=(i,)), family) for i in indexes for copy in groups)
     else:
@@ -105,9 +116,10 @@ def _pieces(ask: GroupAsk, groups: list[Assignment]) -> Iterator[tuple[Assignmen
 
 
 def limits(items: Sequence[Item], free: FreeResources) -> list[tuple[list[int], int]]:
-    """Rows of (weight of each item, most in all) that every filling of the room obeys.
+    """Return linear constraints that every pattern for a node obeys, as (item weights, limit).
 
-    They let a solver propose fillings. Only `confirmed` says whether one fits.
+    They are necessary and not sufficient, so they only let the solver propose patterns. `confirmed`
+    says whether one fits.
     """
     names = sorted(
         {name for item in items for ask, _ in item.parts for name, _ in ask.to_run.amounts}
@@ -115,7 +127,8 @@ def limits(items: Sequence[Item], free: FreeResources) -> list[tuple[list[int], 
     rows = [([item.amount(name) for item in items], free.amounts.get(name, 0)) for name in names]
     for name in sorted(free.devices):
         amounts = [[(ask.to_run.amount(name), n) for ask, n in item.parts] for item in items]
-        # Counted in slots of one share's size, leftovers on separate devices do not add up.
+        # One more constraint for each size of share, counted in slots of that size, so that the
+        # leftovers of separate devices do not add up.
         for share in sorted({units for parts in amounts for units, _ in parts if 0 < units < ONE}):
             slots = partial(_slots, name, share, set(free.devices[name].values()) <= {0, ONE})
             weights = [sum(slots(units) * n for units, n in each) for each in amounts]
@@ -126,21 +139,22 @@ def limits(items: Sequence[Item], free: FreeResources) -> list[tuple[list[int], 
 
 
 def _slots(name: str, share: int, whole_devices: bool, units: int) -> int:
-    def within(units_free: int) -> int:
-        return (
-            copies(FreeResources.of({name: units_free}, {}), Shape(((name, share),)))
-            if units_free
-            else 0
-        )
+    """Return how many slots of the size `share` are lost when `units` of a device are taken."""
 
-    # A device takes one share above a half, so all that does not fit beside it is its doing.
+    def within(units_free: int) -> int:
+        if not units_free:
+            return 0
+        return copies(FreeResources.of({name: units_free}, {}), Shape(((name, share),)))
+
+    # A whole device takes only one share above a half, so that share can be charged for every slot
+    # that does not fit beside it.
     if whole_devices and ONE // 2 < units < ONE:
         return within(ONE) - within(ONE - units)
     return within(units)
 
 
 def confirmed(items: Sequence[Item], free: FreeResources, pattern: Pattern) -> Pattern:
-    """As much of a filling as the fit function accepts."""
+    """Return as much of a pattern as the fit function accepts on a node."""
     counts, left = [], free
     shapes: Counter[Shape] = Counter()
     for item, most in zip(items, pattern, strict=True):
@@ -152,28 +166,25 @@ def confirmed(items: Sequence[Item], free: FreeResources, pattern: Pattern) -> P
 
 
 class ItemAssigner:
-    """Hands items out to their takers. What a solution has too much of is left out."""
+    """Turns a solution's patterns into assignments. Items beyond the demand are left out."""
 
     def __init__(self, items: Sequence[Item]) -> None:
-        self._takers = [deque(item.takers) for item in items]
+        self._pending = [deque(item.assignments) for item in items]
 
     def assign(self, pattern: Pattern, nodes: int) -> Iterator[tuple[int, tuple[Assignment, ...]]]:
-        """Runs of nodes with equal seats."""
+        """Fill nodes with a pattern. Yield the length and assignments of each equal run."""
         while nodes:
-            due = [
-                (q, count) for q, count in zip(self._takers, pattern, strict=True) if q and count
-            ]
+            pairs = zip(self._pending, pattern, strict=True)
+            due = [(pending, count) for pending, count in pairs if pending and count]
             if not due:
                 return
-            run = max(min(nodes, *(takers[0].leases // count for takers, count in due)), 1)
+            run = max(min(nodes, *(pending[0].leases // count for pending, count in due)), 1)
             assignments: dict[tuple[int, int], Assignment] = {}
-            for takers, count in due:
-                for assignment in _take(takers, count, run):
-                    had = assignments.get(
-                        (assignment.request_index, assignment.copy),
-                        Assignment(assignment.request_index, copy=assignment.copy),
-                    )
-                    assignments[assignment.request_index, assignment.copy] = had._replace(
+            for pending, count in due:
+                for assignment in _take(pending, count, run):
+                    key = assignment.request_index, assignment.copy
+                    had = assignments.get(key, Assignment(key[0], copy=key[1]))
+                    assignments[key] = had._replace(
                         leases=had.leases + assignment.leases,
                         bundles=had.bundles + assignment.bundles,
                     )
@@ -181,11 +192,12 @@ class ItemAssigner:
             nodes -= run
 
 
-def _take(takers: deque[Assignment], count: int, nodes: int) -> Iterator[Assignment]:
-    while count and takers:
-        taker = takers.popleft()
-        leases = min(taker.leases, count)
-        if rest := taker.leases - leases * nodes:
-            takers.appendleft(taker._replace(leases=rest))
+def _take(assignments: deque[Assignment], count: int, nodes: int) -> Iterator[Assignment]:
+    """Yield one node's `count` items as assignments, and use them up for `nodes` such nodes."""
+    while count and assignments:
+        assignment = assignments.popleft()
+        leases = min(assignment.leases, count)
+        if rest := assignment.leases - leases * nodes:
+            assignments.appendleft(assignment._replace(leases=rest))
         count -= leases or 1
-        yield taker._replace(leases=leases)
+        yield assignment._replace(leases=leases)

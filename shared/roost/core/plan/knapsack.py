@@ -1,17 +1,27 @@
-"""The most valuable filling of one node, found fast rather than proved."""
+"""Finds a valuable pattern for one node: a bounded knapsack problem with several constraints.
+
+This is the pricing step of the column generation in `solver`. Each item has a value and a weight in
+each *row*, which is a constraint such as the node's CPU. The method is a heuristic: round down the
+linear relaxation, then search the remainder by branch and bound, for a limited number of steps.
+"""
 
 from collections.abc import Sequence
 from operator import mul
 
+# Each row has a weight for every item, and a limit on their sum.
 Rows = Sequence[tuple[Sequence[int], int]]
 
-_STEPS = 150
+_MAX_STEPS = 150
 
 
 def best_pattern(
     values: Sequence[float], rows: Rows, most: Sequence[int], relaxed: Sequence[float]
 ) -> tuple[int, ...]:
-    """`relaxed` is the best if items could be cut. Its bulk is kept, and the rest searched."""
+    """Return the most valuable pattern that it finds, with at most `most` of each item.
+
+    `relaxed` is the best pattern if items could be cut. All but one of each of its whole items are
+    kept, and the space that this leaves is searched.
+    """
     base = [max(int(count + 1e-6) - 1, 0) for count in relaxed]
     free = [limit - sum(map(mul, weights, base)) for weights, limit in rows]
     search = _KnapsackSearch(
@@ -23,7 +33,10 @@ def best_pattern(
 
 
 class _KnapsackSearch:
-    """Depth first, from the items that the relaxed filling uses, within a budget of steps."""
+    """A depth-first branch and bound, which decides the count of one item at each depth.
+
+    Items that the relaxed pattern uses come first, and larger counts before smaller ones.
+    """
 
     def __init__(
         self, values: Sequence[float], rows: Rows, most: Sequence[int], relaxed: Sequence[float]
@@ -34,40 +47,44 @@ class _KnapsackSearch:
         self.order = sorted(useful, key=lambda item: (relaxed[item] < 1e-6, -values[item]))
         self.counts = [0] * len(values)
         self.best, self.best_value, self.steps = list(self.counts), 0.0, 0
-        # For each depth and row: the most value that a unit of it can still bring.
-        self.yields = [
-            [self._yield(self.order[depth:], row) for row in range(len(rows))]
+        # For each depth and row: the most value per unit of that row among the undecided items.
+        self.best_ratios = [
+            [self._best_ratio(self.order[depth:], row) for row in range(len(rows))]
             for depth in range(len(self.order))
         ]
 
-    def _yield(self, items: Sequence[int], row: int) -> float | None:
+    def _best_ratio(self, items: Sequence[int], row: int) -> float | None:
+        """Return the items' best value per unit of a row, or None if one does not use it."""
         if not all(self.weights[item][row] for item in items):
             return None
         return max(self.values[item] / self.weights[item][row] for item in items)
 
     def extend(self, depth: int, free: Sequence[int], value: float) -> None:
+        """Try each count of the item at this depth, unless some row proves that it cannot help."""
         if value > self.best_value:
             self.best, self.best_value = list(self.counts), value
         if depth == len(self.order):
             return
-        for left, per_unit in zip(free, self.yields[depth], strict=True):
+        for left, per_unit in zip(free, self.best_ratios[depth], strict=True):
             if per_unit is not None and value + left * per_unit <= self.best_value + 1e-9:
                 return
         item = self.order[depth]
         weights = self.weights[item]
         top = min([self.most[item], *(f // w for f, w in zip(free, weights, strict=True) if w)])
-        for count in range(top, -1 if depth + 1 < len(self.order) else top - 1, -1):
+        # Nothing follows the last item, so only its largest count is worth trying.
+        least = 0 if depth + 1 < len(self.order) else top
+        for count in range(top, least - 1, -1):
             self.counts[item] = count
             rest = [f - w * count for f, w in zip(free, weights, strict=True)]
             self.extend(depth + 1, rest, value + self.values[item] * count)
             self.steps += 1
-            if self.steps > _STEPS:
+            if self.steps > _MAX_STEPS:
                 break
         self.counts[item] = 0
 
 
 def _topped_up(pattern: list[int], rows: Rows, most: Sequence[int]) -> tuple[int, ...]:
-    """Items that are worth nothing now may be worth something in the final plan."""
+    """Add whatever else fits. An item that has no value now may have some in the final plan."""
     free = [limit - sum(map(mul, weights, pattern)) for weights, limit in rows]
     for item, top in enumerate(most):
         fits = (left // w[item] for left, (w, _) in zip(free, rows, strict=True) if w[item])

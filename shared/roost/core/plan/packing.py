@@ -1,4 +1,10 @@
-"""Seats wants on nodes. Every plan is made here, so every seat has passed the fit function."""
+"""Assigns requests to nodes. Every plan is made here, so all have passed the fit function.
+
+The greedy plan is first fit: each request in turn fills the nodes that exist, in order, and then
+buys what suits it best (`greedy`). A packing can first *follow* proposed assignments, which come
+from the last plan's earmarks or from the solver. It keeps those that fit, and does the rest
+greedily.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -25,6 +31,8 @@ from roost.core.state.demands import Ask, GroupAsk
 
 
 class _PlacedBundle(NamedTuple):
+    """Where one bundle of a group has been put."""
+
     bin: Bin
     allocation: Allocation
 
@@ -34,14 +42,15 @@ _BinContents = tuple[Bin, tuple[int, ...], Counter[Shape]]
 
 
 def _by_bin(placed: dict[int, _PlacedBundle]) -> dict[Bin, tuple[int, ...]]:
+    """Return the indexes of the bundles that are in each bin."""
     bundles: dict[Bin, list[int]] = {}
     for index in sorted(placed):
         bundles.setdefault(placed[index].bin, []).append(index)
     return {bin: tuple(indexes) for bin, indexes in bundles.items()}
 
 
-def _has(budget: LaunchBudget, replicas: list[int]) -> bool:
-    """Whether it has a replica of each of these supplies."""
+def _can_buy(budget: LaunchBudget, replicas: list[int]) -> bool:
+    """True if a budget allows one replica for each entry in a list of supplies' indexes."""
     for index in replicas:
         if not (budget.nodes and budget.replicas_of(index)):
             return False
@@ -54,32 +63,42 @@ def _uses_devices(ask: Ask | GroupAsk) -> bool:
 
 
 def plan_greedily(problem: Problem) -> Plan:
-    """Keep what was planned before; for the rest, buy for each want in turn what serves it best."""
+    """Keep what earlier plans earmarked, and assign the rest greedily."""
     return Packing(problem).follow(problem.earmarked).finish()
 
 
 def filling_order(ask: Ask) -> tuple[bool, int]:
-    """First what needs a CPU to be free, then the largest shares, which are the hardest to fit."""
+    """Return the sort key by which asks are put on one node.
+
+    Asks that need a free CPU in order to be placed go first. Then come the largest device shares,
+    which are the hardest to fit.
+    """
     shares = (units for name, units in ask.to_run.amounts if name in DEVICE_RESOURCES)
     return ask.to_place == ask.to_run, -max((min(units, ONE) for units in shares), default=0)
 
 
 class Packing:
-    """It starts with all that fits on the running nodes seated there, as the scheduler would."""
+    """A plan under construction: make one, call `follow` if there is a proposal, then `finish`.
+
+    It begins by assigning all that fits on the running nodes, as the scheduler would.
+    """
 
     def __init__(self, problem: Problem) -> None:
         self.requests, self.budget = problem.requests, problem.budget
         self._waits_for = problem.waits_for
-        self.left = [request_index.times for request_index in self.requests]
+        # For each request: how many leases or copies are still unassigned.
+        self.left = [request.times for request in self.requests]
+        # False once `follow` has had to drop any part of what was proposed.
         self.followed_all = True
         self._bins = Bins(problem.planned_nodes, self.requests)
         self._by_id = {bin.id: bin for bin in self._bins.all if bin.id}
         new = Origin.NEW
-        self._untouched = {bin.node_type: bin for bin in self._bins.all if bin.origin is new}
+        # By node type: new nodes that are launched anyway, and that `follow` has not yet filled.
+        self._unfilled_new = {bin.node_type: bin for bin in self._bins.all if bin.origin is new}
         self._gave_up: set[int] = set()
-        # By want: how its last copy that had only new nodes was placed.
+        # By request: the placement of its last copy that had only new nodes, for the next to reuse.
         self._bought_whole: dict[int, Placed] = {}
-        # The bundles of each (want, copy) that have been put where they were earmarked.
+        # By (request, copy): the bundles that `follow` has put where they were proposed.
         self._placed: dict[tuple[int, int], dict[int, _PlacedBundle]] = {}
         for request_index in range(len(self.requests)):
             self._assign(request_index, running_only=True)
@@ -92,7 +111,10 @@ class Packing:
         ]
 
     def follow(self, earmarked: Iterable[PlannedNodes]) -> Self:
-        """Take the seats of these lots as far as they still fit and are wanted, buying new ones."""
+        """Make the proposed assignments that still fit and are needed, buying the new nodes.
+
+        A group with only some bundles proposed is completed by a search, or else taken off again.
+        """
         for planned in earmarked:
             nodes = planned.nodes
             while nodes and (assigned := self._follow_nodes(planned, nodes)):
@@ -108,24 +130,20 @@ class Packing:
         return self
 
     def finish(self) -> Plan:
-        """Seat the rest, oldest first.
+        """Assign the rest in the order of the requests, and return the plan.
 
-        Leases that use no device get the room beside devices only after the work that uses those.
-        Otherwise that work would find its node's CPUs taken, and buy more devices.
+        Leases that use no device get the resources beside devices only after the work that uses
+        those devices. Otherwise that work would find its node's CPUs taken, and buy more devices.
         """
-        users = (
-            request_index
-            for request_index, (ask, _) in enumerate(self.requests)
-            if _uses_devices(ask)
-        )
-        last_user, deferred = (
-            max((request_index for request_index in users if self.left[request_index]), default=0),
-            [],
-        )
+        last_device_user = 0
+        for request_index, (ask, _) in enumerate(self.requests):
+            if self.left[request_index] and _uses_devices(ask):
+                last_device_user = request_index
+        deferred = []
         for request_index, (ask, _) in enumerate(self.requests):
             if not self.left[request_index]:
                 continue
-            if request_index < last_user and isinstance(ask, Ask) and self._waits_for(ask):
+            if request_index < last_device_user and isinstance(ask, Ask) and self._waits_for(ask):
                 self._assign_to_plain(request_index, ask)
                 deferred.append(request_index)
             else:
@@ -136,6 +154,7 @@ class Packing:
         return Plan(self.planned_nodes, list(self.left), gave_up)
 
     def _assign(self, request_index: int, running_only: bool) -> None:
+        """Assign what is left of a request to the first bins that fit, and then to new nodes."""
         ask = self.requests[request_index].ask
         if not self.left[request_index]:
             return
@@ -150,6 +169,7 @@ class Packing:
             self._buy_for_leases(request_index, ask)
 
     def _assign_to_plain(self, request_index: int, ask: Ask) -> None:
+        """Assign leases as `_assign` does, but skip the bins whose devices they would waste."""
         for at in self._bins.fitting(ask.to_place, running_only=False):
             if not self.left[request_index]:
                 return
@@ -158,7 +178,7 @@ class Packing:
         self._buy_for_leases(request_index, ask)
 
     def _assign_copies(self, request_index: int, ask: GroupAsk, running_only: bool) -> None:
-        """Each goes where the last one went for as long as it fits there, which takes no search."""
+        """Assign copies of a group. Each goes where the last went if it fits, saving a search."""
         shortlists = self._bins.shortlists(ask, running_only)
         while self.left[request_index]:
             placed = self._assign_group(
@@ -174,6 +194,7 @@ class Packing:
                 pass
 
     def _assign_again(self, request_index: int, places: list[_BinContents]) -> bool:
+        """Put one more copy of a group on the same bins as the last. False if it does not fit."""
         filled = []
         for bin, _, shapes in places:
             free, shares = bin.resources.copy(), tuple[Share, ...]()
@@ -184,10 +205,8 @@ class Packing:
             filled.append((free, shares))
         copy = self.requests[request_index].times - self.left[request_index]
         for (bin, bundles, _), (free, shares) in zip(places, filled, strict=True):
-            bin.resources, bin.assignments = (
-                free,
-                (*bin.assignments, Assignment(request_index, 0, copy, bundles, shares)),
-            )
+            bin.resources = free
+            bin.assignments += (Assignment(request_index, 0, copy, bundles, shares),)
         self.left[request_index] -= 1
         return True
 
@@ -203,6 +222,7 @@ class Packing:
             at += 1
 
     def _assign_leases(self, request_index: int, ask: Ask, at: int) -> None:
+        """Fill the bin at a position with leases, splitting off nodes that they do not fill."""
         left = self.left[request_index]
         if each := min(leases_that_fit(self._bins.all[at].resources, ask), left):
             self._put_leases(self._bins.narrow(at, left // each), request_index, ask, each, {})
@@ -210,6 +230,7 @@ class Packing:
     def _put_leases(
         self, bin: Bin, request_index: int, ask: Ask, each: int, layout: Layout
     ) -> None:
+        """Put `each` leases on every node of a bin, on the layout's devices if one is given."""
         if layout:
             taken = [layout[ask.to_run].pop() for _ in range(each)]
             for allocation in taken:
@@ -225,6 +246,7 @@ class Packing:
     def _complete(
         self, request_index: int, ask: GroupAsk, placed: dict[int, _PlacedBundle]
     ) -> bool:
+        """Assign the rest of a copy that `follow` has partly placed. False if that fails."""
         bins = self._bins.fitting_any(ask.bundles) if len(placed) < len(ask.bundles) else []
         return bool(self._assign_group(request_index, ask, bins, placed))
 
@@ -236,24 +258,24 @@ class Packing:
         placed: dict[int, _PlacedBundle],
         may_buy: bool = True,
     ) -> dict[int, _PlacedBundle]:
-        """Seat one copy, some of whose bundles may be in place already. Empty if it cannot."""
+        """Assign one copy of a group, some of whose bundles may be `placed` already.
+
+        Return where each bundle is, or nothing if the copy cannot be assigned.
+        """
         rest = [index for index in range(len(ask.bundles)) if index not in placed]
-        if not self.left[request_index] or (
-            rest and placed and ask.strategy is Strategy.STRICT_PACK
-        ):
+        if not self.left[request_index]:
+            return {}
+        if rest and placed and ask.strategy is Strategy.STRICT_PACK:
             return {}
         if rest:
-            kept, placed_on = (
-                Counter(ask.kept),
-                Counter(each_placed.bin for each_placed in placed.values()),
-            )
+            kept = Counter(ask.kept)
+            placed_on = Counter(bundle.bin for bundle in placed.values())
             nodes = [bin for bin in bins for _ in range(min(bin.nodes, len(rest)))]
             candidates = [Candidate(bin.resources, kept[bin.id] + placed_on[bin]) for bin in nodes]
             bundles = [ask.bundles[index] for index in rest]
             budget = self.budget if may_buy else NO_LAUNCHES
-            if (
-                found := self._search(request_index, bundles, ask.strategy, candidates, budget)
-            ) is None:
+            found = self._search(request_index, bundles, ask.strategy, candidates, budget)
+            if found is None:
                 return {}
             for index in found.bought:
                 bought = self._buy(index, 1)
@@ -277,17 +299,27 @@ class Packing:
         candidates: Sequence[Candidate],
         budget: LaunchBudget,
     ) -> Placed | None:
-        afresh = not candidates and len(bundles) == len(self.requests[request_index].ask.shapes)
-        if afresh and (last := self._bought_whole.get(request_index)) and _has(budget, last.bought):
+        """Run the group search on the candidates alone, and if that fails with launches too."""
+        only_new_nodes = not candidates and len(bundles) == len(
+            self.requests[request_index].ask.shapes
+        )
+        if (
+            only_new_nodes
+            and (last := self._bought_whole.get(request_index))
+            and _can_buy(budget, last.bought)
+        ):
             return last
         # The greedy pass would buy a node where backtracking could do without.
-        for allowed in [NO_LAUNCHES] * bool(candidates) + [budget] * bool(budget.nodes):
+        budgets = [NO_LAUNCHES] if candidates else []
+        if budget.nodes:
+            budgets.append(budget)
+        for allowed in budgets:
             attempt = partial(search, bundles, strategy, candidates)
             found = search_under_device_rule(
                 attempt, allowed, self.requests[request_index].ask, self._waits_for
             )
             if isinstance(found, Placed):
-                if afresh:
+                if only_new_nodes:
                     self._bought_whole[request_index] = found
                 return found
             if found is Unplaced.GAVE_UP:
@@ -295,6 +327,7 @@ class Packing:
         return None
 
     def _commit(self, request_index: int, placed: dict[int, _PlacedBundle]) -> None:
+        """Record the assignments of one copy of a group, whose resources are already taken."""
         copy = self.requests[request_index].times - self.left[request_index]
         for bin, bundles in _by_bin(placed).items():
             shares = tuple(share for index in bundles for share in placed[index].allocation.shares)
@@ -304,34 +337,32 @@ class Packing:
         self.left[request_index] -= 1
 
     def _follow_nodes(self, planned: PlannedNodes, most: int) -> int:
-        """Returns on how many nodes the lot's seats were taken."""
+        """Make the proposed assignments on up to `most` equal nodes, and return on how many."""
         assignments = [
-            assignment for assignment in planned.assignments if self.left[assignment.request_index]
+            proposed for proposed in planned.assignments if self.left[proposed.request_index]
         ]
         self.followed_all &= len(assignments) == len(planned.assignments)
-        whole = [
-            max(self.left[assignment.request_index] // assignment.leases, 1)
-            if assignment.leases
-            else 1
-            for assignment in assignments
+        nodes_needed = [
+            max(self.left[proposed.request_index] // proposed.leases, 1) if proposed.leases else 1
+            for proposed in assignments
         ]
-        bin = self._bin_for(planned, min(most, *whole)) if assignments else None
+        bin = self._bin_for(planned, min(most, *nodes_needed)) if assignments else None
         if bin is None:
             return 0
         layout = lay_out(bin.resources, sum(map(self._shapes_of, assignments), Counter()))
-        for assignment in sorted(assignments, key=self._order_of):
-            ask = self.requests[assignment.request_index].ask
+        for proposed in sorted(assignments, key=self._order_of):
+            ask = self.requests[proposed.request_index].ask
             if isinstance(ask, GroupAsk):
-                self._place_bundles(bin, assignment, ask, layout)
+                self._place_bundles(bin, proposed, ask, layout)
                 continue
             each = min(
-                assignment.leases,
-                self.left[assignment.request_index],
+                proposed.leases,
+                self.left[proposed.request_index],
                 leases_that_fit(bin.resources, ask),
             )
-            self.followed_all &= each == assignment.leases
+            self.followed_all &= each == proposed.leases
             if each:
-                self._put_leases(bin, assignment.request_index, ask, each, layout)
+                self._put_leases(bin, proposed.request_index, ask, each, layout)
         return bin.nodes
 
     def _shapes_of(self, assignment: Assignment) -> Counter[Shape]:
@@ -351,6 +382,7 @@ class Packing:
     def _place_bundles(
         self, bin: Bin, assignment: Assignment, ask: GroupAsk, layout: Layout
     ) -> None:
+        """Take the resources of a proposal's bundles in one bin. `follow` completes their group."""
         placed = self._placed.setdefault((assignment.request_index, assignment.copy), {})
         indexes = [index for index in assignment.bundles if index not in placed]
         here = [Candidate(bin.resources, ask.kept.count(bin.id))]
@@ -364,10 +396,14 @@ class Packing:
             placed[index] = _PlacedBundle(bin, allocation)
 
     def _bin_for(self, planned: PlannedNodes, nodes: int) -> Bin | None:
-        """The lot's own node; or up to so many new ones, from those owed to a minimum if any."""
+        """Return the bin for proposed nodes, or None if they are gone or cannot be bought.
+
+        That is the proposal's own node if it names one. Otherwise it is up to `nodes` new ones,
+        taken first from those that are launched anyway, as for a minimum.
+        """
         if planned.id:
             return self._by_id.get(planned.id)
-        if (bin := self._untouched.get(planned.node_type)) is None:
+        if (bin := self._unfilled_new.get(planned.node_type)) is None:
             for index, supply in enumerate(self.budget.supplies):
                 replicas = min(-(-nodes // supply.hosts), self.budget.replicas_of(index))
                 if supply.node_type == planned.node_type and replicas:
@@ -376,10 +412,10 @@ class Packing:
             else:
                 return None
         if bin.nodes <= nodes:
-            self._untouched.pop(planned.node_type, None)
+            self._unfilled_new.pop(planned.node_type, None)
             return bin
-        self._untouched[planned.node_type] = bin
-        return self._bins.add(bin.part(nodes))
+        self._unfilled_new[planned.node_type] = bin
+        return self._bins.add(bin.split_off(nodes))
 
     def _buy(self, index: int, replicas: int) -> Bin:
         supply, self.budget = self.budget.supplies[index], self.budget.less(index, replicas)

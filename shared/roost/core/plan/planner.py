@@ -1,32 +1,29 @@
-"""The planner: the best of the last plan, the greedy plan, and what the solver finds."""
+"""The cost-minimising planner, which picks the best of the last, greedy and solver's plans.
 
-from collections.abc import Hashable, Iterator, Sequence
+Throughout, `left` has the count of each request that does not fit on the running nodes, and a
+*goal* has the counts that the solver is asked to assign. A *prefix* of a goal is its first so many
+leases and groups, in the order of the requests.
+"""
+
+from collections.abc import Iterator
 from functools import partial
 from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from roost.core.fit.group_search import Supply
 from roost.core.plan.in_isolation import assign_in_isolation
-from roost.core.plan.items import Item, ItemAssigner, Pattern, confirmed, items_of, limits
+from roost.core.plan.items import Item, items_of
 from roost.core.plan.packing import Packing
 from roost.core.plan.problem import Origin, Plan, PlannedNodes, Problem, new_nodes
+from roost.core.plan.sources import Source, bin_types, most_numerous, proposed_nodes, sources_for
 from roost.core.state.demands import GroupAsk
 
-if TYPE_CHECKING:
-    from roost.core.plan.solver import BinType, BinUse
-
-# Past these, the solver gets the most numerous items and the first nodes, and the rest is greedy.
-MAX_ITEMS = 32
-MAX_KINDS_AT_HAND = 24
-MAX_SUPPLIES = 48
+# With more bundles than this to assign, the solver is not run.
 MAX_BUNDLES_SOLVED = 20_000
-# Of the cheapest node, so that no free type is bought without need, and no starting node kept.
-_NOMINAL_COST = 1e-3
 _MAX_BISECTIONS = 12
 
 
 class _Score(NamedTuple):
-    """Lowest is best."""
+    """How good a plan is. The fields are compared in order, and the lowest is best."""
 
     unassigned: list[int]
     penalised_nodes: int
@@ -34,15 +31,12 @@ class _Score(NamedTuple):
     starting_nodes: int
 
 
-class _Source(NamedTuple):
-    """What a solver's bin stands for: a type to buy, or equal lots that are at hand."""
-
-    planned_nodes: list[PlannedNodes]
-    supply: Supply | None = None
-
-
 def plan_cheapest(problem: Problem) -> Plan:
-    """Equal merit goes to the last plan, so that the cluster launches what was planned at first."""
+    """Return the plan that serves the most of the oldest work, at the least cost that it finds.
+
+    A tie goes to the last plan, so that the cluster launches what was planned at first. If the last
+    plan still fits and the greedy pass adds nothing to it, the solver does not run.
+    """
     score = partial(_score, problem)
     start = Packing(problem)
     planned_nodes, left = start.planned_nodes, list(start.left)
@@ -60,17 +54,18 @@ def plan_cheapest(problem: Problem) -> Plan:
     best = _improved(problem, planned_nodes, left, possible, best)
     if _prefix_assigned(left, possible, best) == sum(possible):
         return best
-    # The caps cannot hold it all: seat the longest run of the oldest work, then cut the cost.
-    too_long, run = sum(possible), _prefix_assigned(left, possible, best) + 1
+    # The caps cannot hold everything. Bisect for the longest prefix that fits, and then cut its
+    # cost.
+    too_long, prefix = sum(possible), _prefix_assigned(left, possible, best) + 1
     for _ in range(_MAX_BISECTIONS):
-        if run >= too_long:
+        if prefix >= too_long:
             break
         best = _improved(
-            problem, planned_nodes, left, _oldest(possible, run), best, at_any_cost=True
+            problem, planned_nodes, left, _oldest(possible, prefix), best, at_any_cost=True
         )
-        if (assigned := _prefix_assigned(left, possible, best)) < run:
-            too_long = run
-        run = min(2 * assigned + 1, max((assigned + too_long) // 2, assigned + 1))
+        if (assigned := _prefix_assigned(left, possible, best)) < prefix:
+            too_long = prefix
+        prefix = min(2 * assigned + 1, max((assigned + too_long) // 2, assigned + 1))
     return _improved(problem, planned_nodes, left, _assigned(left, best), best)
 
 
@@ -90,7 +85,7 @@ def _score(problem: Problem, plan: Plan) -> _Score:
 
 
 def _avoided(problem: Problem, plan: Plan) -> list[set[str]]:
-    """For each want, the types with devices that must not be bought to seat what the plan left."""
+    """Return, for each request, the types with devices not to buy for what a plan left of it."""
     device_rule, pairs = problem.device_rule, zip(problem.requests, plan.unassigned, strict=True)
     return [
         device_rule.avoids(ask) if device_rule and unassigned else set()
@@ -99,7 +94,7 @@ def _avoided(problem: Problem, plan: Plan) -> list[set[str]]:
 
 
 def _buys_unused_devices(problem: Problem, plan: Plan, other: Plan) -> bool:
-    """Whether a plan spends more on devices than the other, and gains only work that uses none."""
+    """True if a plan spends more on devices than the other, and gains only work that uses none."""
     avoided = _avoided(problem, other)
     names = set().union(*avoided)
 
@@ -109,58 +104,57 @@ def _buys_unused_devices(problem: Problem, plan: Plan, other: Plan) -> bool:
             bought[s.node_type] * s.cost for s in problem.budget.supplies if s.node_type in names
         )
 
-    def the_rest(each: Plan) -> list[int]:
+    def other_work_unassigned(each: Plan) -> list[int]:
         return [count for count, avoids in zip(each.unassigned, avoided, strict=True) if not avoids]
 
     return (
         spent(plan) > spent(other)
         and _score(problem, plan).cost > _score(problem, other).cost
-        and the_rest(plan) >= the_rest(other)
+        and other_work_unassigned(plan) >= other_work_unassigned(other)
     )
 
 
 def _better(problem: Problem, best: Plan, plan: Plan) -> Plan:
+    """Return the better of two plans. A tie goes to `best`."""
     if _buys_unused_devices(problem, plan, best):
         return best
     return min(best, plan, key=partial(_score, problem))
 
 
 def _assigned(left: list[int], plan: Plan) -> list[int]:
+    """Return how much of what was `left` of each request a plan assigns."""
     return [count - unassigned for count, unassigned in zip(left, plan.unassigned, strict=True)]
 
 
 def _possible(problem: Problem, left: list[int], greedy: Plan) -> list[int]:
-    """How many of each want are left, but none of those that could not be seated even alone."""
+    """Return `left`, with 0 for each request that could not be assigned even if it were alone."""
     doubtful = [
-        request_index
-        for request_index, done in enumerate(_assigned(left, greedy))
-        if left[request_index] and not done
+        index for index, done in enumerate(_assigned(left, greedy)) if left[index] and not done
     ]
-    singly = [problem.requests[request_index]._replace(times=1) for request_index in doubtful]
-    assignments = assign_in_isolation(
+    singly = [problem.requests[index]._replace(times=1) for index in doubtful]
+    results = assign_in_isolation(
         Problem(problem.planned_nodes, problem.budget, singly, device_rule=problem.device_rule)
     )
-    hopeless = {
-        request_index
-        for request_index, alone in zip(doubtful, assignments, strict=True)
-        if not alone.assigned
-    }
-    return [0 if request_index in hopeless else count for request_index, count in enumerate(left)]
+    hopeless = {index for index, alone in zip(doubtful, results, strict=True) if not alone.assigned}
+    return [0 if index in hopeless else count for index, count in enumerate(left)]
 
 
-def _oldest(counts: list[int], run: int) -> list[int]:
+def _oldest(counts: list[int], length: int) -> list[int]:
+    """Return the counts of the prefix of this length."""
     before = accumulate(counts, initial=0)
-    return [min(count, max(run - ahead, 0)) for count, ahead in zip(counts, before, strict=False)]
+    return [
+        min(count, max(length - ahead, 0)) for count, ahead in zip(counts, before, strict=False)
+    ]
 
 
 def _prefix_assigned(left: list[int], goal: list[int], plan: Plan) -> int:
-    """How much of the goal, oldest first, comes before the first that the plan leaves out."""
-    run = 0
+    """Return the length of the longest prefix of a goal that a plan assigns in full."""
+    length = 0
     for wanted, assigned in zip(goal, _assigned(left, plan), strict=True):
         if assigned < wanted:
-            return run + assigned
-        run += wanted
-    return run
+            return length + assigned
+        length += wanted
+    return length
 
 
 def _improved(
@@ -171,7 +165,10 @@ def _improved(
     best: Plan,
     at_any_cost: bool = False,
 ) -> Plan:
-    """`best`, unless the solver does better when it aims to seat so many of each want."""
+    """Return `best`, or a better plan that the solver finds for a goal.
+
+    With `at_any_cost`, it stops at the first plan that meets the goal.
+    """
     for plan in _solved(problem, planned_nodes, left, goal, best):
         best = _better(problem, best, plan)
         if at_any_cost and _prefix_assigned(left, goal, best) == sum(goal):
@@ -183,91 +180,45 @@ def _solved(
     problem: Problem,
     planned_nodes: list[PlannedNodes],
     left: list[int],
-    counts: list[int],
+    goal: list[int],
     best: Plan,
 ) -> Iterator[Plan]:
-    """Better and better plans, until one is as good as the lower bound allows."""
-    pairs = zip(problem.requests, counts, strict=True)
+    """Yield the solver's plans for a goal: the rounded relaxation, then integer solutions.
+
+    It stops early if the best plan meets the goal at close to the lower bound.
+    """
+    pairs = zip(problem.requests, goal, strict=True)
     bundles = sum(len(ask.bundles) * n for (ask, _), n in pairs if isinstance(ask, GroupAsk))
-    if bundles > MAX_BUNDLES_SOLVED or not (items := _chosen(items_of(problem.requests, counts))):
+    if bundles > MAX_BUNDLES_SOLVED or not (
+        items := most_numerous(items_of(problem.requests, goal))
+    ):
         return
-    met = _prefix_assigned(left, counts, best) == sum(counts)
-    sources = _sources(problem, planned_nodes, items, best, met)
+    met = _prefix_assigned(left, goal, best) == sum(goal)
+    avoided = set() if met else set().union(*_avoided(problem, best))
+    sources = sources_for(problem, planned_nodes, items, best, avoided)
     if _is_simple(problem, items, sources, best, met):
         return
-    # Loading HiGHS takes a tenth of a second, which simple cases are spared.
+    # Loading HiGHS takes a tenth of a second, so simple cases return before this.
     from roost.core.plan.solver import TOLERANCE, Solver
 
-    bins = _bins(items, sources)
+    bins = bin_types(items, sources)
     solver = Solver(bins, [item.count for item in items], problem.budget.nodes)
     if (relaxed := solver.relax()) is None:
         return
-    bound, bulk = relaxed
-    rounded = Packing(problem).follow(_earmarked(items, sources, bulk)).finish()
+    bound, rounded_down = relaxed
+    rounded = Packing(problem).follow(proposed_nodes(items, sources, rounded_down)).finish()
     yield rounded
     best = _better(problem, best, rounded)
-    met = _prefix_assigned(left, counts, best) == sum(counts)
+    met = _prefix_assigned(left, goal, best) == sum(goal)
     if not met or _score(problem, best).cost > bound * (1 + TOLERANCE):
         for uses in solver.solve():
-            yield Packing(problem).follow(_earmarked(items, sources, uses)).finish()
-
-
-def _chosen(items: list[Item]) -> list[Item]:
-    numerous = sorted(range(len(items)), key=lambda index: -items[index].count)[:MAX_ITEMS]
-    return [items[index] for index in sorted(numerous)]
-
-
-def _most(items: Sequence[Item], planned: PlannedNodes) -> Pattern:
-    """How many of each item the lot's room could take by itself."""
-    counts = []
-    for item in items:
-        most = item.count
-        if item.family:
-            most = 0 if planned.id in item.family.barred else min(most, item.family.per_node)
-        counts.append(item.put(planned.resources, most)[1])
-    return tuple(counts)
-
-
-def _sources(
-    problem: Problem, planned_nodes: list[PlannedNodes], items: list[Item], best: Plan, met: bool
-) -> list[_Source]:
-    budget, sources = problem.budget, []
-    bought = new_nodes(best.planned_nodes) - new_nodes(problem.planned_nodes)
-    avoided = set() if met else set().union(*_avoided(problem, best))
-    for index, supply in enumerate(budget.supplies):
-        replicas = budget.replicas_of(index)
-        # A type that fails, or idle GPUs just to get more under a cap, only as far as greed went.
-        if supply.penalty or supply.node_type in avoided:
-            replicas = min(replicas, bought[supply.node_type] // supply.hosts)
-        planned = PlannedNodes(Origin.NEW, supply.node_type, supply.resources)
-        if replicas and any(_most(items, planned)):
-            sources.append(_Source([planned], supply._replace(replicas=replicas)))
-    sources.sort(key=lambda source: not bought[source.planned_nodes[0].node_type])
-    at_hand: dict[Hashable, list[PlannedNodes]] = {}
-    # Whatever would fit a running node by itself is seated there, but a bundle may not be.
-    bundles = any(
-        assignment.bundles for item in items for assignment in item.takers[:1] + item.takers[-1:]
-    )
-    for planned in sorted(planned_nodes, key=lambda planned: -planned.origin):
-        if (bundles or planned.origin is not Origin.RUNNING) and any(most := _most(items, planned)):
-            devices = tuple(
-                tuple(sorted(row.values())) for row in planned.resources.devices.values()
-            )
-            key = (
-                planned.origin,
-                planned.node_type,
-                most,
-                tuple(planned.resources.amounts.values()),
-                devices,
-            )
-            at_hand.setdefault(key, []).append(planned)
-    return sources[:MAX_SUPPLIES] + [_Source(e) for e in list(at_hand.values())[:MAX_KINDS_AT_HAND]]
+            yield Packing(problem).follow(proposed_nodes(items, sources, uses)).finish()
 
 
 def _is_simple(
-    problem: Problem, items: list[Item], sources: list[_Source], best: Plan, met: bool
+    problem: Problem, items: list[Item], sources: list[Source], best: Plan, met: bool
 ) -> bool:
-    """Whether the plan so far is plainly the best."""
+    """True if the solver is not worth running, because the plan so far is plainly the best."""
     if not sources or len(items) == len(sources) == 1:
         return True
     if not met:
@@ -277,40 +228,3 @@ def _is_simple(
     if not bought or len(supplies) < len(sources):
         return not bought
     return _score(problem, best).cost <= min(supply.cost * supply.hosts for supply in supplies)
-
-
-def _bins(items: list[Item], sources: list[_Source]) -> list["BinType"]:
-    from roost.core.plan.solver import BinType
-
-    costs = [source.supply.cost for source in sources if source.supply and source.supply.cost]
-    nominal = min(costs, default=1) * _NOMINAL_COST
-    return [
-        BinType(
-            cost=max(supply.cost if supply else 0, nominal),
-            hosts=supply.hosts if supply else 1,
-            replicas=supply.replicas if supply else sum(planned.nodes for planned in planned_nodes),
-            bought=supply is not None,
-            devices=max(map(len, planned_nodes[0].resources.devices.values()), default=0),
-            rows=limits(items, planned_nodes[0].resources),
-            most=_most(items, planned_nodes[0]),
-            confirm=partial(confirmed, items, planned_nodes[0].resources),
-        )
-        for planned_nodes, supply in sources
-    ]
-
-
-def _earmarked(
-    items: list[Item], sources: list[_Source], uses: list["BinUse"]
-) -> Iterator[PlannedNodes]:
-    assigner = ItemAssigner(items)
-    unused = [iter(source.planned_nodes) for source in sources]
-    # The nodes at hand first, so that a node that turns out to be spare is one not yet bought.
-    for index, pattern, count in sorted(uses, key=lambda use: sources[use.bin].supply is not None):
-        planned = sources[index].planned_nodes[0]
-        for nodes, assignments in assigner.assign(pattern, count):
-            if planned.id:
-                yield from (
-                    next(unused[index])._replace(assignments=assignments) for _ in range(nodes)
-                )
-            else:
-                yield planned._replace(nodes=nodes, assignments=assignments)

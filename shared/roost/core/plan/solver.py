@@ -1,8 +1,16 @@
-"""Choose fillings and nodes that hold all the items at the least cost.
+"""Chooses how many nodes to fill with which patterns, to pack all the items at the least cost.
 
-Column generation finds the fillings that matter, and a lower bound. An integer program then
-chooses among them, with a few nodes of each type left open for it to fill as it likes: the last,
-partly full nodes decide a small plan's price. Floats only choose; no allocation depends on them.
+This is the cutting-stock problem with several types of bin, solved by column generation:
+
+1. The *master* program has a column for each known pattern, and may use fractions of nodes. Its
+   dual values say what one more of each item is worth.
+2. *Pricing* looks for patterns whose items are worth more than the node costs (`knapsack`). They
+   become new columns, and this repeats until none is found, or for `MAX_ROUNDS`. The master's cost
+   then serves as the lower bound, though it is a true one only if pricing missed no pattern.
+3. An integer program chooses among the known patterns. A few *open* nodes of each type have no
+   pattern, and it fills those as it likes: the last, partly full nodes decide a small plan's price.
+
+Floats only choose. `packing` confirms every choice, so no allocation depends on them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +22,18 @@ from roost.core.plan.items import Pattern
 from roost.core.plan.knapsack import Rows, best_pattern
 
 MAX_ROUNDS = 40
+# The most branch-and-bound nodes of one integer program.
 MAX_BRANCHES = 60
 # A plan this close to the lower bound is good enough.
 TOLERANCE = 0.002
+# How many integer programs one call of `solve` may run.
 _TRIES = 3
+# The most open nodes of one type of bin, and the most columns for all open nodes together.
 _OPEN_NODES = 2
 _OPEN_COLUMNS = 160
 _EPSILON = 1e-6
-# Of an item left out, where the dearest node costs 1.
-_PENALTY = 1000.0
+# The cost of leaving one item out, on a scale where the dearest node costs 1.
+_MISSING_ITEM_COST = 1000.0
 
 
 class BinType(NamedTuple):
@@ -31,36 +42,53 @@ class BinType(NamedTuple):
     cost: float
     hosts: int
     replicas: int
+    # True if its nodes would be launched, and so count against the cluster-wide cap.
     bought: bool
+    # How many devices a node has, of the kind that it has most of.
     devices: int
     rows: Rows
+    # The most of each item that a node could take, if it took nothing else.
     most: Pattern
+    # Returns as much of a pattern as really fits a node.
     confirm: Callable[[Pattern], Pattern]
 
 
 class BinUse(NamedTuple):
+    """Part of a solution: some nodes of the bin type at index `bin`, all with one pattern."""
+
     bin: int
     pattern: Pattern
     nodes: int
 
 
 class Solver:
+    """Solves one problem: call `relax`, and then `solve` if rounding is not good enough.
+
+    `demand` has the count of each item, and `node_cap` the most nodes that may be bought. In both
+    programs the rows are the items, the bin types and the cap, in that order. The columns begin
+    with the number of replicas of each bin type.
+    """
+
     def __init__(self, bins: Sequence[BinType], demand: Sequence[int], node_cap: int) -> None:
         self._scale = max(bin.cost for bin in bins)
         self._bins = [bin._replace(cost=bin.cost / self._scale) for bin in bins]
         self._demand, self._node_cap = demand, node_cap
+        # The known (bin type, pattern) pairs, in the order of their columns.
         self._patterns: dict[tuple[int, Pattern], None] = {}
         self._in_use: set[int] = set()
 
     def relax(self) -> tuple[float, list[BinUse]] | None:
-        """The cost if nodes could be cut, and its whole nodes. None if the caps leave items out."""
+        """Generate columns. Return the cost in fractions of nodes, and the whole nodes of that.
+
+        Return None if the caps leave items out.
+        """
         model = LinearProgram(presolve="off")
-        self._add_frame(model, whole=False)
-        missing = [model.column(_PENALTY, {item: 1}) for item in range(len(self._demand))]
+        self._add_common_rows(model, integer=False)
+        missing = [model.column(_MISSING_ITEM_COST, {item: 1}) for item in range(len(self._demand))]
         for index, bin in enumerate(self._bins):
             for item, most in enumerate(bin.most):
-                alone = tuple(most * (other == item) for other in range(len(bin.most)))
-                self._offer(model, index, alone)
+                alone = tuple(most if other == item else 0 for other in range(len(bin.most)))
+                self._add_pattern(model, index, alone)
         pricing = _Pricing(self._bins)
         values = model.solve()
         for _ in range(MAX_ROUNDS):
@@ -75,10 +103,10 @@ class Solver:
         return cost, self._uses(values[missing[-1] + 1 :])
 
     def solve(self) -> Iterator[list[BinUse]]:
-        """After `relax`, whose fillings it chooses among.
+        """Yield solutions in whole nodes, from the patterns that `relax` found.
 
         The rows alone may let an open node take shares that its devices cannot. What does fit of
-        them becomes one more filling, and the last try leaves no node open.
+        them becomes one more pattern for the next try, and the last try leaves no node open.
         """
         for tries_left in reversed(range(_TRIES)):
             if not (uses := self._choose(list(self._bins_to_open()) if tries_left else [])):
@@ -90,12 +118,13 @@ class Solver:
             self._patterns |= dict.fromkeys(fitting)
 
     def _choose(self, bins_to_open: Sequence[int]) -> list[BinUse] | None:
+        """Solve the integer program, with an open node for each entry of `bins_to_open`."""
         model = LinearProgram(
             mip_rel_gap=TOLERANCE, mip_max_nodes=MAX_BRANCHES, mip_allow_restart=False
         )
-        self._add_frame(model, whole=True)
+        self._add_common_rows(model, integer=True)
         for index, pattern in self._patterns:
-            model.column(0, self._entries(index, pattern), whole=True)
+            model.column(0, self._entries(index, pattern), integer=True)
         open_nodes = [(index, self._open_node(model, index)) for index in bins_to_open]
         if (values := model.solve()) is None:
             return None
@@ -105,20 +134,24 @@ class Solver:
                 uses.append(BinUse(index, pattern, 1))
         return uses
 
-    def _add_frame(self, model: LinearProgram, whole: bool) -> None:
-        """Rows for the items, the bins and the cap, and a column for each bin's replicas."""
+    def _add_common_rows(self, model: LinearProgram, integer: bool) -> None:
+        """Add rows for the items, the bins and the cap, and a column for each bin's replicas."""
         for count in self._demand:
             model.row(low=count)
         nodes = [model.row(high=0) for _ in self._bins]
         cap = model.row(high=self._node_cap)
         for bin, row in zip(self._bins, nodes, strict=True):
-            entries = {row: -bin.hosts, cap: bin.hosts * bin.bought}
-            model.column(bin.cost * bin.hosts, entries, min(bin.replicas, sum(self._demand)), whole)
+            entries = {row: -bin.hosts, cap: bin.hosts if bin.bought else 0}
+            model.column(
+                bin.cost * bin.hosts, entries, min(bin.replicas, sum(self._demand)), integer
+            )
 
     def _entries(self, index: int, pattern: Pattern) -> dict[int, float]:
+        """Return a pattern's column: it supplies its items, and uses one node of its bin type."""
         return {**dict(enumerate(pattern)), len(self._demand) + index: 1}
 
-    def _offer(self, model: LinearProgram, index: int, pattern: Pattern) -> bool:
+    def _add_pattern(self, model: LinearProgram, index: int, pattern: Pattern) -> bool:
+        """Add a pattern's column, and return True, unless it is empty or known already."""
         if not any(pattern) or (index, pattern) in self._patterns:
             return False
         self._patterns[index, pattern] = None
@@ -126,20 +159,27 @@ class Solver:
         return True
 
     def _add_better_patterns(self, model: LinearProgram, pricing: "_Pricing") -> bool:
+        """Run one round of pricing. True if it added a column."""
         duals, items = model.duals(), len(self._demand)
-        worth, added = duals[:items], False
+        item_values, added = duals[:items], False
         for index, (bin, relaxed) in enumerate(
-            zip(self._bins, pricing.relaxed(worth), strict=True)
+            zip(self._bins, pricing.relaxed(item_values), strict=True)
         ):
-            to_beat = max(bin.cost - duals[-1] * bin.bought, -duals[items + index]) * (1 + 1e-4)
-            if sum(map(mul, worth, relaxed)) > to_beat:
-                for pattern in _good_patterns(bin, worth, relaxed):
-                    if sum(map(mul, worth, pattern)) > to_beat:
-                        added |= self._offer(model, index, pattern)
+            # A node's cost includes its place under the cap, and rises if its type is scarce.
+            cost = bin.cost - duals[-1] if bin.bought else bin.cost
+            to_beat = max(cost, -duals[items + index]) * (1 + 1e-4)
+            if sum(map(mul, item_values, relaxed)) > to_beat:
+                for pattern in _good_patterns(bin, item_values, relaxed):
+                    if sum(map(mul, item_values, pattern)) > to_beat:
+                        added |= self._add_pattern(model, index, pattern)
         return added
 
     def _bins_to_open(self) -> Iterator[int]:
-        """Each costs a column for every item that it can take, so those in use go first."""
+        """Yield a bin type's index for each node to leave open.
+
+        Each costs a column for every item that it can take, so the types that `relax` used go
+        first.
+        """
         order = sorted(range(len(self._bins)), key=lambda index: index not in self._in_use)
         columns = 0
         for nth in range(_OPEN_NODES):
@@ -151,24 +191,30 @@ class Solver:
                     yield index
 
     def _open_node(self, model: LinearProgram, index: int) -> list[int]:
+        """Add one open node to the program, and return the columns of its counts of items.
+
+        One more column, of 0 or 1, says whether the node is used. If it is 0, the rows allow no
+        item.
+        """
         bin = self._bins[index]
         rows = [(model.row(high=0), weights, limit) for weights, limit in bin.rows if limit]
         each = [model.row(high=0) for _ in bin.most]
         in_use = {row: -1.0 for row, _, _ in rows} | dict(
             zip(each, (-m for m in bin.most), strict=True)
         )
-        model.column(0, in_use | {len(self._demand) + index: 1}, 1, whole=True)
+        model.column(0, in_use | {len(self._demand) + index: 1}, 1, integer=True)
         return [
             model.column(
                 0,
                 {item: 1, each[item]: 1} | {row: w[item] / limit for row, w, limit in rows},
                 most,
-                whole=True,
+                integer=True,
             )
             for item, most in enumerate(bin.most)
         ]
 
     def _uses(self, counts: Sequence[float]) -> list[BinUse]:
+        """Return the patterns in use, given the values of their columns, which it rounds down."""
         return [
             BinUse(index, pattern, nodes)
             for (index, pattern), count in zip(self._patterns, counts, strict=False)
@@ -176,19 +222,25 @@ class Solver:
         ]
 
 
-def _good_patterns(bin: BinType, worth: list[float], relaxed: list[float]) -> Iterator[Pattern]:
-    proposed = best_pattern(worth, bin.rows, bin.most, relaxed)
+def _good_patterns(
+    bin: BinType, item_values: list[float], relaxed: list[float]
+) -> Iterator[Pattern]:
+    """Yield valuable patterns that really fit a bin type."""
+    proposed = best_pattern(item_values, bin.rows, bin.most, relaxed)
     yield (fitting := bin.confirm(proposed))
     if fitting != proposed and bin.devices > 1:
         # The rows are exact for one device, so fill one with its part of the node, and repeat it.
         rows = [(weights, limit // bin.devices) for weights, limit in bin.rows]
         most = [count // bin.devices for count in bin.most]
-        one = best_pattern(worth, rows, most, [0.0] * len(most))
+        one = best_pattern(item_values, rows, most, [0.0] * len(most))
         yield bin.confirm(tuple(count * bin.devices for count in one))
 
 
 class _Pricing:
-    """For every bin at once, the most valuable filling if items could be cut."""
+    """A linear program that finds each bin type's most valuable pattern if items could be cut.
+
+    That bounds what the knapsack search can find, and gives it a start.
+    """
 
     def __init__(self, bins: Sequence[BinType]) -> None:
         self._model, self._bins = LinearProgram(presolve="off"), len(bins)
@@ -197,7 +249,10 @@ class _Pricing:
             for item, most in enumerate(bin.most):
                 self._model.column(0, {row: w[item] / limit for row, w, limit in rows}, most)
 
-    def relaxed(self, worth: Sequence[float]) -> list[list[float]]:
-        self._model.set_costs([-value for value in worth] * self._bins)
-        counts = self._model.solve() or [0.0] * (len(worth) * self._bins)
-        return [counts[start : start + len(worth)] for start in range(0, len(counts), len(worth))]
+    def relaxed(self, item_values: Sequence[float]) -> list[list[float]]:
+        self._model.set_costs([-value for value in item_values] * self._bins)
+        counts = self._model.solve() or [0.0] * (len(item_values) * self._bins)
+        return [
+            counts[start : start + len(item_values)]
+            for start in range(0, len(counts), len(item_values))
+        ]

@@ -1,4 +1,8 @@
-"""What blocked work waits for. Raylets trace that to demands and leases, and this follows them."""
+"""Follows what blocked work waits for.
+
+Raylets report the demands and leases that each blocked lease awaits. Holds and the detection of
+deadlocks use this to find the work that must run before a lease can end.
+"""
 
 from collections.abc import Iterable
 
@@ -8,7 +12,7 @@ from roost.core.state.nodes import Lease
 
 
 def awaited_by(state: State, lease_id: int) -> list[Demand | Lease]:
-    """Demands that wait for resources, and leases that have them."""
+    """Return what a lease awaits directly: demands that need resources, and leases with them."""
     if (awaited := state.awaited.get(lease_id)) is None:
         return []
     demands, lease_ids = [], list(awaited.lease_ids)
@@ -21,7 +25,7 @@ def awaited_by(state: State, lease_id: int) -> list[Demand | Lease]:
 
 
 def all_awaited(state: State, lease_ids: Iterable[int]) -> dict[str, Demand]:
-    """The waiting demands that these leases need to have run, directly or through others."""
+    """Return, by id, the waiting demands that these leases await, directly or through others."""
     found: dict[str, Demand] = {}
     pending = sorted(id for id in lease_ids if id in state.awaited)
     seen = set(pending)

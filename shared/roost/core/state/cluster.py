@@ -1,7 +1,10 @@
-"""The cluster's state: a fold of the log, with the indexes that the fold keeps."""
+"""`State`: everything that the log says about the cluster, with indexes for quick lookups.
+
+The fold builds it from events, in each GCS, autoscaler and reader of history. Other code only reads
+it, apart from the caches and the leader's own notes, which are marked as such below.
+"""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Generic, TypeVar
@@ -25,16 +28,15 @@ from roost.core.state.demands import (
     Reservation,
 )
 from roost.core.state.holder_counts import HolderCounts
+from roost.core.state.leader_local import LeaderLocalState
 from roost.core.state.node_index import NodeIndex
 from roost.core.state.nodes import BackOff, Instance, Lease, Node
-from roost.core.state.order import (
-    rank,
-)
+from roost.core.state.order import rank
 from roost.core.state.verdicts import Verdict
-from roost.internal.reports_pb2 import HostedLease, TaskWait
 from roost.internal.types_pb2 import Awaited
 
-# Of each kind. They answer late questions, and make a repeated call harmless.
+# How many ended records each table keeps. They answer late questions, and make a repeated call
+# harmless.
 ENDED_RECORDS_KEPT = 5000
 
 T = TypeVar("T")
@@ -42,6 +44,8 @@ T = TypeVar("T")
 
 @dataclass
 class Table(Generic[T]):
+    """The records of one kind, by id: those that are live, and the latest that have ended."""
+
     live: dict[str, T] = field(default_factory=dict)
     past: dict[str, T] = field(default_factory=dict)
 
@@ -55,6 +59,7 @@ class Table(Generic[T]):
         self.past[id] = self.live.pop(id)
 
     def prune(self) -> None:
+        """Drop the oldest ended records, beyond `ENDED_RECORDS_KEPT`."""
         if len(self.past) > ENDED_RECORDS_KEPT:
             for id in list(islice(self.past, len(self.past) - ENDED_RECORDS_KEPT)):
                 del self.past[id]
@@ -62,66 +67,30 @@ class Table(Generic[T]):
 
 @dataclass
 class DirtySet:
-    """What changed since the scheduler's last pass, after which nothing queued could be placed."""
+    """What has changed since the scheduler's last pass.
 
+    That pass left nothing queued that could be placed, so the next need only look at these.
+    """
+
+    # The asks whose queue has a new first demand.
     asks: set[Ask | GroupAsk] = field(default_factory=set)
+    # The ids of the nodes and groups in which resources may have become free.
     nodes: set[str] = field(default_factory=set)
     groups: set[str] = field(default_factory=set)
+    # The ids of the nodes that have joined.
     arrivals: set[str] = field(default_factory=set)
     # The capped jobs that have given something back.
     accounts: set[str] = field(default_factory=set)
-    # A node died or began to drain, or work ended on one that drains.
+    # True if a node died or began to drain, or work ended on one that drains.
     departures: bool = False
-    # The (node, group) pairs that were held. A hold that lapses frees capacity with no event.
+    # The (node, group) pairs that were earmarked. An earmark that lapses frees resources with no
+    # event, so the scheduler compares with these.
     earmarked: set[tuple[str, str]] = field(default_factory=set)
 
 
 @dataclass(slots=True)
-class LastHeartbeat:
-    time_ms: int
-    number: int = 0
-    # It has applied its drain, and reports nothing that needs it.
-    cleared: bool = False
-    # What its leases are doing, in words that change too often for the log.
-    hosted: dict[int, HostedLease] = field(default_factory=dict)
-    # By backlog id: when the oldest task that has not begun was submitted.
-    oldest_us: dict[str, int] = field(default_factory=dict)
-    obstacle: str = ""
-    # The entries of `hosted` as they were sent, so that only new ones need be looked at.
-    hosted_ids: dict[bytes, int] = field(default_factory=dict)
-    # Its last report without the number, if that changed nothing. Then neither will a repeat.
-    settled: bytes | None = None
-    # Its tasks that wait for something other than a lease, and when it said so.
-    task_waits: Sequence[TaskWait] = ()
-    task_waits_ms: int = 0
-    # How many nodes have been declared dead because they and this one were cut off.
-    cut_offs_outlived: int = 0
-
-
-@dataclass
-class LeaderLocalState:
-    """What only the leader knows, because heartbeats are never logged."""
-
-    tick_ms: int | None = None
-    autoscaler_ms: int = 0
-    # When a review is due even if no event comes.
-    review_ms: int | None = None
-    nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
-    # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
-    unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
-
-    def oldest_us(self, backlog: Backlog) -> int | None:
-        heartbeat = self.nodes.get(backlog.home_id)
-        return heartbeat.oldest_us.get(backlog.id) if heartbeat else None
-
-    def of(self, lease: Lease) -> HostedLease:
-        heartbeat = self.nodes.get(lease.node_id)
-        return (heartbeat.hosted.get(lease.id) if heartbeat else None) or HostedLease()
-
-
-@dataclass(slots=True)
 class BusyHold:
-    """Capacity that frees on some nodes is kept for one demand, which others kept passing."""
+    """The hold: resources that become free are kept for one demand, which others kept passing."""
 
     demand_id: str
     # By node id. Empty if only its job's caps keep the demand waiting.
@@ -135,6 +104,8 @@ class BusyHold:
 
 @dataclass
 class State:
+    """The cluster as of one batch of the log. `sequence` is that batch's number."""
+
     sequence: int = 0
     # Every time in the state is on the cluster's steady clock, which nobody can set.
     time_ms: int = 0
@@ -157,20 +128,22 @@ class State:
     preparing: dict[int, int] = field(default_factory=dict)
     awaited: dict[int, Awaited] = field(default_factory=dict)
 
+    # Counters: the last age or order of joining, the last lease id, and the number of launches.
     last_ordinal: int = 0
     last_lease: int = 0
     launches: int = 0
-    # A plan made before this batch did not know of the last launch or the current spec.
+    # The batch of the last launch or change of spec. A plan made before it is out of date.
     launch_sequence: int = 0
 
     # Waiting demand by what it asks for, best rank first.
     queues: dict[Ask | GroupAsk, list[Demand]] = field(default_factory=dict)
     # (kind, namespace, name) to id.
     names: dict[tuple[str, str, str], str] = field(default_factory=dict)
+    # By replica id: the ids of its instances.
     replicas: dict[str, list[str]] = field(default_factory=dict)
     # For each waiting group, the instances that are earmarked for it.
     earmarked_instances: dict[str, set[str]] = field(default_factory=dict)
-    # Those of them that will get more instances once the pace allows.
+    # The ids of the groups that will get more instances once the rate limit allows.
     deferred: frozenset[str] = frozenset()
     # The demands that have a logged reason.
     explained: set[str] = field(default_factory=set)
@@ -180,7 +153,7 @@ class State:
     # Those of the unready actors that are in a crash loop.
     crashing_actors: set[str] = field(default_factory=set)
     holder_counts: HolderCounts = field(default_factory=HolderCounts)
-    # Kept until the next batch opens, for its notices.
+    # The leases that ended in this batch. They are kept until the next opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 
     # False for another system's cluster that is read without its file: it may be able to grow.
@@ -190,7 +163,7 @@ class State:
     dirty: DirtySet = field(default_factory=DirtySet, compare=False)
     node_index: NodeIndex = field(default_factory=NodeIndex, compare=False, repr=False)
     leader_local: LeaderLocalState = field(default_factory=LeaderLocalState, compare=False)
-    # Verdicts by what a queue asks for, or by a floor's id. None means that it may fit.
+    # Cached verdicts, by ask or by a floor's id. None means that the demand may fit.
     verdicts: dict[Ask | GroupAsk | str, Verdict | None] = field(
         default_factory=dict, compare=False
     )
@@ -208,9 +181,11 @@ class State:
         return next((node for node in self.nodes.live.values() if node.info.head), None)
 
     def demand(self, id: str) -> Demand | None:
+        """Return the live demand with this id, of any kind."""
         return self.lease_demand(id) or self.groups.live.get(id) or self.floors.get(id)
 
     def lease_demand(self, id: str) -> LeaseDemand | None:
+        """Return the live backlog, actor or job with this id."""
         # A detached actor shares its id with its job, so actors come first.
         return self.backlogs.get(id) or self.actors.live.get(id) or self.jobs.live.get(id)
 
@@ -218,7 +193,7 @@ class State:
         return self.groups.live[bundle.group_id].placed[bundle.position]
 
     def resources_of(self, lease: Lease) -> FreeResources:
-        """The room that a lease was taken from."""
+        """Return the free resources that a lease was taken from: its bundle's, or its node's."""
         if lease.bundle:
             return self.reservation(lease.bundle).resources
         return self.nodes.live[lease.node_id].resources
@@ -231,26 +206,29 @@ class State:
         return self.last_ordinal
 
     def retry_what_is_held(self) -> None:
+        """Mark the hold's nodes and caps as dirty, so that the scheduler offers them again."""
         if self.busy_hold:
             self.dirty.nodes.update(self.busy_hold.allocations)
             self.dirty.accounts.update(self.busy_hold.accounts)
 
     def drop_hold(self, demand_id: str) -> None:
+        """End the hold, if this demand has it."""
         if self.busy_hold and self.busy_hold.demand_id == demand_id:
             self.retry_what_is_held()
             self.busy_hold = None
 
     def requeue(self, demand: Demand) -> None:
-        """Bring the queues in line with a demand that has changed."""
+        """Update the queues for a demand whose wait, ask or rank may have changed."""
         before = demand.queued
         now = Queued(demand.ask, rank(demand)) if demand.unmet else None
         if before == now:
             return
         if before:
             queue = self.queues[before.ask]
-            del queue[
-                0 if queue[0] is demand else bisect_left(queue, before.rank, key=_queued_rank)
-            ]
+            if queue[0] is demand:
+                del queue[0]
+            else:
+                del queue[bisect_left(queue, before.rank, key=_queued_rank)]
         else:
             demand.waiting_since_ms, demand.passed_since = self.time_ms, self.moment
         if before and (now is None or now.ask != before.ask):
@@ -262,7 +240,8 @@ class State:
                 insort(queue, demand, key=_queued_rank)
             else:
                 queue.append(demand)
-            # Behind another, it cannot fit either. In front, it may outrank a hold.
+            # Behind another demand with the same ask, it cannot fit either. At the front it may go
+            # before an earmark or a hold, so the scheduler must look.
             if queue[0] is demand:
                 self.dirty.asks.add(now.ask)
         if before and not self.queues[before.ask]:

@@ -1,4 +1,7 @@
-"""The records of things that need resources. Only the fold changes them."""
+"""The records of demands, which are the things that need resources, and of what they ask for.
+
+Only the fold changes them.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,12 +16,18 @@ from roost.internal.types_pb2 import ActorSpec, FunctionCount, GroupSpec, JobSpe
 
 
 class BundleKey(NamedTuple):
+    """Names one bundle of a group. In an ask, `position` may be `ANY_BUNDLE`."""
+
     group_id: str
     position: int
 
 
 class Ask(NamedTuple):
-    """What one lease takes. `place` must be free, and `hold` is taken: they differ only in CPU."""
+    """What one lease asks for.
+
+    `to_place` must be free for the lease to be granted, and `to_run` is what it then takes. They
+    differ only for an actor that needs a CPU to be placed, and none to run.
+    """
 
     to_place: Shape
     to_run: Shape
@@ -35,7 +44,7 @@ class Ask(NamedTuple):
 
 
 class GroupAsk(NamedTuple):
-    """A group's unplaced bundles, and the nodes that hold the others."""
+    """What a group asks for: its unplaced bundles. `kept` has the node id of each placed one."""
 
     bundles: tuple[Shape, ...]
     strategy: Strategy
@@ -48,6 +57,8 @@ class GroupAsk(NamedTuple):
 
 
 class Moment(NamedTuple):
+    """A point in the log: a batch's number and its time."""
+
     sequence: int = 0
     time_ms: int = 0
 
@@ -61,6 +72,8 @@ class Queued(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class Demand:
+    """The fields that every kind of demand has."""
+
     kind: ClassVar[DemandKind]
 
     id: str
@@ -72,7 +85,8 @@ class Demand:
     # An ordinal, not a time, so that no two demands are equally old.
     age: int = 0
     waiting_since_ms: int = 0
-    # Since when others have passed it: the start of its wait, its last lease, or its lapsed hold.
+    # Since when other work may have passed it: the start of its wait, its last lease, or the lapse
+    # of its hold.
     passed_since: Moment = field(default_factory=Moment)
     queued: Queued | None = None
     reasons: list[LoggedReason] = field(default_factory=list)
@@ -105,9 +119,9 @@ class LeaseDemand(Demand):
     """A demand that is served with leases."""
 
     lease_ask: Ask
-    # While `lease_ask` has a soft pin: the same without it.
+    # While `lease_ask` is softly pinned to a node: the same ask without the pin.
     fallback: Ask | None = None
-    # Those not yet revoked.
+    # The ids of its leases that are not revoked.
     leases: set[int] = field(default_factory=set)
 
     @property
@@ -125,9 +139,12 @@ def functions_of(counts: Iterable[FunctionCount]) -> Functions:
 
 @dataclass(slots=True, kw_only=True)
 class Backlog(LeaseDemand):
+    """The tasks of one task class that are queued at one home, and the leases that run them."""
+
     kind = DemandKind.TASK
 
     environment: str
+    # How many leases its home asks for in all, and how deeply its tasks are nested in others.
     wanted: int = 0
     depth: int = 0
     functions: Functions = ()
@@ -148,6 +165,8 @@ class ObservedWork(Backlog):
 
 @dataclass(slots=True, kw_only=True)
 class Actor(LeaseDemand):
+    """An actor, through all of its incarnations."""
+
     kind = DemandKind.ACTOR
 
     spec: ActorSpec
@@ -159,7 +178,7 @@ class Actor(LeaseDemand):
     # Why it died or last restarted, and the kind of error that its callers get.
     cause: Cause | None = None
     failure: str = ""
-    # How many incarnations in a row have crashed early, and until when the next is held back.
+    # How many incarnations in a row have crashed early, and when the next may start.
     early_crashes: int = 0
     restart_at_ms: int | None = None
 
@@ -193,7 +212,7 @@ class Job(LeaseDemand):
     cause: Cause | None = None
     # The ids of the demands that end with it.
     owned: set[str] = field(default_factory=set)
-    # Where it may have left idle workers.
+    # The nodes where it has had leases, and so may have left idle workers.
     used_node_ids: set[str] = field(default_factory=set)
     # What its cap leaves, if it has one.
     allowance: FreeResources | None = None
@@ -214,15 +233,17 @@ class Reservation:
     node_id: str
     allocation: Allocation
     resources: FreeResources
-    # Of the batch that placed it.
+    # The number of the batch that placed it.
     sequence: int
     leases: set[int] = field(default_factory=set)
-    # Its group was removed or has let go, so it is freed with its last lease.
+    # True if its group was removed or has yielded, so that it is freed with its last lease.
     ending: bool = False
 
 
 @dataclass(slots=True, kw_only=True)
 class Group(Demand):
+    """A placement group. `placed` has the reservations of its bundles, by position."""
+
     kind = DemandKind.GROUP
 
     spec: GroupSpec
@@ -263,11 +284,12 @@ class Group(Demand):
         return any(reservation.ending for reservation in self.placed.values())
 
     def usable(self, position: int) -> Reservation | None:
+        """Return a bundle's reservation if it is placed and may take new leases."""
         reservation = self.placed.get(position)
         return None if reservation is None or reservation.ending else reservation
 
     def named(self, position: int) -> range:
-        """The bundles that a request for this index may use."""
+        """Return the positions of the bundles that an ask for this position may use."""
         return range(len(self.bundles)) if position == ANY_BUNDLE else range(position, position + 1)
 
 

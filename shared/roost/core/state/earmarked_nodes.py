@@ -1,6 +1,7 @@
-"""A node that was bought for a group is held for it until the group's other nodes arrive.
+"""Finds the nodes that are earmarked for a group, and subtracts its bundles from their resources.
 
-Otherwise smaller work would take each node as it came, and more would have to be bought.
+A node that was launched for a group is kept for it until the group's other nodes arrive. Otherwise
+smaller work would take each node as it came, and more would have to be launched.
 """
 
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from roost.core.state.demands import Group
 
 
 class EarmarkedNode(NamedTuple):
+    """One earmark on a node that has joined: the group, and the position of its bundle."""
+
     group: Group
     position: int
 
@@ -20,7 +23,10 @@ class EarmarkedNode(NamedTuple):
 def current_earmarks(
     state: State, include_complete: bool = False
 ) -> dict[str, list[EarmarkedNode]]:
-    """By node id. `include_complete` keeps those of groups whose last node has just come."""
+    """Return, by node id, the earmarks of the groups that still expect more nodes.
+
+    `include_complete` adds those of the groups whose last node has just come.
+    """
     earmarked: dict[str, list[EarmarkedNode]] = {}
     for group_id, instance_ids in state.earmarked_instances.items():
         group = state.groups.live[group_id]
@@ -33,7 +39,7 @@ def current_earmarks(
 
 
 def _arrived(state: State, group: Group) -> dict[int, str]:
-    """For each unplaced bundle whose node has come, that node's id."""
+    """Return the node id for each unplaced bundle whose node has joined, by position."""
     nodes: dict[int, str] = {}
     for id in sorted(state.earmarked_instances.get(group.id, ())):
         instance = state.instances.live[id]
@@ -41,14 +47,19 @@ def _arrived(state: State, group: Group) -> dict[int, str]:
         if node and node.state is NodeState.ALIVE:
             earmarks = (each for each in instance.earmarks if each.demand_id == group.id)
             # Earmarks on starting nodes are planned again each round, so a bundle may have two.
-            nodes = {p: node.id for earmark in earmarks for p in earmark.bundles} | nodes
+            for earmark in earmarks:
+                for position in earmark.bundles:
+                    nodes.setdefault(position, node.id)
     return {position: nodes[position] for position in group.unplaced if position in nodes}
 
 
 def subtract_earmarks(
     free: FreeResources, earmarked: Iterable[EarmarkedNode]
 ) -> list[EarmarkedNode]:
-    """Take holds out of a room. Returns those that fit: more urgent work may have come first."""
+    """Take earmarked bundles out of a node's free resources, and return those that fit.
+
+    One may not fit, because more urgent work may have come first.
+    """
     kept = []
     for each in earmarked:
         allocation = fit(free, each.group.bundles[each.position])

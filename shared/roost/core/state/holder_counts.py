@@ -1,4 +1,7 @@
-"""Who holds resources on each sort of node, as counts, so that a reason need walk no leases."""
+"""Counts of who has resources on each kind of node.
+
+The fold keeps them, so that the words of a reason can name holders without reading every lease.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,12 +20,13 @@ class HolderKind(NamedTuple):
 
 @dataclass
 class HolderCounts:
-    """It counts bundles, and the leases outside them that are not revoked."""
+    """Counts the bundles, and the leases outside bundles that are not revoked."""
 
-    # By kind of demand, and then an actor's class or any other's id.
+    # The inner key is the kind of demand, with an actor's class name or any other demand's id.
     counts: dict[HolderKind, dict[tuple[str, str], int]] = field(default_factory=dict)
 
     def add(self, node: Node, demand: Demand, allocation: Allocation, change: int) -> None:
+        """Count one more holder, or with a `change` of -1 one fewer."""
         kind = HolderKind(node.signature, tuple([name for name, _ in allocation.amounts]))
         holder = demand.kind, demand.spec.class_name if isinstance(demand, Actor) else demand.id
         holders = self.counts.setdefault(kind, {})

@@ -1,6 +1,7 @@
-"""What the one hold for a demand that was passed means for other work.
+"""Tells what the hold leaves for other work.
 
-It keeps what frees on some nodes, and under its job's caps. `schedule.starvation` makes it.
+The hold keeps what becomes free on some nodes, and under some jobs' caps, for one demand that other
+work kept passing. There is at most one, and `schedule.starvation` starts and ends it.
 """
 
 from functools import cached_property
@@ -11,13 +12,15 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Demand
 from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
 from roost.core.state.nodes import Lease
-from roost.core.state.order import (
-    makes_way_for,
-)
+from roost.core.state.order import makes_way_for
 
 
 class HeldCapacity:
-    """Good until a hold starts, or what the leases in its way wait for next changes."""
+    """A view of the hold, which is empty if there is none.
+
+    It is valid until a hold starts, or until the leases in the holder's way wait for something
+    else.
+    """
 
     def __init__(self, state: State) -> None:
         self._state, hold = state, state.busy_hold
@@ -34,11 +37,12 @@ class HeldCapacity:
         return {self.holder.id: self.holder} | all_awaited(self._state, leases)
 
     def binds(self, demand: Demand) -> bool:
+        """True if a demand must keep off what is held."""
         holder = self.holder if self._state.busy_hold else None
         return holder is not None and makes_way_for(demand, holder) and demand.id not in self.exempt
 
     def left_of(self, free: FreeResources, node_id: str) -> FreeResources:
-        """What others may take of a node's room."""
+        """Return what other work may take of a node's free resources."""
         if allocations := self.allocations.get(node_id):
             free = free.copy()
             for allocation in allocations:
@@ -46,7 +50,7 @@ class HeldCapacity:
         return free
 
     def allows(self, demand: Demand) -> bool:
-        """Whether its job's caps leave room for it, beside what is held under them."""
+        """True if a demand fits under its jobs' caps, beside what is held under them."""
         if not (ask := demand.ask).accounts:
             return True
         remaining = allowances(self._state, ask.accounts)
@@ -57,5 +61,6 @@ class HeldCapacity:
         return times_allowed(remaining, ask) > 0
 
     def _is_in_the_way(self, lease: Lease) -> bool:
+        """True if a lease is on a held node, or counts against a held cap."""
         charged = self._state.groups.live[lease.bundle.group_id] if lease.bundle else lease
         return lease.node_id in self.allocations or not self.accounts.isdisjoint(charged.accounts)

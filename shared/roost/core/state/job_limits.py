@@ -1,7 +1,9 @@
-"""A job's cap is a room that its leases and bundles are taken from, beside their node's.
+"""The arithmetic of a job's `max_resources` cap.
 
-A demand's *accounts* are the capped jobs that it counts against: its own, and those that started
-it. Work inside a bundle has none, as the bundle is counted whole.
+A job's *allowance* is what its cap leaves. It is a `FreeResources`, which the job's leases and
+bundles are taken from as well as from their node's. A demand's *accounts* are the capped jobs that
+it counts against: its own, and those that started it. Work inside a bundle has none, as the bundle
+is counted whole.
 """
 
 from collections import Counter
@@ -18,12 +20,13 @@ Allowances = Mapping[str, FreeResources]
 
 
 def accounts_of(state: State, job_id: str) -> tuple[str, ...]:
+    """Return the accounts of a job's new demand: the live capped jobs that it counts against."""
     job = state.jobs.live.get(job_id)
     return tuple(allowances(state, job.accounts)) if job and job.accounts else ()
 
 
 def allowances(state: State, accounts: Iterable[str]) -> dict[str, FreeResources]:
-    """What is left under each cap. A job that has ended caps nothing."""
+    """Return what is left under each cap, by job id. A job that has ended caps nothing."""
     jobs = (state.jobs.live.get(id) for id in accounts)
     return {job.id: job.allowance for job in jobs if job and job.allowance}
 
@@ -31,22 +34,30 @@ def allowances(state: State, accounts: Iterable[str]) -> dict[str, FreeResources
 def allowances_after(
     state: State, accounts: Iterable[str], ended: Iterable[tuple[tuple[str, ...], Amounts]]
 ) -> dict[str, FreeResources]:
-    """What would be left if some (accounts, amounts) were given back."""
+    """Return the allowances as they would be if some (accounts, amounts) were given back."""
     remaining = {id: allowance.copy() for id, allowance in allowances(state, accounts).items()}
-    for charged, amounts in ended if remaining else ():
+    if not remaining:
+        return remaining
+    for charged, amounts in ended:
         charge({id: remaining[id] for id in charged if id in remaining}, amounts, -1)
     return remaining
 
 
 def charge(remaining: Allowances, amounts: Amounts, times: int = 1) -> None:
-    """A negative `times` gives back. Only a task that resumes ever overdraws."""
-    for name, units in amounts if remaining else ():
+    """Subtract amounts from each allowance that caps them. A negative `times` gives them back.
+
+    An allowance goes below zero only when a blocked task resumes and takes back its CPU.
+    """
+    if not remaining:
+        return
+    for name, units in amounts:
         for allowance in remaining.values():
             if name in allowance.amounts:
                 allowance.lend(name, -units * times)
 
 
 def cost_of(ask: Ask | GroupAsk) -> tuple[tuple[str, int], ...]:
+    """Return what one lease, or all of a group's unplaced bundles, count against a cap."""
     if isinstance(ask, Ask):
         return ask.to_run.amounts
     total: Counter[str] = Counter()
@@ -56,15 +67,17 @@ def cost_of(ask: Ask | GroupAsk) -> tuple[tuple[str, int], ...]:
 
 
 def times_allowed(remaining: Allowances, ask: Ask | GroupAsk) -> int:
-    cost = cost_of(ask) if remaining else ()
-    capped = (
-        (allowance, tuple(each for each in cost if each[0] in allowance.amounts))
-        for allowance in remaining.values()
-    )
-    return min(
-        (copies(allowance, Shape(amounts)) for allowance, amounts in capped), default=UNLIMITED
-    )
+    """Return how many of an ask fit under all of the allowances."""
+    times = UNLIMITED
+    if not remaining:
+        return times
+    cost = cost_of(ask)
+    for allowance in remaining.values():
+        capped = tuple(each for each in cost if each[0] in allowance.amounts)
+        times = min(times, copies(allowance, Shape(capped)))
+    return times
 
 
 def allows(state: State, ask: Ask | GroupAsk) -> bool:
+    """True if one more of an ask fits under its jobs' caps."""
     return not ask.accounts or times_allowed(allowances(state, ask.accounts), ask) > 0

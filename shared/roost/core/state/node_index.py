@@ -1,7 +1,8 @@
-"""Which open nodes are worth trying for a shape, so that a placement need not look at them all.
+"""An index of which alive nodes are worth trying for a shape, so that placing need not try all.
 
-It only narrows: it remembers what the fit function refused, until that node changes. A set of nodes
-is an integer with one bit for each, and the bits are in the order of joining.
+It only narrows the search: it remembers each *refusal* by the fit function until that node changes.
+A set of nodes is a mask, an integer with one bit for each, and the bits are in the order of
+joining. The fold notes which nodes have changed, and the index catches up when it is next asked.
 """
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
@@ -14,14 +15,14 @@ from roost.core.model.states import NodeState
 from roost.core.state.nodes import Node
 
 EVERY_NODE = -1
-# Each costs a step whenever a node has changed.
+# How many refusals are remembered. Each costs a step whenever a node has changed.
 _REFUSALS_KEPT = 256
 
 Live = Mapping[str, Node]
 
 
 class NodeIndex:
-    """It is built at its first use, so a process that only folds the log pays nothing for it."""
+    """The index. It is built at its first use, so a process that only folds pays nothing for it."""
 
     def __init__(self) -> None:
         self._clear()
@@ -30,25 +31,31 @@ class NodeIndex:
         self._nodes: list[Node] = []
         self._bits: dict[str, int] = {}
         self._changed: set[str] = set()
-        # Open nodes that any shape prefers equally, but for their order.
-        self._lanes = _Partition()
-        # Open nodes with the same labels and room. Only groups need it, so `_unsorted` may wait.
+        # Alive nodes, in sets that any shape prefers equally, apart from their order of joining.
+        self._by_preference = _Partition()
+        # Alive nodes, in sets with the same labels and free resources. Only groups need these, so
+        # the nodes in `_unfiled` are not filed until one asks.
         self._alike = _Partition()
-        self._unsorted = 0
-        # By a shape, a group's shapes, or the name of a resource.
+        self._unfiled = 0
+        # The nodes that refused a shape, all of a group's shapes, or any amount of a named
+        # resource.
         self._refusals: dict[Hashable, int] = {}
 
     def note_change(self, node: Node) -> None:
-        """Due when a node joins or dies, and when its room, its use or its state changes."""
+        """Note that a node has joined or died, or that its resources, use or state have changed."""
         if self._nodes:
             self._changed.add(node.id)
 
     def named(self, live: Live, ids: Iterable[str]) -> int:
+        """Return the mask of the nodes with these ids."""
         self._catch_up(live)
         return sum({self._bits.get(id, 0) for id in ids})
 
     def fitting(self, live: Live, shape: Shape, among: int = EVERY_NODE) -> Iterator[Node]:
-        """In the order of `Node.preference` as it is now. Each has room when it is reached."""
+        """Return the nodes that a shape fits, in the order that `Node.preference` has now.
+
+        Each is checked only when the iterator reaches it, so the caller may grant leases meanwhile.
+        """
         self._catch_up(live)
         if pins := shape.named_nodes:
             among &= self.named(live, pins)
@@ -56,10 +63,10 @@ class NodeIndex:
         for name, _ in shape.amounts:
             among &= ~self._refusals.get(name, 0)
         tiers: dict[tuple[bool, bool], int] = {}
-        for lane in self._lanes.parts.values():
-            if lane := lane & among:
-                tier = self._first(lane).preference(shape)[:2]
-                tiers[tier] = tiers.get(tier, 0) | lane
+        for part in self._by_preference.parts.values():
+            if part := part & among:
+                tier = self._first(part).preference(shape)[:2]
+                tiers[tier] = tiers.get(tier, 0) | part
         return (
             node
             for _, nodes in sorted(tiers.items())
@@ -70,21 +77,22 @@ class NodeIndex:
     def samples(
         self, live: Live, shapes: Collection[Shape], most: int, special: Iterable[str]
     ) -> list[tuple[Node, int]]:
-        """Open nodes that could take one of the shapes, and how many each stands for.
+        """Return alive nodes that could take one of the shapes, and how many each stands for.
 
-        Of nodes that are alike it gives the first `most`. The special ones are given as they are.
+        Of nodes that are alike it gives the first `most`. The `special` nodes, and those that a
+        selector names, are each given for themselves, whether or not a shape fits.
         """
         key = frozenset(shapes)
         selected = (
             id for s in key for r in s.selector if r.key == NODE_ID_LABEL for id in r.values
         )
         apart = self.named(live, (*special, *selected))
-        open_nodes = sum(self._lanes.parts.values())
+        open_nodes = sum(self._by_preference.parts.values())
         found = [(node, 1) for node in self._each(open_nodes & apart)]
         left = open_nodes & ~apart & ~self._refusals.get(key, 0)
-        for node in self._each(left & self._unsorted):
-            self._alike.file(node.id, self._bits[node.id], _likeness(node))
-        self._unsorted &= ~left
+        for node in self._each(left & self._unfiled):
+            self._alike.put(node.id, self._bits[node.id], _likeness(node))
+        self._unfiled &= ~left
         while left:
             first = self._first(left)
             alike = self._alike.part_of(first.id) & left
@@ -97,6 +105,7 @@ class NodeIndex:
         return found
 
     def _may_take(self, node: Node, shape: Shape) -> bool:
+        """True if a shape fits a node. A refusal is remembered."""
         if copies(node.resources, shape):
             return True
         # A node that has none of a resource refuses shapes that were never tried there, too.
@@ -105,11 +114,13 @@ class NodeIndex:
         return False
 
     def _refuse(self, key: Hashable, nodes: int) -> None:
+        """Remember a refusal. If there are too many, forget the one updated longest ago."""
         self._refusals[key] = self._refusals.pop(key, 0) | nodes
         if len(self._refusals) > _REFUSALS_KEPT:
             del self._refusals[next(iter(self._refusals))]
 
     def _catch_up(self, live: Live) -> None:
+        """File the nodes that have changed again, and forget their refusals."""
         # The bits of dead nodes are not used again, so now and then it starts afresh.
         if not self._nodes or len(self._nodes) > 2 * len(live) + 64:
             self._clear()
@@ -125,14 +136,14 @@ class NodeIndex:
             bit, found = self._bits.get(id, 0), live.get(id)
             changed |= bit
             if found and found.state is NodeState.ALIVE:
-                self._lanes.file(id, bit, (tuple(found.empty.devices), found.could_leave))
+                self._by_preference.put(id, bit, (tuple(found.empty.devices), found.could_leave))
             else:
-                self._lanes.file(id, bit, None)
-                self._alike.file(id, bit, None)
+                self._by_preference.put(id, bit, None)
+                self._alike.put(id, bit, None)
             if found is None:
                 self._bits.pop(id, None)
         self._changed.clear()
-        self._unsorted |= changed
+        self._unfiled |= changed
         self._refusals = {
             key: still for key, nodes in self._refusals.items() if (still := nodes & ~changed)
         }
@@ -147,7 +158,7 @@ class NodeIndex:
 
 
 class _Partition:
-    """Sets of nodes by a key. A node is in at most one."""
+    """Masks of nodes by a key. A node is in at most one."""
 
     def __init__(self) -> None:
         self.parts: dict[Hashable, int] = {}
@@ -156,8 +167,8 @@ class _Partition:
     def part_of(self, id: str) -> int:
         return self.parts[self._keys[id]]
 
-    def file(self, id: str, bit: int, key: Hashable) -> None:
-        """None takes it out."""
+    def put(self, id: str, bit: int, key: Hashable) -> None:
+        """Move a node to the part with this key, or with None out of every part."""
         if (old := self._keys.get(id)) == key:
             return
         if old is not None:
@@ -171,10 +182,12 @@ class _Partition:
 
 
 def _least(resource: str) -> Shape:
+    """Return the shape that asks for the smallest amount of a resource."""
     return Shape(((resource, 1),))
 
 
 def _likeness(node: Node) -> Hashable:
+    """Return a key that is equal for nodes which the group search cannot tell apart."""
     free = node.resources
     rows = tuple(tuple(row.values()) for row in free.devices.values())
     return node.signature, node.could_leave, tuple(free.amounts.values()), rows

@@ -1,4 +1,7 @@
-"""The records of nodes, of the instances behind them, and of the leases on them."""
+"""The records of nodes, of the instances behind them, and of the leases on them.
+
+Only the fold changes them.
+"""
 
 import sys
 from dataclasses import dataclass, field
@@ -16,16 +19,20 @@ from roost.internal.types_pb2 import Earmark, NodeInfo
 
 
 class Drain(NamedTuple):
+    """A node's drain. `sequence` is the number of the batch that began it."""
+
     sequence: int
-    # It is called off if the node turns out to be needed.
+    # True if the node drains because it was idle. That is called off if it turns out to be needed.
     idle: bool
-    # A user or the node asked for it, so nothing calls it off.
+    # True if a user or the node itself asked for the drain, so that nothing calls it off.
     requested: bool
     deadline_ms: int | None
 
 
 @dataclass(slots=True)
 class Node:
+    """A raylet that has joined the cluster. `resources` is what is free on it."""
+
     id: str
     info: NodeInfo
     # When it joined, as an ordinal.
@@ -38,6 +45,7 @@ class Node:
     idle_since_ms: int | None
     state: NodeState = NodeState.ALIVE
     drain: Drain | None = None
+    # True if its raylet reports something besides leases that needs it, such as a driver.
     pinned: bool = False
     # Why it drains or died.
     cause: Cause | None = None
@@ -46,7 +54,7 @@ class Node:
     last_spread: int = 0
     leases: set[int] = field(default_factory=set)
     bundles: set[BundleKey] = field(default_factory=set)
-    # The ids of what it is home to.
+    # The ids of the jobs, backlogs and actors whose home it is.
     drivers: set[str] = field(default_factory=set)
     backlogs: set[str] = field(default_factory=set)
     actors: set[str] = field(default_factory=set)
@@ -73,14 +81,19 @@ class Node:
 
     @property
     def could_leave(self) -> bool:
+        """True if it is idle and was launched, so that the autoscaler could remove it."""
         return not self.in_use and bool(self.info.instance_id)
 
     def used(self, resource: str) -> int:
-        """Held or reserved. An overdraft of CPU does not count."""
+        """Return how much of a resource leases and bundles have, without any CPU overdraft."""
         return self.empty.amounts[resource] - max(self.resources.amounts[resource], 0)
 
     def preference(self, shape: Shape) -> tuple[bool, bool, int]:
-        """Lowest is tried first: GPUs are left to work that uses them, and idle nodes to leave."""
+        """Return the sort key by which nodes are tried for a shape, lowest first.
+
+        Devices are left to work that uses them, and idle nodes are left idle so that they can
+        leave.
+        """
         devices = self.empty.devices if shape.amounts else None
         wastes_devices = bool(devices and any(not shape.amount(name) for name in devices))
         return wastes_devices, self.could_leave, self.order
@@ -88,7 +101,10 @@ class Node:
 
 @dataclass(slots=True)
 class Lease:
-    """A revoked lease outlives its demand, so it keeps its own copy of what it needs."""
+    """Resources on one node that are granted to one demand.
+
+    A revoked lease outlives its demand, so it keeps its own copy of the demand's kind and accounts.
+    """
 
     id: int
     sequence: int
@@ -101,6 +117,7 @@ class Lease:
     accounts: tuple[str, ...]
     spread: bool
     state: LeaseState = LeaseState.GRANTED
+    # True while its task is blocked, and its CPU is lent to other work.
     lent: bool = False
     # Why it was recalled, revoked or ended.
     cause: Cause | None = None
@@ -116,6 +133,7 @@ class Lease:
         return tuple(each for each in amounts if each[0] != CPU) if self.lent else amounts
 
     def give_back(self, free: FreeResources) -> None:
+        """Add what the lease is using to the resources that it was taken from."""
         if self.lent:
             free.lend(CPU, -self.cpu)
         free.give(self.allocation)
@@ -123,22 +141,27 @@ class Lease:
 
 @dataclass(slots=True)
 class Instance:
+    """A machine that was asked of the provider. It has a `node_id` once its raylet has joined."""
+
     id: str
-    # As it was at the launch, but for its price, which follows the spec.
+    # The type as it was at the launch, apart from its price, which follows the spec.
     node_type: NodeType
     replica_id: str
     launched_ms: int
     earmarks: list[Earmark] = field(default_factory=list)
     state: InstanceState = InstanceState.LAUNCHING
     node_id: str = ""
-    # What holds up its start, and later why it stops.
+    # What delays its start, and later why it stops.
     cause: Cause | None = None
     # Why the provider fails to stop it.
     stop_failure: Cause | None = None
 
 
 class BackOff(NamedTuple):
-    """A node type whose launches fail. It is forgotten when a later launch succeeds."""
+    """The record of a node type whose launches fail. It is dropped when a later launch succeeds.
+
+    The type is not launched until `retry_at_ms`, and is the last choice until `avoid_until_ms`.
+    """
 
     failures: int
     cause: Cause | None

@@ -25,6 +25,7 @@ class Rank(NamedTuple):
 
 
 def rank(demand: Demand) -> Rank:
+    """Return a demand's position in the order of service."""
     if isinstance(demand, Backlog):
         return Rank(-demand.priority, True, -demand.depth, demand.age)
     was_placed = isinstance(demand, Group) and demand.state is GroupState.RESCHEDULING

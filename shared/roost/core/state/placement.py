@@ -1,4 +1,4 @@
-"""Where an ask would go on the nodes that run, and how the log writes that down."""
+"""Helpers for placing work on running nodes, and for writing an allocation's devices to the log."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -14,25 +14,30 @@ from roost.internal.types_pb2 import DeviceShare
 
 
 def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
+    """Return those of these nodes that take new work, in the order of joining."""
     nodes = (state.nodes.live[id] for id in ids)
     return sorted((n for n in nodes if n.state is NodeState.ALIVE), key=lambda node: node.order)
 
 
 def search_on(
-    ask: Ask | GroupAsk, nodes: Sequence[Node], frees: Sequence[FreeResources]
+    ask: Ask | GroupAsk, nodes: Sequence[Node], free_resources: Sequence[FreeResources]
 ) -> Placed | Unplaced:
-    """`frees` has what may be used of each node."""
+    """Search for an ask's placement on these nodes, given what may be used of each."""
     kept = Counter(ask.kept if isinstance(ask, GroupAsk) else ())
-    candidates = [Candidate(free, kept[node.id]) for node, free in zip(nodes, frees, strict=True)]
+    candidates = [
+        Candidate(free, kept[node.id]) for node, free in zip(nodes, free_resources, strict=True)
+    ]
     return search(
         ask.shapes, ask.strategy if isinstance(ask, GroupAsk) else Strategy.PACK, candidates
     )
 
 
 def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
+    """Return an allocation's shares as the log stores them."""
     return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
 
 
 def allocation_of(amounts: Iterable[tuple[str, int]], devices: Sequence[DeviceShare]) -> Allocation:
+    """Return the allocation that the log stored as amounts and device shares."""
     shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
     return Allocation(tuple(amounts), shares)

@@ -1,7 +1,7 @@
-"""A submitted command and the drivers that it starts are one job to the user.
+"""Shows a submitted command and the drivers that it starts as one job, as users think of them.
 
-The state keeps a record for each driver, since its work ends when it leaves. Answers show that
-work under the submitted job.
+The state keeps a record for each driver, since its work ends when it leaves. Answers show that work
+under the submitted job.
 """
 
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from roost.v1.control_plane_pb2 import GetStatusResponse
 
 
 def whole_job(state: State, job: Job) -> Job:
-    """The submitted job that started this driver, or else the job itself.
+    """Return the submitted job that started this driver, or else the job itself.
 
     A driver that outlives its command stands alone, so that it can be seen and cancelled.
     """

@@ -1,4 +1,4 @@
-"""A sieve must agree with the fit function."""
+"""The indexes by bit mask agree with the fit function."""
 
 import random
 
@@ -32,22 +32,22 @@ def any_free(rng, labels=None):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_the_rooms_for_a_shape_are_those_that_it_fits_as_rooms_come_and_change(seed):
+def test_the_nodes_for_a_shape_are_those_that_it_fits_as_nodes_come_and_change(seed):
     rng = random.Random(seed)
-    frees, shapes = [any_free(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
-    fit_index = FitIndex(frees, shapes)
+    nodes, shapes = [any_free(rng) for _ in range(seed * 3)], [any_shape(rng) for _ in range(20)]
+    fit_index = FitIndex(nodes, shapes)
     for _ in range(10):
         for shape in shapes:
-            fitting = [at for at, free in enumerate(frees) if copies(free, shape)]
+            fitting = [at for at, free in enumerate(nodes) if copies(free, shape)]
             assert list(positions(fit_index.fitting(shape))) == fitting
-        frees.insert(at := rng.randint(0, len(frees)), any_free(rng))
-        fit_index.insert(at, frees[at])
-        at = rng.randrange(len(frees))
-        frees[at] = any_free(rng, frees[at].labels)
-        fit_index.replace(at, frees[at])
+        nodes.insert(at := rng.randint(0, len(nodes)), any_free(rng))
+        fit_index.insert(at, nodes[at])
+        at = rng.randrange(len(nodes))
+        nodes[at] = any_free(rng, nodes[at].labels)
+        fit_index.replace(at, nodes[at])
 
 
-def test_the_shapes_for_a_room_are_those_that_fit_it_but_for_labels_that_they_exclude():
+def test_the_shapes_for_a_node_are_those_that_fit_it_but_for_labels_that_they_exclude():
     rng = random.Random(0)
     shapes = [any_shape(rng) for _ in range(40)]
     fit_index = ShapeIndex(shapes)

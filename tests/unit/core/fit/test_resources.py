@@ -1,3 +1,5 @@
+"""The fit function counts devices one by one, and its shortcuts agree with plain fitting."""
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -39,7 +41,7 @@ def test_shares_pack_tightly_and_leave_whole_devices_free():
     assert fit(free, gpus(3)).shortfalls == (Shortfall("GPU", 3 * ONE, 2 * ONE),)
 
 
-def test_a_bundle_offers_only_the_devices_that_it_pinned():
+def test_a_bundle_offers_only_the_devices_allocated_to_it():
     node = taken(FreeResources.of({"GPU": 2 * ONE}, {}), 0.7)
     bundle = FreeResources.within(fit(node, gpus(0.5)), {})
     assert fit(bundle, gpus(0.2)).shares == (Share("GPU", 1, 2000),)

@@ -1,3 +1,5 @@
+"""The group search places just what brute force can, and never claims a proof that it lacks."""
+
 from itertools import pairwise, permutations, product
 
 import pytest
@@ -47,14 +49,14 @@ def bundles_of(name, amounts):
     return [Shape.parse({name: amount}) for amount in amounts]
 
 
-def assert_valid(placed, bundles, strategy, frees):
-    frees = [free.copy() for free in frees]
+def assert_valid(placed, bundles, strategy, free_by_node):
+    free_by_node = [free.copy() for free in free_by_node]
     for bundle, location in zip(bundles, placed.locations, strict=True):
         assert location.allocation.amounts == bundle.amounts
         assert sum(share.units for share in location.allocation.shares) == bundle.amount("GPU")
         assert len(location.allocation.shares) == -(-bundle.amount("GPU") // ONE)
-        assert all(wanted.matches(frees[location.node].labels) for wanted in bundle.selector)
-        frees[location.node].take(location.allocation)
+        assert all(wanted.matches(free_by_node[location.node].labels) for wanted in bundle.selector)
+        free_by_node[location.node].take(location.allocation)
     used = len({location.node for location in placed.locations})
     assert used == {"STRICT_PACK": 1, "STRICT_SPREAD": len(bundles)}.get(strategy, used)
 
@@ -63,11 +65,11 @@ def assert_valid(placed, bundles, strategy, frees):
 @quick
 @given(st.lists(shapes, min_size=1, max_size=5), st.lists(nodes, min_size=1, max_size=4))
 def test_it_places_just_what_brute_force_can(strategy, bundles, cluster):
-    frees = [resources_of(*node) for node in cluster]
-    found = search(bundles, strategy, [Candidate(free) for free in frees])
-    assert frees == [resources_of(*node) for node in cluster]
+    free_by_node = [resources_of(*node) for node in cluster]
+    found = search(bundles, strategy, [Candidate(free) for free in free_by_node])
+    assert free_by_node == [resources_of(*node) for node in cluster]
     if brute_force.fits(bundles, strategy, cluster):
-        assert_valid(found, bundles, strategy, frees)
+        assert_valid(found, bundles, strategy, free_by_node)
     else:
         assert found is Unplaced.NO_FIT
 
@@ -85,7 +87,7 @@ def test_equal_bundles_go_where_the_whole_search_puts_them(strategy, shape, coun
 @given(
     st.data(), st.sampled_from(["CPU", "GPU"]), st.sampled_from([Strategy.PACK, Strategy.SPREAD])
 )
-def test_it_finds_a_packing_that_leaves_no_room_to_spare(data, name, strategy):
+def test_it_finds_a_packing_that_leaves_nothing_free(data, name, strategy):
     cuts = data.draw(
         st.lists(st.sets(st.integers(1, 19), min_size=1, max_size=3), min_size=2, max_size=5)
     )
@@ -108,9 +110,9 @@ def test_it_finds_a_packing_that_leaves_no_room_to_spare(data, name, strategy):
 )
 def test_it_buys_a_way_whenever_the_caps_allow_one(strategy, bundles, running, types, cap):
     supplies = [Supply("t", resources_of(*node), most, hosts, 1) for node, most, hosts in types]
-    frees = [resources_of(*node) for node in running]
+    free_by_node = [resources_of(*node) for node in running]
     found = search(
-        bundles, strategy, list(map(Candidate, frees)), LaunchBudget(tuple(supplies), cap)
+        bundles, strategy, list(map(Candidate, free_by_node)), LaunchBudget(tuple(supplies), cap)
     )
     purchases = (
         [
@@ -124,7 +126,7 @@ def test_it_buys_a_way_whenever_the_caps_allow_one(strategy, bundles, running, t
         len(new) <= cap and brute_force.fits(bundles, strategy, running + new) for new in purchases
     ):
         bought = [supplies[i].resources for i in found.bought for _ in range(supplies[i].hosts)]
-        assert_valid(found, bundles, strategy, frees + bought)
+        assert_valid(found, bundles, strategy, free_by_node + bought)
         assert len(bought) <= cap
         assert all(found.bought.count(i) <= supply.replicas for i, supply in enumerate(supplies))
     else:

@@ -1,14 +1,13 @@
+"""What the greedy plan buys, and the bounds that a spec gives it."""
+
 from collections import Counter
-from itertools import product
 
 import pytest
 
-from roost.core.autoscale.reconcile import STEPS, Presence
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import ONE, to_amounts
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import Bounds, ClusterSpec, NodeType
-from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Problem, Request, new_nodes
@@ -51,7 +50,7 @@ def test_under_a_tight_cap_larger_nodes_beat_cheaper_ones_but_gpus_do_not():
     assert new_nodes(plan(spec, tasks(500, CPU=1)).planned_nodes) == {"large": 2}
 
 
-def test_actors_that_hold_no_cpu_share_one_node():
+def test_actors_that_use_no_cpu_share_one_node():
     ask = Ask(Shape().with_placement_cpu(), Shape())
     assert new_nodes(plan(spec_of(node_type("w", CPU=1)), Request(ask, 500)).planned_nodes) == {
         "w": 1
@@ -63,12 +62,8 @@ def test_later_work_fills_what_earlier_work_left():
     assert new_nodes(found.planned_nodes) == {"w": 4}
     assigned = Counter()
     for planned in found.planned_nodes:
-        assigned.update(
-            {
-                assignment.request_index: assignment.leases * planned.nodes
-                for assignment in planned.assignments
-            }
-        )
+        for assignment in planned.assignments:
+            assigned[assignment.request_index] += assignment.leases * planned.nodes
     assert assigned == {0: 3, 1: 10}
 
 
@@ -97,7 +92,3 @@ def test_minimums_above_a_maximum_are_refused():
         NodeType("w", min_workers=3, max_workers=2)
     with pytest.raises(InvalidInput, match="add up to 4, above the cluster's max_workers"):
         spec_of(NodeType("w", min_workers=3, max_workers=4, hosts=2), max_workers=3)
-
-
-def test_every_pair_of_state_and_sighting_has_a_step():
-    assert set(STEPS) == set(product(InstanceState, Presence))

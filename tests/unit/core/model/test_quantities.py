@@ -1,3 +1,5 @@
+"""Users' amounts, selectors and bundles are read exactly, or refused with a clear message."""
+
 from decimal import Decimal
 
 import pytest

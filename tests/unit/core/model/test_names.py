@@ -1,3 +1,5 @@
+"""A name is found by any run of its pieces, and by nothing else."""
+
 import pytest
 
 from roost.core.model.names import has_part

@@ -1,0 +1,63 @@
+"""What only the leading GCS knows: the parts of raylets' reports that are never logged.
+
+The leader changes this directly, and not through the fold. A new leader starts without it, and
+learns it again from the next reports.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from roost.core.state.demands import (
+    Backlog,
+)
+from roost.core.state.nodes import Lease
+from roost.internal.reports_pb2 import HostedLease, TaskWait
+
+
+@dataclass(slots=True)
+class LastHeartbeat:
+    """What the leader keeps of a raylet's latest report."""
+
+    time_ms: int
+    number: int = 0
+    # True if the raylet has seen its drain, and reports nothing that still needs the node.
+    cleared: bool = False
+    # By lease id: what each lease is doing, which changes too often for the log.
+    hosted: dict[int, HostedLease] = field(default_factory=dict)
+    # By backlog id: when the oldest task that has not begun was submitted.
+    oldest_us: dict[str, int] = field(default_factory=dict)
+    # What keeps a draining node from leaving, in the raylet's words.
+    obstacle: str = ""
+    # The entries of `hosted` as they were sent, so that only new ones need be looked at.
+    hosted_ids: dict[bytes, int] = field(default_factory=dict)
+    # Its last report without the number, if that led to no event. A repeat of it can be skipped.
+    settled: bytes | None = None
+    # Its tasks that wait for something other than a lease, and when it said so.
+    task_waits: Sequence[TaskWait] = ()
+    task_waits_ms: int = 0
+    # How many nodes have been declared dead because they and this one were cut off.
+    cut_offs_outlived: int = 0
+
+
+@dataclass
+class LeaderLocalState:
+    """What only the leader knows, because heartbeats are never logged."""
+
+    # When the leader last checked its deadlines, and when it last heard from the autoscaler.
+    tick_ms: int | None = None
+    autoscaler_ms: int = 0
+    # When a review is due even if no event comes.
+    review_ms: int | None = None
+    nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
+    # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
+    unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def oldest_us(self, backlog: Backlog) -> int | None:
+        """Return when the oldest task of a backlog that has not begun was submitted, if known."""
+        heartbeat = self.nodes.get(backlog.home_id)
+        return heartbeat.oldest_us.get(backlog.id) if heartbeat else None
+
+    def of(self, lease: Lease) -> HostedLease:
+        """Return what a lease's host last reported of it, or an empty entry."""
+        heartbeat = self.nodes.get(lease.node_id)
+        return (heartbeat.hosted.get(lease.id) if heartbeat else None) or HostedLease()
