@@ -1,4 +1,7 @@
-"""Fixtures for tests on real processes. Each fails at teardown if a process is left."""
+"""Isolates every test from the user's cluster and cloud, and has the fixtures for real processes.
+
+The sandbox and cluster fixtures fail at teardown if a process is left running.
+"""
 
 import contextlib
 import os
@@ -14,7 +17,7 @@ def pytest_configure():
     for name in [name for name in os.environ if name.startswith("ROOST_")]:
         if not name.endswith("_IMAGE"):
             del os.environ[name]
-    # Nor their cloud.
+    # No test may use their cloud or Kubernetes credentials either.
     for name in [name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_"))]:
         del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -23,7 +26,7 @@ def pytest_configure():
 
 
 def _fail_if_skipped(report):
-    """Tests skip what the machine lacks, unless TEST_SKIP_NOTHING is 1 or names their folder."""
+    """Turn a skip into a failure if TEST_SKIP_NOTHING is 1 or names the test's folder."""
     scope = os.environ.get("TEST_SKIP_NOTHING")
     if report.skipped and scope and (scope == "1" or report.nodeid.startswith(scope)):
         report.outcome, report.longrepr = "failed", f"it would be skipped: {report.longrepr[-1]}"
@@ -44,7 +47,7 @@ def _cluster_starter():
     with contextlib.ExitStack() as stack:
 
         def start(file, *options, env=None):
-            """`file` is a cluster file's text, or a dict. `options` go to `roost up`."""
+            """Run `roost up` with `options` on a cluster file, given as text or as a dict."""
             cluster = Cluster()
             stack.callback(cluster.close)
             # pytest shows this only when the test has failed.
@@ -57,13 +60,13 @@ def _cluster_starter():
 
 @pytest.fixture
 def start_cluster():
-    """Starts clusters that end with the test."""
+    """Give a function that starts clusters, which are stopped when the test ends."""
     yield from _cluster_starter()
 
 
 @pytest.fixture(scope="module")
 def start_module_cluster():
-    """The same, for a fixture whose cluster a module's tests share."""
+    """Give a function that starts clusters, which are stopped when the module's tests end."""
     yield from _cluster_starter()
 
 

@@ -1,6 +1,7 @@
-"""What a large cluster costs the dashboard's page: python -m tests.bench.dashboard
+"""Measures the dashboard's page on a large cluster: `python -m tests.bench.dashboard`.
 
-First the page alone, with a made-up status. Then the whole path, from a GCS with stand-in nodes.
+It times the page alone with a made-up status, and then the whole path from a GCS with simulated
+nodes.
 """
 
 import contextlib
@@ -17,7 +18,7 @@ from tests.support.waiting import wait_until
 
 NODES, WAITING, REFRESHES = 1000, 5000, 8
 GROUPS, JOBS = 50, 1200
-# From a key to the next frame.
+# JavaScript that returns the milliseconds from a keystroke to the next frame.
 TYPE_INTO = """async (input, text) => {
     const started = performance.now();
     input.value = text;
@@ -28,7 +29,7 @@ TYPE_INTO = """async (input, text) => {
 
 
 def refresh_ms(tab):
-    """The processor time of the page's thread, for each answer."""
+    """Return the CPU time that the page's thread spends on each new status."""
     tools = tab.context.new_cdp_session(tab.page)
     tools.send("Performance.enable", {"timeDomain": "threadTicks"})
 
@@ -63,7 +64,7 @@ def the_page_alone(browser, link):
 
 
 def fill(control):
-    """Each bundle and each job takes half a node."""
+    """Create the groups and jobs. Each bundle and each job takes half a node."""
     wait_until(lambda: len(control.workers()) == NODES)
     half = shape(CPU=16, GPU=4)
     for number in range(GROUPS):

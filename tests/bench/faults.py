@@ -1,4 +1,4 @@
-"""How soon a cluster gets over a fault: `python -m tests.bench.faults [NAME...]`."""
+"""Measures how soon a cluster recovers from faults: `python -m tests.bench.faults [NAME...]`."""
 
 import asyncio
 import contextlib
@@ -44,6 +44,7 @@ def show(what, times):
 
 
 def failover():
+    """Time the change of leader after the GCS is killed."""
     with running({"resources": {"CPU": 1}}, "--gcs-replicas", 2) as (_, control):
 
         def replicas():
@@ -68,7 +69,10 @@ def is_alive(pid):
 
 
 def regroup():
-    """The provider notices a raylet that exits. Only its silence shows a machine that freezes."""
+    """Time how soon a group is placed again after its node is killed or frozen.
+
+    The provider notices a raylet that exits, but only missed heartbeats reveal a frozen one.
+    """
     worker = {"resources": {"CPU": 1}, "min_workers": 3}
     for what, number in (("kill -9", signal.SIGKILL), ("SIGSTOP", signal.SIGSTOP)):
         with running(worker) as (_, control):
@@ -82,7 +86,10 @@ def regroup():
 
 
 def regroup_by_hand():
-    """No provider knows of these nodes, so the end of a raylet's stream has to show it."""
+    """Time how soon a group is placed again after a node that joined by hand is killed.
+
+    No provider knows of such a node, so the GCS must notice that the raylet's stream has ended.
+    """
     with running({"resources": {"CPU": 1}}, max_workers=0) as (cluster, control):
         id, times = control.CreateGroup(bundles=[shape(CPU=1)]).group.id, []
         join = "raylet", "--no-detect", "--num-cpus=1"
@@ -101,6 +108,7 @@ def moved(group, lost):
 
 
 def saturated():
+    """Count the live nodes that are declared dead while every core is busy."""
     script = f"""
 import time, roost
 @roost.remote
@@ -123,6 +131,7 @@ while time.monotonic() < until:
 
 
 def recovery():
+    """Time a new GCS's start from a long log, and show Redis's memory as that log grows."""
     with running_redis() as url, contextlib.closing(Sandbox()) as sandbox:
         asyncio.run(_recovery(url, sandbox))
 
@@ -150,7 +159,7 @@ def _answers(control):
 
 
 def _history():
-    """Nodes join, and then actors come and go for ever, a batch for each ten."""
+    """Yield batches of events: nodes join, and then actors come and go for ever, ten to a batch."""
     nodes = [f"{n:016x}" for n in range(NODES)]
     offers = (types.NodeInfo(id=id, resources={"CPU": 16 * ONE}) for id in nodes)
     yield [Event(spec_applied=NO_FILE.to_proto()), *(Event(node_joined=n) for n in offers)]

@@ -1,4 +1,4 @@
-"""How long questions about the past take, and what they cost the leader.
+"""Measures how long questions about the past take, and what they cost the leader.
 
 Run it as `python -m tests.bench.history [EVENTS]`.
 """
@@ -27,7 +27,7 @@ CPUS = 4
 
 
 def steps():
-    """A driver runs four tasks at a time, for ever."""
+    """Yield batches of events for ever, in which a driver runs four tasks at a time."""
     yield [
         Event(spec_applied=NO_FILE.to_proto()),
         Event(node_joined={"id": "n", "head": True, "resources": {"CPU": CPUS * ONE}}),

@@ -1,4 +1,4 @@
-"""A made-up log in a real Redis, and a real GCS that starts from it."""
+"""Writes a made-up log to a real Redis, and starts a real GCS from it, for other benchmarks."""
 
 import asyncio
 import subprocess
@@ -32,7 +32,7 @@ async def write_log(store, steps, events, retention):
 
 
 async def start_gcs(store, url, sandbox):
-    """Its client, as soon as it has taken the lead."""
+    """Start a GCS, and return a client of it as soon as it has become the leader."""
     env = {"ROOST_REDIS_URL": url, "ROOST_TOKEN": _TOKEN}
     sandbox.spawn(sys.executable, "-m", "roost_gcs", env=env, stderr=subprocess.DEVNULL)
     while not await store.redis.command("EXISTS", store.key("leader")):

@@ -1,7 +1,9 @@
-"""Memory as an array crosses nodes, and over a million tasks: `python -m tests.bench.objects`.
+"""Measures memory as an array crosses nodes, and over a million tasks.
 
-Memory is the private memory of every process of the cluster, this driver included, plus every
-file in the nodes' stores. Linux only.
+Run it as `python -m tests.bench.objects`.
+
+Memory is the private memory of every process of the cluster, this driver included, plus every file
+in the nodes' stores. Linux only.
 """
 
 import contextlib
@@ -22,7 +24,7 @@ WINDOW = 10_000
 MB = 10**6
 
 
-@roost.remote(resources={"maker": 1})
+@roost.remote(resources={"producer": 1})
 def make(size_bytes):
     return numpy.ones(size_bytes, numpy.uint8)
 
@@ -38,7 +40,10 @@ def short():
 
 
 def private_bytes(process):
-    """A mapped blob is in the store's files, and is counted there."""
+    """Return the process's anonymous memory.
+
+    Mapped blobs are counted as the store's files instead.
+    """
     with contextlib.suppress(OSError):
         for line in Path(f"/proc/{process.pid}/status").read_text().splitlines():
             if line.startswith("RssAnon:"):
@@ -55,7 +60,7 @@ def memory_bytes(cluster, processes):
 
 
 def peak_bytes(cluster, action):
-    """How far memory rises while `action` runs, sampled every 2 ms."""
+    """Return how far memory rises while `action` runs, sampled every 2 ms."""
     processes, done = [psutil.Process(), *cluster.processes()], threading.Event()
     samples = [memory_bytes(cluster, processes)]
 
@@ -74,7 +79,7 @@ def peak_bytes(cluster, action):
 
 
 def cross(size_bytes):
-    """The seconds from the array being stored on one node to its sum on another."""
+    """Return the seconds from an array being stored on one node to its sum on another."""
     made = make.remote(size_bytes)
     roost.wait([made], fetch_local=False)
     began = time.perf_counter()
@@ -93,7 +98,7 @@ def array_figures(cluster):
 
 
 def task_figures(cluster):
-    """Each result is dropped at once, but for one in every window, which paces the loop."""
+    """Show memory as the tasks run. Results are dropped, but the last of each window is awaited."""
     for done in range(WINDOW, TASKS + 1, WINDOW):
         for _ in range(WINDOW - 1):
             short.remote()
@@ -108,7 +113,7 @@ def show(name, figure):
 
 
 def main():
-    nodes = {name: {"CPU": 1, name: 1} for name in ("maker", "reader")}
+    nodes = {name: {"CPU": 1, name: 1} for name in ("producer", "reader")}
     with contextlib.closing(Cluster()) as cluster:
         cluster.up(cluster_of({"CPU": 0}, **nodes), env={"ROOST_OBJECT_STORE_MEMORY": "2G"})
         with driving(cluster):

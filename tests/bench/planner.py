@@ -1,4 +1,4 @@
-"""How far the planner's price is from the best possible, and how long it takes.
+"""Measures how far the planner's price is from the best possible, and how long planning takes.
 
 Usage: python -m tests.bench.planner
 """
@@ -49,7 +49,7 @@ def cluster(names):
 
 
 def workload(rng, spec, demands, shapes):
-    """Random shapes that each fit some type, with the demands split among them at random."""
+    """Return tasks of random shapes that each fit some type, `demands` of them in all."""
     drawn = []
     while len(drawn) < shapes:
         cpus = rng.choice([1, 2, 3, 4, 6, 8])
@@ -67,7 +67,7 @@ def holds_one(node_type, shape):
 
 
 def fillings(free, tasks):
-    """Every way to fill a node, but that the last shape always takes all that it can."""
+    """Yield every way to fill a node, as a count of each shape. The last takes all that it can."""
     (_, shape, count), *rest = tasks
     most = min(count, *(free.get(name, 0) // units for name, units in shape.amounts))
     for taken in range(0 if rest else most, most + 1):
@@ -76,7 +76,10 @@ def fillings(free, tasks):
 
 
 def optimum(spec, tasks):
-    """By an integer program over all fillings, which shares only HiGHS with the planner."""
+    """Return the lowest possible price, by an integer program over all fillings.
+
+    It shares only the HiGHS solver with the planner.
+    """
     model = LinearProgram(mip_rel_gap=0.0)
     rows = [model.row(low=each.times) for each in tasks]
     prices = []
@@ -108,7 +111,7 @@ def price():
 
 
 def busy_cluster(rng, spec, tasks):
-    """A thousand nodes, each with under half of it free, and a backlog for each shape."""
+    """Return a state with 1,000 nodes that are less than half free, and a backlog of each shape."""
     state = State()
     nodes = [types.NodeInfo(id="head", head=True)]
     for number in range(1000):

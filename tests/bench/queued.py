@@ -1,4 +1,4 @@
-"""A million tasks queued by one driver on a real raylet: `python -m tests.bench.queued`.
+"""Measures a million tasks queued by one driver on a real raylet: `python -m tests.bench.queued`.
 
 An actor holds every CPU while the driver queues its tasks and asks why the last one waits. Then the
 tasks run, or are cancelled, or the driver is killed. A second driver pings the raylet throughout.
@@ -32,7 +32,7 @@ IDLE_SHARE = 0.1
 
 
 def measure(count, endings=ENDINGS):
-    """Figures by name. Costs are the CPU time and the memory of the raylet, or of the driver."""
+    """Return the figures by name. Costs are the CPU time and memory of the raylet or the driver."""
     figures = {}
     for ending in endings:
         found = queue_and_end(count, ending)
@@ -78,7 +78,7 @@ def next_step(driver):
 
 @contextlib.contextmanager
 def pinging():
-    """Yields the time that each ping of the raylet took."""
+    """Ping the raylet throughout the block, and yield the list of the seconds that each ping took."""
     pauses_s, over = [], threading.Event()
 
     def ping_until_over():
@@ -95,7 +95,10 @@ def pinging():
 
 
 def drive(ending, count):
-    """In a process of its own, which takes each step when it reads a line."""
+    """Act as the measured driver, in a process of its own.
+
+    Each line on stdin starts the next step.
+    """
 
     @roost.remote
     def echo(number):

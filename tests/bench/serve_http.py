@@ -1,4 +1,4 @@
-"""Requests through Serve's proxy: `python -m tests.bench.serve_http`."""
+"""Measures HTTP requests through Serve's proxy: `python -m tests.bench.serve_http`."""
 
 import asyncio
 import socket
@@ -28,7 +28,10 @@ class Api:
 
 
 async def client(port, path):
-    """The seconds of each request, on one connection. Small, so as to leave the cores to Serve."""
+    """Send requests on one connection, and return the seconds that each took.
+
+    It uses no HTTP library, so as to leave the cores to Serve.
+    """
     reader, writer = await asyncio.open_connection("127.0.0.1", port)
     times, end = [], time.perf_counter() + SECONDS
     while (began := time.perf_counter()) < end:

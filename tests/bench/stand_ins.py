@@ -12,7 +12,10 @@ from tests.bench.scale.fleet import Fleet
 
 @contextlib.contextmanager
 def stand_ins(state_dir, count, **resources):
-    """They share one process, which is not the caller's, so that nothing holds up a heartbeat."""
+    """Run `count` simulated raylets for the block.
+
+    They share a process that is not the caller's, so that the caller cannot delay their heartbeats.
+    """
     process = multiprocessing.get_context("spawn").Process(
         target=_run, args=(state_dir, count, resources)
     )

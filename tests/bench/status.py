@@ -1,4 +1,4 @@
-"""How much of the leader's time a status and a scrape take in a large, full cluster.
+"""Measures how much of the leader's time a status and a scrape take in a large, full cluster.
 
 Run it as `python -m tests.bench.status [NODES]`.
 """
@@ -22,7 +22,7 @@ TASK = {"job_id": "j", "shape": {"amounts": {"CPU": ONE, "GPU": ONE // 2}}}
 
 
 def events(nodes):
-    """Each node has eight tasks of two backlogs, on half a GPU each."""
+    """Yield the events of a cluster whose nodes each run eight tasks, on half a GPU each."""
     resources = {"CPU": 2 * GPUS * ONE, "GPU": GPUS * ONE, "memory": 2**36 * ONE}
     yield Event(spec_applied=NO_FILE.to_proto())
     for node in range(nodes):

@@ -1,4 +1,4 @@
-"""The side-by-side benchmark, without Ray, and with no time asserted."""
+"""Tests the side-by-side benchmark, without Ray, and with no time asserted."""
 
 import json
 import os

@@ -10,5 +10,8 @@ def seconds_of(action):
 
 
 def cpu_s(process):
-    """By its CPU clock: /proc counts in ticks of 10 ms, and a short phase can be four of those."""
+    """Return the CPU time that a process has used, by its CPU clock.
+
+    /proc counts in ticks of 10 ms, which is too coarse for a phase of 40 ms.
+    """
     return time.clock_gettime(~process.pid << 3 | 2)  # the id that clock_getcpuclockid(3) gives

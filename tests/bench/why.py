@@ -1,4 +1,4 @@
-"""The CPU time of the reasons, a status and an autoscaler's round, in large clusters' states.
+"""Measures the CPU time of the reasons, a status and an autoscaler's round on large states.
 
 Usage: python -m tests.bench.why [NODES]
 
@@ -18,7 +18,10 @@ COLUMNS = ["why ID", "why", "review", "status", "round"]
 
 
 def least_cpu_ms(action):
-    """The first try leaves nothing that later ones reuse, but verdicts and logged reasons."""
+    """Return the least CPU time of three tries.
+
+    Later tries reuse nothing of the first except its verdicts and logged reasons.
+    """
 
     def once():
         started = time.process_time()

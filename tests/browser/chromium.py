@@ -10,7 +10,7 @@ from playwright.sync_api import sync_playwright
 from roost.rpc.as_json import to_json
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")
-# Without these flags, Chromium calls its maker's servers.
+# Without these flags, Chromium calls Google's servers.
 _QUIET = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--no-proxy-server"),
@@ -60,7 +60,7 @@ class Tab:
             self.faults.append(f"request to {request.url}")
 
     def answer_status_with(self, status):
-        """From now on the page gets this `GetStatusResponse` in place of the cluster's."""
+        """Give the page this `GetStatusResponse` in place of the cluster's, from here on."""
         body = json.dumps(to_json(status))
         self.page.route("**/api/status", lambda route: route.fulfill(body=body))
 

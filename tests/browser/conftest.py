@@ -1,4 +1,4 @@
-"""Fixtures for tests in Chromium. Each fails at teardown if its page did what none should."""
+"""Fixtures for tests in Chromium. A test fails at teardown if its tab has collected any fault."""
 
 import pytest
 from playwright.sync_api import expect
@@ -19,7 +19,10 @@ def browser():
 
 @pytest.fixture
 def open_tab(browser):
-    """Opens a cluster's dashboard by its link. `options` go to Playwright's `new_context`."""
+    """Give a function that opens a cluster's dashboard.
+
+    `options` go to Playwright's `new_context`.
+    """
     tabs = []
 
     def open_tab(cluster, fragment="", **options):

@@ -69,7 +69,7 @@ def main(picture):
         size = {"width": 1280, "height": 1140}
         page = Tab(browser, cluster.started["dashboard"]["link"], viewport=size).page
         page.get_by_text("MAX_WORKERS").first.wait_for()
-        # For the charts to have something to show.
+        # Let the charts gather some points.
         time.sleep(8)
         page.screenshot(path=picture)
 

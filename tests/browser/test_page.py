@@ -1,4 +1,4 @@
-"""The dashboard's page in Chromium, on one cluster that has work of every kind."""
+"""Tests the dashboard's page in Chromium, on one cluster that has work of every kind."""
 
 import re
 import sys

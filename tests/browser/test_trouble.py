@@ -1,4 +1,4 @@
-"""The page when there is little to show, or no way to find out."""
+"""Tests the dashboard's page when there is little to show, or the cluster cannot be reached."""
 
 import os
 import signal

@@ -1,1 +1,6 @@
-"""Real processes under load, and a seeded series of faults. `python -m tests.chaos` runs many."""
+"""Chaos tests: a real cluster runs under load while a seeded series of faults hits it.
+
+`rig` starts the cluster and the `load`, `faults` and `loss` break things, and `checks` says what
+must hold afterwards, from the load's `journal` and the `witness`'s copy of the log. `make test`
+runs a short series, and `python -m tests.chaos` a long one.
+"""

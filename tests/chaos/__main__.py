@@ -1,6 +1,6 @@
-"""A long series of faults, each followed by every check.
+"""Runs a long series of faults, each followed by every check.
 
-A seed fixes the series. The timing of real processes it cannot fix, so a failure keeps its logs.
+A seed fixes the series but not the timing of real processes, so a failed run keeps its logs.
 """
 
 import argparse
@@ -23,7 +23,7 @@ FAULTS_PER_CLUSTER = 50
 
 
 def series(chance, count):
-    """Drawn as from a pack of cards, so that a long series has every kind."""
+    """Return `count` fault names, dealt from shuffled packs so that a long series has every kind."""
     pack = [name for name, (_, weight) in FAULTS.items() for _ in range(weight)]
     names = []
     while len(names) < count:
@@ -32,7 +32,11 @@ def series(chance, count):
 
 
 def run_cluster(number, names, chance, tally, logs):
-    """Every other cluster trims its log, and they end in turn at rest and by each kind of loss."""
+    """Put one new cluster through the named faults.
+
+    Every other cluster trims its log. Successive clusters end in turn with their load stopped, with
+    a Redis that is behind, and with an empty Redis.
+    """
     with Rig("" if number % 2 else SMALL_HISTORY, logs) as rig:
         checks.after_fault(rig)
         for name in names:

@@ -1,4 +1,4 @@
-"""What must hold after each fault, and once the load has ended."""
+"""Checks what must hold after each fault, and once the load has ended."""
 
 import dataclasses
 import time
@@ -8,11 +8,12 @@ from roost.core.views import status
 from tests.chaos.rig import STEADY_WORKERS
 from tests.support.waiting import wait_until
 
-PATIENCE_S = 90.0
+RECOVERY_TIMEOUT_S = 90.0
 _POLL_S = 0.2
 
 
 def after_fault(rig):
+    """Wait until the cluster has recovered, and check that nothing was lost or done twice."""
     since_s = time.monotonic()
     until_none(lambda: _stalled(rig, since_s))
     until_none(lambda: _not_running(rig))
@@ -20,12 +21,12 @@ def after_fault(rig):
     for driver in rig.drivers:
         driver.may_end = False
     _nothing_went_wrong(rig)
-    wait_until(lambda: _live_state_is_the_fold(rig), PATIENCE_S)
+    wait_until(lambda: _live_state_is_the_fold(rig), RECOVERY_TIMEOUT_S)
 
 
 def at_rest(rig):
-    """With the drivers gone, only what was detached is left, on the fewest nodes."""
-    rig.api.stop(PATIENCE_S)
+    """Stop the load, and check that only detached work is left, on the fewest nodes."""
+    rig.api.stop(RECOVERY_TIMEOUT_S)
     for driver in rig.drivers:
         driver.process.kill()
     until_none(lambda: _left_over(rig))
@@ -41,13 +42,17 @@ def at_rest(rig):
 
 def until_none(problems):
     """Wait until a function lists no problem, and fail with those that remain."""
-    deadline_s = time.monotonic() + PATIENCE_S
+    deadline_s = time.monotonic() + RECOVERY_TIMEOUT_S
     while found := problems():
-        assert time.monotonic() < deadline_s, f"after {PATIENCE_S:.0f} s: {found}"
+        assert time.monotonic() < deadline_s, f"after {RECOVERY_TIMEOUT_S:.0f} s: {found}"
         time.sleep(_POLL_S)
 
 
 def _stalled(rig, since_s):
+    """List the parts of the load that have finished nothing which began after `since_s`.
+
+    A driver that a fault has ended is started again.
+    """
     _nothing_went_wrong(rig)
     for driver in rig.drivers:
         if driver.process.poll() is not None:
@@ -69,7 +74,10 @@ def _nothing_went_wrong(rig):
 
 
 def _not_running(rig):
-    """What was acknowledged must be in the state at once, and must run again in time."""
+    """List the acknowledged actors and groups that do not run again yet.
+
+    Fail at once if any acknowledged work is missing from the state, or a removed group is back.
+    """
     actors, groups, jobs, removed = (rig.journal[k] for k in ("actor", "group", "job", "removed"))
     state = rig.witness.current()
     given_up = rig.journal["given up"]
@@ -89,6 +97,7 @@ def _not_running(rig):
 
 
 def _stray_raylets(rig):
+    """List the instances on which the log and the running processes disagree."""
     running = Counter(id for id, _ in rig.instances())
     assert all(count == 1 for count in running.values()), f"started twice: {running}"
     logged = rig.witness.current().instances.live
@@ -100,7 +109,7 @@ def _stray_raylets(rig):
 
 
 def _stray_workers(rig):
-    """Each process is the supervisor, an instance, or one of their descendants."""
+    """List the workers that outlived their job, and processes that no supervisor or raylet owns."""
     roots = [*rig.running("roost_supervisor"), *rig.running("roost_raylet")]
     owned = {process for root in roots for process in (root, *root.children(recursive=True))}
     found = [f"{process} has no owner" for process in set(rig.cluster.processes()) - owned]
@@ -111,6 +120,7 @@ def _stray_workers(rig):
 
 
 def _left_over(rig):
+    """List what should have ended with the load, and has not yet."""
     state = rig.witness.current()
     found = [f"job {id}" for id in state.jobs.live if id not in state.actors.live]
     found += [f"actor {id}" for id, actor in state.actors.live.items() if not actor.spec.name]
@@ -122,7 +132,10 @@ def _left_over(rig):
 
 
 def _live_state_is_the_fold(rig):
-    """False if the log moved on too fast to tell."""
+    """Check that the leader's status, a fold from a snapshot and a fold from the start agree.
+
+    Return False if the log moved on too fast to compare them.
+    """
     live = rig.status()
     if (fresh := rig.witness.fresh_fold(live.sequence)) is None:
         return False
@@ -149,7 +162,7 @@ def _differences(one, other, path):
 
 
 def _logged(records):
-    """Less what depends on the clock or on heartbeats."""
+    """Return the records without the fields that depend on the clock or on heartbeats."""
     for record in records:
         for field in {"age_s", "idle_s", "obstacle"} & set(record.DESCRIPTOR.fields_by_name):
             record.ClearField(field)

@@ -29,7 +29,7 @@ def note(kind, subject, **fields):
 
 
 def lock_gpu():
-    """The kernel, and not Roost, says whether another process has the same device."""
+    """Lock a file for this process's GPU, so that the kernel detects a device granted twice."""
     (gpu,) = roost.get_gpu_ids()
     device = f"{roost.get_runtime_context().get_node_id()}-{gpu}"
     lock = open(f"{JOURNAL}.{device}", "w")  # noqa: SIM115
@@ -55,6 +55,8 @@ def add(*numbers):
 
 @roost.remote(num_cpus=0.25, **FOR_EVER)
 class Counter:
+    """An actor that counts its calls, and tells its incarnations apart."""
+
     def __init__(self, role):
         self.lock = lock_gpu() if roost.get_gpu_ids() else None
         self.incarnation, self.count = uuid.uuid4().hex, 0
@@ -66,7 +68,10 @@ class Counter:
 
 
 def call_an_actor(counter):
-    """It needs no decision of the GCS, so it goes on while the GCS or Redis is away."""
+    """Call one actor for ever, and note any call that is lost, repeated or out of order.
+
+    Actor calls need no decision of the GCS, so these go on while the GCS or Redis is down.
+    """
     counts, current = {}, None
     while True:
         began_s = time.monotonic()
@@ -95,7 +100,10 @@ def run_in_a_group():
 
 
 def replace_detached_actors():
-    """Those of this driver's dead predecessors too, which must still answer."""
+    """Create a detached actor, then call and kill the older ones.
+
+    Those include the actors of earlier drivers of this name, which must still answer.
+    """
     older = roost.util.list_named_actors()
     name = f"{NAME}-{uuid.uuid4().hex[:8]}"
     roost.get(Counter.options(name=name, lifetime="detached").remote("detached").next.remote())

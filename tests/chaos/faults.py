@@ -1,21 +1,28 @@
-"""The faults. Each takes the rig and a source of chance. All but the clock's undo themselves."""
+"""The faults that a chaos run draws from.
+
+Each is a function of the rig and a random generator. All undo themselves, except those that set the
+clock.
+"""
 
 import signal
 import time
 
-from tests.chaos.checks import PATIENCE_S, after_fault
+from tests.chaos.checks import RECOVERY_TIMEOUT_S, after_fault
 from tests.support.control_client import shape
 from tests.support.waiting import wait_until
 
-# Each name to its function and to how often it is drawn. The slow ones are drawn seldom.
+# By name: the fault's function, and its weight in the draw. Slow faults have low weights.
 FAULTS = {}
-# Past the 10 s after which a service gives up on a command.
+# Longer than the 10 s after which a service gives up on a Redis command.
 _LONG_REDIS_PAUSE_S = 10.5
-# The longest is past every timeout, and past the time for which history is kept.
+# How far the clock is moved. The longest jump exceeds every timeout, and the time for which history
+# is kept.
 _JUMPS_S = (10, 3600, 30 * 86_400)
 
 
 def fault(weight):
+    """Register the decorated function in FAULTS."""
+
     def register(function):
         FAULTS[function.__name__] = function, weight
         return function
@@ -24,12 +31,12 @@ def fault(weight):
 
 
 def _briefly(chance):
-    """Shorter than every timeout."""
+    """Sleep for less than any of the cluster's timeouts."""
     time.sleep(chance.uniform(0.2, 1.0))
 
 
 def _until(condition):
-    return wait_until(condition, PATIENCE_S, interval_s=0.1)
+    return wait_until(condition, RECOVERY_TIMEOUT_S, interval_s=0.1)
 
 
 def _node(rig, chance, head=False):
@@ -50,6 +57,7 @@ def _worker(rig, chance):
 
 
 def _lose_drivers(rig):
+    """Allow the drivers to end, as they do with the head."""
     for driver in rig.drivers:
         driver.may_end = True
 
@@ -139,7 +147,7 @@ def pause_worker(rig, chance):
 
 @fault(5)
 def kill_autoscaler(rig, chance):
-    """Its successor adopts the instances."""
+    """Kill the autoscaler, and check that its successor adopts the instances."""
     # An earlier fault may have left one that is stopping.
     running = {id for id, i in rig.witness.current().instances.live.items() if i.state == "RUNNING"}
     steady = {(id, pid) for id, pid in rig.instances() if id in running and id.startswith("gpu")}
@@ -164,7 +172,10 @@ def pause_autoscaler_until_missed(rig, chance):
 
 @fault(2)
 def second_autoscaler(rig, chance):
-    """Both replace one node. Then one sleeps through a launch, and must not end it on waking."""
+    """Run two autoscalers, and check that they replace a dead node only once.
+
+    The second is then paused during a launch, and must not end that instance when it resumes.
+    """
 
     def replace_a_node():
         old = chance.choice([n for n in rig.control.workers() if n.type == "gpu"])
@@ -254,7 +265,10 @@ def cut_leader_off_redis(rig, chance):
 
 @fault(2)
 def cut_raylet_off_redis(rig, chance):
-    """Its peers still reach it, and its actors still answer when they are started elsewhere."""
+    """Cut one raylet off Redis until it is declared dead.
+
+    Its peers still reach it, so its actors still answer while they are restarted elsewhere.
+    """
     node = _node(rig, chance)
     rig.to_redis.cut(node.pid)
     _until(lambda: node.id not in rig.witness.current().nodes.live)
@@ -271,7 +285,7 @@ def delay_redis(rig, chance):
 
 @fault(6)
 def kill_several(rig, chance):
-    """Each dies while the cluster is recovering from the one before."""
+    """Kill three processes, each while the cluster is recovering from the one before."""
     pids = [rig.service("gcs", leader=True), rig.service("autoscaler"), _worker(rig, chance)]
     pids += [_node(rig, chance).pid, rig.redis.process.pid]
     for pid in chance.sample(pids, 3):
@@ -284,7 +298,11 @@ def kill_several(rig, chance):
 
 @fault(3)
 def cut_node_off_from_peers(rig, chance):
-    """It still reports, so only its peers can tell. Their calls to its actors are what shows it."""
+    """Drop the packets to a node that hosts an actor, and check that it is declared dead.
+
+    The node still reports to the GCS, so only its peers' failing calls to that actor show the
+    fault.
+    """
 
     def called():
         state = rig.witness.current()
@@ -301,7 +319,9 @@ def cut_node_off_from_peers(rig, chance):
 
 
 def _move_clock(rig, chance, by_s):
-    """For every service or for one. No timeout may fire for that, and none be put off."""
+    """Move the wall clock of every service or of one, and check that no timeout fires or is
+    delayed.
+    """
     leader, before = rig.service("gcs", leader=True), rig.witness.current()
     began_s, began_ms, failures = time.monotonic(), before.time_ms, _timeouts(rig)
     pid = chance.choice([None, None, None, leader, rig.service("autoscaler")])
@@ -331,7 +351,7 @@ def set_clock_forward(rig, chance):
 
 @fault(3)
 def cut_remote_driver(rig, chance):
-    """A job ends with its driver's link."""
+    """Cut the remote driver's connection, which ends its job."""
     rig.remote.may_end = True
     rig.to_head.cut()
     rig.to_head.mend()

@@ -1,4 +1,4 @@
-"""What the load was told, in a file that outlives the processes that write to it."""
+"""Records what the load did and saw, in a file that outlives the processes that write to it."""
 
 import json
 import os
@@ -6,13 +6,15 @@ from collections import defaultdict
 
 
 def note(path, kind, subject, **fields):
-    """One write a line, so that lines neither mix nor are cut short by a kill."""
+    """Append one entry with a single write, so that lines neither mix nor are cut short by a kill."""
     file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(file, json.dumps({"kind": kind, "subject": subject, **fields}).encode() + b"\n")
     os.close(file)
 
 
 class Journal:
+    """Reads the journal's file as it grows."""
+
     def __init__(self, path):
         self.path = path
         path.touch()
@@ -23,7 +25,7 @@ class Journal:
         note(self.path, kind, subject, **fields)
 
     def __getitem__(self, kind):
-        """The latest note of that kind about each subject, as the file stands now."""
+        """Return, by subject, the latest entry of this kind that the file has so far."""
         with self.path.open("rb") as file:
             file.seek(self._read_bytes)
             for line in file:

@@ -11,17 +11,19 @@ import grpc
 from tests.support.control_client import shape
 
 PAUSE_S = 0.4
-# Each burst starts up to two raylets, which is the dearest part of the load.
+# Each burst starts up to two raylets, which is the costliest part of the load.
 BURST_EVERY_S = 12.0
 BURST_S = 4.0
 
 
 class Driver:
+    """One process that runs `driver.py`, and its output."""
+
     def __init__(self, cluster, journal, name, address):
         self._cluster, self._journal, self.name = cluster, journal, name
         self._env = {"ROOST_ADDRESS": address, "ROOST_TOKEN": cluster.token}
         self._output = cluster.state_dir / "logs" / f"driver-{name}.txt"
-        # Set by a fault that may cost it its job.
+        # A fault sets this if it may end the driver's job.
         self.may_end = False
         self._start()
 
@@ -42,11 +44,14 @@ class Driver:
 
 
 class _Stopped(Exception):
-    pass
+    """Raised in the API client's thread when it is abandoned while it retries a call."""
 
 
 class ApiClient(threading.Thread):
-    """It makes each call twice, as a client does that has missed the answer."""
+    """A thread that creates groups and jobs through the gRPC API.
+
+    It makes each call twice, as a client does that has missed the answer.
+    """
 
     name = "api"
 
@@ -58,9 +63,9 @@ class ApiClient(threading.Thread):
         self.runs = journal.path.with_name("runs")
         self.runs.touch()
 
-    def stop(self, patience_s):
+    def stop(self, timeout_s):
         self._stopping.set()
-        self.join(patience_s)
+        self.join(timeout_s)
         self._abandoned.set()
 
     def run(self):

@@ -1,16 +1,20 @@
-"""A Redis that comes back empty or behind. That ends a cluster, so it is a run's last fault."""
+"""The fault in which Redis comes back empty or behind.
+
+It ends the cluster, so it is a run's last.
+"""
 
 import shutil
 import signal
 import time
 
-from tests.chaos.checks import PATIENCE_S
+from tests.chaos.checks import RECOVERY_TIMEOUT_S
 from tests.support.waiting import wait_until
 
 LOST = "Redis has lost data"
 
 
 def lose_data(rig, behind):
+    """Make Redis lose data, and check that the loss is reported and nothing more is decided."""
     _come_back_with_less(rig, behind)
     _is_named(rig)
     instances, log_end = rig.instances(), rig.witness.ask(rig.witness.log.end())
@@ -18,8 +22,10 @@ def lose_data(rig, behind):
     _is_named(rig)
     since_s = time.monotonic()
     for driver in rig.drivers:
-        wait_until(lambda d=driver: rig.journal["call"][d.name]["began_s"] > since_s, PATIENCE_S)
-        wait_until(lambda d=driver: LOST in d.said(), PATIENCE_S)
+        wait_until(
+            lambda d=driver: rig.journal["call"][d.name]["began_s"] > since_s, RECOVERY_TIMEOUT_S
+        )
+        wait_until(lambda d=driver: LOST in d.said(), RECOVERY_TIMEOUT_S)
     assert rig.witness.ask(rig.witness.log.end()) == log_end, "something was decided"
     assert rig.instances() == instances, "an instance was launched or ended"
     assert not rig.journal["wrong"]
@@ -29,11 +35,12 @@ def lose_data(rig, behind):
 
 
 def _come_back_with_less(rig, behind):
+    """Restart Redis from an old backup if `behind`, and otherwise with no data."""
     backup = rig.cluster.folder / "backup"
     with rig.paused(rig.redis.process.pid):
         shutil.copytree(rig.redis.data, backup)
     # An instance that the backup does not know of is the one at risk.
-    rig.api.stop(PATIENCE_S)
+    rig.api.stop(RECOVERY_TIMEOUT_S)
     launches = rig.witness.current().launches
     rig.signal(next(pid for id, pid in rig.instances() if id.startswith("gpu")), signal.SIGKILL)
 
@@ -42,10 +49,11 @@ def _come_back_with_less(rig, behind):
         kinds = [(each.node_type.name, each.state) for each in state.instances.live.values()]
         return state.launches > launches and kinds == [("gpu", "RUNNING")] * 2
 
-    wait_until(is_replaced, PATIENCE_S)
+    wait_until(is_replaced, RECOVERY_TIMEOUT_S)
     since_s = time.monotonic()
     wait_until(
-        lambda: all(n["began_s"] > since_s for n in rig.journal["call"].values()), PATIENCE_S
+        lambda: all(n["began_s"] > since_s for n in rig.journal["call"].values()),
+        RECOVERY_TIMEOUT_S,
     )
     rig.redis.kill()
     shutil.rmtree(rig.redis.data)
@@ -55,7 +63,7 @@ def _come_back_with_less(rig, behind):
 
 
 def _is_named(rig):
-    wait_until(lambda: LOST in rig.cluster.roost("status").stderr, PATIENCE_S)
+    wait_until(lambda: LOST in rig.cluster.roost("status").stderr, RECOVERY_TIMEOUT_S)
 
 
 def _restart_gcs_and_autoscaler(rig):
@@ -71,4 +79,4 @@ def _restart_gcs_and_autoscaler(rig):
         rig.signal(process.pid, signal.SIGKILL)
     # What each new one logs first is why it does nothing.
     for log, size_bytes in sizes:
-        wait_until(lambda log=log, old=size_bytes: log.stat().st_size > old, PATIENCE_S)
+        wait_until(lambda log=log, old=size_bytes: log.stat().st_size > old, RECOVERY_TIMEOUT_S)

@@ -10,10 +10,13 @@ from roost.state_dir.folder import LOOPBACK
 
 
 class Proxy:
+    """A TCP proxy to one loopback port, which runs in a thread of its own."""
+
     def __init__(self, target_port):
         self._target_port = target_port
         self.delay_s = 0.0
-        # Requests still arrive, so that their sender cannot know whether they had an effect.
+        # If set, replies are dropped while requests still arrive, so that a sender cannot know
+        # whether its request had an effect.
         self.loses_replies = False
         self._refuses = _nobody
         # Each client's side of a connection, to the target's side.

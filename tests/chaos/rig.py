@@ -23,7 +23,7 @@ from tests.support.sandbox import Cluster
 from tests.support.tampering import Tampering
 from tests.support.waiting import wait_until
 
-# The load fills it in a few seconds.
+# A ROOST_HISTORY_SIZE that the load fills in a few seconds, so that the log is trimmed.
 SMALL_HISTORY = "64Ki"
 STEADY_WORKERS = 2
 FILE = {
@@ -42,7 +42,7 @@ FILE = {
 
 
 class Redis:
-    """`roost up` is given it as an outside Redis, so only the test restarts it."""
+    """The cluster's Redis. `roost up` gets it as an outside Redis, so only the test restarts it."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -62,6 +62,7 @@ class Redis:
 
     @contextlib.contextmanager
     def full(self):
+        """Make Redis refuse writes for lack of memory, during the block."""
         with redis.Redis.from_url(self.url) as client:
             client.config_set("maxmemory-policy", "noeviction")
             client.config_set("maxmemory", 1)
@@ -72,6 +73,8 @@ class Redis:
 
 
 class Rig:
+    """A context manager that runs a cluster and its load. Every fault and check is given one."""
+
     def __init__(self, history_size="", keep_logs_in=None):
         self._history_size, self._keep_logs_in = history_size, keep_logs_in
 
@@ -122,10 +125,10 @@ class Rig:
         self.drivers = self.local, self.remote
         self.api = ApiClient(self.control, self.journal)
         self.api.start()
-        stack.callback(self.api.stop, patience_s=0)
+        stack.callback(self.api.stop, timeout_s=0)
 
     def running(self, module):
-        """This cluster's processes that run a module, each with its command line."""
+        """Return this cluster's processes that run `module`, each with its command line."""
         found = {}
         for process in self.cluster.processes():
             with contextlib.suppress(psutil.Error):
@@ -137,7 +140,7 @@ class Rig:
         return {process: words for process, words in found.items() if _parent(process) not in pids}
 
     def instances(self):
-        """(instance id, pid) of each raylet that an autoscaler started."""
+        """Return the instance id and pid of each raylet that an autoscaler started."""
         return sorted(
             (word.partition("=")[2], process.pid)
             for process, words in self.running("roost_raylet").items()
@@ -146,7 +149,13 @@ class Rig:
         )
 
     def service(self, role, leader=False):
-        """The pid of one that is up. The list of services shows a dead one for a while."""
+        """Wait for a live service of this role, and return its pid.
+
+        For "gcs" the default is a standby.
+
+        The status lists a dead service for a while, so the pid is checked against the running
+        processes.
+        """
 
         def find():
             status, own = self.control.status(), {p.pid for p in self.running(f"roost_{role}")}
@@ -156,7 +165,7 @@ class Rig:
         return wait_until(find, timeout_s=60, interval_s=0.2)[0]
 
     def signal(self, pid, number):
-        """Only ever to a process of this cluster. Says whether there still was one."""
+        """Send a signal if `pid` is a live process of this cluster. Return whether it was sent."""
         if pid != self.redis.process.pid and pid not in {p.pid for p in self.cluster.processes()}:
             return False
         with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,4 @@
-"""The short set: one of each quick kind of fault, on one cluster that trims its log."""
+"""Tests one of each quick kind of fault, on one cluster that trims its log."""
 
 import random
 import sys
@@ -63,6 +63,8 @@ def test_status_says_that_redis_is_silent(rig):
 
 
 def test_a_redis_that_comes_back_behind_is_named_and_nothing_is_decided(rig):
-    """On a log that has been trimmed. It ends the cluster, so it comes last."""
-    wait_until(lambda: rig.witness.ask(rig.witness.log.first()).sequence > 1, checks.PATIENCE_S)
+    """This test must come last, as it ends the cluster. It first waits until the log is trimmed."""
+    wait_until(
+        lambda: rig.witness.ask(rig.witness.log.first()).sequence > 1, checks.RECOVERY_TIMEOUT_S
+    )
     lose_data(rig, behind=True)

@@ -15,6 +15,8 @@ _ONCE_EACH = ("group_created", "job_started", "actor_created", "instance_launche
 
 
 class Witness:
+    """An independent reader of the log, with its own folded state and a count of events by kind."""
+
     def __init__(self, redis_url, cluster_id):
         self.state = State()
         self.events = Counter()
@@ -31,16 +33,19 @@ class Witness:
         self._following = asyncio.run_coroutine_threadsafe(self._follow(), self._loop)
 
     def ask(self, coroutine):
+        """Run a coroutine on the witness's event loop, and return its result."""
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def epoch(self):
         return int(self.ask(self.store.redis.command("GET", self.store.key("epoch"))))
 
     def note_fence(self):
+        """Require that no batch after the log's present end has an epoch before the present one."""
         epoch = self.epoch()
         self._fence = self.ask(self.log.end()), epoch
 
     def current(self):
+        """Fold up to the end of the log, and return the state."""
         self.fold_to(self.ask(self.log.end()))
         return self.state
 
@@ -54,7 +59,10 @@ class Witness:
             invariants.check(self.state, batch)
 
     def fresh_fold(self, sequence):
-        """As a new GCS would make it. None if the last snapshot is already past that batch."""
+        """Return the state at `sequence` as a new GCS would fold it, from the last snapshot.
+
+        Return None if that snapshot is already past `sequence`.
+        """
         state = self.ask(self.log.start())
         while state.sequence < sequence:
             batches = self.ask(self.log.read(state.sequence))

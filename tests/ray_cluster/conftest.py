@@ -1,3 +1,5 @@
+"""Fixtures that run `roost why --ray` against the recorded replies of a Ray cluster."""
+
 import contextlib
 import json
 import os
@@ -30,7 +32,10 @@ def replay():
 
 @pytest.fixture
 def why(capsys):
-    """The command's JSON. `cluster` is a file's path, or the name of one in clusters/."""
+    """Give a function that runs the command, and returns its JSON.
+
+    Its `cluster` is a file's path, or the name of a file in clusters/.
+    """
 
     def run(ray, cluster=None, id=""):
         file = HERE / "clusters" / f"{cluster}.yaml" if isinstance(cluster, str) else cluster

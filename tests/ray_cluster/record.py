@@ -14,6 +14,8 @@ from roost.ray_cluster.reading import read
 
 
 class Recorder(RayConnection):
+    """A connection to Ray that keeps each call and its reply."""
+
     def __init__(self, address):
         super().__init__(address)
         self.calls = []

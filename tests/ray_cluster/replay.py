@@ -14,7 +14,10 @@ METHODS = {each.path: each for each in vars(calls).values() if isinstance(each, 
 
 
 class Replay(grpc.GenericRpcHandler):
-    """It stands for the GCS, and for each raylet on a port of its own. Tests edit its replies."""
+    """Serves one recording as Ray's GCS, and as each raylet on a port of its own.
+
+    Tests edit its replies to make new situations.
+    """
 
     def __init__(self, name, token=None, credentials=None):
         self.token, self.headers, self.servers = token, [], []
@@ -58,6 +61,7 @@ class Replay(grpc.GenericRpcHandler):
         self.replies = {key: each for key, each in self.replies.items() if key[0] != method.path}
 
     def hide_raylets(self):
+        """Point every raylet's address at the GCS's port, which does not answer a raylet's calls."""
         for raylet in self.reply(calls.RAYLETS).raylets:
             raylet.port = int(self.address.rpartition(":")[2])
 
@@ -91,6 +95,8 @@ class Replay(grpc.GenericRpcHandler):
 
 
 class _Raylet(grpc.GenericRpcHandler):
+    """Serves one raylet's recorded list of workers."""
+
     def __init__(self, replay, workers):
         self.replay, self.workers = replay, workers
 

@@ -52,7 +52,7 @@ def crunch():
 
 
 def start(name):
-    """With Ray's autoscaler, whose nodes are local processes."""
+    """Start a Ray cluster from a file in clusters/, with Ray's autoscaler and local nodes."""
     file = yaml.safe_load((HERE / "clusters" / f"{name}.yaml").read_text())
     for node_type in file["available_node_types"].values():
         node_type["resources"]["object_store_memory"] = STORE_BYTES
@@ -165,7 +165,7 @@ def leftover():
 
 
 def mixed():
-    """Ray's token is on."""
+    """Record the situations of the "mixed" cluster, which runs with Ray's token on."""
     wait_for(lambda: ray.cluster_resources().get("CPU") == 2)
     misspelt = crunch.options(resources={"tpu-v4": 1}, name="embed").remote()
     record("misspelt_resource")

@@ -1,4 +1,4 @@
-"""Reaching Ray: addresses, versions, its token and TLS, and the command as it is typed."""
+"""Tests how Ray is reached: addresses, versions, its token and TLS, and the command as it is typed."""
 
 import asyncio
 import http.server

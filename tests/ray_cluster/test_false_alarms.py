@@ -1,4 +1,4 @@
-"""Clusters that look stuck and are not, and the reverse. Each is a recording with a change."""
+"""Tests clusters that look stuck and are not, and the reverse. Each is an edited recording."""
 
 import time
 
@@ -14,7 +14,7 @@ def waiting_tasks(ray):
 
 
 def renew_tasks(ray):
-    """As in a stream, what waits at each reading was submitted after the one before."""
+    """Make the waiting tasks newly submitted at each reading, as in a steady stream of tasks."""
 
     def renew(status, sent):
         for task in waiting_tasks(ray):

@@ -1,4 +1,4 @@
-"""The state that is built from a reading of Ray."""
+"""Tests the state that is built from a reading of Ray."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What `why --ray` makes of replies that a real Ray 2.60 gave, and of changes to them."""
+"""Tests what `why --ray` makes of replies that a real Ray 2.60 gave, and of changes to them."""
 
 import time
 from collections import Counter
@@ -217,7 +217,7 @@ def test_a_backlog_that_shrinks_is_no_miss(replay, why):
 
 @pytest.fixture
 def roomy(tmp_path):
-    """The file of the max_workers recording, once its cap is raised."""
+    """Return the cluster file of the max_workers recording, with its cap raised."""
     text = (HERE / "clusters/mixed.yaml").read_text().replace("max_workers: 1", "max_workers: 2")
     (file := tmp_path / "roomy.yaml").write_text(text)
     return file

@@ -1,4 +1,7 @@
-"""How a replica answers HTTP, in this process. Classes get there by pickling, as to a replica."""
+"""Tests how a replica answers HTTP, in this process.
+
+Classes are pickled first, as for a replica.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A cancelled request keeps its slot until its code has ended, so no config changes under it."""
+"""Tests that a cancelled request keeps its slot until its code ends, so no config changes under it."""
 
 import asyncio
 import contextlib

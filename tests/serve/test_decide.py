@@ -1,4 +1,4 @@
-"""The controller's step, with no cluster: the tests play the replicas and the clock."""
+"""Tests the controller's step, with no cluster: the tests play the replicas and the clock."""
 
 import itertools
 

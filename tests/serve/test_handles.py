@@ -1,4 +1,4 @@
-"""Deployments, handles and the router, on one node."""
+"""Tests deployments, handles and the router, on one node."""
 
 import asyncio
 import contextlib

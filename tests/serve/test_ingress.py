@@ -1,4 +1,4 @@
-"""The ways to arrange a FastAPI application around an ingress class.
+"""Tests the ways to arrange a FastAPI application around an ingress class.
 
 Annotations are text here, and the classes travel by value, as those of a script do.
 """

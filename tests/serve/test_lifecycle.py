@@ -1,4 +1,4 @@
-"""Updates, faults and recovery, on a cluster with workers."""
+"""Tests updates, faults and recovery, on a cluster with workers."""
 
 import os
 import signal

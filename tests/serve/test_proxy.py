@@ -1,4 +1,4 @@
-"""The HTTP proxy, on a real cluster."""
+"""Tests the HTTP proxy, on a real cluster."""
 
 import asyncio
 import contextlib

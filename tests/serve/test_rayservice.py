@@ -1,4 +1,4 @@
-"""`roost up` and `roost apply` of a RayService, on local processes."""
+"""Tests `roost up` and `roost apply` of a RayService, on local processes."""
 
 import json
 import os

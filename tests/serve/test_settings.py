@@ -1,4 +1,4 @@
-"""Options are checked where they are given."""
+"""Tests that options are checked where they are given."""
 
 import re
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""`serve.shutdown()` in a process that has joined no cluster."""
+"""Tests `serve.shutdown()` in a process that has joined no cluster."""
 
 import pytest
 

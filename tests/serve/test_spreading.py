@@ -1,4 +1,4 @@
-"""How many replicas may start under max_replicas_per_node, and where."""
+"""Tests how many replicas may start under max_replicas_per_node, and where."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Each request runs once, sees one config and ends, whatever a deployment's own code does."""
+"""Tests that each request runs once, sees one config and ends, whatever a deployment's code does."""
 
 import asyncio
 import contextlib
@@ -231,7 +231,9 @@ def test_a_request_whose_node_dies_as_it_arrives_runs_once(cluster, tmp_path):
     """The node's raylet is frozen first, so nothing that the replica says can leave the node."""
 
     class Freezes:
-        """It unpickles in the replica, after the request has arrived and before it is accepted."""
+        """An argument that unpickles in the replica, after its request arrives and before it is
+        accepted.
+        """
 
         def __reduce__(self):
             return freeze_once, ()
@@ -266,7 +268,9 @@ def test_a_request_that_is_confirmed_too_late_is_sent_again_and_runs_once():
         return self.runs
 
     class Late:
-        """Unpickling it in the replica sets the time for a confirmation: none at first."""
+        """An argument whose unpickling sets the replica's timeout for a confirmation, to 0 at
+        first.
+        """
 
         def __reduce__(self):
             return arrive, ()
@@ -317,7 +321,7 @@ def test_a_clock_that_is_set_back_neither_reorders_nor_misdates_releases():
     before_s = time.time()
     assert seen_by(serve.run(Subject.options(user_config="back").bind()))[1] == "back"
     assert before_s <= app_status().last_deployed_time_s <= time.time()
-    # A machine with no battery starts in 1970.
+    # A machine with no clock battery starts in 1970, so a release's time may be tiny.
     assert parse(str(early := ReleaseName("app", 5))) == early
 
 

@@ -1,4 +1,4 @@
-"""A CA and its certificates, made when the tests run, as a user would make them."""
+"""Makes a CA and TLS certificates with `openssl` while the tests run, as a user would."""
 
 import subprocess
 from pathlib import Path
@@ -8,6 +8,8 @@ _NEW_KEY = "-newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
 
 
 class Issued(NamedTuple):
+    """The files of one certificate. `env` gives them as Roost's TLS variables."""
+
     cert: Path
     key: Path
     ca: Path
@@ -18,6 +20,8 @@ class Issued(NamedTuple):
 
 
 class Authority:
+    """A self-signed CA that keeps its files, and those that it issues, in one folder."""
+
     def __init__(self, folder):
         self._folder, self.ca = folder, folder / "ca.crt"
         self._openssl(f"req -x509 {_NEW_KEY} -subj /CN={folder.name} -keyout ca.key -out ca.crt")

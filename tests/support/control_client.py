@@ -7,7 +7,7 @@ from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 
 
 class Control:
-    """`control.GetStatus(**fields)` calls that method with a request made of those fields."""
+    """A client on which `control.GetStatus(**fields)` calls that method with those fields."""
 
     def __init__(self, address, token):
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
@@ -21,7 +21,7 @@ class Control:
         return lambda **fields: call(request(**fields), metadata=self.metadata, timeout=60)
 
     def status(self):
-        """None while there is no leader."""
+        """Return the cluster's status, or None while there is no leader."""
         try:
             return self.GetStatus()
         except grpc.RpcError as error:
@@ -43,5 +43,6 @@ def shape(**resources):
 
 
 def cluster_file(worker, **top):
+    """Return a cluster file with a zero-CPU head and one node type, "worker"."""
     types = {"head": {"resources": {"CPU": 0}}, "worker": worker}
     return {"max_workers": 4, "head_node_type": "head", "available_node_types": types} | top

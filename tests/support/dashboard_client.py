@@ -10,6 +10,8 @@ from tests.support.waiting import wait_until
 
 
 class Reply(NamedTuple):
+    """An HTTP response that has been read whole."""
+
     status: int
     headers: Any
     text: str
@@ -43,10 +45,11 @@ class Viewer:
         return read(self.send(path, method, **headers))
 
     def ask(self, path):
-        """The first reply that is not a 503, as a busy machine can stall a cluster."""
+        """GET `path` until the reply is not a 503, which a stall on a busy machine can cause."""
         return wait_until(lambda: (reply := self.get(path)).status != 503 and reply)
 
     def answers(self):
+        """True if the dashboard serves a status."""
         try:
             return self.get("/api/status").status == 200
         except OSError:

@@ -1,4 +1,7 @@
-"""Makes the test's own process a driver of a cluster from the fixtures."""
+"""Makes the test's own process a driver of a cluster, and has small tasks and probes for it.
+
+Workers import this module by name in order to run its functions.
+"""
 
 import contextlib
 import os
@@ -17,7 +20,7 @@ from roost.sdk.client.transport import SocketTransport
 
 
 def cluster_of(head, **node_types):
-    """A cluster file in which each of the other types has one node from the start."""
+    """Return a cluster file with this head, and one node of each other type from the start."""
     workers = {
         name: {"resources": resources, "min_workers": 1, "max_workers": 1}
         for name, resources in node_types.items()
@@ -32,6 +35,7 @@ def cluster_of(head, **node_types):
 
 @contextlib.contextmanager
 def driving(cluster, by="socket", **options):
+    """Connect as a driver for the block: `by` the raylet's unix socket, or otherwise by gRPC."""
     # A driver finds the raylet's socket only in the raylet's own temporary folder.
     folder = cluster.temporary if by == "socket" else cluster.folder
     with (
@@ -45,12 +49,12 @@ def driving(cluster, by="socket", **options):
 
 
 def script(sandbox, source):
-    """The command that runs this as a script."""
+    """Write `source` to a file in the sandbox, and return the command that runs it."""
     return sys.executable, "-u", sandbox.write("script.py", textwrap.dedent(source))
 
 
 def until_exists(path):
-    """For a task to run until the test lets it end."""
+    """Block until the file exists. A task calls this to keep running until the test says."""
     while not Path(path).exists():
         time.sleep(0.01)
 
@@ -71,6 +75,7 @@ def raylet_pid(cluster, node):
 
 
 def stored_blobs(cluster):
+    """Return the files in the object stores of the cluster's nodes, in memory or on disk."""
     tiers = (cluster.temporary.glob(f"roost-*/{tier}/*") for tier in ("memory", "disk"))
     return [path for tier in tiers for path in tier]
 
@@ -80,6 +85,7 @@ def is_all_free():
 
 
 def reason_of(demand):
+    """Return the code of the reason why this work waits, or None if it does not wait."""
     found = roost.why(demand)
     return found and found.reason
 
@@ -91,5 +97,7 @@ def call(function, *args, **kwargs):
 
 @roost.remote
 class Caller:
+    """An actor that runs any function that it is sent."""
+
     def call(self, function, *args):
         return function(*args)

@@ -25,7 +25,7 @@ _SESSION = "a-session"
 
 
 def scripts_of(user_data):
-    """In the order that cloud-init runs them."""
+    """Return the scripts in `user_data`, in the order that cloud-init runs them."""
     if user_data.startswith(b"\x1f\x8b"):
         user_data = gzip.decompress(user_data)
     if user_data.startswith(b"#!"):
@@ -39,7 +39,10 @@ def scripts_of(user_data):
 
 
 class Machine:
-    """`python` is the shell text that stands for python3."""
+    """One instance, which starts to run its user data at once.
+
+    `python` is the shell command that stands in for its python3.
+    """
 
     def __init__(self, folder, user_data, python=f'exec {sys.executable} "$@"'):
         self.folder, self.spot_notice = folder, False
@@ -72,6 +75,7 @@ class Machine:
         return (self.folder / "off").exists()
 
     def pull_the_plug(self):
+        """Kill every process of the machine, and stop its metadata service."""
         wait_until(lambda: not self._kill_its_processes())
         self.process.wait()
         self._metadata.shutdown()

@@ -22,6 +22,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class FilesServer(ThreadingHTTPServer):
+    """An HTTP or HTTPS server in a thread, which answers each GET from `answers`."""
+
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         # By path: the status, headers and body.

@@ -1,4 +1,4 @@
-"""Nodes that a test joins to its cluster by hand."""
+"""Joins nodes to a test's cluster by hand, so that no provider knows of them."""
 
 import functools
 import sys
@@ -9,6 +9,7 @@ from tests.support.waiting import wait_until
 
 
 def alive():
+    """Return the ids of the live nodes."""
     return {node["NodeID"] for node in roost.nodes() if node["Alive"]}
 
 
@@ -26,7 +27,10 @@ def join_node(cluster, sandbox, *flags, resources='{"CPU": 2}', **options):
 
 
 def joining(cluster, sandbox):
-    """The body of a `join` fixture: a driver of the head alone, which must leave no blob."""
+    """Run as the body of a `join` fixture: yield `join_node` for this cluster.
+
+    The test starts as a driver of a cluster that has only its head, and must leave no blob stored.
+    """
     with driving(cluster):
         wait_until(lambda: len(alive()) == 1)
         yield functools.partial(join_node, cluster, sandbox)
@@ -34,4 +38,5 @@ def joining(cluster, sandbox):
 
 
 def on(raylet):
+    """Return the options that put a task or an actor on this raylet's node."""
     return {"label_selector": {"ray.io/node-id": raylet.id}, "num_cpus": 0}

@@ -1,4 +1,4 @@
-"""States of large clusters, folded from made-up events. `nodes` scales everything in them.
+"""Builds the states of large clusters by folding made-up events. All counts scale with `nodes`.
 
 At 2,000 nodes each has 40,000 actors, 1,000 groups, 20,000 task leases and a million queued tasks.
 """
@@ -29,12 +29,17 @@ QUEUED_TASKS_PER_NODE = 500
 
 
 class LargeCluster:
-    """Every CPU is taken. `spare_nodes` more may be launched."""
+    """The state of a cluster in which every CPU is allocated.
 
-    def __init__(self, nodes, spare_nodes=0, by_hand=False, capped=False):
+    The `wait_` methods add waiting work, and can be chained. The autoscaler may launch
+    `launchable_nodes` more nodes. With `by_hand` no node has an instance, and with `capped` the job
+    is at its limit of CPUs.
+    """
+
+    def __init__(self, nodes, launchable_nodes=0, by_hand=False, capped=False):
         self.state, self.random = State(), random.Random(0)
         self._turn, self._ids = Turn(self.state, 0), itertools.count()
-        each = 0 if by_hand else (nodes + spare_nodes) // len(TYPES)
+        each = 0 if by_hand else (nodes + launchable_nodes) // len(TYPES)
         types = [NodeType(name, to_amounts(has), max_workers=each) for name, has in TYPES.items()]
         spec = ClusterSpec("large", "head", (NodeType("head"), *types), each * len(TYPES))
         self._emit(spec_applied=spec.to_proto())
@@ -53,13 +58,13 @@ class LargeCluster:
         return self
 
     def wait_at_homes(self, homes):
-        """Each has a backlog of each of ten shapes."""
+        """Add ten backlogs of different shapes, as each of this many home raylets would."""
         for _, gib in itertools.product(range(homes), range(1, 11)):
             self.backlog({"CPU": 1, "memory": gib * GIB}, 1000)
         return self
 
     def block_a_task(self):
-        """It waits in `get` for a backlog, so the reasons must look for a deadlock."""
+        """Block a task in `get` on a backlog, so that the reasons must look for a deadlock."""
         lease = next(each for each in self.state.leases.values() if each.kind == "task")
         awaited = {"demand_ids": [list(self.state.backlogs)[-1]], "untimed": True}
         self._emit(lease_blocked={"id": lease.id, "awaited": awaited})
@@ -77,7 +82,7 @@ class LargeCluster:
         return self
 
     def wait_inside_groups(self):
-        """Each group has a backlog that has filled its bundles."""
+        """Give each group a backlog whose running tasks fill the group's bundles."""
         for group in list(self.state.groups.live.values()):
             id = self.backlog({"CPU": 1}, 1000, bundle={"group_id": group.id, "index": -1})
             for index, reservation in group.placed.items():
@@ -91,6 +96,7 @@ class LargeCluster:
         return self
 
     def wait_for_ever(self, classes):
+        """Add backlogs that no node type can run."""
         for number in range(classes):
             self.backlog({"CPU": CPUS + 1 + number} if number % 2 else {f"disk{number}": 1}, 10)
         return self
@@ -122,7 +128,7 @@ class LargeCluster:
         return id
 
     def _fill(self):
-        """Uneven memory leaves no two nodes with the same room."""
+        """Allocate every CPU. Uneven memory leaves no two nodes with the same free resources."""
         tasks = [
             self.backlog({"CPU": 1}, len(self.nodes)) for _ in range(CPUS - ACTORS_PER_NODE - 2)
         ]
@@ -166,7 +172,10 @@ class LargeCluster:
 
 
 def situations(nodes):
-    """By name, how to build each. The number of classes does not grow with the cluster."""
+    """Return, by name, a function that builds each kind of large cluster.
+
+    The number of task classes does not grow with `nodes`.
+    """
     return {
         "300 classes, full": lambda: LargeCluster(nodes).wait_tasks(300),
         "and waiting actors": lambda: LargeCluster(nodes).wait_tasks(300).wait_actors(nodes),

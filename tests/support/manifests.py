@@ -1,4 +1,4 @@
-"""RayCluster manifests, as dicts."""
+"""Builds KubeRay RayCluster manifests as dicts, for the tests of the Kubernetes provider."""
 
 import json
 

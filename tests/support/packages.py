@@ -1,9 +1,9 @@
-"""Packages for tests of runtime environments, which need no index."""
+"""Builds Python packages for the tests of runtime environments, so that those need no index."""
 
 import textwrap
 import zipfile
 
-# It notes its pid in `builds`, and waits for the file `go`.
+# A build backend that appends its pid to `builds`, and then waits for the file `go`.
 _BACKEND = """
 import os, pathlib, shutil, time
 
@@ -21,7 +21,7 @@ def build_wheel(wheel_directory, config_settings=None, metadata_directory=None):
 
 
 def wheel(folder, name, version="1", files=None, requires=()):
-    """Unless `files` are given, it has one module, with the version as VERSION."""
+    """Write a wheel and return its path. Without `files` it has one module, which sets VERSION."""
     path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
     files = (files or {f"{name}.py": f"VERSION = {version!r}"}) | {
@@ -40,6 +40,7 @@ def zip_of(path, files):
 
 
 def tree(folder, files):
+    """Write `files`, given by relative path, under `folder`, and return the folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(content), encoding="utf-8")
@@ -56,10 +57,11 @@ class SlowPackage:
         self.runtime_env = {"pip": [str(folder)]}
 
     def builds(self):
-        """The pid of each build that has begun."""
+        """Return the pid of each build that has begun."""
         path = self.folder / "builds"
         return [int(pid) for pid in path.read_text().split()] if path.exists() else []
 
     def finish(self, problem=""):
+        """Let the builds end. They fail with `problem` as their message, if one is given."""
         tree(self.folder, {"draft": problem})
         (self.folder / "draft").rename(self.folder / "go")

@@ -1,4 +1,7 @@
-"""What every provider must do. Each has a subclass, with a `rig` fixture."""
+"""The tests that every provider must pass.
+
+Each provider's test module subclasses `ProviderContract`, and gives it a `rig` fixture.
+"""
 
 import asyncio
 import contextlib
@@ -11,22 +14,26 @@ from roost.core.autoscale.reconcile import Presence
 from roost.core.model.spec import NodeType
 from roost_autoscaler.providers.interface import LaunchRequest, Provider
 
-_PATIENCE_S = 60
+_TIMEOUT_S = 60
 
 
 class Rig(NamedTuple):
+    """What the contract's tests need from the test module of one provider."""
+
     # Makes a new provider, of the cluster with this name. Each test has clusters of its own.
     provider: Callable[[str], Provider]
-    # One whose instances stay up until they are ended.
+    # A node type whose instances stay up until they are ended.
     node_type: NodeType
     # Ends an instance of the cluster "ours" behind its provider's back, so that it stays listed.
     crash: Callable[[str], Awaitable[None]]
-    # How many instances of the cluster "ours" exist, without asking a provider, which lists by id.
+    # Counts the instances of the cluster "ours" without a provider, whose listing is by id and so
+    # would hide a duplicate.
     count: Callable[[], int]
 
 
 async def listed(provider, condition):
-    async with asyncio.timeout(_PATIENCE_S):
+    """Wait until the provider's instances meet the condition, and return them."""
+    async with asyncio.timeout(_TIMEOUT_S):
         while not condition(found := await provider.instances()):
             await asyncio.sleep(0.05)
     return found

@@ -1,4 +1,4 @@
-"""A Redis of the test's own, as a user with ROOST_REDIS_URL has."""
+"""Runs a Redis for one test, which stands for the outside Redis of ROOST_REDIS_URL."""
 
 import contextlib
 import socket
@@ -13,7 +13,10 @@ from tests.support.waiting import wait_until
 
 @contextlib.contextmanager
 def running_redis(*settings):
-    """Gives its URL. Settings are as on its command line: "--appendfsync", "no"."""
+    """Run a Redis for the block, and yield its URL.
+
+    `settings` are words of its command line, such as "--appendfsync", "no".
+    """
     with tempfile.TemporaryDirectory(prefix="rt-redis-") as folder:
         server = RedisServer(StateDir(Path(folder)), "127.0.0.1")
         command = [*server.command, *settings]
@@ -27,7 +30,7 @@ def running_redis(*settings):
 
 @contextlib.contextmanager
 def taken_port():
-    """A loopback port that is bound, and where nothing answers."""
+    """Yield a loopback port that is bound, and on which nothing answers."""
     with socket.socket() as holder:
         holder.bind(("127.0.0.1", 0))
         yield holder.getsockname()[1]

@@ -1,6 +1,6 @@
-"""A virtual cluster's log as a record, and one eventful night on it.
+"""Sample logs for the tests of history, made on a virtual cluster.
 
-`python -m tests.support.sample_history FILE` writes that night's export, as for a new fixture.
+`python -m tests.support.sample_history FILE` exports the log of `night`, to make a new fixture.
 """
 
 import sys
@@ -17,7 +17,10 @@ START_MS = 1_772_406_000_000
 
 
 class VirtualLog:
-    """With a snapshot, all that is older has been trimmed."""
+    """A virtual cluster's log, in the form that `roost.history` reads.
+
+    If the cluster has a snapshot, the batches before it count as trimmed.
+    """
 
     def __init__(self, cluster):
         self.cluster, self.base = cluster, cluster.snapshot
@@ -38,6 +41,7 @@ class VirtualLog:
 
 
 def cluster_of(**types):
+    """Return a virtual cluster with these node types, with its clock at START_MS."""
     commands = Commands()
     commands.up(types)
     commands.cluster.now_ms = START_MS
@@ -45,7 +49,11 @@ def cluster_of(**types):
 
 
 def night():
-    """Kept from 20 s, when `huge` already waits. `ring` loses a node, and launches then fail."""
+    """Return the log of an eventful 50 s, with its first 20 s trimmed.
+
+    The task `huge` waits throughout. The group `ring` loses a node, and the launches that would
+    replace it fail.
+    """
     cluster = cluster_of(w={"resources": {"CPU": 2}, "max_workers": 2})
     cluster.tasks("huge", {"CPU": 64})
     cluster.tasks("early", {"CPU": 1}, takes=2)

@@ -1,4 +1,4 @@
-"""A private state directory, temporary folder and environment, and the processes run there."""
+"""Runs real `roost` commands and clusters for a test, apart from those of the user and other tests."""
 
 import contextlib
 import json
@@ -20,12 +20,15 @@ from roost.system.errors import ClusterError
 from tests.support.waiting import wait_until
 
 ROOST = (sys.executable, "-m", "roost_cli")
-# Every descendant inherits it, whatever state directory or session it moves to.
+# An environment variable that marks a sandbox's processes. Every descendant inherits it, whatever
+# state directory or session it moves to.
 _MARK = "TEST_SANDBOX"
 _DISPLAY_SETTINGS = ("FORCE_COLOR", "TTY_COMPATIBLE", "GITHUB_ACTIONS", "COLUMNS")
 
 
 class Sandbox:
+    """A private state directory, temporary folder and environment, and the processes run there."""
+
     def __init__(self):
         # Not under pytest's tmp_path, which is too long for the path of a unix socket.
         self.folder = Path(tempfile.mkdtemp(prefix="rt-"))
@@ -48,7 +51,7 @@ class Sandbox:
         return path
 
     def run(self, *command, env=None, timeout=90, **options):
-        """Run to the end. `env` is added to the sandbox's own."""
+        """Run a command to its end. `env` is added to the sandbox's environment."""
         options = {"cwd": self.folder, "text": True, "capture_output": True} | options
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
@@ -56,7 +59,7 @@ class Sandbox:
         return subprocess.run(list(map(str, command)), env=environment, timeout=timeout, **options)
 
     def spawn(self, *command, env=None, **options):
-        """Start in a session of its own, with pipes for its output."""
+        """Start a command in a session of its own, with pipes for its output."""
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         options = {"cwd": self.folder, "text": True, "start_new_session": True} | pipes | options
         process = subprocess.Popen(list(map(str, command)), env=self.env | (env or {}), **options)
@@ -70,7 +73,7 @@ class Sandbox:
         return self.spawn(*ROOST, *arguments, **options)
 
     def json(self, command, *arguments, **options):
-        """The parsed output of a command that must succeed."""
+        """Run a `roost` command that must succeed, with --json, and return its parsed output."""
         done = self.roost(command, "--json", *arguments, **options)
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
@@ -79,7 +82,7 @@ class Sandbox:
         return self.json("status")
 
     def processes(self):
-        """Every live process that was started from here."""
+        """Return every live process that was started from this sandbox, directly or not."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
@@ -112,9 +115,10 @@ class Sandbox:
         assert not left, f"left running: {left}"
 
     def _shut_down(self):
-        """The first step of `roost down`. If the nodes are processes, it ends them all.
+        """Stop the supervisor, as `roost down` does first, if the nodes are local processes.
 
-        That spares each test two interpreters, which only delete what goes with the folder.
+        That ends the whole cluster. The rest of `roost down` would cost each test two more
+        interpreters, only to delete files that go with the sandbox's folder anyway.
         """
         state_dir = StateDir(self.state_dir)
         # A test may have spoilt the state directory.
@@ -137,7 +141,7 @@ class Cluster(Sandbox):
         self.token = (self.state_dir / "token").read_text()
 
     def logs(self):
-        """The end of each service's log, for a failure's report."""
+        """Return the end of each service's log, for a failure's report."""
         files = sorted((self.state_dir / "logs").glob("*"))
         return "\n".join(
             f"--- {file.name}\n{file.read_text(errors='replace')[-2000:]}"

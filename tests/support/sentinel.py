@@ -1,4 +1,4 @@
-"""Redis servers with settings of the test's own, and a master and replica under sentinels."""
+"""Runs Redis servers with a test's own settings, alone or as a master and replica under Sentinel."""
 
 import contextlib
 import functools
@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 PASSWORD = "redis-secret/+@"
 IN_URL = "redis-secret%2F+%40"
 SENTINEL_PASSWORD = "sentinel-secret"
-# With the least that the docs say is enough.
+# A user with the least permissions that the manual says are enough.
 ACL_USER = "user roost on >user-secret ~roost:* +@all -@dangerous"
 
 
@@ -28,6 +28,8 @@ def has_tls():
 
 
 class Server:
+    """One Redis or sentinel process on loopback, as a context manager."""
+
     def __init__(self, folder, *settings, tls=None, sentinel=False):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
@@ -68,6 +70,8 @@ class Server:
 
 
 class Replicated(contextlib.ExitStack):
+    """A master, a replica and their sentinels, which are stopped on exit."""
+
     def start(self, folder, tls=None, sentinels=3):
         common = f"masterauth {PASSWORD}", "repl-diskless-sync-delay 0", ACL_USER
         common += ("tls-auth-clients no",)
@@ -93,7 +97,7 @@ class Replicated(contextlib.ExitStack):
         return self
 
     def ready(self):
-        """Every sentinel knows the others, and a replica to promote."""
+        """True once every sentinel knows the others, and a replica to promote."""
         return all(
             each.client.sentinel_master("main")["num-other-sentinels"] == len(self.sentinels) - 1
             and any(r["master-link-status"] == "ok" for r in each.client.sentinel_slaves("main"))

@@ -1,4 +1,7 @@
-"""Sets a cluster's wall clocks and drops a raylet's packets. The machine itself is not touched."""
+"""Sets a cluster's wall clocks and drops a raylet's packets, without touching the machine's own.
+
+The test writes files here, and `tampered/sitecustomize.py` acts on them inside each service.
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ from pathlib import Path
 
 
 class Tampering:
-    """It acts on the services that were started with `env`."""
+    """Controls the services that were started with this object's `env`."""
 
     def __init__(self, folder):
         self._folder = folder
@@ -15,13 +18,20 @@ class Tampering:
         self.set_clock(0)
 
     def set_clock(self, offset_s, pid=None):
-        """To the true time and this much more: for one service, or for all that have no own."""
+        """Set a wall clock to the true time plus `offset_s`.
+
+        With a `pid` it is that service's clock, and otherwise that of every service not set by its
+        pid.
+        """
         self._write("clock" if pid is None else f"clock-{pid}", offset_s)
         if pid is None:
             self.offset_s = offset_s
 
     def cut_off(self, node):
-        """Its raylet still reaches Redis and the GCS, and nothing reaches it until it ends."""
+        """Drop every packet to the node's port until its raylet ends.
+
+        The raylet can still reach Redis and the GCS.
+        """
         self._write(f"port-{node.pid}", node.address.rpartition(":")[2])
         os.kill(node.pid, signal.SIGUSR1)
 

@@ -1,11 +1,11 @@
-"""Tests wait on conditions, never on sleeps."""
+"""Waits for a condition, so that no test needs a fixed sleep."""
 
 import inspect
 import time
 
 
 def wait_until(condition, timeout_s=30.0, interval_s=0.05):
-    """Return the condition's first true result."""
+    """Poll `condition`, and return its first true result. Fail the test after `timeout_s`."""
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         if time.monotonic() > deadline:

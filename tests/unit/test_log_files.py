@@ -1,4 +1,4 @@
-"""The bound on the services' log files."""
+"""Tests the bound on the services' log files."""
 
 from roost.local_cluster import log_files, services
 from roost.state_dir.folder import StateDir

@@ -1,4 +1,4 @@
-"""A large cluster, and one a tenth of its size: `python -m tests.bench.scale [--nodes N]`."""
+"""Measures a large cluster, and one a tenth of its size: `python -m tests.bench.scale`."""
 
 import argparse
 import sys

@@ -7,11 +7,13 @@ from roost.system.service import run_service
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.service import Autoscaler
 
-# A stream, from which the fleet learns what to start.
+# The name of the Redis stream from which the fleet learns which raylets to start.
 LAUNCHES = "simulated-launches"
 
 
 class SimulatedProvider(Provider):
+    """A provider that launches an instance by adding it to the LAUNCHES stream."""
+
     poll_s = 1.0
 
     def __init__(self, store, spec):

@@ -22,6 +22,8 @@ _COALESCE_S = 0.02
 
 
 class Fleet:
+    """All the simulated raylets of a run. It sends their reports, and finds the leader for them."""
+
     def __init__(self, state_dir, store):
         self.store, self.token, self.redis_url = (
             store,
@@ -57,12 +59,13 @@ class Fleet:
             await fleet.store.close()
 
     def spawn(self, coroutine):
-        """Its error ends the run."""
+        """Start a task whose error ends the run."""
         return self._group.create_task(coroutine)
 
     def start(self, resources, **fields):
         number = len(self.raylets) + len(self.killed)
-        # Nothing connects to it, but a node that takes another's address is taken to replace it.
+        # Nothing connects to this address. It must be unique, as the GCS takes a node with
+        # another's address for that node's replacement.
         address = f"127.1.{number // 256}.{number % 256}:1"
         id = f"{number:08x}" * 2
         info = NodeInfo(id=id, address=address, versions=VERSIONS, resources=resources, **fields)
@@ -71,7 +74,7 @@ class Fleet:
         return raylet
 
     def kill(self, raylet):
-        """As `kill -9` does, it closes the raylet's connections."""
+        """Stop a raylet and close its connections, as `kill -9` would."""
         self._jobs.pop(raylet.id).cancel()
         self.killed.add(self.raylets.pop(raylet.id).id)
         self._changed.pop(raylet, None)
@@ -111,6 +114,9 @@ class Fleet:
                 link.send([check] * checks)
 
     def _due(self, now_s):
+        """Return the raylets that have a change or a heartbeat to report, and mark them as
+        reported.
+        """
         recent_s, last_s = now_s - _COALESCE_S, self._reported_s.get
         due = {raylet: None for raylet in self._changed if last_s(raylet, 0) <= recent_s}
         for raylet, reported_s in self._reported_s.items():

@@ -1,4 +1,4 @@
-"""The virtual raylet on real connections: its own to its node stream, and its own to the leader."""
+"""The virtual raylet with real connections: one to its node stream in Redis, and one to the leader."""
 
 import asyncio
 from collections import Counter
@@ -14,7 +14,7 @@ from tests.virtual.raylet import Raylet
 
 
 class _Leader(LeaderClient):
-    """It takes the leader's address from the fleet, which asks Redis once for all."""
+    """A leader client that gets the leader's address from the fleet, which asks Redis once for all."""
 
     def __init__(self, fleet):
         super().__init__(fleet.store, fleet.token)
@@ -36,7 +36,7 @@ class _Leader(LeaderClient):
 
 
 class SimulatedRaylet(Raylet):
-    """A lease's process starts and ends at once. A task runs until `finish` is called."""
+    """A raylet whose workers start and end at once. A task runs until `finish` is called."""
 
     def __init__(self, info, fleet):
         super().__init__(info)
@@ -71,7 +71,7 @@ class SimulatedRaylet(Raylet):
         return self._report.SerializeToString()
 
     def finish(self, backlog_id, lease_id):
-        """A task ends, and its lease is given back. False if the lease has gone already."""
+        """End a task and give back its lease. Return False if the lease has gone already."""
         if self.tasks[backlog_id].running.pop(lease_id, None) is None:
             return False
         self.tasks[backlog_id].recalled.discard(lease_id)
@@ -79,7 +79,7 @@ class SimulatedRaylet(Raylet):
         return True
 
     def used(self):
-        """The units that its leases take of it, outside bundles."""
+        """Return the units of each resource and device that its leases take, outside bundles."""
         units = Counter()
         for lease in self.grants.values():
             if not lease.bundle.group_id:
@@ -131,7 +131,7 @@ class SimulatedRaylet(Raylet):
             self.changed()
 
     def _prepare(self, lease, now_ms):
-        """No lease has an environment to build."""
+        """Do nothing, as no lease here has an environment to build."""
 
     def _add_hosted(self, report):
         report.MergeFromString(b"".join(self._entries.values()))

@@ -1,4 +1,4 @@
-"""One run at one size: its phases in order, what each cost, and checks of the outcome."""
+"""Runs the benchmark's phases at one size, records what each cost, and checks the outcome."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ from tests.bench.scale.fleet import Fleet
 from tests.bench.scale.services import running_services
 from tests.bench.scale.user import running_user
 
-_PATIENCE_S = 100
+_TIMEOUT_S = 100
 # How many tasks a second end while questions are asked, for each node.
 _STEADY_CHURN = 0.5
 _QUESTIONS = 15
@@ -32,6 +32,8 @@ _QUESTIONS = 15
 
 @dataclass
 class Phase:
+    """What one phase did, and what that cost."""
+
     operations: int = 0
     wall_s: float = 0.0
     # By process.
@@ -41,6 +43,8 @@ class Phase:
 
 @dataclass
 class Figures:
+    """All that one run measured."""
+
     size: workload.Size
     phases: dict = field(default_factory=dict)
     # By question: the seconds that each answer took.
@@ -53,7 +57,7 @@ class Figures:
 
 
 def measure(size, span_s):
-    """`span_s` is the length of each phase that has no end of its own."""
+    """Run every phase, and return the figures. A phase with no end of its own lasts `span_s`."""
     spec = workload.cluster_spec(size)
 
     async def main(services, user):
@@ -71,6 +75,8 @@ def measure(size, span_s):
 
 
 class _Run:
+    """The phases of one run, which `all_phases` takes in order."""
+
     def __init__(self, size, span_s, spec, services, fleet, user):
         self.size, self.span_s, self.spec = size, span_s, spec
         self.services, self.fleet, self.user = services, fleet, user
@@ -110,7 +116,7 @@ class _Run:
         print(f"{name}: {phase.operations:,} in {took}; CPU: {used}", file=sys.stderr)
 
     async def until(self, condition):
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             while not condition():
                 assert self.fleet.deaths.keys() <= self.fleet.killed, "a live node was called dead"
                 await asyncio.sleep(0.005)
@@ -134,7 +140,7 @@ class _Run:
         await asyncio.gather(*(home.leader.call(Call(start_job=job)) for home, job in jobs))
 
     async def place_groups(self):
-        """From the first call, until the last home has read that its group is placed."""
+        """Time from the first call until the last home has read that its group is placed."""
         homes = itertools.cycle(self.homes)
         groups = [(h := next(homes), workload.group(h, n)) for n in range(self.size.groups)]
         self.group_ids = [group.id for _, group in groups]
@@ -144,7 +150,7 @@ class _Run:
             await asyncio.gather(*answers)
 
     async def place_actors(self):
-        """From the first call, until the last host has read its grant."""
+        """Time from the first call until the last host has read its grant."""
         each_has = range(self.size.actors // self.size.homes)
         actors = {home: [workload.actor(home, n) for n in each_has] for home in self.homes}
         self.actor_ids, answers = [spec.id for specs in actors.values() for spec in specs], []
@@ -159,7 +165,7 @@ class _Run:
             await answer
 
     async def queue_tasks(self):
-        """From the first report of a backlog, until the last home and host have read a grant."""
+        """Time from the first report of a backlog until the last home and host have read a grant."""
         backlogs = {home: workload.backlogs(home) for home in self.homes}
         async with self.phase("task lease", self.size.task_leases):
             for home in self.homes:
@@ -173,7 +179,7 @@ class _Run:
 
     async def until_the_log_rests(self):
         log, end = Log(self.fleet.store), None
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             while end != (end := await log.end()):
                 await asyncio.sleep(self.span_s)
 
@@ -202,7 +208,7 @@ class _Run:
             print(f"{name}, {when}:", *(f"{s:.3f}" for s in took_s), file=sys.stderr)
 
     async def churn(self):
-        """A lease is given back after each task, and so goes the whole way round."""
+        """Measure leases that are given back after each task, so that every task needs a new grant."""
         async with self.churning(per_s=float("inf")), self.phase("lease in churn") as phase:
             before = self.fleet.hosted["task"]
             await asyncio.sleep(2 * self.span_s)
@@ -218,7 +224,10 @@ class _Run:
         await self.until(self.is_full)
 
     async def finish_tasks(self, per_s):
-        """At random, with at most a quarter of the leases on their way. As many are submitted."""
+        """Finish random tasks at this rate, and submit a new one for each.
+
+        It pauses while a quarter of the leases are waiting to be granted again.
+        """
         running, started_s, before = self.fleet.running, time.monotonic(), self.finished
         while True:
             await asyncio.sleep(0.01)
@@ -238,7 +247,7 @@ class _Run:
         waits = (Call(wait_actor=WaitActor(id=id, after_incarnation=1)) for id in actors)
         started_s = time.monotonic()
         self.fleet.kill(lost)
-        async with asyncio.timeout(_PATIENCE_S), self.churning(_STEADY_CHURN * self.size.nodes):
+        async with asyncio.timeout(_TIMEOUT_S), self.churning(_STEADY_CHURN * self.size.nodes):
             await asyncio.gather(*map(self.head.leader.call, waits))
             self.recovered("a node's death, to its actors running again", started_s)
         await self.until(lambda: lost.id in self.fleet.deaths)
@@ -255,7 +264,7 @@ class _Run:
         self.fleet.dead_leaders.add(address)
         self.services.processes.pop("GCS").kill()
         started_s = time.monotonic()
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             ask = [each.leader.call(Call(get_group=self.group_ids[0])) for each in self.homes]
             await asyncio.wait(ask, return_when=asyncio.FIRST_COMPLETED)
             self.recovered("the leader's death, to the first answer", started_s)
@@ -274,7 +283,7 @@ class _Run:
         print(f"from {what}: {took_s:.2f} s", file=sys.stderr)
 
     async def check_outcome(self):
-        """By what the raylets host and the homes were told, and not by the GCS's own sums."""
+        """Check the placements by what the hosts and homes were told, not by the GCS's own sums."""
         raylets = self.fleet.raylets.values()
         self.figures.false_deaths = len(self.fleet.deaths.keys() - self.fleet.killed)
         hosted = (lease for raylet in raylets for lease in raylet.grants.values())
@@ -294,7 +303,7 @@ class _Run:
         queued = sum(tasks.queued for home in self.homes for tasks in home.tasks.values())
         assert queued == self.size.tasks - self.size.task_leases
         # The last reports may still be on their way.
-        async with asyncio.timeout(_PATIENCE_S):
+        async with asyncio.timeout(_TIMEOUT_S):
             while await self.tasks_with_a_reason() != queued:
                 await asyncio.sleep(0.1)
 

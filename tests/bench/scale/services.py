@@ -1,4 +1,4 @@
-"""The real services with their default settings, and what they use of the machine."""
+"""Starts the real services with their default settings, and measures their CPU time and memory."""
 
 import contextlib
 import subprocess
@@ -20,6 +20,8 @@ _CHECKOUT = Path(__file__).parents[3]
 
 
 class Services:
+    """The processes of one run by name: Redis, the GCS, the autoscaler, and the fleet's own."""
+
     def __init__(self, sandbox, redis_url, spec):
         self._sandbox, self.state_dir = sandbox, StateDir(sandbox.state_dir)
         self.state_dir.store(REDIS_URL, redis_url)
@@ -42,14 +44,14 @@ class Services:
         return "following the log" in (self.state_dir.folder("logs") / "autoscaler").read_text()
 
     def cpu_s(self):
-        """A child's time counts as its parent's, once it has ended."""
+        """Return each process's CPU time, with that of its children that have ended."""
         return {name: cpu_s(p) + sum(p.cpu_times()[2:4]) for name, p in self.processes.items()}
 
     def memory_bytes(self):
         return {name: each.memory_info().rss for name, each in self.processes.items()}
 
     def complaints(self):
-        """The lines of their logs that are not routine."""
+        """Return the lines of the services' logs that are not at the info level."""
         logs = self.state_dir.folder("logs").iterdir()
         lines = (f"{log.name}: {line}" for log in logs for line in log.read_text().splitlines())
         return [line for line in lines if '"level": "info"' not in line]

@@ -30,7 +30,7 @@ def markdown(tenth, full):
 
 
 def _rows(figures, tenth):
-    """(what, the figure, its format, its target, whether that holds)"""
+    """Yield each row as its title, figure, format, target, and whether the target holds."""
     for name, (what, each) in _PLACING.items():
         rate = each * figures.phases[name].operations / figures.phases[name].wall_s
         yield what, rate, ",.0f", f"at least {PLACEMENTS_PER_S:,}", rate >= PLACEMENTS_PER_S

@@ -1,4 +1,4 @@
-"""The benchmark at its smallest, so that it cannot rot. It checks its own outcome."""
+"""Tests that the scale benchmark still runs, at its smallest size. It checks its own outcome."""
 
 from tests.bench.scale.run import measure
 from tests.bench.scale.table import markdown

@@ -44,7 +44,7 @@ def running_user():
 
 
 class _Client:
-    """The one in the user's process."""
+    """The gRPC client in the user's process, to which `User` forwards its calls."""
 
     current = None
 
@@ -67,6 +67,7 @@ class _Client:
         return reply.SerializeToString(), took_s
 
     def longest_wait_s(self):
+        """Return the longest wait of a probe, and start afresh."""
         with self._probing:
             longest_s, self._longest_s = self._longest_s, 0.0
         return longest_s

@@ -31,7 +31,7 @@ _PAYLOAD_BYTES = 200
 
 
 class Size(NamedTuple):
-    """`nodes` is a multiple of 20."""
+    """The counts of a cluster's work, which all follow from `nodes`, a multiple of 20."""
 
     nodes: int
 
@@ -61,7 +61,10 @@ class Size(NamedTuple):
 
 
 def cluster_spec(size):
-    """A quarter of the nodes have GPUs. All are the minimum, so the autoscaler launches them."""
+    """Return a spec whose `min_workers` make the autoscaler launch every node.
+
+    A quarter have GPUs.
+    """
 
     def workers(count, **more):
         resources = {"CPU": CPUS, "memory": 256 * _GIB, **more}
@@ -106,7 +109,7 @@ def actor(home, number):
 
 
 def backlogs(home):
-    """By id."""
+    """Return a home's backlogs by id, one of each task shape."""
     return {
         new_id(): Tasks(
             name=f"step_{number}",

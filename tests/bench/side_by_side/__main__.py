@@ -1,4 +1,4 @@
-"""Roost and Ray on the same measures, in alternating rounds: `make bench ARGS=--help`."""
+"""Measures Roost and Ray in alternating rounds: `make bench ARGS=--help`."""
 
 import argparse
 import importlib.util
@@ -19,12 +19,12 @@ from tests.bench.side_by_side.measures import MEASURES
 from tests.bench.side_by_side.trial import SYSTEMS
 
 CPUS = 2
-TRIAL_LIMIT_S = 400
+TRIAL_TIMEOUT_S = 400
 LOG_TAIL_CHARS = 3000
 
 
 class TrialFailed(Exception):
-    pass
+    """A trial's process failed or ran out of time."""
 
 
 def parse_options():
@@ -56,24 +56,28 @@ def parse_options():
 
 
 def run_trial(system, round, names, quick):
-    """The figures by title."""
+    """Run one trial in isolation, and return its figures by title."""
     driver = [sys.executable, "-m", f"{__package__}.driver"]
     command = [*driver, system, str(round), "quick" if quick else "full", *names]
     # A short name, as both systems put unix sockets under it.
     with tempfile.TemporaryDirectory(prefix="b") as folder, tempfile.TemporaryFile() as log:
         try:
-            if not (status := run_isolated(command, Path(folder), log, TRIAL_LIMIT_S)):
+            if not (status := run_isolated(command, Path(folder), log, TRIAL_TIMEOUT_S)):
                 return json.loads(Path(folder, FIGURES_FILE).read_text())
             cause = f"exit status {status}"
         except subprocess.TimeoutExpired:
-            cause = f"not done after {TRIAL_LIMIT_S} s"
+            cause = f"not done after {TRIAL_TIMEOUT_S} s"
         log.seek(0)
         print(log.read().decode(errors="replace")[-LOG_TAIL_CHARS:], file=sys.stderr)
         raise TrialFailed(cause)
 
 
 def run_round(round, options, failures):
-    """The two trials on a kind of cluster follow each other, so that drift affects both alike."""
+    """Run every trial once, and return each system's figures.
+
+    The two systems' trials on one kind of cluster follow each other, so that drift affects both
+    alike.
+    """
     figures, sharing = {system: {} for system in options.systems}, {}
     for name in options.measures:
         sharing.setdefault(MEASURES[name].cluster, []).append(name)

@@ -21,7 +21,7 @@ _FIRST_PROCESS = (sys.executable, "-I", "-S", __file__)
 _KEPT = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 # The namespace is the barrier. With these, Ray does not even try to report its usage, to find its
 # address by a route out, or to ask a cloud's metadata server about the machine and its TPUs.
-_RAY_STAYS_HOME = {
+_RAY_OFFLINE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -35,12 +35,15 @@ _IFREQ = struct.Struct("16sH22x")
 
 
 class NoIsolation(Exception):
-    pass
+    """This machine does not let the benchmark create its namespaces."""
 
 
 @functools.cache
 def isolating_command():
-    """Root makes the namespaces directly, and anyone else inside a user namespace."""
+    """Return the words that, put before a command, run it in new namespaces.
+
+    Root creates the namespaces directly, and any other user inside a user namespace.
+    """
     for options in ((), _AS_MAPPED_ROOT):
         command = (*_UNSHARE, *options, *_FIRST_PROCESS)
         try:
@@ -54,12 +57,19 @@ def isolating_command():
 
 
 def run_isolated(command, folder, log, timeout_s):
-    """Return its exit status. `folder` is its home, its temporary folder and its working folder."""
+    """Run a command in new namespaces, and return its exit status.
+
+    `folder` is its HOME, its temporary folder and its working folder.
+    """
     # Unless this names a provider, Ray asks three clouds which of them it runs on.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     environment = {name: os.environ[name] for name in _KEPT if name in os.environ}
     environment |= dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(folder))
-    environment |= {"ROOST_HOME": str(folder / "home"), "PYTHONPATH": str(ROOT), **_RAY_STAYS_HOME}
+    environment |= {
+        "ROOST_HOME": str(folder / "home"),
+        "PYTHONPATH": str(ROOT),
+        **_RAY_OFFLINE_SETTINGS,
+    }
     process = subprocess.Popen(
         [*isolating_command(), *command],
         cwd=folder,

@@ -26,13 +26,13 @@ MIB = 2**20
 OBJECT_BYTES = 100 * 10**6
 PAGE_BYTES = 4096
 SHORT_S, LONG_S = 0.001, 1.0
-PATIENCE_S = 120
+TIMEOUT_S = 120
 # Ray's autoscaler wakes every 5 s, and its health checks come every 3 s.
 AUTOSCALER_PERIOD_S, HEALTH_CHECK_PERIOD_S = 5, 3
 
 
 class Row(NamedTuple):
-    """The targets are for Roost's figure over Ray's."""
+    """One row of the report. `at_most` and `at_least` are targets for Roost's figure over Ray's."""
 
     title: str
     unit: str = ""
@@ -41,6 +41,8 @@ class Row(NamedTuple):
 
 
 class Measure(NamedTuple):
+    """The function that takes some figures, the one that starts its cluster, and their rows."""
+
     take: Callable
     cluster: Callable
     rows: tuple[Row, ...]
@@ -65,7 +67,10 @@ def start(trial):
 
 @measure(one_node, Row("idle memory of all services (PSS)", "MiB", at_most=0.5))
 def memory(trial):
-    """Every process but the driver, Redis and idle workers included, 5 s after the warm-up."""
+    """Sum the memory of every process but the driver, 5 s after the warm-up.
+
+    Redis and idle workers are included.
+    """
     import psutil
 
     time.sleep(trial.seconds(2))
@@ -95,7 +100,7 @@ def actor_calls(trial):
 
 @measure(one_node, Row("new actor to first result", "ms", at_most=0.1))
 def new_actor(trial):
-    """Seven in turn, so that the median is not of a worker that was started in advance."""
+    """Start seven actors in turn, so that the median is not of a worker started in advance."""
     made = actor_class(trial)
 
     def first_result_s():
@@ -113,7 +118,7 @@ def new_actor(trial):
     Row("groups created and removed per second", at_least=5),
 )
 def groups(trial):
-    """One group at a time; then batches of 100 groups of one bundle."""
+    """Time one group at a time, and then batches of 100 groups of one bundle."""
     batch = trial.count(100)
     single_s = statistics.median(cycle_groups(trial, 1, 8) for _ in range(trial.count(100)))
     batch_s = statistics.median(cycle_groups(trial, batch, 1) for _ in range(trial.count(9)))
@@ -126,7 +131,7 @@ def groups(trial):
     Row("200 tasks of 1 ms and 1 of 1 s: the short ones' results", "ms"),
 )
 def mix(trial):
-    """Tasks that sleep, submitted at once to two CPUs.
+    """Time a mix of short and long tasks that sleep, submitted at once to two CPUs.
 
     The first figure is 2.5 s at best. In the second, the long task is the tenth and leaves a CPU
     free: 200 ms at best, and over 1 s if a single short task waits behind it.
@@ -164,13 +169,13 @@ def put_get(trial):
     Row("zero-CPU head: submit to result", "s", at_most=0.25),
 )
 def launch(trial):
-    """A task that needs a new node, which each system's provider starts as local processes."""
+    """Time a task that needs a new node, which each system's provider starts as local processes."""
     launch_s, result_s = [], []
     for number, name in enumerate(trial.node_types):
         share = (phase(trial) + number / len(trial.node_types)) % 1
         time.sleep(trial.seconds(1 + share * AUTOSCALER_PERIOD_S))
         submitted = time.time()
-        trial.api.get(trial.nothing.options(resources={name: 1}).remote(), timeout=PATIENCE_S)
+        trial.api.get(trial.nothing.options(resources={name: 1}).remote(), timeout=TIMEOUT_S)
         result_s.append(time.time() - submitted)
         while not (later := [at for at in trial.clusters.launch_times() if at > submitted]):
             time.sleep(0.01)
@@ -192,7 +197,7 @@ def remote_tasks(trial):
 
 @measure(three_nodes, Row("100 MB array: read by a task on another node", "ms"))
 def remote_object(trial):
-    """From submitting the task to its result. Each array is new, and was put by the driver."""
+    """Time from submitting the task to its result. Each array is new, and was put by the driver."""
     array = large_array(trial)
     read = trial.api.remote(lambda copy: bool(copy[::PAGE_BYTES].all()))
 
@@ -206,13 +211,13 @@ def remote_object(trial):
 
 @measure(three_nodes, Row("node killed to group placed again", "s", at_most=0.25))
 def node_killed(trial):
-    """`kill -9` of the raylet that holds a group, while another node has room."""
+    """Kill the raylet that holds a group, while another node could take the group."""
     return [seconds_to_move(trial, signal.SIGKILL)]
 
 
 @measure(three_more_nodes, Row("node frozen to group placed again", "s"))
 def node_frozen(trial):
-    """The same with SIGSTOP, which closes no connection: a machine that hangs or is cut off."""
+    """Freeze the raylet that holds a group. Like a machine that hangs, it closes no connection."""
     return [seconds_to_move(trial, signal.SIGSTOP)]
 
 
@@ -224,7 +229,7 @@ def node_frozen(trial):
     Row("those plans: demands left unplaced"),
 )
 def planning(trial):
-    """The median time for three seeded problems, and the mean of their plans.
+    """Return the median time for three seeded problems, and the mean of their plans.
 
     A small problem goes first, untimed, so that neither planner is timed while it imports.
     """
@@ -261,7 +266,7 @@ def actor_class(trial):
 
 
 def round_trip_and_rate(trial, call, share=1):
-    """1,000 empty calls, each awaited; then 10,000, submitted at once and awaited together."""
+    """Time 1,000 empty calls one by one, and then 10,000 that are submitted at once."""
     get, trips, burst = trial.api.get, trial.count(1000 * share), trial.count(10_000 * share)
     trip_s = statistics.median(seconds_of(lambda: get(call.remote())) for _ in range(trips))
     burst_s = seconds_of(lambda: get([call.remote() for _ in range(burst)]))
@@ -269,13 +274,13 @@ def round_trip_and_rate(trial, call, share=1):
 
 
 def cycle_groups(trial, count, bundles):
-    """The seconds to create groups, wait for each, remove them, and read that the last is gone.
+    """Return the seconds to create groups, wait for each, remove them, and see the last gone.
 
     A system may answer `remove` before it has done so, which that read shows.
     """
     util, started = trial.api.util, time.perf_counter()
     made = [util.placement_group([{SLOT: 1}] * bundles) for _ in range(count)]
-    assert all(group.wait(PATIENCE_S) for group in made)
+    assert all(group.wait(TIMEOUT_S) for group in made)
     for group in made:
         util.remove_placement_group(group)
     while util.placement_group_table(made[-1])["state"] != "REMOVED":
@@ -292,9 +297,10 @@ def large_array(trial):
 
 
 def median_once_warm(trial, sample):
-    """Ray's store is three times as fast on pages that it has used before and freed.
+    """Return the median of `sample`, without its first results.
 
-    So the first samples are left out, and a pause lets the last array be freed.
+    Ray's store is three times as fast on pages that it has used and freed before. The pause before
+    each sample lets the last array be freed.
     """
     samples = []
     for _ in range(trial.count(2) + trial.count(5)):
@@ -304,14 +310,14 @@ def median_once_warm(trial, sample):
 
 
 def phase(trial):
-    """Where in a timer's period to begin. The golden ratio spreads any number of rounds evenly."""
+    """Return where in a timer's period to begin. The golden ratio spreads the rounds evenly."""
     return trial.round * 0.618 % 1
 
 
 def seconds_to_move(trial, signal_number):
     util = trial.api.util
     group = util.placement_group([{SLOT: 1}])
-    assert group.wait(PATIENCE_S)
+    assert group.wait(TIMEOUT_S)
 
     def holder():
         row = util.placement_group_table(group)

@@ -17,24 +17,30 @@ PRICES = {name: price for name, (*_, price) in MACHINES.items()}
 
 
 class Node(NamedTuple):
+    """A running node, and its free resources."""
+
     node_type: str
     free: dict[str, int]
 
 
 class Problem(NamedTuple):
+    """The running nodes, and the work that waits."""
+
     nodes: list[Node]
     # Shapes, and how many of each wait.
     demands: list[tuple[dict[str, int], int]]
 
 
 class Plan(NamedTuple):
+    """One planner's answer to a problem, and how long it took."""
+
     seconds: float
     launched: Counter[str]
     unplaced: int
 
 
 def problem(seed, demands, nodes):
-    """Eight shapes, a quarter of them with GPUs, and nodes that have up to half of each free."""
+    """Return eight shapes, a quarter with GPUs, and nodes with up to half of each resource free."""
     rng, shapes = random.Random(seed), []
     while len(shapes) < SHAPES:
         if (shape := _shape(rng)) not in shapes:

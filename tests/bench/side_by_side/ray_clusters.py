@@ -23,7 +23,7 @@ LAUNCHES_FILE = Path.home() / "launches"
 
 
 def start_fixed(offers):
-    """Return each raylet's pid by node id."""
+    """Start a zero-CPU head and a node for each offer. Return each raylet's pid by node id."""
     from ray.cluster_utils import Cluster
 
     cluster, pids = Cluster(), {}
@@ -37,7 +37,7 @@ def start_fixed(offers):
 
 
 def start_autoscaled(node_types):
-    """Autoscaler v2 at its default pace, with Ray's provider of local processes."""
+    """Start a head with autoscaler v2 at its default pace, and Ray's provider of local processes."""
     from ray.autoscaler._private.fake_multi_node.node_provider import (
         FAKE_HEAD_NODE_ID,
         FAKE_HEAD_NODE_TYPE,

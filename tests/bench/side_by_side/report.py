@@ -1,4 +1,4 @@
-"""From the figures of each round to medians and ratios, and from those to Markdown."""
+"""Turns the figures of each round into medians and ratios, and those into Markdown."""
 
 import importlib.metadata
 import math
@@ -35,7 +35,11 @@ def machine(systems):
 
 
 def summary(row, rounds):
-    """`rounds` has, for each round, the figures of each system by title. A failure left a gap."""
+    """Return one row's medians and ratios, and whether its target holds.
+
+    `rounds` has, for each round, each system's figures by title. Those of a failed trial are
+    missing.
+    """
     figures = {name: [each[name].get(row.title) for each in rounds] for name in rounds[0]}
     medians = {name: _median(each) for name, each in figures.items()}
     ratio = _ratio(medians.get("roost"), medians.get("ray"))
@@ -88,7 +92,7 @@ def _cells(row):
 
 
 def _amount(figure, unit=""):
-    """To three significant digits."""
+    """Format a figure to three significant digits."""
     if figure is None:
         return ""
     rounded = float(f"{figure:.3g}")

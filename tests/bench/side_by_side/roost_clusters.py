@@ -13,7 +13,10 @@ _ROOST = (sys.executable, "-m", "roost_cli")
 
 
 def start_fixed(offers):
-    """Return each raylet's pid by node id. They join by hand, so no provider sees them end."""
+    """Start a zero-CPU head and a node for each offer. Return each raylet's pid by node id.
+
+    The nodes join by hand, so no provider sees them end.
+    """
     _up({})
     for offer in offers:
         subprocess.Popen([*_ROOST, "raylet", f"--resources={json.dumps(offer)}"])
@@ -28,7 +31,7 @@ def start_autoscaled(node_types):
 
 
 def launch_times():
-    """When the provider's call returned. Ray's is noted earlier, as the call begins."""
+    """Return when each launch call returned. Ray's times are taken earlier, as the call begins."""
     lines = Path("home/logs/autoscaler.log").read_text().splitlines()
     entries = (json.loads(line) for line in lines if line.startswith("{"))
     launches = (entry for entry in entries if entry["event"] == "launched")

@@ -17,7 +17,11 @@ from tests.bench.side_by_side.problems import MAX_WORKERS, OFFERS, PRICES, Plan
 
 
 def plan(problem):
-    """No scheduler has run, so it too has to fit what it can on the running nodes."""
+    """Time one round of planning.
+
+    No scheduler has run on the state, so the planner must also fit work on the running nodes, as
+    Ray's does.
+    """
     state = State()
     turn = Turn(state, 0)
     for event in _events(problem):
@@ -52,7 +56,7 @@ def _micros(name):
 
 
 def _busy_node(number, node):
-    """A launched node, with one task that takes all that is not free."""
+    """Yield the events of a launched node, with one task that takes all that is not free."""
     id, offer = f"n{number}", OFFERS[node.node_type]
     used = {name: amount - node.free[name] for name, amount in offer.items()}
     gpus = [{"resource": "GPU", "index": n, "units": ONE} for n in range(used.get("GPU", 0))]
@@ -71,5 +75,5 @@ def _backlog(id, shape, count):
 
 
 def _unplaced(state):
-    """A proposal does not say, so this makes the same plan again."""
+    """Count the demands that the plan leaves out. A proposal omits that, so this plans again."""
     return sum(Forecast(state, 0, planning_inputs(state, {}), plan_cheapest).now.plan.unassigned)

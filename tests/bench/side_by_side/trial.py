@@ -1,4 +1,4 @@
-"""A trial is one system on one fresh cluster, in one round. Here are the clusters.
+"""Defines a trial, and the functions that start each kind of cluster for one.
 
 All that differs between the systems is in their `_clusters` and `_planner` modules.
 """
@@ -13,11 +13,14 @@ QUICK_SHARE = 0.02
 
 
 class Trial:
+    """One system on one fresh cluster, in one round. `api` is the `roost` or the `ray` module."""
+
     def __init__(self, system, round, quick):
         self.round = round
         self._name, self._share = system, QUICK_SHARE if quick else 1
 
     def count(self, full):
+        """Return this count, scaled down in a quick run."""
         return max(round(full * self._share), 1)
 
     def seconds(self, full_s):
@@ -43,7 +46,7 @@ class Trial:
 
 
 def one_node(trial):
-    """What `init` starts by itself."""
+    """Start the cluster that `init` starts by itself."""
     started = time.perf_counter()
     trial.import_system()
     trial.api.init(num_cpus=2, resources={SLOT: 1000}, include_dashboard=False)
@@ -53,7 +56,7 @@ def one_node(trial):
 
 
 def three_nodes(trial):
-    """The driver is on a head without CPUs. One node runs tasks, and two can hold a group."""
+    """Start a zero-CPU head for the driver, and two nodes that can hold a group. One runs tasks."""
     trial.import_system()
     trial.raylet_pids = trial.clusters.start_fixed([{"CPU": 2, SLOT: 1}, {"CPU": 0, SLOT: 1}])
     trial.warm_up()
@@ -62,12 +65,15 @@ def three_nodes(trial):
 
 
 def three_more_nodes(trial):
-    """The same again, for a second measure that uses up the spare node."""
+    """Start the same three nodes anew, for a second measure that kills or freezes one."""
     three_nodes(trial)
 
 
 def autoscaled(trial):
-    """A head without CPUs. Each type has a resource of its own, and so needs its own launch."""
+    """Start a zero-CPU head.
+
+    Each node type has a resource of its own, and so needs its own launch.
+    """
     trial.import_system()
     trial.node_types = [f"kind{number}" for number in range(trial.count(2))]
     trial.clusters.start_autoscaled({name: {"CPU": 1, name: 1} for name in trial.node_types})

@@ -1,3 +1,5 @@
+"""Fixtures for the tests that need a Docker engine. They skip if there is none."""
+
 import os
 import shutil
 import sys
@@ -9,7 +11,7 @@ from tests.infra.docker.engine import COMMAND_TIMEOUT_S, built, docker, empty_re
 
 
 def pytest_collection_modifyitems(items):
-    # Whichever comes first also builds an image.
+    # These tests get a long timeout, as whichever runs first also builds an image.
     for item in items:
         if item.path.parent == Path(__file__).parent:
             item.add_marker(pytest.mark.timeout(COMMAND_TIMEOUT_S))

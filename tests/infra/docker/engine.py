@@ -1,4 +1,4 @@
-"""The engine that DOCKER_HOST names, and what the tests put on it."""
+"""Runs `docker` commands for the tests, against the engine that DOCKER_HOST names."""
 
 import contextlib
 import http.server
@@ -44,7 +44,7 @@ def nodes_of(cluster_id, *labels):
 
 @contextlib.contextmanager
 def built(*arguments, **options):
-    """The name of an image, which lasts for the block."""
+    """Build an image, and yield its name. The image is removed after the block."""
     name = unique_name()
     docker("build", "--tag", name, *arguments, **options)
     try:
@@ -55,7 +55,10 @@ def built(*arguments, **options):
 
 @contextlib.contextmanager
 def empty_registry():
-    """Its address, and an event: it answers, that it has no such image, only while that is set."""
+    """Run a registry that has no images, and yield its address and an event.
+
+    The registry answers only while the event is set.
+    """
     answering = threading.Event()
     answering.set()
 

@@ -1,11 +1,11 @@
-"""`roost up` on this machine, with its nodes in containers."""
+"""Tests `roost up` on this machine, with its nodes in containers."""
 
 import sys
 
 from tests.infra.docker.engine import docker, nodes_of, unique_name
 from tests.support.waiting import wait_until
 
-PATIENCE_S = 90
+TIMEOUT_S = 90
 SMALL = {"CPU": 1, "memory": "512Mi"}
 
 
@@ -46,7 +46,7 @@ print(len(seen), {size for _, size in seen}, len(roost.get(data)))
 """
     done = cluster.run(sys.executable, "-c", script)
     assert done.stdout == "2 {5000000} 5000000\n", done.stderr
-    wait_until(lambda: not nodes(cluster), PATIENCE_S)
+    wait_until(lambda: not nodes(cluster), TIMEOUT_S)
 
     cluster_id = (cluster.state_dir / "cluster-id").read_text()
     assert cluster.roost("submit", "--resource=x=1", "--", "true", cwd="/").returncode == 0
@@ -60,7 +60,7 @@ def test_refused_launches_say_why_and_are_tried_again(image, registry, start_clu
     scarce = {"resources": SMALL | {"x": 1}, "node_config": {"image": late}}
     cluster = start_cluster(cluster_file(image, scarce=scarce, other={"resources": SMALL}))
     job = cluster.json("submit", "--detach", "--resource=x=1", "--", "echo", "ran", cwd="/")
-    waiting = wait_until(lambda: failing(cluster), PATIENCE_S)
+    waiting = wait_until(lambda: failing(cluster), TIMEOUT_S)
     assert f"cannot pull the image {late}" in waiting["detail"]
     assert "next try" in waiting["detail"].lower()
     docker("tag", image, late)
@@ -83,7 +83,7 @@ def test_another_type_stands_in_for_one_that_the_engine_refuses(image, start_clu
     cluster.json("apply", cluster.write("mended.yaml", file))
     for _ in range(2):
         cluster.json("submit", "--detach", "--cpu=1", "--", "sleep", "600", cwd="/")
-    wait_until(lambda: nodes(cluster, "roost.node-type=cheap"), PATIENCE_S)
+    wait_until(lambda: nodes(cluster, "roost.node-type=cheap"), TIMEOUT_S)
 
 
 def test_apply_keeps_a_types_workers_if_its_new_image_is_missing(image, registry, start_cluster):

@@ -1,4 +1,4 @@
-"""docker-compose.yml and its override, used as the docs say."""
+"""Tests docker-compose.yml and its override, used as the docs say."""
 
 import contextlib
 import json
@@ -16,11 +16,11 @@ from tests.support.dashboard_client import Viewer
 from tests.support.waiting import wait_until
 
 LASTING = {"redis", "gcs-1", "gcs-2", "head", "autoscaler", "dashboard"}
-PATIENCE_S = 90
+TIMEOUT_S = 90
 
 
 class Stack:
-    """A project of its own, with a copy of the cluster files that a test may edit."""
+    """A compose project of its own, with a copy of the cluster files that a test may edit."""
 
     def __init__(self, folder, *files):
         self.name, self.files = unique_name(), folder / "deploy/compose"
@@ -28,7 +28,7 @@ class Stack:
         # However slow the machine is, no node goes idle under a test.
         for file in self.files.rglob("cluster.yaml"):
             file.write_text(re.sub(r"(idle_timeout_minutes:) \d+", r"\1 60", file.read_text()))
-        # As a clone is under umask 077.
+        # Give the files the permissions that a clone has under umask 077.
         for path in (self.files, *self.files.rglob("*")):
             path.chmod(0o700 if path.is_dir() else 0o600)
         build = folder / "build.yml"
@@ -92,7 +92,7 @@ def running(folder, *files, edit=None):
 
 @pytest.fixture(scope="module")
 def stack(image, tmp_path_factory):
-    """With `image`, whose layers the stack's build finds in the cache."""
+    """Run a stack. It depends on `image` so that its build finds those layers in the cache."""
     with running(tmp_path_factory.mktemp("compose"), "docker-compose.yml") as stack:
         yield stack
 
@@ -177,7 +177,7 @@ def test_it_survives_the_kill_of_the_leading_gcs(stack):
 
     second = stack.leader()
     stack.compose("start", leader)
-    wait_until(lambda: stack.serving("gcs") == {"gcs-1", "gcs-2"}, PATIENCE_S)
+    wait_until(lambda: stack.serving("gcs") == {"gcs-1", "gcs-2"}, TIMEOUT_S)
     stack.compose("kill", second)
     assert stack.run_job("echo", "again") == "again\n"
     assert stack.leader() == leader
@@ -226,7 +226,7 @@ def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):
     assert "/etc/roost/cluster.yaml:1" in stack.compose("logs", "setup").stdout
     # Services restart with the last good file, as they do when the host does.
     stack.compose("restart", "--no-deps", "head")
-    wait_until(lambda: not stack.in_head("roost", "status", check=False).returncode, PATIENCE_S)
+    wait_until(lambda: not stack.in_head("roost", "status", check=False).returncode, TIMEOUT_S)
 
     file.write_text(good)
     stack.up()
@@ -264,14 +264,14 @@ def test_a_rayservice_answers_on_the_host_with_the_code_beside_its_file(image, t
             port = stack.compose("port", "head", "8000").stdout.rpartition(":")[2]
             return Web(int(port)).text("/greet?name=Ada")
 
-        assert wait_until(greeting, PATIENCE_S) == "Hello, Ada\n"
+        assert wait_until(greeting, TIMEOUT_S) == "Hello, Ada\n"
         applied = stack.in_head("ls", "/var/lib/roost/applied").stdout.split()
         assert applied == ["cluster.yaml", "containers", "greeter.py"]
 
         code = stack.files / "greeter.py"
         code.write_text(code.read_text().replace("{self.greeting},", "{self.greeting} again,"))
         stack.up()
-        wait_until(lambda: greeting() == "Hello again, Ada\n", PATIENCE_S)
+        wait_until(lambda: greeting() == "Hello again, Ada\n", TIMEOUT_S)
 
 
 def test_with_the_override_nodes_are_containers_that_go_at_down(image, tmp_path):
@@ -283,7 +283,7 @@ def test_with_the_override_nodes_are_containers_that_go_at_down(image, tmp_path)
         assert (limits["NanoCpus"], limits["Memory"]) == (10**9, 2**30)
 
         stack.compose("restart", "--no-deps", "autoscaler")
-        wait_until(lambda: stack.serving("autoscaler"), PATIENCE_S)
+        wait_until(lambda: stack.serving("autoscaler"), TIMEOUT_S)
         assert nodes_of(cluster_id) == [node]
 
         stack.compose("kill", "autoscaler")

@@ -1,4 +1,4 @@
-"""The Docker provider by itself, with an image whose raylet only waits."""
+"""Tests the Docker provider by itself, with an image whose raylet only waits."""
 
 import asyncio
 import json
@@ -68,7 +68,10 @@ async def exit_words(provider):
 
 @pytest.fixture
 def never_started(monkeypatch):
-    """Containers are created only, as by an autoscaler that dies then. That takes no GPU."""
+    """Create containers without starting them, as if the autoscaler died between the two.
+
+    A container that is never started needs no GPU.
+    """
     monkeypatch.setattr(Engine, "start", lambda *_: None)
 
 

@@ -9,6 +9,8 @@ from tests.support.ec2_machine import Machine
 
 
 class Boot:
+    """The machines that run the user data of one test's instances."""
+
     def __init__(self, cloud):
         self._cloud, self.machines = cloud, {}
         # Short, for the path of a raylet's unix socket.

@@ -24,6 +24,8 @@ _STATUSES = {SOLD_OUT: 500, "InternalError": 500, "RequestLimitExceeded": 503, "
 
 @dataclass
 class Fault:
+    """An error that the cloud gives for the next `times` requests that match."""
+
     action: str
     code: str
     message: str
@@ -44,7 +46,7 @@ def account_of(request):
 
 
 class Cloud:
-    """With `boot`, each new instance is handed to it, with its user data."""
+    """The emulated EC2. If `boot` is set, each new instance is handed to it with its user data."""
 
     def __init__(self):
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
@@ -93,6 +95,7 @@ class Cloud:
             self.faults.clear()
 
     def catch_up(self):
+        """List every instance again, including those that were launched while `late` was set."""
         with self._lock:
             self.late, self._unlisted = False, set()
 
@@ -104,7 +107,9 @@ class Cloud:
             return [each for each in self._backend.all_instances() if each.state != "terminated"]
 
     def end(self, ec2_id, code, message, stop=False):
-        """As EC2 itself, or the instance's system, would."""
+        """Terminate or stop an instance with this state reason, as EC2 or the instance itself
+        would.
+        """
         with self._lock:
             instance = self._backend.get_instance(ec2_id)
             if instance.state != "terminated":
@@ -145,7 +150,11 @@ class Cloud:
         return response
 
     def _run(self, request, form):
-        """A token holds within a zone, and each of these subnets is in a zone of its own."""
+        """Answer RunInstances, idempotently by its client token.
+
+        EC2 scopes a token to a zone. Here the subnet stands for the zone, as each is in a zone of
+        its own.
+        """
         if form.get("ImageId", IMAGE) != IMAGE:
             return refusal("InvalidAMIID.NotFound", f"The image id {form['ImageId']} is unknown")
         key = (form["ClientToken"], form.get("SubnetId"))

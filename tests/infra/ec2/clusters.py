@@ -1,11 +1,11 @@
-"""What the tests of whole clusters share."""
+"""The cluster file and the wait that the tests of whole clusters on EC2 share."""
 
 from tests.infra.ec2.constants import IMAGE, REGION, ZONES
 from tests.support.waiting import wait_until
 
 UP = ("--yes", "--host", "127.0.0.1")
 MACHINE = {"InstanceType": "m5.large", "ImageId": IMAGE}
-PATIENCE_S = 90
+TIMEOUT_S = 90
 
 
 def cluster_file(types, **top):
@@ -18,4 +18,4 @@ def cluster_file(types, **top):
 
 
 def eventually(condition):
-    return wait_until(condition, PATIENCE_S, interval_s=0.3)
+    return wait_until(condition, TIMEOUT_S, interval_s=0.3)

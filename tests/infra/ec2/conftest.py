@@ -11,7 +11,7 @@ from tests.support.sandbox import Cluster
 
 @pytest.fixture(scope="session")
 def shared_cloud():
-    # They take seconds to load, and the proxy is what knows the one image.
+    # moto's default images take seconds to load, and the proxy checks the one image id itself.
     os.environ["MOTO_EC2_LOAD_DEFAULT_AMIS"] = "false"
     pytest.importorskip("moto.server", reason="moto is missing: pip install '.[dev]'")
     from tests.infra.ec2.cloud import Cloud

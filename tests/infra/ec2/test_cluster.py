@@ -1,4 +1,4 @@
-"""Whole clusters on the emulated EC2, whose instances really run their user data."""
+"""Tests whole clusters on the emulated EC2, whose instances really run their user data."""
 
 import json
 import shutil
@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.infra.ec2.clusters import MACHINE, PATIENCE_S, UP, cluster_file, eventually
+from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually
 from tests.infra.ec2.constants import SOLD_OUT, ZONES
 
 SPOT = MACHINE | {"InstanceMarketOptions": {"MarketType": "spot"}}
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.timeout(300)
 
 
 def failing(cluster):
-    """What `roost why` says, once that is a failed launch."""
+    """Return what `roost why` says, if that is a failed launch."""
 
     def entries():
         return [e for e in cluster.json("why")["waiting"] if e["reason"] == "LAUNCH_FAILING"]
@@ -46,7 +46,6 @@ def test_a_job_gets_an_instance_which_goes_when_idle_and_down_ends_the_rest(clou
 
 
 def test_refused_launches_say_why_and_are_tried_again(cloud, cluster):
-    """Scenario 33."""
     gpu = {"node_config": MACHINE | {"InstanceType": "g5.xlarge"}, "max_workers": 5}
     cluster.up(cluster_file({"gpu": gpu}), *UP)
     cloud.fail("RunInstances", SOLD_OUT, "We have no g5.xlarge here.")
@@ -54,7 +53,7 @@ def test_refused_launches_say_why_and_are_tried_again(cloud, cluster):
     detail = failing(cluster)
     assert "We have no g5.xlarge here" in detail and "next try" in detail.lower()
     cloud.heal()
-    assert job.communicate(timeout=PATIENCE_S)[0] == "ran\n"
+    assert job.communicate(timeout=TIMEOUT_S)[0] == "ran\n"
     assert len(cloud.alive()) == 1
 
 
@@ -67,7 +66,6 @@ def test_a_failed_set_up_command_is_named_and_its_instance_ends_itself(cloud, cl
 
 
 def test_sold_out_spot_gives_way_to_on_demand_and_a_spot_notice_drains(cloud, cluster):
-    """Scenario 34."""
     if not shutil.which("curl"):
         pytest.skip("curl is missing: install it with the system's package manager")
     types = {
@@ -95,7 +93,7 @@ def test_sold_out_spot_gives_way_to_on_demand_and_a_spot_notice_drains(cloud, cl
 
 
 def test_the_hosts_of_a_replica_come_and_go_together(cloud, cluster):
-    """Scenario 4: two replicas of four hosts are a cap of eight."""
+    """Two replicas of four hosts are a cap of eight."""
     tpu = {"node_config": MACHINE, "resources": {"TPU": 4}, "hosts": 4, "max_workers": 8}
     cluster.up(cluster_file({"tpu": tpu}, idle_timeout_minutes=0.02), *UP)
     script = (

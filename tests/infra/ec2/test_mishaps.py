@@ -1,4 +1,4 @@
-"""Whatever befalls the head, no instance is left to bill unnoticed."""
+"""Tests that no EC2 instance is left running unnoticed, whatever happens to the head."""
 
 import contextlib
 import signal
@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from tests.infra.ec2.clusters import MACHINE, PATIENCE_S, UP, cluster_file, eventually
+from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually
 from tests.infra.ec2.constants import OTHER_ACCOUNT, OTHER_KEY
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
@@ -21,14 +21,14 @@ def one_worker(node_config=MACHINE, **settings):
 
 
 def signal_the_head(cluster, number):
-    """The supervisor goes first, as it is the oldest, and so starts nothing again."""
+    """Signal the head's processes, the oldest first, so that the supervisor restarts none of them."""
     for process in sorted(cluster.processes(), key=psutil.Process.create_time):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)
 
 
 def start_up(cloud, cluster):
-    """Returns while `up` waits for an instance that never boots."""
+    """Start `roost up`, and return its process while it waits for an instance that never boots."""
     cloud.boot = None
     up = cluster.spawn_roost("up", cluster.write("c.yaml", one_worker()), *UP)
     eventually(cloud.alive)
@@ -54,7 +54,7 @@ def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_en
     up = start_up(cloud, cluster)
     cloud.fail("TerminateInstances", "UnauthorizedOperation")
     up.send_signal(signal.SIGINT)
-    said = up.communicate(timeout=PATIENCE_S)[1]
+    said = up.communicate(timeout=TIMEOUT_S)[1]
     assert "may still run" in said and "ec2:TerminateInstances" in said
     cloud.heal()
 
@@ -63,7 +63,7 @@ def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_en
     down = cluster.spawn_roost("down")
     eventually(lambda: cloud.sent("DescribeInstances"))
     down.send_signal(signal.SIGINT)
-    assert "run `roost down` again" in down.communicate(timeout=PATIENCE_S)[1]
+    assert "run `roost down` again" in down.communicate(timeout=TIMEOUT_S)[1]
     eventually(lambda: not cluster.processes())
     cloud.heal()
 

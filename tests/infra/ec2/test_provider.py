@@ -1,4 +1,4 @@
-"""The EC2 provider, against moto."""
+"""Tests the EC2 provider, against moto."""
 
 import asyncio
 import base64
@@ -42,7 +42,7 @@ def spec_of(settings=None, **node_config):
 
 @pytest.fixture
 async def new(cloud, tmp_path):
-    """Makes providers, as an autoscaler that has just started would."""
+    """Give a function that makes a provider, as an autoscaler that has just started would."""
     state_dir, made = StateDir(tmp_path), []
     state_dir.store(TOKEN, SECRET)
     state_dir.store(ADDRESS, "127.0.0.1:1")

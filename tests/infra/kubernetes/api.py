@@ -30,6 +30,8 @@ _CLUSTER_WIDE = {
 
 
 class ApiError(Exception):
+    """A reply of the API server that is not a success."""
+
     def __init__(self, status, message):
         super().__init__(f"{status}: {message}")
         self.status = status
@@ -37,6 +39,7 @@ class ApiError(Exception):
 
 @contextlib.contextmanager
 def ignoring(*statuses):
+    """Suppress the API errors that have these HTTP statuses."""
     try:
         yield
     except ApiError as error:
@@ -45,7 +48,7 @@ def ignoring(*statuses):
 
 
 class Api:
-    """Its calls are an administrator's."""
+    """A client of one namespace, with an administrator's rights."""
 
     def __init__(self, control_plane, namespace, folder):
         self.control_plane, self.namespace, self._folder = control_plane, namespace, folder
@@ -69,7 +72,10 @@ class Api:
         return self._call("PATCH", kind, name, subresource, merge_patch)
 
     def delete(self, kind, name="", grace_s=None, uid=None):
-        """With no name, all of the kind. With a uid, not a newer one of the same name."""
+        """Delete an object, or with no name all of its kind.
+
+        A `uid` protects a newer one of that name.
+        """
         options = {"gracePeriodSeconds": grace_s, "preconditions": uid and {"uid": uid}}
         with ignoring(404, 409):
             self._call("DELETE", kind, name, body=options)
@@ -97,7 +103,10 @@ class Api:
         wait_until(lambda: self.get("ResourceQuota", name)["status"].get("used"))
 
     def refuse_pods(self, unless):
-        """By a CEL expression, as a webhook would. It takes effect after a moment."""
+        """Refuse pods that fail a CEL expression, as a webhook would.
+
+        This takes effect after a moment.
+        """
         named = {"metadata": {"name": self.namespace}}
         rule = {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"]}
         matches = {"resourceRules": [rule | {"operations": ["CREATE"]}]}
@@ -110,7 +119,7 @@ class Api:
         self.create({"kind": "ValidatingAdmissionPolicyBinding", "spec": binding, **named})
 
     def add_account(self, name, rules):
-        """The kubeconfig of a new service account that may do only this."""
+        """Create a service account that may do only what `rules` allow, and return its kubeconfig."""
         named = {"metadata": {"name": name}}
         self.create({"kind": "ServiceAccount", **named})
         self.create({"kind": "Role", "rules": rules, **named})
@@ -143,7 +152,9 @@ class Api:
         wait_until(lambda: self.get("ConfigMap", "kube-root-ca.crt"))
 
     def clear_namespace(self):
-        """Leave the next test's scheduler no node, and nothing to place."""
+        """Delete this test's pods, workloads and nodes, so that the next test's scheduler starts
+        empty.
+        """
         for kind in ("Deployment", "StatefulSet", "Job", "Pod"):
             self.delete(kind, grace_s=0)
         for name in self._nodes:

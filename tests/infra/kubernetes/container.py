@@ -15,7 +15,7 @@ import psutil
 from tests.infra.kubernetes.inputs import expand
 
 _ENTER = (sys.executable, "-I", "-S", str(Path(__file__).with_name("enter.py")))
-# Every descendant inherits it, so that all can end with the container.
+# An environment variable that every descendant inherits, so that all can end with the container.
 _MARK = "TEST_CONTAINER"
 _RESTART_DELAY_S = 1.0
 _IDLE = ["sleep", "infinity"]
@@ -26,13 +26,15 @@ def timestamp():
 
 
 def can_enter(folder):
-    """Whether this machine lets a process have namespaces of its own."""
+    """True if this machine lets a process have namespaces of its own."""
     plan = {"root": str(folder), "mounts": {}, "user": 0, "read_only": True, "folder": "/"}
     plan["hostname"] = "pod"
     return subprocess.run([*_ENTER, json.dumps(plan), "true"], capture_output=True).returncode == 0
 
 
 class Container:
+    """One container, which the kubelet starts, observes and restarts."""
+
     def __init__(self, spec, folder, ip):
         self.spec, self.log, self._ip = spec, folder / f"{spec['name']}.log", ip
         self.state = {"waiting": {"reason": "ContainerCreating"}}
@@ -148,7 +150,10 @@ class Container:
 
 
 class _Probe:
-    """Commands and TCP ports are really tried. Any other kind passes."""
+    """One probe of a container.
+
+    Commands and TCP ports are really tried, and any other kind passes.
+    """
 
     def __init__(self, container, spec):
         self._container, self._spec = container, spec

@@ -12,7 +12,7 @@ import requests
 from tests.support.waiting import wait_until
 
 PROGRAMS = ("etcd", "kube-apiserver", "kube-scheduler", "kube-controller-manager", "openssl")
-# Not those that watch over nodes, which would find that no kubelet reports.
+# The node controllers are left out, as they would find that no kubelet reports.
 _CONTROLLERS = (
     "deployment,replicaset,statefulset,job,garbagecollector,resourcequota,serviceaccount,"
     "root-ca-cert-publisher,persistentvolume-binder,pvc-protection"
@@ -20,7 +20,7 @@ _CONTROLLERS = (
 
 
 def free_ports(count):
-    """From below those that the kernel hands out, so that none is taken before it is used."""
+    """Return free ports below the kernel's ephemeral range, so that none is taken before its use."""
     found = []
     for port in random.sample(range(10_000, 30_000), 1000):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
@@ -31,6 +31,8 @@ def free_ports(count):
 
 
 class ControlPlane:
+    """The processes of etcd, the API server, the scheduler and the controller manager."""
+
     def __init__(self, folder):
         self._folder, self._processes = folder, {}
         self.port, self._etcd_port, self._peer_port = free_ports(3)
@@ -62,7 +64,10 @@ class ControlPlane:
         wait_until(self._ready, timeout_s=100, interval_s=0.2)
 
     def start_controllers(self):
-        """After any CRD, which they would otherwise take half a minute to discover."""
+        """Start the scheduler and the controllers.
+
+        Create any CRD first, or they take half a minute to discover it.
+        """
         config = self.write_kubeconfig(self._folder / "kubeconfig", self.admin_token, "default")
         common = f"--kubeconfig={config.name} --leader-elect=false --secure-port=0"
         self._start(f"kube-scheduler {common}")

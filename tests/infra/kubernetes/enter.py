@@ -26,7 +26,7 @@ def _checked(result, what):
 
 
 def _become(user):
-    """The same user outside, so that whatever the tests can read, it can."""
+    """Enter new namespaces as `user`, who maps to the real user and so can read what the tests can."""
     maps = {"setgroups": "deny"}
     maps |= {"uid_map": f"{user} {os.getuid()} 1", "gid_map": f"{user} {os.getgid()} 1"}
     _checked(_libc.unshare(_NEW_USERS_MOUNTS_AND_HOSTNAME), "unshare")
@@ -53,7 +53,10 @@ def _bind(source, target, read_only):
 
 
 def _mirror(folder, root, paths, read_only):
-    """Folders on the way to these paths are made anew, so that no mount point is made outside."""
+    """Mount the contents of `folder` under `root`.
+
+    Folders on the way to `paths` are made anew, so that no mount point is created outside `root`.
+    """
     os.makedirs(root + folder, exist_ok=True)
     for entry in os.scandir(folder):
         if entry.path == root:

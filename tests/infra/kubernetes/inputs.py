@@ -10,11 +10,11 @@ from roost.config.quantity import parse_quantity
 
 
 class Missing(Exception):
-    """The container waits until this is there."""
+    """A Secret, ConfigMap or key that a container needs does not exist, so the container waits."""
 
 
 def expand(text, variables):
-    """`$(NAME)` is replaced if it is known, and `$$` is a dollar."""
+    """Expand variables as Kubernetes does: a known `$(NAME)` is replaced, and `$$` is a dollar."""
     return re.sub(
         r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else variables.get(m[1], m[0]), text
     )
@@ -73,7 +73,7 @@ def _data(api, kind, reference):
 
 
 class Volume:
-    """A kind that it does not know is an empty folder."""
+    """One volume of a pod, as a folder on this machine. An unknown kind is an empty folder."""
 
     def __init__(self, api, pod, spec, pod_folder, claims_folder):
         self._api, self._pod, self._files, self._token = api, pod, None, None
@@ -111,7 +111,7 @@ class Volume:
         return {item["path"]: data[item["key"]] for item in items if item["key"] in data}
 
     def _swap_in(self, files):
-        """As a kubelet does: every file is a link through `..data`, which changes at once."""
+        """Replace the files all at once, as a kubelet does: each is a link through `..data`."""
         version = f"..{uuid.uuid4().hex}"
         (self.path / version).mkdir()
         for name, content in files.items():

@@ -25,6 +25,8 @@ _IMAGE = {Path(__file__).parents[3], Path(sys.prefix), Path(sys.base_prefix)}
 
 
 class Kubelet:
+    """A thread that polls the API for bound pods, runs them, and reports their status."""
+
     def __init__(self, api, folder):
         self.api, self.folder = api, folder
         # Images that no registry has.
@@ -42,11 +44,11 @@ class Kubelet:
         self._thread.start()
 
     def kill(self, name):
-        """As if the process of its first container crashed."""
+        """Kill the process of the pod's first container, as if it had crashed."""
         self._first_container(name).signal(signal.SIGKILL)
 
     def evict(self, name, message="The node was low on resource: memory."):
-        """As under node pressure: the pod fails, and stays."""
+        """Evict a pod as under node pressure: it fails, and stays in the API."""
         with self._lock:
             self._named(name).evict(message)
 
@@ -63,7 +65,7 @@ class Kubelet:
         return self._first_container(name).log.read_text(errors="replace")
 
     def logs(self):
-        """The end of every container's log, for a failure's report."""
+        """Return the end of every container's log, for a failure's report."""
         return "\n".join(
             f"--- {file.parent.name}/{file.name}\n{file.read_text(errors='replace')[-2000:]}"
             for file in sorted(self.folder.glob("pods/*/*.log"))
@@ -115,6 +117,8 @@ class Kubelet:
 
 
 class _Pod:
+    """One bound pod: its containers, its volumes, and the status last reported for it."""
+
     def __init__(self, kubelet, body):
         self._kubelet, self._api, self._body = kubelet, kubelet.api, body
         self.name, self._uid = body["metadata"]["name"], body["metadata"]["uid"]

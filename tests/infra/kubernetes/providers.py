@@ -43,7 +43,7 @@ def proxy(api):
 
 
 async def launch(provider, id="w-1"):
-    """As the autoscaler does it. Returns the pod's name."""
+    """Launch an instance as the autoscaler does, and return its pod's name."""
     await provider.reserve()
     await provider.launch(LaunchRequest(id, provider.spec.types[id.rpartition("-")[0]], id))
     return names.pod_name(provider.context.cluster_id, id)

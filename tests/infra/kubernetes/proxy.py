@@ -9,6 +9,8 @@ import threading
 
 
 class Proxy(socketserver.ThreadingTCPServer):
+    """The relay, with a kubeconfig that points at it."""
+
     def __init__(self, api):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.target = ("127.0.0.1", api.control_plane.port)
@@ -22,7 +24,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def silence(self):
-        """The connections of now stay open and carry nothing more, as when a NAT forgets them."""
+        """Stop relaying on the open connections without closing them, as when a NAT forgets them."""
         self.silenced |= self.connections
 
     def close(self):

@@ -1,4 +1,4 @@
-"""The Helm chart, rendered or really installed."""
+"""Renders the Helm chart, or installs it on the test's control plane."""
 
 import json
 import shutil
@@ -14,7 +14,7 @@ from tests.support.waiting import wait_until
 
 CHART = Path(__file__).parents[3] / "deploy" / "helm" / "roost"
 NAME = "roost"
-PATIENCE_S = 120
+TIMEOUT_S = 120
 
 
 def default_manifest():
@@ -22,7 +22,7 @@ def default_manifest():
 
 
 class Helm:
-    """With no kubeconfig, it can only render."""
+    """Runs `helm` in one folder. With no kubeconfig, it can only render."""
 
     def __init__(self, folder, kubeconfig=None):
         if (program := shutil.which("helm")) is None:
@@ -31,7 +31,10 @@ class Helm:
         self._env = {"HOME": str(folder), "KUBECONFIG": str(kubeconfig or folder / "none")}
 
     def run(self, *words, manifest=None, values=None):
-        """`manifest` is a dict, or a file's bytes."""
+        """Run `helm`.
+
+        `manifest` becomes the chart's cluster file, and is a dict or a file's bytes.
+        """
         words = list(map(str, words))
         if manifest:
             content = manifest if isinstance(manifest, bytes) else json.dumps(manifest).encode()
@@ -40,11 +43,11 @@ class Helm:
         if values:
             (self._folder / "values.json").write_text(json.dumps(values))
             words.append("--values=values.json")
-        options = {"cwd": self._folder, "env": self._env, "timeout": PATIENCE_S}
+        options = {"cwd": self._folder, "env": self._env, "timeout": TIMEOUT_S}
         return subprocess.run([self._program, *words], capture_output=True, text=True, **options)
 
     def render(self, manifest=None, name=NAME, namespace="default", **values):
-        """By kind and name."""
+        """Return the chart's objects by kind and name."""
         words = ("template", name, CHART, "--namespace", namespace)
         done = self.run(*words, manifest=manifest, values=values)
         assert done.returncode == 0, done.stderr
@@ -53,7 +56,7 @@ class Helm:
 
 
 class Release:
-    """In a namespace that admits only pods which meet the restricted Pod Security Standard."""
+    """The chart, installed in a namespace that enforces the restricted Pod Security Standard."""
 
     def __init__(self, api, kubelet, folder):
         (kubelet.programs / "redis-server").symlink_to(find_program())
@@ -71,7 +74,7 @@ class Release:
         )
 
     def attempt(self, manifest=None, **values):
-        """Install, or upgrade."""
+        """Install or upgrade the release, and return Helm's result even if it failed."""
         values["head"] = {"port": self.port}
         values["dashboard"] = {"port": self.dashboard_port}
         return self.helm.run("upgrade", "--install", NAME, CHART, manifest=manifest, values=values)
@@ -85,19 +88,19 @@ class Release:
         return self._api.list("Pod", labelSelector=f"app.kubernetes.io/component={component}")
 
     def ready(self, component, count=1):
-        """The names of its pods, once this many pass their probes."""
+        """Wait until `count` pods of the component pass their probes, and return their names."""
 
         def names():
             found = [pod["metadata"]["name"] for pod in self.pods(component) if _is_ready(pod)]
             return found if len(found) == count else None
 
-        return wait_until(names, PATIENCE_S, 0.2)
+        return wait_until(names, TIMEOUT_S, 0.2)
 
     def workers(self):
         return self._api.list("Pod", labelSelector="roost.io/role=worker")
 
     def exec(self, *command):
-        """In the head's container, as `kubectl exec` would."""
+        """Run a command in the head's container, as `kubectl exec` would."""
         return self._kubelet.exec(self.ready("head")[0], *command)
 
     def roost(self, *arguments):

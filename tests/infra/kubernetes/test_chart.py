@@ -1,4 +1,4 @@
-"""What the chart renders, and what it refuses."""
+"""Tests what the chart renders, and what it refuses."""
 
 import base64
 import json

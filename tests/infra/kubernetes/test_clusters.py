@@ -1,4 +1,4 @@
-"""Whole clusters from `roost up`, whose workers are pods."""
+"""Tests whole clusters from `roost up`, whose workers are pods."""
 
 # ruff: noqa: F811
 import json
@@ -16,7 +16,7 @@ from tests.support.waiting import wait_until
 
 SOON_IDLE = {"idleTimeoutSeconds": 1}
 VOLCANO = {"labels": {"volcano.sh/queue-name": "team"}}
-PATIENCE_S = 60
+TIMEOUT_S = 60
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def says(cluster, *phrases):
         return not unsaid
 
     try:
-        wait_until(all_said, PATIENCE_S, interval_s=0.2)
+        wait_until(all_said, TIMEOUT_S, interval_s=0.2)
     except AssertionError:
         pytest.fail(f"never said {unsaid}, and last said {said[0]}")
 
@@ -61,7 +61,7 @@ def groups_of(api):
 
 
 def comes_true(condition):
-    return wait_until(condition, PATIENCE_S, interval_s=0.1)
+    return wait_until(condition, TIMEOUT_S, interval_s=0.1)
 
 
 def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
@@ -87,7 +87,7 @@ def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
     comes_true(lambda: not api.list("Pod") and not api.list("Secret"))
 
 
-def test_scenario_4_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up):
+def test_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up):
     api.add_node("node", {"google.com/tpu": "64"})
     slices = group("tpu", limits={"google.com/tpu": "4"}, numOfHosts=4, maxReplicas=2)
     cluster = up(manifest(slices, autoscalerOptions=SOON_IDLE))
@@ -113,7 +113,7 @@ def test_scenario_4_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up
     comes_true(lambda: not api.list("Pod"))
 
 
-def test_scenario_6_a_gang_waits_for_the_group_that_has_no_room(api, up):
+def test_a_gang_waits_for_the_group_that_has_no_room(api, up):
     cpus = group("cpu", replicas=10, minReplicas=4, maxReplicas=10)
     gpus = group("gpu", limits={"nvidia.com/gpu": "1"}, minReplicas=4, maxReplicas=4)
     cluster = up(manifest(cpus, gpus, metadata=VOLCANO), unschedulable_timeout_s=0)
@@ -168,7 +168,7 @@ def admit(api, queue_cpus):
                     api.bind(pod["metadata"]["name"], "node")
 
 
-def test_scenario_12_a_second_job_runs_once_the_first_is_suspended(api, up):
+def test_a_second_job_runs_once_the_first_is_suspended(api, up):
     def file(name, **fields):
         workers = group("w", cpu="3", minReplicas=1, maxReplicas=1)
         return manifest(workers, metadata=VOLCANO | {"name": name}, **fields)
@@ -193,7 +193,7 @@ def test_scenario_12_a_second_job_runs_once_the_first_is_suspended(api, up):
     admitting_until(lambda: is_queued(first))
 
 
-def test_scenario_33_refused_launches_are_tried_again(api, up):
+def test_refused_launches_are_tried_again(api, up):
     api.add_node("node")
     api.add_quota("team", {"pods": "0"})
     cluster = up(manifest(group("w")))
@@ -203,7 +203,7 @@ def test_scenario_33_refused_launches_are_tried_again(api, up):
     assert job.wait(100) == 0
 
 
-def test_scenario_34_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
+def test_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
     api.add_node("node")
     kubelet.unpullable.add("absent")
     spot = group("spot", pod={"nodeSelector": {"capacity": "spot"}})

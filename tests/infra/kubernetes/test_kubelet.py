@@ -1,4 +1,4 @@
-"""The other tests are only as good as the test kubelet."""
+"""Tests the test kubelet itself, on which the other Kubernetes tests rely."""
 
 import pytest
 

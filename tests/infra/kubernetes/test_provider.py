@@ -1,4 +1,4 @@
-"""The Kubernetes provider, against a real API server and scheduler."""
+"""Tests the Kubernetes provider, against a real API server and scheduler."""
 
 # ruff: noqa: F811
 import asyncio
@@ -197,7 +197,8 @@ async def test_after_an_expired_watch_the_pods_are_listed_again(provider_of, mon
         monkeypatch.setattr(calls.KubernetesApi, "watch", watch)
         # Only a second list can show this one.
         await launch(other, "w-2")
-        # So new a server still has all the changes to pods, but none from before it had this CRD.
+        # A server this new still has every change to pods, so it would accept an old version for
+        # them. It has none from before this CRD was created.
         return recorded(await watch(self, calls.POD_GROUPS, "1"))
 
     monkeypatch.setattr(calls.KubernetesApi, "watch", from_long_ago)

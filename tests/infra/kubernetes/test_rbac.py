@@ -1,4 +1,4 @@
-"""The chart's Role is enough for the provider, has nothing to spare, and reaches no further."""
+"""Tests that the chart's Role gives the provider all that it needs, and nothing more."""
 
 # ruff: noqa: F811
 import copy
@@ -20,7 +20,10 @@ VOLCANO = "scheduling.volcano.sh"
 
 @pytest.fixture
 def rules(api, tmp_path, monkeypatch):
-    """It installs the account, and gives this process the settings of the autoscaler's pod."""
+    """Install the chart's account, and return its Role's rules.
+
+    This process also gets the settings of the autoscaler's pod.
+    """
     objects = Helm(tmp_path).render(GANG, namespace=api.namespace)
     for kind in ("ServiceAccount", "Role", "RoleBinding"):
         api.create(objects[kind, ACCOUNT])
@@ -49,7 +52,7 @@ async def test_the_provider_needs_every_verb_and_no_other(api, rules, provider_o
 
     for number, rule in enumerate(rules):
         (resource,) = rule["resources"]
-        # The next test has this one, as the provider carries on without it.
+        # The next test covers events, as the provider carries on without them.
         for verb in rule["verbs"] if resource != "events" else ():
             fewer = copy.deepcopy(rules)
             fewer[number]["verbs"].remove(verb)

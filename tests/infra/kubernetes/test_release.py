@@ -1,4 +1,4 @@
-"""`helm install`, with the chart's own pods running on the test kubelet."""
+"""Tests `helm install`, with the chart's own pods running on the test kubelet."""
 
 import base64
 import copy
@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.infra.kubernetes.release import NAME, PATIENCE_S, Release, default_manifest
+from tests.infra.kubernetes.release import NAME, TIMEOUT_S, Release, default_manifest
 from tests.serve.test_rayservice import CODE, application
 from tests.serve.web import Web, free_port
 from tests.support.dashboard_client import Viewer
@@ -37,11 +37,11 @@ def manifest(idle_s=1, **group):
 
 
 def eventually(condition):
-    return wait_until(condition, PATIENCE_S, 0.3)
+    return wait_until(condition, TIMEOUT_S, 0.3)
 
 
 def answer(release, command):
-    """None while the cluster is away."""
+    """Return the command's JSON output, or None while the cluster is down."""
     done = release.exec("roost", command, "--json")
     return json.loads(done.stdout) if done.returncode == 0 else None
 

@@ -1,4 +1,7 @@
-"""The PodGroup. Volcano's scheduler is not here, so the tests bind pods and set conditions."""
+"""Tests the PodGroup.
+
+Volcano's scheduler does not run here, so the tests bind the pods themselves.
+"""
 
 # ruff: noqa: F811
 import pytest
@@ -47,7 +50,7 @@ def add_head(api):
     api.create({"kind": "Pod", "metadata": metadata} | template)
 
 
-async def test_scenario_5_members_and_resources_follow_the_spec_together(api, provider_of):
+async def test_members_and_resources_follow_the_spec_together(api, provider_of):
     add_head(api)
     provider = provider_of(fixed(4))
     for workers in (4, 2):

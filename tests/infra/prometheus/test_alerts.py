@@ -1,4 +1,4 @@
-"""The alert rules, run by promtool on what virtual clusters' metrics say over time."""
+"""Tests the alert rules, run by promtool on what virtual clusters' metrics say over time."""
 
 import json
 import shutil
@@ -24,7 +24,7 @@ def promtool(*arguments, given=""):
 
 
 class Watched:
-    """A cluster with room for one worker, and its scrapes."""
+    """A virtual cluster that may have one worker, and the scrapes of its metrics."""
 
     def __init__(self, folder):
         self.cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 1})
@@ -41,7 +41,7 @@ class Watched:
             self._scrape()
 
     def expect(self, *alerts, throughout=0):
-        """Just these fire now, and have at every look in so many minutes."""
+        """Expect just these alerts to fire, and to have fired for the last `throughout` minutes."""
         looks = throughout * PER_MINUTE + 1
         fired = f'count_over_time(ALERTS{{alertstate="firing"}}[{looks * SCRAPE_S - 1}s])'
         self._checks.append(

@@ -1,4 +1,4 @@
-"""What is true once an actor has died: its name is free, and its record has the first cause."""
+"""Tests what is true once an actor has died: its name is free, and its record has the first cause."""
 
 import contextlib
 import os

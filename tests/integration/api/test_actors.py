@@ -1,3 +1,5 @@
+"""Tests actors on a real cluster: the order of calls, resources, lifetimes, restarts and names."""
+
 import asyncio
 import atexit
 import os

@@ -1,4 +1,4 @@
-"""Every call ends, whatever the user's code does to the worker that runs it."""
+"""Tests that every call ends, whatever the user's code does to the worker that runs it."""
 
 import asyncio
 import contextlib
@@ -164,7 +164,8 @@ def test_calls_end_when_all_the_loops_tasks_are_cancelled(tmp_path):
 
     actor = Async.remote()
     get(actor.call.remote(int))
-    # While this blocks the loop the others gather, and so the first runs before the rest begin.
+    # This call blocks the loop while the others queue up, so the first of them runs before the rest
+    # have begun.
     actor.call.remote(until_exists, tmp_path / "go")
     refs = [actor.call.remote(cancel_others) for _ in range(50)]
     (tmp_path / "go").touch()

@@ -1,4 +1,4 @@
-"""Scripts as users run them: how they start, what they print, and what is left when they end."""
+"""Tests scripts as users run them: how they start, what they print, and what is left when they end."""
 
 import os
 import signal
@@ -242,7 +242,7 @@ def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sa
 
 
 def test_a_driver_elsewhere_needs_only_the_address_and_the_token(cluster, sandbox):
-    """Under another host name, so that workers get nothing from its folders but by upload."""
+    """The driver fakes another hostname, so workers get its files only by upload."""
     sandbox.write("beside.py", "def twice(data): return data * 2")
     (sandbox.folder / "project").mkdir()
     sandbox.write("project/notes.txt", "shipped")

@@ -1,3 +1,5 @@
+"""Tests tasks and actor methods that yield: their items, errors, cancellation and reasons."""
+
 import asyncio
 import itertools
 import os
@@ -32,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 def steps(*each):
-    """Yields the values, and calls the functions."""
+    """Yield each argument that is a value, and call each that is a function."""
     for step in each:
         if callable(step):
             step()

@@ -1,4 +1,4 @@
-"""Groups that are created and removed without waiting behave as if each call had waited."""
+"""Tests that groups created and removed without waiting behave as if each call had waited."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ def cluster(start_module_cluster, tmp_path_factory):
 
 @pytest.fixture
 def job(cluster, monkeypatch):
-    # No test may pass only because an answer had grown old.
+    # Cached answers must not expire here, or a test could pass only because one had.
     monkeypatch.setattr(group_calls, "_FRESH_S", 60)
     monkeypatch.setattr(group_calls, "_OVERDUE_S", 60)
     with driving(cluster):

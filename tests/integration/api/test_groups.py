@@ -1,3 +1,5 @@
+"""Tests placement groups on a real cluster: work in bundles, waiting, and lifetimes."""
+
 import os
 
 import pytest

@@ -1,4 +1,6 @@
-"""`init` joins the cluster that was meant, also after a fork, and shows no secret or escape."""
+"""Tests that `init` joins the right cluster, also after a fork, and prints no secret or escape
+code.
+"""
 
 import fcntl
 import os
@@ -179,7 +181,8 @@ def test_a_scripts_own_cluster_is_announced_beside_a_stopped_one_and_kept_from_s
     with pytest.raises(BlockingIOError):
         fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(folder)
-    # A sweep that heeds no lock must not leave its services running.
+    # A cleaner of temporary files ignores the lock. The services must end even if it removes their
+    # records.
     for record in (own_state_dir / "processes").iterdir():
         record.unlink()
     assert "is stopped, so this script starts a separate one" in driver.communicate("\n")[1]

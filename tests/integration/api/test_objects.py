@@ -1,3 +1,5 @@
+"""Tests objects on a real cluster: large values, borrowed references, and when each is freed."""
+
 import hashlib
 import pickle
 
@@ -101,10 +103,14 @@ def test_a_reference_survives_being_handed_on_by_nodes_that_drop_it_at_once():
         def read(self):
             return roost.get(self.refs)
 
-    # The owner is left, the driver's node passes it on, and only right keeps it.
-    maker, keeper = Caller.options(resources={"left": 0.01}, num_cpus=0).remote(), Keeper.remote()
+    # The owner is on the node "left". The driver passes each reference on, and only the actor on
+    # "right" keeps it.
+    producer, keeper = (
+        Caller.options(resources={"left": 0.01}, num_cpus=0).remote(),
+        Keeper.remote(),
+    )
     for n in range(200):
-        keeper.keep.remote(maker.call.remote(lambda n: [roost.put(n)], n))
+        keeper.keep.remote(producer.call.remote(lambda n: [roost.put(n)], n))
     assert roost.get(keeper.read.remote()) == list(range(200))
 
 

@@ -1,4 +1,4 @@
-"""Programs written for Ray print under `--as-ray` what they print on Ray.
+"""Tests that programs written for Ray print under `--as-ray` what they print on Ray.
 
 Each `.txt` in tests/programs is what its program printed on Ray 2.60, on the same three nodes, less
 the notices of crashes and retries that Ray adds.

@@ -1,4 +1,4 @@
-"""Where work goes when it names nodes, and what it is told when they are gone."""
+"""Tests where work goes when it names nodes, and what it is told when they are gone."""
 
 import os
 import signal
@@ -53,7 +53,7 @@ def place_of(**options):
 
 
 def filling(node):
-    """An actor that holds the node's one CPU."""
+    """Return an actor that takes the node's one CPU."""
     actor = Caller.options(num_cpus=1, **on(node)).remote()
     assert roost.get(actor.call.remote(node_id)) == node
     return actor

@@ -1,3 +1,5 @@
+"""Tests tasks on a real cluster: arguments, results, errors, cancellation, `get` and `wait`."""
+
 import asyncio
 import errno
 import gc

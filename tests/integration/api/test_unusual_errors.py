@@ -1,4 +1,4 @@
-"""An error reaches its caller with its class, however odd the class or large the error."""
+"""Tests that an error reaches its caller with its class, however odd the class or large the error."""
 
 import asyncio
 import dataclasses
@@ -36,7 +36,7 @@ def throw(make):
 
 
 def error_from(ref):
-    """Not by `pytest.raises`, which some of these errors would break."""
+    """Return the task's error. Some of these errors would break `pytest.raises`."""
     try:
         roost.get(ref, timeout=60)
     except RayTaskError as error:
@@ -45,7 +45,7 @@ def error_from(ref):
 
 
 def odd_classes():
-    """Each with the arguments that make an error whose `code` is 7."""
+    """Give unusual error classes, each with the arguments that make an error whose `code` is 7."""
 
     class Coded(Exception):
         def __init__(self, code=0):

@@ -1,4 +1,4 @@
-"""The corners of the helpers in `util`. tests/programs shows their everyday use."""
+"""Tests the corner cases of the helpers in `roost.util`. tests/programs shows their everyday use."""
 
 import os
 

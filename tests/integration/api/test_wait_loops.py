@@ -1,4 +1,4 @@
-"""Loops over many references look at each of them a fixed number of times."""
+"""Tests that loops over many references look at each of them a fixed number of times."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture
 def looks(monkeypatch):
-    """The objects whose values this process has looked up."""
+    """Give the list of the objects whose values this process has looked up."""
     seen, value_of = [], Session.value_of
 
     def counted(session, object_id, fetch):

@@ -1,4 +1,4 @@
-"""check and plan, and the files that they read on real clusters."""
+"""Tests `roost check` and `roost plan`, and runs the files that they read on real clusters."""
 
 import json
 from collections import Counter

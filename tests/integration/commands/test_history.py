@@ -1,4 +1,4 @@
-"""history, --at and export, on real clusters."""
+"""Tests `roost history`, `--at` and `roost export`, on real clusters."""
 
 import sys
 import time
@@ -15,7 +15,7 @@ from roost_gcs.history.pool import MAX_AT_ONCE
 from tests.support.control_client import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
-# Each is planted where code, arguments or environment values go. All begin with MARK.
+# The driver puts secrets, which all begin with MARK, in code, arguments and environment values.
 DRIVER = """
 import roost
 
@@ -54,7 +54,7 @@ def ended(control, id):
 
 @pytest.fixture(scope="module")
 def night(start_module_cluster):
-    """`train` waited behind a job that has no name but its command line. All of it has ended."""
+    """Give a cluster whose work has ended, where `train` waited behind a job with no name."""
     worker = {"resources": {"CPU": 1}, "max_workers": 1, "node_config": {"key": "MARK-node"}}
     cluster = start_module_cluster(cluster_file(worker))
     control = Control(cluster.address, cluster.token)

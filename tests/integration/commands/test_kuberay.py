@@ -1,4 +1,4 @@
-"""A manifest, rehearsed as local processes."""
+"""Tests that a KubeRay manifest runs as local processes."""
 
 from tests.support.waiting import wait_until
 from tests.unit.config.kuberay.files import dump, group, ray_cluster, workers

@@ -1,4 +1,4 @@
-"""The commands say what happened and what they do, and show users' names as text."""
+"""Tests that commands say what happened and what they do, and print users' names as plain text."""
 
 import contextlib
 import os

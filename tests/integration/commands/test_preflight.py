@@ -1,4 +1,4 @@
-"""What `roost up` finds out before it uses a provider. No test here gets as far as an API."""
+"""Tests what `roost up` checks before it uses a provider. No test here gets as far as an API."""
 
 import os
 import pty

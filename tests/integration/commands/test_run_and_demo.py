@@ -1,4 +1,4 @@
-"""run and demo, whose clusters last only as long as they do."""
+"""Tests `roost run` and `roost demo`, whose clusters last only as long as the command."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""The commands that talk to a running cluster, on one that they share."""
+"""Tests the commands that talk to a running cluster, all on one shared cluster."""
 
 import json
 import os

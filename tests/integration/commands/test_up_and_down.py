@@ -1,4 +1,4 @@
-"""up and down: what starts, what restarts, and that nothing is left."""
+"""Tests `roost up` and `roost down`: what starts, what restarts, and that nothing is left."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""What the wheel must hold."""
+"""Tests that the built wheel has the files that it must."""
 
 import sys
 import zipfile

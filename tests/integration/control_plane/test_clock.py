@@ -1,4 +1,4 @@
-"""Setting the wall clock changes no timeout, and history is dated by it all the same."""
+"""Tests that setting the wall clock changes no timeout, and that history is still dated by it."""
 
 import os
 import signal

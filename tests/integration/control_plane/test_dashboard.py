@@ -1,4 +1,4 @@
-"""The dashboard of a real cluster: how it starts, and what it outlives."""
+"""Tests the dashboard of a real cluster: how it starts, and what it outlives."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""The dashboard's routes and their guard, before a control plane whose answers a test sets."""
+"""Tests the dashboard's routes and request guard, against a control plane with scripted answers."""
 
 import asyncio
 import contextlib
@@ -72,7 +72,7 @@ def plane():
 
 
 def serve(sandbox, address, *options):
-    """The process, and its URL."""
+    """Start a dashboard, and return its process and its URL."""
     process = sandbox.spawn_roost(
         "dashboard", "--address", address, *options, env={"ROOST_TOKEN": TOKEN}
     )

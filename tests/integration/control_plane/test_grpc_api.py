@@ -1,4 +1,4 @@
-"""The public gRPC API, on the GCS itself and through the head raylet's relay."""
+"""Tests the public gRPC API, on the GCS itself and through the head raylet's relay."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What passes a limit, or makes no sense, is refused clearly, and the cluster carries on."""
+"""Tests that oversized or malformed input is refused clearly, and that the cluster carries on."""
 
 import asyncio
 import contextlib

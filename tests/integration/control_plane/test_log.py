@@ -1,4 +1,4 @@
-"""The fenced append and leadership, on a real Redis."""
+"""Tests the fenced append and leadership, on a real Redis."""
 
 import pytest
 

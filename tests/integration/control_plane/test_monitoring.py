@@ -1,4 +1,4 @@
-"""Metrics, the timeline and `status --watch` on one real cluster, through a failover."""
+"""Tests metrics, the timeline and `status --watch` on one real cluster, through a failover."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from tests.support.waiting import wait_until
 
 @pytest.fixture(scope="module")
 def busy(start_module_cluster):
-    """`hog` runs on a worker that was launched for it, and `huge` can never run."""
+    """Give a cluster in which `hog` runs on a worker launched for it, and `huge` can never run."""
     file = cluster_file({"resources": {"CPU": 2}, "max_workers": 1})
     cluster = start_module_cluster(file, "--gcs-replicas", 2)
     control = Control(cluster.address, cluster.token)

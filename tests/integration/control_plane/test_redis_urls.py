@@ -1,4 +1,4 @@
-"""Redis by URL: a password, an ACL user, TLS, and Sentinel through a failover."""
+"""Tests Redis by URL: a password, an ACL user, TLS, and Sentinel through a failover."""
 
 import asyncio
 import signal
@@ -167,7 +167,7 @@ def test_a_cluster_carries_on_through_a_failover(replicated, start_cluster):
     replicated.master.client.set("mark", 1)
     wait_until(lambda: replicated.replica.client.get("mark"))
 
-    # Frozen is worse than dead: no connection breaks.
+    # A frozen master is a harder case than a dead one, as no connection breaks.
     replicated.master.process.send_signal(signal.SIGSTOP)
     wait_until(lambda: replicated.replica.client.info()["role"] == "master")
     wait_until(control.status)

@@ -1,4 +1,4 @@
-"""Snapshots, trimming, and the budget for jobs' output, on a real Redis."""
+"""Tests snapshots, trimming, and the budget for jobs' output, on a real Redis."""
 
 import asyncio
 import signal

@@ -1,4 +1,4 @@
-"""One cluster with TLS and debug logs: who gets in, and where secrets must never show."""
+"""Tests one cluster with TLS and debug logs: who gets in, and where secrets must never show."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""No setting of a runtime environment is lost: not to a late expansion, nor to a sweep."""
+"""Tests that a runtime environment's settings survive variable expansion and a clean-up of files."""
 
 import os
 import shutil

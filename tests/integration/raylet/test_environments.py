@@ -1,4 +1,4 @@
-"""Runtime environments on a real cluster. No test reaches a package index."""
+"""Tests runtime environments on a real cluster. No test reaches a package index."""
 
 import importlib.util
 import os
@@ -215,7 +215,7 @@ def test_a_package_wins_over_one_that_roost_itself_has_loaded(job, tmp_path):
     wheels = [
         wheel(tmp_path, "msgspec", "99"),
         wheel(tmp_path, "protobuf", "99", {"google/protobuf/__init__.py": "VERSION = '99'"}),
-        # But for this one, which must match the driver's.
+        # cloudpickle is the exception, as its version must match the driver's.
         wheel(tmp_path, "cloudpickle", "2"),
     ]
 
@@ -234,13 +234,13 @@ def test_variables_that_only_a_new_process_reads_take_effect(job):
     def seen(large):
         return hash("a"), psutil.Process().environ()["LD_LIBRARY_PATH"], len(large)
 
-    # It is more than a new process can be given.
+    # This value is too large for the environment of a new process.
     variables["LARGE"] = "x" * 200_000
     assert within({"env_vars": variables}, seen, bytes(90_000)) == (expected, "/nowhere", 90_000)
 
 
 def test_a_burst_that_is_being_set_up_buys_no_node_and_builds_once(cluster, job, slow):
-    """ray#46588."""
+    """Reported to Ray as ray#46588."""
     refs = [call.options(runtime_env=slow.runtime_env).remote(attribute, "slow") for _ in range(4)]
     wait_until(lambda: all(reason_of(ref) == "PREPARING_ENV" for ref in refs) and slow.builds())
     assert "CPU" not in roost.available_resources()
@@ -265,7 +265,7 @@ def test_work_behind_a_setup_reads_its_own_reason_and_names_the_holder(job, slow
 
 
 def test_a_slow_setup_is_named_as_such_and_has_a_deadline(cluster, job, slow):
-    """Ray's pull request 26911."""
+    """The case is from Ray's pull request 26911."""
     actor = Caller.options(num_cpus=1, runtime_env=slow.runtime_env).remote()
     wait_until(lambda: (why := roost.why(actor)) and "Building" in why.detail)
     (waiting,) = cluster.json("why")["waiting"]
@@ -348,7 +348,7 @@ def test_an_archive_that_skips_the_drivers_check_still_cannot_escape(cluster, jo
     assert not list(cluster.folder.rglob("escaped"))
 
 
-def test_a_scripts_neighbours_import_on_another_machine(cluster, sandbox):
+def test_script_modules_import_on_another_machine(cluster, sandbox):
     tree(
         sandbox.folder,
         {

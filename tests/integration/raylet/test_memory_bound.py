@@ -1,4 +1,4 @@
-"""What a raylet holds for its users stays near the store's cap, whoever is slow."""
+"""Tests that a raylet's memory for users' values stays near the store's cap, whoever is slow."""
 
 import os
 import signal
@@ -42,7 +42,7 @@ def job(cluster):
 
 
 def peak_growth(pid):
-    """A function that says how far the process's memory has risen from now, at its highest."""
+    """Give a function that returns how far the process's memory has risen since, at its highest."""
 
     def peak_bytes():
         status = Path(f"/proc/{pid}/status").read_text()

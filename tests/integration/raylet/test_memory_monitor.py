@@ -1,4 +1,4 @@
-"""Workers that are killed for memory, with a threshold so low that a small task passes it."""
+"""Tests the killing of workers for memory, with a threshold so low that a small task passes it."""
 
 import os
 import signal
@@ -32,7 +32,8 @@ def cluster(start_module_cluster):
 
 @pytest.fixture(autouse=True)
 def job(cluster):
-    # Or workers would import pytest, which takes more memory than their tasks do.
+    # Send this module by value, or workers would import pytest, which takes more memory than their
+    # tasks do.
     cloudpickle.register_pickle_by_value(sys.modules[__name__])
     with driving(cluster):
         yield

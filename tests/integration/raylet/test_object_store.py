@@ -1,4 +1,6 @@
-"""Where values are kept: shared memory up to a cap, then disk, and what happens when that fills."""
+"""Tests where values are kept: shared memory up to a cap, then disk, and what happens when it
+fills.
+"""
 
 import asyncio
 import ctypes

@@ -1,4 +1,4 @@
-"""Tasks end with the task or actor that submitted them, unless someone refers to their results."""
+"""Tests that tasks end with the task or actor that submitted them, unless their results are needed."""
 
 import itertools
 import os

@@ -1,4 +1,4 @@
-"""Actors that start again after the node which owned their class and arguments has crashed."""
+"""Tests that actors restart after the node which owned their class and arguments has crashed."""
 
 import asyncio
 import os
@@ -102,7 +102,7 @@ def crash_head(cluster):
 
 
 def check_both():
-    """Returns their workers' pids."""
+    """Check that both actors have their arguments and environment, and return their workers' pids."""
     first, second = roost.get_actor("first"), roost.get_actor("second")
     states = roost.get([first.state.remote(), second.state.remote()], timeout=30)
     assert [state[1:] for state in states] == [
@@ -240,7 +240,7 @@ def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_
 
 
 async def test_backups_keep_within_their_budget(redis_url):
-    store = await ClusterStore.connect(redis_url, "spares")
+    store = await ClusterStore.connect(redis_url, "backups")
     stored, data = ActorBackupStore(store, budget_bytes=3 * LARGE // 2), os.urandom(LARGE)
     assert await stored.write("a", -1, data)
     assert await stored.write("a", -1, data)

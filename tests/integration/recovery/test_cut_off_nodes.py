@@ -1,4 +1,4 @@
-"""A node that reaches the GCS while its peers cannot reach it."""
+"""Tests a node that reaches the GCS while its peers cannot reach it."""
 
 import contextlib
 import socket

@@ -1,4 +1,4 @@
-"""The GCS and Redis go away under running work, and the cluster carries on."""
+"""Tests that the cluster carries on when the GCS and Redis go down under running work."""
 
 import os
 import signal

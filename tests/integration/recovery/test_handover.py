@@ -1,4 +1,4 @@
-"""Nodes that leave on purpose, and what they leave behind."""
+"""Tests nodes that leave on purpose, and hand over their objects first."""
 
 import contextlib
 import os
@@ -49,7 +49,7 @@ def state_of(cluster, node):
 
 
 def gated(folder, name):
-    """What a task runs to show that it has begun, and then to wait for the test."""
+    """Return a function for a task, which shows that it has begun and then waits for the test."""
 
     def run():
         (folder / f"{name}-begun").touch()

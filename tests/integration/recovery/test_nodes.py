@@ -1,4 +1,4 @@
-"""Nodes that join by hand, leave, stall and die, under work that is running."""
+"""Tests nodes that join by hand, leave, stall and die, under work that is running."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""A full disk, an orderly stop and a fault in the core are each reported as what they are."""
+"""Tests that a full disk, an orderly stop and a fault in the core are each reported as such."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,6 @@
-"""`roost up` after a reboot: every process is gone, and the state directory is as they left it."""
+"""Tests `roost up` after a reboot, which ends every process and leaves the state directory as it
+is.
+"""
 
 import contextlib
 import shutil
@@ -26,7 +28,7 @@ def end_all(cluster, number):
 
 
 def end_services(cluster):
-    """Its workers live on, as instances on other machines would."""
+    """Kill the cluster's services. Its workers live on, as instances on other machines would."""
     services = process_records.running(StateDir(cluster.state_dir))
     for process in sorted(services, key=lambda process: process.role != "supervisor"):
         process.signal(signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The autoscaler with the process provider. Its decisions are in tests/scenarios."""
+"""Tests the autoscaler with the process provider. tests/scenarios tests its decisions."""
 
 import os
 import signal

@@ -1,4 +1,4 @@
-"""Real workers that block on each other, from `get` to the reason that the driver sees."""
+"""Tests real workers that block on each other, from `get` to the reason that the driver sees."""
 
 import threading
 
@@ -35,7 +35,7 @@ def job(cluster):
 
 @roost.remote(num_cpus=0, resources={"near": 0.1})
 class Box:
-    """Passes references to a task that is already running, and back."""
+    """An actor that passes references to a task that is already running, and back."""
 
     def __init__(self):
         self.refs = []

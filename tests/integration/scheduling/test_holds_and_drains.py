@@ -1,4 +1,4 @@
-"""Holds, half-placed groups and the drain command, on nodes that join one cluster by hand."""
+"""Tests holds, half-placed groups and the drain command, on nodes that join one cluster by hand."""
 
 import json
 import signal

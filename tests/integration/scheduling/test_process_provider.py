@@ -1,4 +1,4 @@
-"""The process provider."""
+"""Tests the process provider, whose instances are local raylets."""
 
 import asyncio
 import json

@@ -1,4 +1,7 @@
-"""Faults that users of Ray reported, on real processes. The transcripts tell them too."""
+"""Tests, on real processes, faults that users of Ray reported. The transcripts cover them too.
+
+Each test's docstring names the report in Ray's issue tracker.
+"""
 
 import os
 import signal

@@ -1,3 +1,5 @@
+"""Tests `roost.why`, and the reasons that a driver is told unasked, on a real cluster."""
+
 import psutil
 import pytest
 

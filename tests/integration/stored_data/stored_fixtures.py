@@ -81,6 +81,8 @@ def read_log(folder, parse=parse_batch):
 
 
 def facts(state):
+    """Return the parts of a state that a log's fixture records, as JSON data."""
+
     def of(table, tell):
         return {id: tell(record) for id, record in sorted((table.live | table.past).items())}
 
@@ -97,7 +99,10 @@ def facts(state):
 
 
 def write_log(folder):
-    """For a new kind of event, add the steps that lead to it."""
+    """Write a fixture of a log and its snapshot.
+
+    For a new kind of event, add steps that cause it.
+    """
     cluster = cluster_of(w={"resources": {"CPU": 2}, "max_workers": 2})
     cluster.group("ring", [{"CPU": 2}] * 2)
     cluster.wait(1)
@@ -232,7 +237,7 @@ def _give_lasting_work(cluster):
 
 
 def _writes(client, key):
-    """As commands, since the form that DUMP gives depends on the version of Redis."""
+    """Return the commands that recreate a key. DUMP's form would depend on Redis's version."""
     kind = client.type(key)
     # The leader's key would lapse, and the list of services fills again.
     if client.ttl(key) in range(60) or key.endswith(b":services"):

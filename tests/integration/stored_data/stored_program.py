@@ -1,7 +1,7 @@
 """A user's program that leaves detached actors and Serve applications in a cluster.
 
 `stored_fixtures.py` runs a copy as a script, so that its classes are pickled by value, and stores
-the cluster. `test_stored_formats.py` calls what it left. The arguments are a namespace, and "ray"
+the cluster. `test_stored_programs.py` calls what it left. The arguments are a namespace, and "ray"
 under `--as-ray`. It uses only documented names, so that any release can run it.
 """
 

@@ -1,4 +1,4 @@
-"""What earlier versions stored must open whole. Never change these fixtures: add to them.
+"""Tests that what earlier versions stored opens whole. Never change these fixtures: add to them.
 
 Each folder under tests/fixtures/format-N has a log, as batches with a length before each; a
 snapshot from its middle, as Redis holds it; and the facts at its end. Each file under

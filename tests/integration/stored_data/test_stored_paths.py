@@ -1,4 +1,4 @@
-"""Holds the list of Roost's internal paths that a newly stored cluster has in its pickles.
+"""Tests which of Roost's internal paths a newly stored cluster has in its pickles.
 
 Every later release must load each of them, so add one only on purpose.
 """

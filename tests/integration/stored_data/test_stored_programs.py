@@ -1,4 +1,4 @@
-"""Users' detached actors and Serve applications go on working after an upgrade.
+"""Tests that users' detached actors and Serve applications go on working after an upgrade.
 
 Each fixture is a cluster that some release stored after it ran `stored_program.py` or a RayService.
 Their pickles name Roost's classes and attributes, so run this file after moving or renaming any.

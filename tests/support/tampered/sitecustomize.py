@@ -21,14 +21,14 @@ def _time_ns():
 
 
 def _drop_packets(*_):
-    """On the port that the test names, by a filter on each socket. That takes no privilege."""
+    """Drop all packets to the port that the test names. A socket filter needs no privilege."""
     import psutil
 
     port = int((_folder / f"port-{os.getpid()}").read_text())
     # One instruction of classic BPF: return 0.
     program = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0))
     option = struct.pack("HP", 1, ctypes.addressof(program))
-    # Twice, for connections that were accepted meanwhile.
+    # The second pass catches connections that were accepted during the first.
     for _ in range(2):
         for connection in psutil.Process().net_connections("tcp"):
             if connection.laddr.port == port:

@@ -1,4 +1,4 @@
-"""The reconciler against a provider that misbehaves in ways that local processes cannot."""
+"""Tests the reconciler against a provider that misbehaves in ways that local processes cannot."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Times as people type them."""
+"""Tests the parsing of times as people type them."""
 
 import time
 from datetime import datetime

@@ -1,4 +1,4 @@
-"""However a file was saved it reads the same, and a runaway one is refused."""
+"""Tests that a file reads the same however it was saved, and that a runaway one is refused."""
 
 import codecs
 import json

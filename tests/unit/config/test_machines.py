@@ -1,3 +1,5 @@
+"""Tests how a cloud's machine type fills in a node type's resources."""
+
 import pytest
 
 from roost.config.files.cluster import read_clusters

@@ -1,3 +1,5 @@
+"""Tests the parsing of Kubernetes quantities and label selectors."""
+
 from decimal import Decimal
 from fractions import Fraction
 

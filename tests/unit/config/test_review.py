@@ -1,3 +1,5 @@
+"""Tests the warnings about a whole cluster file, such as unreachable types and missing prices."""
+
 import pytest
 
 from roost.config.errors import Unreadable

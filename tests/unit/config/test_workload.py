@@ -1,3 +1,5 @@
+"""Tests the reading of workload files for `roost plan`."""
+
 import pytest
 
 from roost.config.errors import Unreadable

@@ -1,3 +1,5 @@
+"""Tests that the leader's inbox keeps a flood of calls in order, and lets reports pass it."""
+
 from roost_gcs.inbox import CALLS_PER_TURN, Inbox
 
 

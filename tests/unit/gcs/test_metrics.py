@@ -1,4 +1,4 @@
-"""The metrics' names and bounds, the alert rules that use them, and throttled reads."""
+"""Tests the metrics' names and bounds, the alert rules that use them, and throttled reads."""
 
 import asyncio
 import re

@@ -1,4 +1,4 @@
-"""The exported file: what it keeps, what it leaves out, and what is refused."""
+"""Tests the exported file: what it keeps, what it leaves out, and what is refused."""
 
 import zlib
 from pathlib import Path
@@ -29,7 +29,7 @@ LEFT_OUT_FIELDS = {
     # A digest would let a guess at an environment be confirmed.
     "TaskClass.environment",
     "BacklogRecord.environment",
-    # They may quote what is older than the snapshot, and are worked out again.
+    # Reasons may quote what is older than the snapshot, and a reader works them out again.
     "DemandRecord.reasons",
     "LoggedReason.free_text",
 }

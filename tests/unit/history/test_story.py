@@ -1,4 +1,4 @@
-"""Stories, on a virtual cluster."""
+"""Tests the stories that `roost history` tells, on a virtual cluster."""
 
 import pytest
 

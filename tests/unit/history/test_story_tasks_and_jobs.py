@@ -1,4 +1,4 @@
-"""Stories say what became of tasks, and tell a submitted job together with its drivers."""
+"""Tests that stories say what became of tasks, and tell of a submitted job with its drivers."""
 
 import pytest
 

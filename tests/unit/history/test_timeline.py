@@ -1,4 +1,4 @@
-"""Timelines and cached states, against a plain fold of the same log."""
+"""Tests timelines and cached states, against a plain fold of the same log."""
 
 from collections import Counter
 from functools import cache
@@ -54,7 +54,7 @@ def with_a_node(**resources):
 
 
 def burst(cluster, name, count):
-    """Tasks that come and go within 10 ms."""
+    """Run tasks that come and go within 10 ms."""
     cluster.job(name)
     cluster.tasks(f"{name}-task", {"CPU": 1}, count=count, job=name)
     cluster.settle()

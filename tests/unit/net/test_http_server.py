@@ -1,4 +1,4 @@
-"""The server under Serve's proxy and the dashboard, with clients that are slow, silent or many."""
+"""Tests the HTTP server of Serve's proxy and the dashboard, with slow, silent or many clients."""
 
 import asyncio
 import contextlib
@@ -68,7 +68,7 @@ async def status_of(reader):
 
 
 async def trickle(writer, piece, until):
-    """The pace of a slow client."""
+    """Write `piece` every 50 ms, as a slow client would, and return the result of `until`."""
     while not (await asyncio.wait([until], timeout=0.05))[0]:
         writer.write(piece)
     return until.result()

@@ -1,4 +1,4 @@
-"""Batches of messages survive being cut into pieces."""
+"""Tests that batches of messages survive being cut into pieces."""
 
 from hypothesis import given
 from hypothesis import strategies as st

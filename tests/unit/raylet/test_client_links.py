@@ -88,7 +88,7 @@ async def test_a_stuck_disk_pauses_a_peer_for_a_time_however_slow_the_loop(monke
 
         @property
         def is_behind(self):
-            """Each turn of the loop takes a second."""
+            """Always true. Each look also moves the fake clock on by a second."""
             self.seconds += 1
             return True
 

@@ -15,7 +15,7 @@ THREE_GPUS = "".join(f"{n}, GPU-{n}{n}ab-cd, NVIDIA A100-SXM4-40GB\n" for n in r
 
 @pytest.fixture(autouse=True)
 def machine(monkeypatch, tmp_path):
-    """64 CPUs, 256 GiB, no cgroup and no nvidia-smi."""
+    """Fake a machine with 64 CPUs, 256 GiB, no cgroup and no nvidia-smi."""
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(64)), raising=False)
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**26}.get)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -1,4 +1,4 @@
-"""A raylet that raises while it handles a peer's message or question leaves nobody waiting."""
+"""Tests that a raylet which raises on a peer's message or question leaves nobody waiting."""
 
 import asyncio
 from types import SimpleNamespace

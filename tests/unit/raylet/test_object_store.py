@@ -1,3 +1,5 @@
+"""Tests the raylet's object store: its cap on shared memory, and spilling to disk."""
+
 import asyncio
 import errno
 import shutil

@@ -1,4 +1,4 @@
-"""A home's backlogs and routes, against messages that come late, twice or out of turn."""
+"""Tests a home's backlogs and routes against messages that come late, twice or out of order."""
 
 import asyncio
 import itertools
@@ -33,7 +33,7 @@ async def home():
         return pending
 
     def pushed():
-        """Since the last call: each task's name and grant."""
+        """Return the name and grant of each task that was pushed since the last call."""
         sent = [each.args[1] for each in peers.send.call_args_list]
         peers.send.reset_mock()
         return [(push.task.name, push.grant) for push in sent if isinstance(push, p.Push)]

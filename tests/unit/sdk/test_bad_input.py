@@ -1,4 +1,4 @@
-"""What is refused before any cluster is looked for."""
+"""Tests the bad arguments that the Python API refuses before it looks for a cluster."""
 
 import re
 import subprocess

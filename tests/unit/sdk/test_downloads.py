@@ -1,4 +1,4 @@
-"""A runtime environment's zip file at a URL, from a server on loopback."""
+"""Tests the download of a runtime environment's zip file, from a server on loopback."""
 
 import base64
 import ssl

@@ -1,4 +1,4 @@
-"""Bad runtime environments are refused where they are given, and archives stay in their folder."""
+"""Tests that bad runtime environments are refused at once, and archives stay in their folder."""
 
 import os
 import pickle

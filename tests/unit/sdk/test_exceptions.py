@@ -1,4 +1,4 @@
-"""A task's error is also an instance of its cause's class."""
+"""Tests that a task's error is also an instance of its cause's class."""
 
 import pickle
 

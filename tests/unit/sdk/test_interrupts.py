@@ -1,4 +1,4 @@
-"""Ctrl-C and `cancel` raise KeyboardInterrupt wherever the main thread happens to be."""
+"""Tests that Ctrl-C and `cancel` raise KeyboardInterrupt wherever the main thread happens to be."""
 
 import contextlib
 import signal

@@ -1,4 +1,4 @@
-"""The paths by which pickles name Roost's classes and functions, today and in format 1."""
+"""Tests the paths by which pickles name Roost's classes and functions, today and in format 1."""
 
 import hashlib
 import importlib
@@ -122,7 +122,7 @@ def test_the_private_names_that_pickles_take_from_public_modules_stay(module, na
 
 
 class Reduced:
-    """Loads as the result of a call."""
+    """An object whose pickle loads as the result of a call."""
 
     def __init__(self, function, *args):
         self.reduced = function, args

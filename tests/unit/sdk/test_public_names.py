@@ -1,4 +1,4 @@
-"""The public Python names are those in public_names.txt, and the docs have every one.
+"""Tests that the public Python names are those in public_names.txt, and that the docs have each.
 
 A line of that file is a promise: once released, it may gain an optional argument but never go.
 After a deliberate addition, run with REWRITE=1 and read the diff.
@@ -51,7 +51,7 @@ def public(names):
 
 
 def signature(function):
-    """With no annotations, and no name for what a caller cannot name."""
+    """Return a signature as text, without annotations, and with fixed names for `*` and `**`."""
 
     def plain(each):
         each = each.replace(annotation=each.empty)
@@ -67,7 +67,7 @@ def own_classes(cls):
 
 
 def members(cls):
-    """With the attributes that its constructor sets."""
+    """Yield the names of a class's members, with the attributes that its constructor sets."""
     for each in own_classes(cls):
         yield from (*vars(each), *inspect.get_annotations(each))
         if inspect.isfunction(constructor := vars(each).get("__init__")):

@@ -1,4 +1,4 @@
-"""A session that ends while another thread is using it."""
+"""Tests a session that ends while another thread is using it."""
 
 import errno
 from unittest import mock

@@ -1,4 +1,4 @@
-"""The migration of format 1: its sentences become causes that read as they did."""
+"""Tests the migration of format 1: its sentences become causes that read as they did."""
 
 import zlib
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Why a process failed, from what it wrote."""
+"""Tests how the cause of a process's failure is picked out of what it wrote."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The imports that a service does without."""
+"""Tests that a service can start without importing the optional libraries that it does not use."""
 
 import subprocess
 import sys

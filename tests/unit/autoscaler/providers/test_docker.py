@@ -1,4 +1,4 @@
-"""What the Docker provider asks for, and what it says without an engine."""
+"""Tests what the Docker provider asks for, and what it says without an engine."""
 
 import contextlib
 import http.server
@@ -138,7 +138,7 @@ def streamed(entry):
 
 @contextlib.contextmanager
 def engine_that_answers(reply, monkeypatch):
-    """To any POST, and then hangs up."""
+    """Run a fake Docker engine that answers any POST with `reply`, and then hangs up."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

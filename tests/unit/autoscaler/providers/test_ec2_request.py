@@ -1,4 +1,4 @@
-"""From a launcher file to RunInstances, and the warnings on the way."""
+"""Tests how a launcher file becomes a RunInstances request, and the warnings on the way."""
 
 import pytest
 

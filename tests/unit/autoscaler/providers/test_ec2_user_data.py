@@ -1,4 +1,4 @@
-"""EC2 user data, really run, with a stand-in for python3 and for the machine."""
+"""Tests EC2 user data by running it, with stand-ins for python3 and for the machine."""
 
 import contextlib
 import getpass

@@ -1,4 +1,4 @@
-"""Credentials, and the answers that a real API server does not give on demand."""
+"""Tests Kubernetes credentials, and the answers that a real API server does not give on demand."""
 
 import asyncio
 import contextlib

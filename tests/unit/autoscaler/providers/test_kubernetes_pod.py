@@ -1,4 +1,4 @@
-"""The pod that an instance becomes."""
+"""Tests the pod that an instance becomes."""
 
 import json
 import os
@@ -32,7 +32,7 @@ def container_of(container, **fields):
 
 
 def run(container, folder):
-    """With a `python` that prints its arguments, after Kubernetes' expansion of $(NAME)."""
+    """Run the container's command after expanding $(NAME), with a `python` that prints its words."""
     (folder / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || printf "%s\\n" "$@"\n')
     (folder / "python").chmod(0o755)
     words = [

@@ -1,4 +1,4 @@
-"""When the Kubernetes provider keeps waiting for a pod, and when it gives up."""
+"""Tests when the Kubernetes provider keeps waiting for a pod, and when it gives up."""
 
 import time
 

@@ -1,4 +1,4 @@
-"""The record, in the state directory, of where a cluster has launched instances."""
+"""Tests the record, in the state directory, of where a cluster has launched instances."""
 
 import pytest
 

@@ -66,6 +66,8 @@ def ray_service(*deployments, cluster=None, application=None, **config):
 
 
 class Read:
+    """One file, with the clusters and the findings that reading it gives."""
+
     def __init__(self, file):
         self.text = file if isinstance(file, str) else dump(file)
         self.clusters, self.findings = read_clusters(self.text.encode(), "c.yaml")
@@ -83,7 +85,9 @@ class Read:
         return to_numbers(self.spec.types[name].resources.items())
 
     def said(self):
-        """Each finding, as `severity | the line that it points at | message | fix`."""
+        """Return each finding as `severity, the line that it points at, message, fix`, joined by
+        bars.
+        """
         lines = self.text.splitlines()
         return [
             f"{f.severity} | {lines[f.line - 1].strip(' -')} | {f.message} | {f.fix}"

@@ -1,4 +1,4 @@
-"""A finding is deserved, and a file that follows its advice is sound."""
+"""Tests that each finding is deserved, and that a file which follows its advice is sound."""
 
 import re
 from pathlib import Path

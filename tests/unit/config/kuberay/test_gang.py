@@ -1,4 +1,4 @@
-"""A gang's members and resources come from the same counts."""
+"""Tests that a gang's members and resources come from the same counts."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,4 +1,4 @@
-"""Helm values, current and legacy."""
+"""Tests the reading of KubeRay's Helm values, current and legacy."""
 
 import json
 

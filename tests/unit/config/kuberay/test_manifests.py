@@ -1,4 +1,4 @@
-"""KubeRay's kinds, however they are packed and saved, and the findings on a whole cluster."""
+"""Tests KubeRay's kinds, however they are packed and saved, and the findings on a whole cluster."""
 
 import codecs
 import io

@@ -1,4 +1,4 @@
-"""What a group's nodes offer, and where the operator and the autoscaler would differ."""
+"""Tests what a group's nodes offer, and where the operator and the autoscaler would differ."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Faults that KubeRay's users have reported, from the manifest to a cluster that scales."""
+"""Tests faults that KubeRay's users have reported, from the manifest to a cluster that scales."""
 
 from collections import Counter
 from dataclasses import replace
@@ -14,7 +14,7 @@ from tests.virtual.cluster import VirtualCluster
 
 
 def pods(cluster):
-    """How many of each group are up, beside the head."""
+    """Return how many pods of each group are up, apart from the head."""
     return Counter(each.node_type.name for each in cluster.state.instances.live.values())
 
 

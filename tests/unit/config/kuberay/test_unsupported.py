@@ -1,4 +1,4 @@
-"""Each warning about what Roost does not support stays until the manifest follows its fix."""
+"""Tests that each warning of an unsupported feature stays until the manifest follows its fix."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a RayService or RayJob runs by itself."""
+"""Tests what a RayService or RayJob runs by itself."""
 
 import json
 

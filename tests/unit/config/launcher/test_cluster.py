@@ -1,3 +1,5 @@
+"""Tests the reading of Ray's cluster launcher files: defaults, amounts, labels and errors."""
+
 import json
 from pathlib import Path
 from typing import NamedTuple

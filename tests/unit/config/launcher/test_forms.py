@@ -1,3 +1,5 @@
+"""Tests launcher files in older or partial forms, such as those with no node types."""
+
 import json
 
 import pytest
