@@ -78,7 +78,7 @@ def next_step(driver):
 
 @contextlib.contextmanager
 def pinging():
-    """Ping the raylet throughout the block, and yield the list of the seconds that each ping took."""
+    """Ping the raylet throughout the block, and yield the list of the seconds that each took."""
     pauses_s, over = [], threading.Event()
 
     def ping_until_over():

@@ -23,7 +23,7 @@ FAULTS_PER_CLUSTER = 50
 
 
 def series(chance, count):
-    """Return `count` fault names, dealt from shuffled packs so that a long series has every kind."""
+    """Return `count` fault names, dealt from shuffled packs so that every kind comes up."""
     pack = [name for name, (_, weight) in FAULTS.items() for _ in range(weight)]
     names = []
     while len(names) < count:

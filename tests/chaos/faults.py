@@ -319,9 +319,7 @@ def cut_node_off_from_peers(rig, chance):
 
 
 def _move_clock(rig, chance, by_s):
-    """Move the wall clock of every service or of one, and check that no timeout fires or is
-    delayed.
-    """
+    """Move one service's wall clock, or all, and check that no timeout fires or is delayed."""
     leader, before = rig.service("gcs", leader=True), rig.witness.current()
     began_s, began_ms, failures = time.monotonic(), before.time_ms, _timeouts(rig)
     pid = chance.choice([None, None, None, leader, rig.service("autoscaler")])

@@ -6,7 +6,7 @@ from collections import defaultdict
 
 
 def note(path, kind, subject, **fields):
-    """Append one entry with a single write, so that lines neither mix nor are cut short by a kill."""
+    """Append an entry in one write, so that lines neither mix nor are cut short by a kill."""
     file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(file, json.dumps({"kind": kind, "subject": subject, **fields}).encode() + b"\n")
     os.close(file)

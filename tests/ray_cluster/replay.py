@@ -61,7 +61,7 @@ class Replay(grpc.GenericRpcHandler):
         self.replies = {key: each for key, each in self.replies.items() if key[0] != method.path}
 
     def hide_raylets(self):
-        """Point every raylet's address at the GCS's port, which does not answer a raylet's calls."""
+        """Point every raylet's address at the GCS's port, which answers no raylet's calls."""
         for raylet in self.reply(calls.RAYLETS).raylets:
             raylet.port = int(self.address.rpartition(":")[2])
 

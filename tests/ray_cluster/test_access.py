@@ -1,4 +1,4 @@
-"""Tests how Ray is reached: addresses, versions, its token and TLS, and the command as it is typed."""
+"""Tests how Ray is reached: addresses, versions, its token and TLS, and the command line."""
 
 import asyncio
 import http.server

@@ -29,19 +29,24 @@ _TOLD = {
 
 
 class Commands:
+    """The verbs of a transcript, which act on one virtual cluster."""
+
     def __init__(self):
         self.file = {"head_node_type": "head", "available_node_types": {"head": {}}}
         self.cluster = None
         self.told = 0
 
     def up(self, types, head=None, **top):
-        """A cluster file. The head has no CPU unless `head` gives its resources."""
+        """Start a cluster with these node types.
+
+        The head has no CPU unless `head` gives it some.
+        """
         types["head"] = {"resources": head or {"CPU": 0}}
         self.cluster = VirtualCluster(self._read(types, {"max_workers": 1000} | top))
         self.told = len(self.cluster.log)
 
     def apply(self, types=None, **top):
-        """Change only the keys that are given."""
+        """Apply the cluster file again, with only the given keys changed."""
         self.cluster.apply(self._read(types or {}, top))
 
     def provider(self, start=None, **settings):
@@ -55,29 +60,29 @@ class Commands:
         self.cluster.wait(int(seconds))
 
     def stream(self, name, seconds, **options):
-        """One new task every second."""
+        """Submit one new task every second."""
         for _ in range(seconds):
             self.cluster.tasks(name, **options)
             self.cluster.wait(1)
 
     def cut(self, node):
-        """The node hears nothing, and is not heard."""
+        """Cut a node off, so that it gets no notices and sends no reports."""
         self.cluster.raylets[node].cut_off = True
 
     def isolate(self, node, from_nodes):
-        """These nodes cannot reach it, though all of them reach the GCS."""
+        """Make a node unreachable from these nodes, though all of them reach the GCS."""
         for each in from_nodes:
             self.cluster.raylets[each].unreachable.add(node)
 
     def crashing(self, node, actors):
-        """From now on these actors crash as they start on that node."""
+        """Make these actors crash whenever they start on that node."""
         self.cluster.raylets[node].crashing = set(actors)
 
     def heal(self, node):
         self.cluster.raylets[node].cut_off = False
 
     def pin(self, node, pinned=True):
-        """The node has something that it cannot hand over."""
+        """Give a node something that it cannot hand over."""
         self.cluster.raylets[node].pinned = pinned
 
     def objects(self, node, count):
@@ -87,7 +92,7 @@ class Commands:
         self.cluster.raylets[node].preempted = True
 
     def join(self, node, resources, labels=None):
-        """A raylet started by hand."""
+        """Join a raylet by hand."""
         self.cluster.join(node, to_amounts(resources), labels)
 
     def leases(self, name):
@@ -97,7 +102,7 @@ class Commands:
         ]
 
     def recalls(self):
-        """How many leases were asked back in the last 10 s."""
+        """Print how many leases were recalled in the last 10 s."""
         recent = (b for b in self.cluster.log if b.time_ms > self.cluster.now_ms - 10_000)
         return [f"{sum(e.HasField('lease_recalled') for b in recent for e in b.events)} recalls"]
 
@@ -148,7 +153,7 @@ class Commands:
         return [f"{self.cluster.head.tasks[name].finished} finished"]
 
     def news(self):
-        """What the log has gained since the last command, with like events on one line."""
+        """Print what the log has gained since the last command, with like events on one line."""
         batches, self.told = self.cluster.log[self.told :], len(self.cluster.log)
         entries = [
             (batch.time_ms // 1000, verb, cause_words(body.cause) if detailed else "", body.id)
@@ -169,7 +174,7 @@ class Commands:
 
 
 def _fold(ids):
-    """w-1 w-2 w-3 as w-1..3."""
+    """Abbreviate runs of ids, so that w-1 w-2 w-3 becomes w-1..3."""
     split = [id.rpartition("-") for id in ids]
     if not all(number.isdigit() for _, _, number in split):
         return " ".join(ids)

@@ -1,4 +1,4 @@
-"""Tests that a cancelled request keeps its slot until its code ends, so no config changes under it."""
+"""Tests that a cancelled request keeps its slot, and so its config, until its code has ended."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""Tests that each request runs once, sees one config and ends, whatever a deployment's code does."""
+"""Tests that a request runs once, sees one config and ends, whatever a deployment's code does."""
 
 import asyncio
 import contextlib
@@ -231,9 +231,7 @@ def test_a_request_whose_node_dies_as_it_arrives_runs_once(cluster, tmp_path):
     """The node's raylet is frozen first, so nothing that the replica says can leave the node."""
 
     class Freezes:
-        """An argument that unpickles in the replica, after its request arrives and before it is
-        accepted.
-        """
+        """An argument that the replica unpickles after a request arrives, before it accepts it."""
 
         def __reduce__(self):
             return freeze_once, ()
@@ -268,9 +266,7 @@ def test_a_request_that_is_confirmed_too_late_is_sent_again_and_runs_once():
         return self.runs
 
     class Late:
-        """An argument whose unpickling sets the replica's timeout for a confirmation, to 0 at
-        first.
-        """
+        """An argument whose unpickling sets the replica's confirmation timeout, at first to 0."""
 
         def __reduce__(self):
             return arrive, ()

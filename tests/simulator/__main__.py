@@ -47,7 +47,7 @@ def _positive(text):
 
 
 def _attempt(seed):
-    """Its outcome or its failure in words, and the CPU time that it took."""
+    """Run one seed. Return its outcome or its failure in words, and the CPU time that it took."""
     started_s = time.process_time()
     try:
         result = simulate(seed)

@@ -1,6 +1,7 @@
-"""What the cluster could hold, by trying every purchase and every assignment.
+"""Works out what a cluster could hold, by trying every purchase and every assignment.
 
-It reads the state's records, and calls none of the core's fit, search or planner.
+It reads the state's records, and calls none of the core's fit, search or planner. An offer is a
+pair of one node's free resources and its labels.
 """
 
 from collections import Counter
@@ -13,6 +14,8 @@ from tests.unit.core.brute_force import ONE
 
 
 class Request(NamedTuple):
+    """Shapes that must all be placed at once, by a group's strategy."""
+
     shapes: tuple
     strategy: str = "PACK"
     # The ids of the nodes that it may not use.
@@ -20,20 +23,20 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, demand):
-        """One more lease, or the bundles that a group lacks."""
+        """Return the request for one more lease, or for the bundles that a group lacks."""
         if not isinstance(demand, Group):
             return cls((demand.ask.to_place,))
         apart = demand.strategy == "STRICT_SPREAD"
         return cls(demand.ask.bundles, demand.strategy, demand.ask.kept if apart else ())
 
     def fits(self, offers):
-        """`offers` are (resources, labels) pairs."""
+        """True if the shapes can all be placed on these offers."""
         useful = [o for o in offers if any(brute_force.holds(*o, [s]) for s in self.shapes)]
         return brute_force.fits(self.shapes, self.strategy, useful)
 
 
 class Copies(Request):
-    """Equal shapes, too many to try every assignment: the number that fit is a sum over nodes."""
+    """A request of equal shapes, too many to try every assignment, so it counts node by node."""
 
     def fits(self, offers):
         sizes = range(1, len(self.shapes) + 1)
@@ -42,7 +45,7 @@ class Copies(Request):
 
 
 def left_of(resources, devices, labels, holdings):
-    """An offer, less some (amounts, device shares)."""
+    """Return the offer that is left after `holdings`, which are (amounts, device shares)."""
     free, devices = dict(resources), dict(devices)
     for amounts, shares in holdings:
         for name, units in amounts:
@@ -53,7 +56,7 @@ def left_of(resources, devices, labels, holdings):
 
 
 def node_offer(node, leases=(), groups=()):
-    """What a node has left beside those of the leases and of the groups' bundles that are on it."""
+    """Return a node's offer, less those of the leases and the groups' bundles that are on it."""
     held = [
         (x.amounts_in_use, x.allocation.shares)
         for x in leases
@@ -69,7 +72,7 @@ def fits_now(state, request):
 
 
 def fits_bundle(state, demand, leases):
-    """Whether some bundle that it names has room beside these leases."""
+    """True if the demand fits in some bundle that it names, beside these leases."""
     group, request = state.groups.live[demand.ask.bundle.group_id], Request.of(demand)
     for position in group.named(demand.ask.bundle.position):
         if placed := group.usable(position):
@@ -84,7 +87,10 @@ def fits_bundle(state, demand, leases):
 
 
 def fits_ever(state, request, resumed=False, uncapped=False):
-    """On an empty cluster that is grown to its caps."""
+    """True if the request fits an empty cluster that has grown to its caps.
+
+    With `resumed` the suspended types count too, and with `uncapped` no cap applies.
+    """
     spec, named = state.spec, {id for shape in request.shapes for id in shape.named_nodes}
     fixed = [n for n in state.nodes.live.values() if not n.info.instance_id or n.id in named]
     offers = [node_offer(node) for node in fixed]
@@ -96,7 +102,10 @@ def fits_ever(state, request, resumed=False, uncapped=False):
 
 
 def fits_by_growing(state, request, leases, groups):
-    """With only these holders left, and every worker without one free to give up its place."""
+    """True if the request fits once only these holders are left, and the cluster has scaled.
+
+    Any worker that has none of those holders may be replaced by another.
+    """
     nodes, used = state.nodes.live, {lease.node_id for lease in leases}
     used.update(placed.node_id for group in groups for placed in group.placed.values())
     used.update(id for shape in request.shapes for id in shape.named_nodes)
@@ -114,7 +123,7 @@ def fits_by_growing(state, request, leases, groups):
 
 
 def _not_bought_for(state, request):
-    """The types with GPUs, if the request uses none and an empty cluster holds it without them."""
+    """Return the GPU types, if the request uses no GPU and an empty cluster needs none for it."""
     spec = state.spec
     barred = {each.name for each in spec.node_types if each.resources.get("GPU")}
     if not barred or any(shape.amount("GPU") for shape in request.shapes):
@@ -128,7 +137,7 @@ def _not_bought_for(state, request):
 
 
 def cap_shortfall(state, demand, extra, leases, groups):
-    """Whether its jobs' caps lack room for `extra` beside these holders."""
+    """True if `extra`, beside these holders, would pass a cap of one of the demand's jobs."""
     for job in filter(None, map(state.jobs.live.get, demand.ask.accounts)):
         held = [lease.amounts_in_use for lease in leases if job.id in lease.accounts]
         held += [
@@ -164,7 +173,7 @@ def _new(node_types):
 
 
 def _purchases(spec, kept, staying, resumed=False, barred=()):
-    """Every set of new workers that meets the minimums and the caps, beside those that are kept.
+    """Yield every set of new workers that meets the minimums and caps, beside those `kept`.
 
     Of the `barred` types, it has only what their minimums call for.
     """

@@ -15,7 +15,8 @@ from tests.virtual.cluster import VirtualCluster
 
 # A new leader reads again the reports that the last one had not trimmed.
 UNTRIMMED_REPORTS = 16
-# The others state a level, and a late one would rightly set it back.
+# The calls that may be repeated late. The others set a level, which a late repeat would rightly set
+# back.
 _CALLS_WITH_IDS = ("start_job", "create_actor", "create_group", "kill_actor", "remove_group")
 
 
@@ -30,7 +31,7 @@ class Rates:
     call_repeated: float = 0
     autoscaler_lags: float = 0
     gcs_crash_before_append: float = 0
-    # No fault, but it decides what a restart begins with.
+    # This is not a fault, but it decides which state a restart begins with.
     snapshot_taken: float = 0
 
     @classmethod
@@ -41,6 +42,8 @@ class Rates:
 
 
 class FaultyCluster(VirtualCluster):
+    """A virtual cluster in which faults strike at random, at the rates in `rates`."""
+
     def __init__(self, spec, random, trace):
         self.random, self.trace, self.rates = random, trace, Rates()
         self.faults = Counter()
@@ -66,13 +69,14 @@ class FaultyCluster(VirtualCluster):
         self.say(f"! {fault} {subject}")
 
     def strikes(self, fault, subject=""):
+        """Draw whether this fault strikes now, and note it if it does."""
         struck = self.random.random() < getattr(self.rates, fault)
         if struck:
             self.note(fault, subject)
         return struck
 
     def exchange(self):
-        """One round of every service's loop. Returns whether anything came of it."""
+        """Run one round of every service's loop. Return whether anything came of it."""
         before = len(self.log), len(self.provider.launched)
         self.start_instances()
         for id, raylet in self.raylets.items():
@@ -110,7 +114,7 @@ class FaultyCluster(VirtualCluster):
             self.deliver()
 
     def deliver(self, *inputs):
-        """One turn of the leader, on these and on all that has arrived."""
+        """Run one turn of the leader, on these inputs and on all that has arrived."""
         arrived = [each for due_ms, each in self.in_flight if due_ms <= self.now_ms]
         self.in_flight = [entry for entry in self.in_flight if entry[0] > self.now_ms]
         reports = [each for each in arrived if not isinstance(each, Call)]

@@ -9,7 +9,10 @@ _NO_LIMIT = 10**6
 
 
 class Faults:
-    """Each method in `WEIGHTS` returns what it struck, or None if there was nothing to strike."""
+    """The faults, as the methods that `WEIGHTS` names.
+
+    Each returns what it struck, or None if there was nothing to strike.
+    """
 
     WEIGHTS = (
         ("node_crash", 2),
@@ -41,8 +44,8 @@ class Faults:
         cluster, provider = self.cluster, self.provider
         cluster.say("the faults heal")
         cluster.rates, cluster.autoscaler_runs, cluster.second_autoscaler = Rates(), True, None
-        provider.refuses, provider.hangs, provider.clings_to = {}, [], []
-        provider.start_ms, provider.room = START_MS, _NO_LIMIT
+        provider.refuses, provider.hangs, provider.cannot_terminate = {}, [], []
+        provider.start_ms, provider.capacity = START_MS, _NO_LIMIT
         for raylet in cluster.raylets.values():
             raylet.cut_off, raylet.unreachable, raylet.crashing = False, set(), set()
 
@@ -55,13 +58,13 @@ class Faults:
         return list(filter(None, [self.node_crash(), self.node_crash()])) or None
 
     def node_cut_off(self):
-        """Or heard again, if it was."""
+        """Cut a node off from the GCS, or connect it again if it was cut off."""
         if id := self._worker() or pick(self.random, self.cluster.raylets):
             self.cluster.raylets[id].cut_off ^= True
         return id
 
     def node_unreachable(self):
-        """From one other node. Both still reach the GCS."""
+        """Make one node unreachable from another. Both still reach the GCS."""
         nodes = self.cluster.raylets
         if len(nodes) < 2:
             return None
@@ -89,7 +92,7 @@ class Faults:
         return self._set_phase(reports.LEASE_PHASE_EXITED)
 
     def worker_blocks(self):
-        """Or resumes."""
+        """Block a worker, or resume it."""
         phases = [reports.LEASE_PHASE_BLOCKED, reports.LEASE_PHASE_RUNNING]
         return self._set_phase(self.random.choice(phases))
 
@@ -125,9 +128,9 @@ class Faults:
 
     def launches_are_slow(self):
         provider = self.provider
-        provider.hangs, provider.room = self._types()[1:], self.random.choice([1, 2, _NO_LIMIT])
+        provider.hangs, provider.capacity = self._types()[1:], self.random.choice([1, 2, _NO_LIMIT])
         provider.start_ms = self.random.choice([START_MS, 6000])
-        return f"{provider.start_ms} ms, {provider.room} at most, and never {provider.hangs}"
+        return f"{provider.start_ms} ms, {provider.capacity} at most, and never {provider.hangs}"
 
     def instance_vanishes(self):
         if id := self._lose_instance():
@@ -141,8 +144,8 @@ class Faults:
         return id
 
     def terminations_fail(self):
-        self.provider.clings_to = list(self.provider.launched)
-        return self.provider.clings_to or None
+        self.provider.cannot_terminate = list(self.provider.launched)
+        return self.provider.cannot_terminate or None
 
     def caps_change(self):
         old = self.cluster.state.spec

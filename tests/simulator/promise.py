@@ -1,4 +1,4 @@
-"""The promise: every demand runs, or carries a reason that brute force confirms."""
+"""Checks Roost's promise: every demand runs, or has a reason that brute force confirms."""
 
 from collections import Counter
 
@@ -10,7 +10,10 @@ from tests.unit.core import brute_force
 
 
 def check(cluster, at_rest):
-    """Returns the codes that it confirmed. At rest, no fault is left and nothing is on its way."""
+    """Check the reason of all that waits, and return the codes that were confirmed.
+
+    `at_rest` means that no fault is left and nothing is on its way, so no reason may be temporary.
+    """
     state, entries = cluster.state, cluster.why()
     waiting = {d.id: [e for e in entries if e.id == d.id] for d in everything(state) if d.unmet}
     judge, confirmed = _Judge(state, waiting, at_rest), []
@@ -19,7 +22,7 @@ def check(cluster, at_rest):
         logged = [reason.code for reason in demand.reasons]
         assert [entry.reason for entry in its] == logged, f"the log says {logged}, and not {its}"
         assert all(e.detail and bool(e.fix) == (e.outlook != "coming") for e in its), its
-        # Those tasks have their leases.
+        # Tasks that wait for an environment have their leases, so they are not unmet.
         its[:] = [entry for entry in its if entry.reason != "PREPARING_ENV"]
         assert sum(entry.count for entry in its) == demand.unmet, f"{id} is not all explained"
     for floor in state.floors.values():
@@ -38,7 +41,7 @@ def check(cluster, at_rest):
 
 
 def _check_floor(state, floor, entries):
-    """A floor is planned greedily, so it may fall short where it could fit, if it says so."""
+    """Check a floor's reason. A floor is planned greedily, so it may fall short if it says so."""
     ((shape, count),) = floor.shapes
     if capacity.fits_ever(state, Copies((shape,) * count)):
         assert all("fall short" in entry.detail for entry in entries), f"it could fit: {entries}"
@@ -47,7 +50,7 @@ def _check_floor(state, floor, entries):
 
 
 class _Judge:
-    """A method that is named after a code says whether that is true of a demand.
+    """Confirms reasons: the method named after a code says whether it is true of a demand.
 
     `ahead` is how many of the demand's leases have another reason that comes first.
     """
@@ -61,7 +64,11 @@ class _Judge:
         if _bundle(demand):
             fits = capacity.fits_bundle(state, demand, self.holders[0])
         else:
-            excused = self._held_for(demand) or self._is_capped(demand, 1) or _lets_go(demand)
+            excused = (
+                self._held_for(demand)
+                or self._is_capped(demand, 1)
+                or _is_releasing_bundles(demand)
+            )
             fits = not excused and capacity.fits_now(state, request)
             possible = first.outlook == "never" or capacity.fits_ever(state, request)
             assert possible, f"{demand.id} can never run, and reads {first.reason}"
@@ -79,7 +86,10 @@ class _Judge:
         return self._never(demand, lambda r: capacity.fits_ever(self.state, r, resumed=True))
 
     def busy(self, demand, ahead):
-        """Before the rest, the launches that it could have may be going to other work."""
+        """True unless growing would help.
+
+        Until the cluster rests, launches may go to other work.
+        """
         request = Request.of(demand)
         return not (self.at_rest and capacity.fits_by_growing(self.state, request, *self.holders))
 
@@ -104,7 +114,7 @@ class _Judge:
         return self._lacks_a_bundle(demand) and self.waiting[demand.id][0].outlook == cause.outlook
 
     def deadlock(self, demand, ahead):
-        """All that reads DEADLOCK must stay stuck once everything that could end has ended."""
+        """True if the demand stays stuck once everything that could end has ended."""
         state, (leases, groups) = self.state, self._stuck_holders()
         if _bundle(demand):
             return not capacity.fits_bundle(state, demand, leases)
@@ -131,7 +141,10 @@ class _Judge:
         return entry.reason == "DEADLOCK" or entry.outlook == "never"
 
     def _never(self, demand, has_the_cause):
-        """A half-placed group is judged by the bundles that it lacks, or as if it began afresh."""
+        """True if the demand can never fit, for this cause.
+
+        A half-placed group is judged by the bundles that it lacks, or as if it began afresh.
+        """
         requests = [Request.of(demand)]
         if isinstance(demand, Group) and demand.placed:
             requests.append(Request(demand.bundles, demand.strategy))
@@ -142,7 +155,7 @@ class _Judge:
         return capacity.cap_shortfall(self.state, demand, wanted, *self.holders)
 
     def _held_for(self, demand):
-        """The other waiting demands, none less urgent, that may have room held for them."""
+        """Return the other waiting demands, none less urgent, that may have capacity held."""
         state, hold = self.state, self.state.busy_hold
         ids = [hold.demand_id] if hold else []
         for id, instance_ids in state.earmarked_instances.items():
@@ -163,7 +176,7 @@ def _bundle(demand):
     return getattr(demand.ask, "bundle", None)
 
 
-def _lets_go(demand):
+def _is_releasing_bundles(demand):
     return isinstance(demand, Group) and demand.has_ending_bundles
 
 
@@ -173,7 +186,7 @@ def _as_devices(amounts):
 
 
 def check_nothing_is_left(cluster):
-    """Once the work has ended, the cluster is at its minimum."""
+    """Check that the cluster is empty and at its minimum, once the work has ended."""
     state = cluster.state
     assert not (everything(state) or state.leases or state.queues or state.earmarked_instances)
     assert not (state.busy_hold or state.awaited or state.preparing or state.deferred)

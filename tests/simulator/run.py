@@ -20,32 +20,37 @@ from tests.virtual.cluster import FOR_EVER_S, MAX_ROUNDS
 TICK_MS = 2000
 # A cluster that never comes to rest fails rather than hangs.
 MAX_ROUNDS_TO_REST = 400
-# The core may ask to look again for ever. After so many fruitless looks, nothing is coming.
+# The core may ask for reviews for ever. After this many that change nothing, the run stops waiting
+# for them.
 _FRUITLESS_REVIEWS = 3
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
 
 class Outcome(NamedTuple):
-    # Of the log's bytes.
+    """What a run that passed did."""
+
+    # The SHA-256 of the log's bytes.
     digest: str
     # By (heading, name): how often the run reached it.
     reached: Counter
 
 
 def simulate(seed, trace=None):
-    """Raises if a check fails, or the core does. `trace` is called with each line of the story."""
+    """Run one seed, and raise if a check or the core fails. `trace` gets each line of the story."""
     return _Run(seed, trace).run()
 
 
 def simulated_log(seed):
-    """The batches of one seed's run, for tests of what reads a log."""
+    """Return the batches of one seed's run, for tests of what reads a log."""
     run = _Run(seed, None)
     run.run()
     return run.cluster.log
 
 
 class _Run:
+    """One seed's cluster, workload and faults, and the phases that they go through."""
+
     def __init__(self, seed, trace):
         self.random = random = Random(seed)
         # No launch can replace a node that was joined by hand.
@@ -96,7 +101,11 @@ class _Run:
                 self._check_promise(at_rest=False)
 
     def _some_of(self, weights):
-        """Each seed leaves some kinds out and dwells on others, to reach what an even mix hides."""
+        """Return the names with their weights skewed at random.
+
+        Each seed so leaves some kinds out and dwells on others, which reaches what an even mix
+        hides.
+        """
         names = [name for name, _ in weights]
         return names, [weight * self.random.choice([0.01, 1, 1, 3]) for _, weight in weights]
 
@@ -109,7 +118,7 @@ class _Run:
         self.confirmed.update(promise.check(cluster, at_rest))
 
     def _come_to_rest(self):
-        """Skips from one timer to the next, until none is left."""
+        """Skip from one timer to the next until none is left, and then check the promise."""
         cluster, fruitless = self.cluster, 0
         for _ in range(MAX_ROUNDS_TO_REST):
             if cluster.exchange():
@@ -118,7 +127,7 @@ class _Run:
             timers = self._timers_ms()
             review_ms = cluster.state.leader_local.review_ms
             if review_ms and (fruitless < _FRUITLESS_REVIEWS or cluster.state.busy_hold):
-                # Ever further apart, as a hold's patience grows with its demand's wait.
+                # Reviews come ever further apart, as a hold's timeout grows with its demand's wait.
                 timers.append(max(review_ms, cluster.now_ms + 1000 * 4**fruitless))
             if not timers:
                 safety.check_levels_agree(cluster)
@@ -149,7 +158,7 @@ class _Run:
         return [time for time in times if time - now_ms < _HORIZON_MS]
 
     def _end_what_runs(self):
-        """What waited for it must now run, or have another reason that is true."""
+        """End all that runs, so that what waited for it must run or get another true reason."""
         cluster = self.cluster
         cluster.say("what runs ends")
         for raylet in cluster.raylets.values():

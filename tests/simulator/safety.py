@@ -12,7 +12,7 @@ _CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "gr
 
 
 class Ledger:
-    """What users were promised, and what was done to it. Nothing may end without a cause."""
+    """Records what users were promised, and checks that none of it ends without a cause."""
 
     def __init__(self):
         self.promised = []
@@ -80,14 +80,14 @@ class Ledger:
 
 
 def check_outside(cluster):
-    """The cluster as its raylets, its provider and its users see it."""
+    """Check the cluster as its raylets, its provider and its users see it."""
     state = cluster.state
     for table, id in cluster.ledger.promised:
         assert getattr(state, table).get(id), f"{id} was acknowledged, and is lost"
     for raylet in cluster.raylets.values():
         if len(raylet.hosted) > 1:
             _no_process_shares_its_resources(raylet, cluster.ledger.lenders)
-    # So the caps that hold for the log hold for the bill.
+    # Every instance is in the log, so the caps that hold for the log also hold for the bill.
     for id in cluster.provider.launched:
         assert id in state.instances.live, f"{id} runs, and the log does not count it"
     for id in cluster.provider.terminated:
@@ -119,7 +119,7 @@ def check_same(state, other, what):
 
 
 def check_levels_agree(cluster):
-    """Once reports get through, the GCS and the raylets have one view."""
+    """Check that the GCS and the raylets have one view, once reports get through."""
     state, raylets = cluster.state, cluster.raylets
     assert raylets.keys() == state.nodes.live.keys(), "the log has other nodes than those that run"
     wanted = {}

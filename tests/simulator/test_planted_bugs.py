@@ -1,4 +1,7 @@
-"""Bugs of the kinds that schedulers have had, to show that the simulator would catch them."""
+"""Tests the simulator by planting bugs of the kinds that schedulers have had.
+
+It must catch each.
+"""
 
 import re
 
@@ -18,17 +21,17 @@ from tests.simulator.run import simulate
 from tests.virtual.autoscaler import Autoscaler
 
 MOST_SEEDS = 200
-# Each with the words of the check that is to catch it.
+# The planted bugs, each with the words of the check that must catch it.
 BUGS = []
 
 
 def caught_by(words, first_seed=0):
-    """A bug that few seeds reach names the first that did, which only saves time."""
+    """Register a planted bug. One that few seeds reach names the first that did, to save time."""
     return lambda plant: BUGS.append(pytest.param(plant, words, first_seed, id=plant.__name__))
 
 
 def wrap(patch, owner, name, wrapper):
-    """The wrapper gets the real function, and then its arguments."""
+    """Replace a function by a wrapper, which gets the real function and then its arguments."""
     real = getattr(owner, name)
     patch.setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
 

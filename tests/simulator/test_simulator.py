@@ -1,3 +1,5 @@
+"""Tests that a sample of seeds pass, and that the simulator's runs can be repeated exactly."""
+
 import os
 import subprocess
 import sys

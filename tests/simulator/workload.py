@@ -51,7 +51,7 @@ def _draw_type(random, priced, name, zone, cpus, gpus):
 
 
 class Workload:
-    """Each method in `WEIGHTS` is one thing that a user does, if there is anything to do it to."""
+    """What users do, as the methods that `WEIGHTS` names. One with no subject does nothing."""
 
     WEIGHTS = (
         ("tasks", 6),
@@ -94,7 +94,7 @@ class Workload:
             self.tasks(**self.random.choice([soft, {"where": {NODE_ID_LABEL: id}}]))
 
     def nested(self):
-        """Work on a node leaves objects there, and makes it the home of more tasks."""
+        """Give a busy node some objects and tasks of its own, as work that runs there does."""
         running = (id for id, r in self.cluster.raylets.items() if r.hosted.keys() - r.gone_ms)
         if id := self._pick(running):
             self.cluster.raylets[id].objects += 4
@@ -139,7 +139,7 @@ class Workload:
             self._do("block", id, on=[waiting], timed=self.random.random() < 0.2)
 
     def parent(self):
-        """What runs submits more of its own size, and waits for that."""
+        """Make running work submit a task of its own size, and wait for it."""
         state = self.cluster.state
         if id := self._pick(x.demand_id for x in state.leases.values() if x.state != "REVOKED"):
             parent = state.lease_demand(id)
@@ -152,7 +152,7 @@ class Workload:
         self.tasks(needs={"CPU": 1}, where=None, count=16, takes=4, steady=True, priority=0)
 
     def rivals(self):
-        """Two groups that are left half-placed if nodes die."""
+        """Create two groups that are left half-placed if nodes die."""
         for _ in range(2):
             bundles = [{"CPU": 2}] * 2
             self._do("group", self._name("g"), bundles=bundles, strategy="SPREAD", job=self._job())

@@ -1,4 +1,4 @@
-"""Runs real `roost` commands and clusters for a test, apart from those of the user and other tests."""
+"""Runs real `roost` commands and clusters for a test, apart from the user's and other tests'."""
 
 import contextlib
 import json
@@ -148,3 +148,15 @@ class Cluster(Sandbox):
             for file in files
             if file.is_file()
         )
+
+
+def end_all(cluster, number):
+    """Send this signal to every process of the cluster until none is left, as a reboot does."""
+
+    def signal_those_left():
+        for process in (left := cluster.processes()):
+            with contextlib.suppress(psutil.Error):
+                process.send_signal(number)
+        return not left
+
+    wait_until(signal_those_left)

@@ -1,4 +1,4 @@
-"""Runs Redis servers with a test's own settings, alone or as a master and replica under Sentinel."""
+"""Runs Redis with a test's own settings, alone or as a master and replica under Sentinel."""
 
 import contextlib
 import functools

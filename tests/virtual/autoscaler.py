@@ -1,4 +1,4 @@
-"""The autoscaler's loops around the production planner, on a fold of its own."""
+"""The autoscaler's loops around the production planner, with its own fold of the log."""
 
 from roost.core.autoscale.propose import propose
 from roost.core.autoscale.reconcile import Step, reconcile
@@ -13,6 +13,8 @@ PROPOSE_AGAIN_MS = 1000
 
 
 class Autoscaler:
+    """An autoscaler that takes a step only when it is called, and returns its report."""
+
     def __init__(self, log, state, provider):
         self.log, self.state, self.provider = log, state, provider
         self.planned_launches = []
@@ -20,12 +22,14 @@ class Autoscaler:
         self.plan_at_ms = 0
 
     def follow(self):
+        """Fold the batches that the log has gained."""
         for batch in self.log[self.state.sequence :]:
             apply_batch(self.state, batch)
             if not all(event.HasField("reason_changed") for event in batch.events):
                 self.plan_at_ms = 0
 
     def plan(self, now_ms):
+        """Return a report, which has a proposal if it is time to plan and there is one to make."""
         proposal = None
         if self.plan_at_ms is not None and self.plan_at_ms <= now_ms:
             proposal, self.plan_at_ms, self.planned_launches = propose(
@@ -36,6 +40,7 @@ class Autoscaler:
         return Report(autoscaler=AutoscalerReport(proposal=proposal))
 
     def reconcile(self, now_ms):
+        """Launch and terminate instances to match the log, and return a report of what it saw."""
         logged = {id: instance.state for id, instance in self.state.instances.live.items()}
         steps = reconcile(logged, self.provider.instances())
         found = [self._take(id, step, now_ms) for id, step in steps.items()]
@@ -60,6 +65,9 @@ class Autoscaler:
         return None
 
     def _latest(self, id):
-        """Another autoscaler may have acted on batches that this one has yet to read."""
+        """Catch up with the log, and return the instance.
+
+        Another autoscaler may have acted on batches that this one has yet to read.
+        """
         self.follow()
         return self.state.instances.live.get(id)

@@ -1,4 +1,7 @@
-"""The three services' loops around the production core. Nothing here decides anything."""
+"""Runs the loops of the GCS, the raylets and the autoscaler around the production core.
+
+Nothing here decides anything: it only passes reports, calls and notices, and moves the clock.
+"""
 
 from roost.core.decide import Tick, decide, review, review_is_due
 from roost.core.fold import apply_batch
@@ -25,7 +28,10 @@ MAX_ROUNDS = 50
 
 
 class VirtualCluster:
-    """Ids are the names that a test gives, and a worker's node id is its instance id."""
+    """A cluster that a test drives by method calls. Time passes only in `wait`.
+
+    Ids are the names that a test gives, and a worker's node id is its instance id.
+    """
 
     def __init__(self, spec):
         self.now_ms = self.last_us = 0
@@ -47,6 +53,7 @@ class VirtualCluster:
         return self.autoscaler.state
 
     def turn(self, *inputs):
+        """Run one turn of the leader on these inputs, and raise its first refusal, if any."""
         decision = decide(self.state, inputs, self.now_ms)
         self.review_due |= bool(decision.events)
         self.store(decision)
@@ -60,12 +67,13 @@ class VirtualCluster:
         self.turn(*reports)
 
     def review(self):
-        """Only when the leader would, so that a reason which nothing refreshes shows."""
+        """Review the reasons, but only when the leader would, so that a stale reason shows."""
         if self.review_due or review_is_due(self.state, self.now_ms):
             self.review_due = False
             self.store(review(self.state, self.now_ms))
 
     def store(self, decision):
+        """Append a decision's events to the log, check the invariants, and deliver its notices."""
         if decision.wording_fault:
             raise decision.wording_fault
         if decision.events:
@@ -79,7 +87,7 @@ class VirtualCluster:
                 self.raylets[id].inbox.append(batch)
 
     def step_raylets(self):
-        """Returns the reports of those that live on and are not cut off."""
+        """Step every raylet, and return the reports of those that live on and are not cut off."""
         for id, raylet in list(self.raylets.items()):
             raylet.step(self.now_ms)
             instance_id = raylet.info.instance_id
@@ -109,7 +117,7 @@ class VirtualCluster:
             self.turn(Tick())
 
     def recover(self):
-        """The state that a service starts with: the last snapshot, if any, and the log since."""
+        """Return the state that a new service would fold: the last snapshot and the log since."""
         state = restore(self.snapshot) if self.snapshot else State()
         for batch in self.log[state.sequence :]:
             apply_batch(state, batch)
@@ -148,7 +156,7 @@ class VirtualCluster:
         return id
 
     def submit(self, id, needs, cap=None):
-        """A job whose command runs until its lease is said to have exited."""
+        """Submit a job whose command runs until its lease is reported to have exited."""
         shape, cap = Shape.parse(needs).to_proto(), to_cap(cap or {})
         self.call(start_job=types.JobSpec(id=id, command=["run"], shape=shape, max_resources=cap))
 
@@ -156,7 +164,10 @@ class VirtualCluster:
         self.call(end_job=EndJob(id=job, cancelled=True))
 
     def tasks(self, name, needs, count=1, takes=FOR_EVER_S, job="main", home=None, **more):
-        """`steady` tasks stand for a stream, in which the next to begin has only just come."""
+        """Queue `count` tasks that each take `takes` seconds.
+
+        `steady` tasks stand for a stream, in which the next to begin has only just been submitted.
+        """
         setup_s, steady = more.pop("setup", 0), more.pop("steady", False)
         task_class = types.TaskClass(
             job_id=self.job(job), environment=str(setup_s or ""), **_ask(needs, **more)
@@ -214,7 +225,7 @@ class VirtualCluster:
         self.call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms))
 
     def block(self, name, on=(), timed=False):
-        """All that runs for a demand calls `get` on other demands' work."""
+        """Make all that runs for a demand block in `get` on other demands, or with none resume."""
         state, awaited = self.state, types.Awaited(demand_ids=on, untimed=not timed)
         awaited.task_name = "" if timed else name
         for lease in (state.leases[id] for id in state.lease_demand(name).leases):
@@ -223,10 +234,11 @@ class VirtualCluster:
                 host.hosted[lease.id] = LEASE_PHASE_BLOCKED if on else LEASE_PHASE_RUNNING
 
     def exit(self, job="main"):
-        """As when the driver is killed: its raylet just stops listing it."""
+        """End a job as when its driver is killed: its raylet just stops listing it."""
         self.head.end_job(job)
 
     def _stamp(self):
+        """Return a submission time that is later than every earlier one."""
         self.last_us = max(self.last_us + 1, self.now_ms * 1000)
         return self.last_us
 

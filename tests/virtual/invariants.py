@@ -22,7 +22,10 @@ def check(state, batch):
 
 
 def _no_launch_passed_a_cap(state, batch):
-    """A cap that was lowered may stay passed while work ends, but nothing is launched past it."""
+    """Check that this batch launched nothing past a cap.
+
+    A cluster may stay over a cap that was lowered, until its work ends.
+    """
     launched = set()
     for event in batch.events:
         if event.HasField("spec_applied"):
@@ -56,6 +59,7 @@ def _nothing_is_allocated_twice_or_leaked(state):
 
 
 def _balances(total, devices, held, resources):
+    """Check that `resources` is what is left of `total` and `devices` after all that is `held`."""
     free, free_devices = dict(total), dict(devices)
     for allocation, lent in held:
         for name, units in allocation.amounts:
@@ -64,7 +68,7 @@ def _balances(total, devices, held, resources):
             free_devices[name, device] -= units
     assert free == resources.amounts
     assert free_devices == _devices(resources)
-    # A task that resumes takes its CPU back at once: the one overdraft.
+    # Only CPU may go negative, as a task that resumes takes its CPU back at once.
     assert all(units >= 0 for name, units in free.items() if name != CPU)
     assert all(units >= 0 for units in free_devices.values())
     for name, row in resources.devices.items():

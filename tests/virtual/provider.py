@@ -7,25 +7,27 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 
 
 class Refusal(Exception):
-    pass
+    """The provider's error for a launch or a termination."""
 
 
 @dataclass
 class Provider:
+    """The virtual provider. Tests set the first group of fields to make it misbehave."""
+
     start_ms: int = 10_000
-    # Launches past this many are accepted, and never start.
-    room: int = 10**6
+    # How many instances can run. Launches past that are accepted, and never start.
+    capacity: int = 10**6
     # Node type to the error that its launches give.
     refuses: dict = field(default_factory=dict)
     # The node types whose launches are accepted, and never start.
     hangs: list = field(default_factory=list)
     # The instances that it fails to terminate.
-    clings_to: list = field(default_factory=list)
+    cannot_terminate: list = field(default_factory=list)
 
     # Instance id to its node type and when it was launched.
     launched: dict = field(default_factory=dict)
     started: set = field(default_factory=set)
-    # Over, but still listed.
+    # The instances that have exited, but are still listed.
     exited: set = field(default_factory=set)
     boots: Counter = field(default_factory=Counter)
     terminated: list = field(default_factory=list)
@@ -42,7 +44,7 @@ class Provider:
         self.launched.setdefault(id, (node_type, now_ms))
 
     def terminate(self, id):
-        if id in self.clings_to:
+        if id in self.cannot_terminate:
             raise Refusal("the request timed out")
         self.terminated.append(id)
         self.vanish(id)
@@ -53,10 +55,13 @@ class Provider:
         self.exited.discard(id)
 
     def arrivals(self, now_ms):
-        """(instance id, node id, node type). One that is launched again is a new node."""
+        """Yield the instance id, node id and node type of each instance that starts by now.
+
+        An instance that is launched again becomes a new node.
+        """
         for id, (node_type, launched_ms) in self.launched.items():
             due = now_ms - launched_ms >= self.start_ms and node_type.name not in self.hangs
-            if due and id not in self.started and len(self.started) < self.room:
+            if due and id not in self.started and len(self.started) < self.capacity:
                 self.started.add(id)
                 self.boots[id] += 1
                 yield id, id if self.boots[id] == 1 else f"{id}.{self.boots[id]}", node_type

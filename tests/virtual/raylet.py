@@ -21,7 +21,7 @@ class Tasks:
     task_class: TaskClass
     takes_ms: int
     queued: int = 0
-    # When each was submitted. The last `queued` of them have not begun.
+    # When each task was submitted. The last `queued` of them have not begun.
     submitted_us: list = field(default_factory=list)
     finished: int = 0
     refusal: str = ""
@@ -34,6 +34,8 @@ class Tasks:
 
 
 class Raylet:
+    """A raylet that reads notices and makes reports. Tests set its fields to cause faults."""
+
     def __init__(self, info):
         self.info = info
         self.inbox = deque()
@@ -43,7 +45,7 @@ class Raylet:
         self.hosted = {}
         self.tasks = {}
         self.drivers = set()
-        # Handing them over takes a step for each.
+        # How many objects it has. A drain hands over one in each step.
         self.objects = 0
         self.pinned = False
         self.preempted = False
@@ -90,7 +92,7 @@ class Raylet:
         self.applied = batch.sequence
 
     def timers_ms(self):
-        """When its report will change with no notice."""
+        """Return the times at which its report will change without any notice."""
         times = [*self.ready_ms.values(), *self.gone_ms.values()]
         times += [ends_ms for tasks in self.tasks.values() for ends_ms in tasks.running.values()]
         if self.drain and self.objects:
@@ -179,7 +181,7 @@ class Raylet:
             tasks.queued += 1
 
     def _prepare(self, lease, now_ms):
-        """Here an environment is the time that it takes to build, in seconds."""
+        """Start to build the lease's environment, which here is just its build time in seconds."""
         if setup_s := lease.environment or lease.actor.payload:
             self.ready_ms[lease.id] = now_ms + int(setup_s) * 1000
 

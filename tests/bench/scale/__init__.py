@@ -1,6 +1,5 @@
-"""The scale benchmark: the real GCS, Redis and autoscaler, driven by thousands of simulated
-raylets.
+"""The scale benchmark: real services, driven by thousands of simulated raylets.
 
-`run` has the phases, `workload` the work, `fleet` and `raylet` the simulation, and `table` the
-report.
+The GCS, Redis and the autoscaler are real. `run` has the phases, `workload` the work, `fleet` and
+`raylet` the simulation, and `table` the report.
 """

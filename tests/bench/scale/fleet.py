@@ -114,9 +114,7 @@ class Fleet:
                 link.send([check] * checks)
 
     def _due(self, now_s):
-        """Return the raylets that have a change or a heartbeat to report, and mark them as
-        reported.
-        """
+        """Return the raylets that have a change or a heartbeat to report, and reset those."""
         recent_s, last_s = now_s - _COALESCE_S, self._reported_s.get
         due = {raylet: None for raylet in self._changed if last_s(raylet, 0) <= recent_s}
         for raylet, reported_s in self._reported_s.items():

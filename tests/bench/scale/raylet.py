@@ -1,4 +1,4 @@
-"""The virtual raylet with real connections: one to its node stream in Redis, and one to the leader."""
+"""The virtual raylet with real connections, to its node stream in Redis and to the leader."""
 
 import asyncio
 from collections import Counter
@@ -14,7 +14,7 @@ from tests.virtual.raylet import Raylet
 
 
 class _Leader(LeaderClient):
-    """A leader client that gets the leader's address from the fleet, which asks Redis once for all."""
+    """A leader client that gets the address from the fleet, which asks Redis once for all."""
 
     def __init__(self, fleet):
         super().__init__(fleet.store, fleet.token)

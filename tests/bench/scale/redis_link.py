@@ -7,7 +7,7 @@ import hiredis
 
 
 class RedisLink(asyncio.Protocol):
-    """A connection that pipelines commands, and passes list replies, such as XREAD's, to `on_list`."""
+    """A connection that pipelines commands, and passes list replies (XREAD's) to `on_list`."""
 
     def __init__(self, on_list):
         self._on_list, self._reader = on_list, hiredis.Reader()

@@ -165,7 +165,7 @@ class _Run:
             await answer
 
     async def queue_tasks(self):
-        """Time from the first report of a backlog until the last home and host have read a grant."""
+        """Time from the first report of a backlog until every home and host has read its grants."""
         backlogs = {home: workload.backlogs(home) for home in self.homes}
         async with self.phase("task lease", self.size.task_leases):
             for home in self.homes:
@@ -208,7 +208,7 @@ class _Run:
             print(f"{name}, {when}:", *(f"{s:.3f}" for s in took_s), file=sys.stderr)
 
     async def churn(self):
-        """Measure leases that are given back after each task, so that every task needs a new grant."""
+        """Measure leases that are given back after each task, so that each needs a new grant."""
         async with self.churning(per_s=float("inf")), self.phase("lease in churn") as phase:
             before = self.fleet.hosted["task"]
             await asyncio.sleep(2 * self.span_s)

@@ -30,7 +30,10 @@ class User:
         return await self._there("ask", method, fields)
 
     async def longest_wait_s(self):
-        """Of the probes since this was last asked. Each waits for one turn of the leader's loop."""
+        """Return the longest that a probe has waited since the last call.
+
+        A probe is a trivial request, which waits for one turn of the leader's loop.
+        """
         return await self._there("longest_wait_s")
 
     async def _there(self, *call):

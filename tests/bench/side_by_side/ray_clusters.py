@@ -37,7 +37,7 @@ def start_fixed(offers):
 
 
 def start_autoscaled(node_types):
-    """Start a head with autoscaler v2 at its default pace, and Ray's provider of local processes."""
+    """Start a head with autoscaler v2 at its default pace, and Ray's local provider."""
     from ray.autoscaler._private.fake_multi_node.node_provider import (
         FAKE_HEAD_NODE_ID,
         FAKE_HEAD_NODE_TYPE,

@@ -107,9 +107,7 @@ class Cloud:
             return [each for each in self._backend.all_instances() if each.state != "terminated"]
 
     def end(self, ec2_id, code, message, stop=False):
-        """Terminate or stop an instance with this state reason, as EC2 or the instance itself
-        would.
-        """
+        """Terminate or stop an instance with this state reason, as EC2 or its system would."""
         with self._lock:
             instance = self._backend.get_instance(ec2_id)
             if instance.state != "terminated":

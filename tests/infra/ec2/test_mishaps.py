@@ -21,7 +21,7 @@ def one_worker(node_config=MACHINE, **settings):
 
 
 def signal_the_head(cluster, number):
-    """Signal the head's processes, the oldest first, so that the supervisor restarts none of them."""
+    """Signal the head's processes, the oldest first, so that the supervisor restarts none."""
     for process in sorted(cluster.processes(), key=psutil.Process.create_time):
         with contextlib.suppress(psutil.NoSuchProcess):
             process.send_signal(number)

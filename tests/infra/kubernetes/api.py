@@ -74,7 +74,7 @@ class Api:
     def delete(self, kind, name="", grace_s=None, uid=None):
         """Delete an object, or with no name all of its kind.
 
-        A `uid` protects a newer one of that name.
+        With a `uid`, a newer object of the same name is left alone.
         """
         options = {"gracePeriodSeconds": grace_s, "preconditions": uid and {"uid": uid}}
         with ignoring(404, 409):
@@ -119,7 +119,7 @@ class Api:
         self.create({"kind": "ValidatingAdmissionPolicyBinding", "spec": binding, **named})
 
     def add_account(self, name, rules):
-        """Create a service account that may do only what `rules` allow, and return its kubeconfig."""
+        """Create a service account with only these rules, and return its kubeconfig."""
         named = {"metadata": {"name": name}}
         self.create({"kind": "ServiceAccount", **named})
         self.create({"kind": "Role", "rules": rules, **named})
@@ -152,9 +152,7 @@ class Api:
         wait_until(lambda: self.get("ConfigMap", "kube-root-ca.crt"))
 
     def clear_namespace(self):
-        """Delete this test's pods, workloads and nodes, so that the next test's scheduler starts
-        empty.
-        """
+        """Delete this test's workloads and nodes, so that the next test starts with none."""
         for kind in ("Deployment", "StatefulSet", "Job", "Pod"):
             self.delete(kind, grace_s=0)
         for name in self._nodes:

@@ -20,7 +20,7 @@ _CONTROLLERS = (
 
 
 def free_ports(count):
-    """Return free ports below the kernel's ephemeral range, so that none is taken before its use."""
+    """Return free ports below the kernel's ephemeral range, which nothing takes by chance."""
     found = []
     for port in random.sample(range(10_000, 30_000), 1000):
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):

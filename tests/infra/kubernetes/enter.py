@@ -26,7 +26,7 @@ def _checked(result, what):
 
 
 def _become(user):
-    """Enter new namespaces as `user`, who maps to the real user and so can read what the tests can."""
+    """Enter new namespaces as `user`, mapped to the real user so as to read what tests can."""
     maps = {"setgroups": "deny"}
     maps |= {"uid_map": f"{user} {os.getuid()} 1", "gid_map": f"{user} {os.getgid()} 1"}
     _checked(_libc.unshare(_NEW_USERS_MOUNTS_AND_HOSTNAME), "unshare")

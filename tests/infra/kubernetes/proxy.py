@@ -24,7 +24,7 @@ class Proxy(socketserver.ThreadingTCPServer):
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def silence(self):
-        """Stop relaying on the open connections without closing them, as when a NAT forgets them."""
+        """Stop relaying on the open connections but keep them, as when a NAT forgets them."""
         self.silenced |= self.connections
 
     def close(self):

@@ -7,8 +7,8 @@ from collections import defaultdict
 
 import pytest
 
+from tests.support.metrics import RULES, samples, scraped
 from tests.support.sample_history import cluster_of
-from tests.unit.gcs.test_metrics import RULES, samples, scraped
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="it needs `make promtool`")
 

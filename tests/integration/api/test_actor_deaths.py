@@ -1,4 +1,4 @@
-"""Tests what is true once an actor has died: its name is free, and its record has the first cause."""
+"""Tests that a dead actor's name is free, and that its record has the first cause of death."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Tests scripts as users run them: how they start, what they print, and what is left when they end."""
+"""Tests scripts as users run them: how they start, what they print, and what they leave behind."""
 
 import os
 import signal

@@ -1,6 +1,4 @@
-"""Tests that `init` joins the right cluster, also after a fork, and prints no secret or escape
-code.
-"""
+"""Tests that `init` joins the right cluster, also after a fork, and prints no secret or escape."""
 
 import fcntl
 import os

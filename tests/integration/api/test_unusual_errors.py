@@ -1,4 +1,4 @@
-"""Tests that an error reaches its caller with its class, however odd the class or large the error."""
+"""Tests that an error reaches its caller with its class, however odd or large it is."""
 
 import asyncio
 import dataclasses

@@ -1,4 +1,4 @@
-"""Tests the corner cases of the helpers in `roost.util`. tests/programs shows their everyday use."""
+"""Tests the corner cases of `roost.util`. tests/programs shows its everyday use."""
 
 import os
 

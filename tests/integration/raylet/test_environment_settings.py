@@ -1,4 +1,4 @@
-"""Tests that a runtime environment's settings survive variable expansion and a clean-up of files."""
+"""Tests that a runtime environment's settings survive expansion and a clean-up of files."""
 
 import os
 import shutil

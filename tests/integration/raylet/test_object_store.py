@@ -1,6 +1,4 @@
-"""Tests where values are kept: shared memory up to a cap, then disk, and what happens when it
-fills.
-"""
+"""Tests where values are kept: shared memory up to a cap, then disk, until that is full."""
 
 import asyncio
 import ctypes

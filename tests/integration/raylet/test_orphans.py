@@ -1,4 +1,4 @@
-"""Tests that tasks end with the task or actor that submitted them, unless their results are needed."""
+"""Tests that tasks end with their submitter, unless someone still refers to their results."""
 
 import itertools
 import os

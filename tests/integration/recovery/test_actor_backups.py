@@ -14,7 +14,6 @@ from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, St
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
 from roost_raylet.home.actor_backups import MAX_BACKUP_BYTES
-from tests.integration.recovery.test_resume import end_all
 from tests.support.driving import (
     Caller,
     call,
@@ -24,6 +23,7 @@ from tests.support.driving import (
     stored_blobs,
     until_exists,
 )
+from tests.support.sandbox import end_all
 from tests.support.waiting import wait_until
 
 FILE = cluster_of({"CPU": 2, "head": 1}, worker={"CPU": 2, "worker": 1})
@@ -102,7 +102,7 @@ def crash_head(cluster):
 
 
 def check_both():
-    """Check that both actors have their arguments and environment, and return their workers' pids."""
+    """Check that both actors have their arguments and environment. Return their pids."""
     first, second = roost.get_actor("first"), roost.get_actor("second")
     states = roost.get([first.state.remote(), second.state.remote()], timeout=30)
     assert [state[1:] for state in states] == [

@@ -1,8 +1,5 @@
-"""Tests `roost up` after a reboot, which ends every process and leaves the state directory as it
-is.
-"""
+"""Tests `roost up` after a reboot, which ends every process and keeps the state directory."""
 
-import contextlib
 import shutil
 import signal
 
@@ -12,19 +9,10 @@ import pytest
 from roost.local_cluster import process_records
 from roost.state_dir.folder import StateDir
 from tests.support.control_client import Control, cluster_file, shape
+from tests.support.sandbox import end_all
 from tests.support.waiting import wait_until
 
 FILE = cluster_file({"resources": {"CPU": 2}, "min_workers": 1}, cluster_name="first")
-
-
-def end_all(cluster, number):
-    def signal_those_left():
-        for process in (left := cluster.processes()):
-            with contextlib.suppress(psutil.Error):
-                process.send_signal(number)
-        return not left
-
-    wait_until(signal_those_left)
 
 
 def end_services(cluster):

@@ -1,4 +1,4 @@
-"""Tests that Python and the cluster give the same reason for waits that the scheduler never sees."""
+"""Tests that Python and the cluster give one reason for each wait that the scheduler never sees."""
 
 import asyncio
 import os
@@ -20,9 +20,7 @@ def cluster(start_module_cluster):
 
 @pytest.fixture
 def listed(cluster):
-    """Give a function that returns what `Why` lists for a query, or with none what the status
-    lists.
-    """
+    """Give a function that returns what `Why` lists for a query, or else what the status does."""
     control = Control(cluster.address, cluster.token)
     with driving(cluster, log_to_driver=False), control.channel:
         yield lambda query="": (control.Why(id=query) if query else control.GetStatus()).waiting

@@ -26,13 +26,12 @@ from roost.internal.reports_pb2 import AutoscalerReport, Observation, Proposal, 
 from roost.protocol import JobOptions
 from roost.sdk.driver import lifecycle
 from roost.store.log import LOG_FORMAT, pack, parse_batch
-from tests.integration.recovery.test_resume import end_all
 from tests.support.control_client import Control, cluster_file, shape
 from tests.support.driving import driving
 from tests.support.manifests import group
 from tests.support.redis import running_redis
 from tests.support.sample_history import cluster_of
-from tests.support.sandbox import Cluster
+from tests.support.sandbox import Cluster, end_all
 from tests.support.waiting import wait_until
 
 CLUSTER_FILE = cluster_file({"resources": {"CPU": 1}}, cluster_name="stored")

@@ -5,35 +5,18 @@ import re
 from pathlib import Path
 
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
 from roost.core.model.quantities import ONE
-from roost.core.views.answers import StateReader
 from roost.system.errors import Unavailable
-from roost.v1.control_plane_pb2 import GetMetricsResponse
 from roost_dashboard.metrics import scrape
 from roost_gcs.metrics.counters import MAX_NODE_TYPES, OTHER_TYPES
-from roost_gcs.metrics.exposition import MAX_RESOURCES, MetricsCollector
-from roost_gcs.metrics.gauges import read_gauges
+from roost_gcs.metrics.exposition import MAX_RESOURCES
 from roost_gcs.throttled_read import ThrottledRead
+from tests.support.metrics import RULES, samples, scraped
 from tests.support.sample_history import cluster_of, night
 
 TOP = Path(__file__).parents[3]
-RULES = TOP / "deploy" / "prometheus"
-
-
-def scraped(cluster):
-    async def get_metrics():
-        gauges = read_gauges(StateReader(cluster.state, cluster.now_ms))
-        return GetMetricsResponse(text=MetricsCollector(gauges, {}, []).text())
-
-    return asyncio.run(scrape(get_metrics)).decode()
-
-
-def samples(text, name=None):
-    found = (each for family in text_string_to_metric_families(text) for each in family.samples)
-    return [each for each in found if name in (None, each.name)]
 
 
 @pytest.fixture(scope="module")

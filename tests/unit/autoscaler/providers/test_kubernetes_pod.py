@@ -32,7 +32,7 @@ def container_of(container, **fields):
 
 
 def run(container, folder):
-    """Run the container's command after expanding $(NAME), with a `python` that prints its words."""
+    """Run the container's command after expanding $(NAME), with a `python` that only echoes."""
     (folder / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || printf "%s\\n" "$@"\n')
     (folder / "python").chmod(0o755)
     words = [

@@ -85,9 +85,7 @@ class Read:
         return to_numbers(self.spec.types[name].resources.items())
 
     def said(self):
-        """Return each finding as `severity, the line that it points at, message, fix`, joined by
-        bars.
-        """
+        """Return each finding as one line: its severity, its line's text, message and fix."""
         lines = self.text.splitlines()
         return [
             f"{f.severity} | {lines[f.line - 1].strip(' -')} | {f.message} | {f.fix}"

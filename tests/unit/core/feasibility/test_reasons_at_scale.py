@@ -133,7 +133,7 @@ def test_work_that_runs_is_known_by_its_id_its_name_and_the_start_of_its_id():
 
 @pytest.mark.parametrize("strategy", Strategy)
 def test_equal_groups_share_their_searches(strategy):
-    cluster = LargeCluster(4, spare_nodes=400)
+    cluster = LargeCluster(4, launchable_nodes=400)
     for _ in range(160):
         cluster.group([{"CPU": 4}] * 2, strategy)
     forecast = Forecast(cluster.state, 0, planning_inputs(cluster.state, {}))
