@@ -66,17 +66,17 @@ def holds_one(node_type, shape):
     return all(node_type.resources.get(name, 0) >= units for name, units in shape.amounts)
 
 
-def fillings(free, tasks):
+def patterns(free, tasks):
     """Yield every way to fill a node, as a count of each shape. The last takes all that it can."""
     (_, shape, count), *rest = tasks
     most = min(count, *(free.get(name, 0) // units for name, units in shape.amounts))
     for taken in range(0 if rest else most, most + 1):
         left = {name: units - taken * shape.amount(name) for name, units in free.items()}
-        yield from ((taken, *more) for more in (fillings(left, rest) if rest else [()]))
+        yield from ((taken, *more) for more in (patterns(left, rest) if rest else [()]))
 
 
 def optimum(spec, tasks):
-    """Return the lowest possible price, by an integer program over all fillings.
+    """Return the lowest possible price, by an integer program over all patterns.
 
     It shares only the HiGHS solver with the planner.
     """
@@ -85,9 +85,9 @@ def optimum(spec, tasks):
     prices = []
     for node_type in spec.node_types[1:]:
         nodes = model.row(high=0)
-        prices.append((model.column(node_type.price_micros, {nodes: -1}, whole=True), node_type))
-        for filling in fillings(node_type.resources, tasks):
-            model.column(0, dict(zip(rows, filling, strict=True)) | {nodes: 1}, whole=True)
+        prices.append((model.column(node_type.price_micros, {nodes: -1}, integer=True), node_type))
+        for pattern in patterns(node_type.resources, tasks):
+            model.column(0, dict(zip(rows, pattern, strict=True)) | {nodes: 1}, integer=True)
     values = model.solve()
     return sum(round(values[column]) * node_type.price_micros for column, node_type in prices)
 
@@ -96,7 +96,7 @@ def price():
     ratios, seconds = [], []
     for seed in range(60):
         rng = random.Random(seed)
-        # The largest machine has too many fillings to list.
+        # The largest machine has too many patterns to list.
         spec = cluster(rng.sample(list(MACHINES)[:-1], rng.randint(4, 8)))
         tasks = workload(rng, spec, rng.randint(20, 200), rng.randint(3, 5))
         started = time.perf_counter()

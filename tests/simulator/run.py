@@ -55,7 +55,7 @@ class _Run:
         self.random = random = Random(seed)
         # No launch can replace a node that was joined by hand.
         self.by_hand = random.choice([0, 0, 0, 1, 4])
-        # Only a cap above 5 lets the pace hold launches back.
+        # Only a cap above 5 lets the rate limit put launches off.
         most_workers = random.choice([4] * 5 + [9]) - self.by_hand
         spec = draw_spec(random, draw_head(random), most_workers)
         self.cluster = FaultyCluster(spec, random, trace)

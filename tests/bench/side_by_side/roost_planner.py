@@ -30,7 +30,7 @@ def plan(problem):
     advice = propose(state, 0)
     seconds = time.perf_counter() - started
     launched = Counter(launch.node_type for launch in advice.proposal.launches)
-    # The launches that the pace holds back are part of the plan.
+    # The launches that the rate limit puts off are part of the plan.
     for planned_launch in advice.planned_launches:
         launched[planned_launch.node_type] += planned_launch.nodes
     return Plan(seconds, launched, _unplaced(state))

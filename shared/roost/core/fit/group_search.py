@@ -214,6 +214,7 @@ class _GroupSearch:
         return self._backtrack(max_steps)
 
     def _backtrack(self, max_steps: int) -> Placed | Unplaced:
+        """Try every distinct sequence of moves, depth first, for at most `max_steps`."""
         seen: set[Hashable] = set()
         # A stack with the moves that are yet to be tried at each depth.
         untried = [self._moves()] if self._may_complete() else []
@@ -332,6 +333,7 @@ class _GroupSearch:
         )
 
     def _copies_possible(self, shape: int) -> int:
+        """Return an upper bound on how many bundles of a shape can still be placed."""
         return self._upper_bound(lambda kind: self._copies(kind, shape))
 
     def _upper_bound(self, measure: Callable[[_Kind], int]) -> int:
@@ -372,6 +374,7 @@ class _GroupSearch:
         return self.kinds[key]
 
     def _copies(self, kind: _Kind, shape: int) -> int:
+        """Return how many more bundles of a shape one node of a kind can take. This is a step."""
         self.steps += 1
         if shape not in kind.copies:
             count = copies(kind.resources, self.shapes[shape])

@@ -88,6 +88,7 @@ class FreeResources:
         )
 
     def take(self, allocation: Allocation) -> None:
+        """Subtract an allocation. If it is not free, that is a bug, and raises `InvariantError`."""
         for name, units in allocation.amounts:
             if self.amounts.get(name, 0) < units:
                 raise InvariantError(f"{name} allocated twice: {allocation} from {self}")
@@ -222,6 +223,7 @@ def _usable(free: FreeResources, name: str, units: int) -> int:
 
 
 def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
+    """Return the distinct allocations for a shape that is known to fit."""
     if not free.devices:
         return iter([Allocation(shape.amounts)])
     options = [_shares(free, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]

@@ -52,6 +52,7 @@ def has_code(cause: Cause | None, code: Cause.Code.ValueType) -> bool:
 
 
 def provider_says(text: str) -> Cause | None:
+    """Return a cause that is just a provider's own words, or None if there are none."""
     return Cause(code=Cause.PROVIDER_SAYS, text=text) if text else None
 
 
@@ -77,6 +78,7 @@ def from_provider(cause: Cause) -> Cause | None:
 
 
 def _bounded(cause: Cause, kept_text: slice) -> Cause | None:
+    """Return a copy of a reported cause with its texts, its depth and its size limited."""
     copy = copy_of(cause)
     if copy is None:
         return None

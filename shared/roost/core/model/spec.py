@@ -162,6 +162,7 @@ class ClusterSpec:
         return Bounds(minimum, MAX_WORKERS if unlimited else maximum, initial)
 
     def idle_timeout_of(self, node_type: NodeType) -> int:
+        """Return a type's idle timeout in milliseconds: its own, or else the cluster's."""
         own = node_type.idle_timeout_ms
         return self.idle_timeout_ms if own is None else own
 

@@ -1,8 +1,8 @@
 """The planner: which nodes to launch for the demand that waits, within the cluster's caps.
 
 The autoscaler launches what it plans, and the GCS plans in the same way to tell why work waits.
-Nothing here changes the state. The planner works on shapes and counts, so a large backlog takes no
-longer than a small one. Its limits count steps and never seconds, so its answers repeat.
+Nothing here changes the state. The planner works on shapes and counts, so its time does not grow
+with the size of a backlog. Its limits count steps and never seconds, so its answers repeat.
 
 The pipeline, in order:
 

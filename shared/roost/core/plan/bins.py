@@ -107,6 +107,7 @@ class Bins:
         return bin if bin.nodes == 1 else self.add(bin.split_off(1))
 
     def give_back(self, bin: Bin, allocation: Allocation) -> None:
+        """Undo an allocation in a bin, and tell the index that the bin has more free."""
         bin.resources = bin.resources.copy()
         bin.resources.give(allocation)
         self._fit_index.replace(self.all.index(bin), bin.resources)

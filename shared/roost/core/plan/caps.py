@@ -74,6 +74,7 @@ class Headroom:
         return max(nodes // self.spec.types[name].hosts, 0)
 
     def may_launch(self, name: str) -> bool:
+        """True if the caps allow one more replica of a type, for its minimum or beyond it."""
         under_caps = (
             self.replicas_left(name) > 0 and self.nodes_left() >= self.spec.types[name].hosts
         )
@@ -133,10 +134,12 @@ class LaunchRateLimit:
         return cls(limit, (starting - +owed).total(), owed - starting)
 
     def allows(self, name: str, hosts: int) -> bool:
+        """True if a replica of this type, with so many hosts, may be launched now."""
         # A replica larger than the limit would otherwise never start.
         return self.owed[name] > 0 or self.pending + hosts <= self.limit or not self.pending
 
     def add(self, name: str, hosts: int) -> None:
+        """Count the launch of one replica."""
         if self.owed[name] > 0:
             self.owed[name] -= hosts
         else:

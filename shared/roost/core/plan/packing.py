@@ -211,6 +211,7 @@ class Packing:
         return True
 
     def _buy_for_leases(self, request_index: int, ask: Ask) -> None:
+        """Buy and fill nodes until a request is assigned, or nothing suitable can be bought."""
         chooser = GreedyChooser(self.budget.supplies, ask, self._waits_for(ask))
         at = len(self._bins.all)
         while left := self.left[request_index]:
@@ -418,6 +419,7 @@ class Packing:
         return self._bins.add(bin.split_off(nodes))
 
     def _buy(self, index: int, replicas: int) -> Bin:
+        """Take replicas of the supply at `index` from the budget, and return their new bin."""
         supply, self.budget = self.budget.supplies[index], self.budget.less(index, replicas)
         nodes = replicas * supply.hosts
         return self._bins.add(Bin(Origin.NEW, supply.node_type, supply.resources, "", nodes, ()))

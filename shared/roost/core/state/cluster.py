@@ -56,6 +56,7 @@ class Table(Generic[T]):
         return self.live.get(id) or self.past[id]
 
     def retire(self, id: str) -> None:
+        """Move a record from the live ones to the ended ones."""
         self.past[id] = self.live.pop(id)
 
     def prune(self) -> None:
@@ -199,9 +200,11 @@ class State:
         return self.nodes.live[lease.node_id].resources
 
     def replica(self, replica_id: str) -> list[Instance]:
+        """Return the instances of a replica, which are its hosts."""
         return [self.instances.live[id] for id in self.replicas.get(replica_id, ())]
 
     def next_ordinal(self) -> int:
+        """Return a number above all earlier ones, as a demand's age or a node's order."""
         self.last_ordinal += 1
         return self.last_ordinal
 

@@ -281,6 +281,7 @@ class Group(Demand):
 
     @property
     def has_ending_bundles(self) -> bool:
+        """True while bundles that it has given up still wait for their last leases to end."""
         return any(reservation.ending for reservation in self.placed.values())
 
     def usable(self, position: int) -> Reservation | None:
@@ -303,4 +304,5 @@ class Floor(Demand):
 
     @staticmethod
     def id_of(job_id: str) -> str:
+        """Return the id of a job's floor. A job has only one, which each call replaces."""
         return f"request/{job_id}"

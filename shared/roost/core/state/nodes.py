@@ -61,6 +61,7 @@ class Node:
 
     @classmethod
     def of(cls, info: NodeInfo, order: int, idle_since_ms: int | None) -> Self:
+        """Return the record of a node that has just joined, with everything free."""
         empty = FreeResources.of(dict(sorted(info.resources.items())), dict(info.labels))
         labels = sorted(pair for pair in empty.labels.items() if pair[0] != NODE_ID_LABEL)
         signature = sys.intern(repr((empty.amounts, labels)))

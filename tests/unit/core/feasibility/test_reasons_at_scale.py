@@ -83,7 +83,7 @@ def test_why_reads_no_lease_and_no_actor_that_runs():
         ({"CPU": 1}, "160 x actor Worker2, 160 x actor Worker3 and 31 more."),
     ],
 )
-def test_the_census_names_the_same_holders_as_the_leases(resources, words, monkeypatch):
+def test_the_holder_counts_name_the_same_holders_as_the_leases(resources, words, monkeypatch):
     cluster = LargeCluster(40)
     id = cluster.backlog(resources, 1)
     [counted] = StateReader(cluster.state, 0).why(id)

@@ -151,7 +151,7 @@ def test_a_live_cluster_launches_just_what_was_planned(spec, workload, rng):
             for copy in range(entry.times):
                 cluster.group(f"{entry.name}-{copy}", entry.bundles, entry.strategy)
     planned, provider = preview(spec, workload), cluster.provider
-    # The nodes arrive one at a time, in any order, and the pace holds most launches back.
+    # The nodes arrive one at a time, in any order, and the rate limit puts most launches off.
     provider.start_ms = 10**9
     cluster.wait(0)
     while starting := sorted(provider.launched.keys() - provider.started):
@@ -172,7 +172,7 @@ def test_shares_land_on_a_new_node_as_they_were_planned():
     assert (cluster.state.launches, cluster.why()) == (1, [])
 
 
-def test_a_group_keeps_its_first_nodes_while_the_pace_holds_the_rest_back():
+def test_a_group_keeps_its_first_nodes_while_the_rate_limit_puts_off_the_rest():
     cluster = VirtualCluster(spec_of(priced("w", 1, max_workers=8, CPU=1)))
     cluster.group("wide", [{"CPU": 1}] * 8)
     cluster.tasks("small", {"CPU": 1}, count=3)
@@ -190,7 +190,7 @@ def test_shapes_are_mixed_on_the_type_that_suits_the_mix():
     assert preview(spec, workload).launch == {"balanced": 10}
 
 
-def test_at_the_cap_a_tighter_packing_seats_what_greed_leaves_over():
+def test_at_the_cap_a_tighter_packing_fits_what_the_greedy_plan_leaves_over():
     workload = [tasks(f"t{n}", 1, CPU=cpus) for n, cpus in enumerate([5, 4, 3, 3, 3, 2])]
     planned = preview(spec_of(priced("w", 1, max_workers=2, CPU=10)), workload)
     assert (planned.launch, planned.waiting) == ({"w": 2}, [])
@@ -234,7 +234,7 @@ def test_a_million_tasks_are_a_few_kinds_of_node():
         (2, {0.4: 19, 0.3: 18, 0.25: 13}, 9),
     ],
 )
-def test_shares_are_mixed_on_devices_where_largest_first_wastes_room(devices, shares, nodes):
+def test_shares_are_mixed_on_devices_where_largest_first_wastes_capacity(devices, shares, nodes):
     spec = spec_of(priced("gpu", 1, GPU=devices))
     workload = [tasks(f"t{n}", count, GPU=share) for n, (share, count) in enumerate(shares.items())]
     planned = preview(spec, workload)
