@@ -23,9 +23,9 @@ class _Leader(LeaderClient):
     async def _find_leader(self):
         return await self._fleet.leader_other_than(None)
 
-    async def _talk_to(self, address):
+    async def _connect_to(self, address):
         try:
-            await super()._talk_to(address)
+            await super()._connect_to(address)
         finally:
             # Thousands of retries at a dead address would take the one core that all share.
             if address in self._fleet.dead_leaders and not asyncio.current_task().cancelling():
