@@ -183,6 +183,8 @@ def _model() -> Any:
 
     @roost.remote(num_cpus=0)
     class Model:
+        """Stands for a model that is served on a share of a GPU."""
+
         def gpu(self) -> str:
             return os.environ["CUDA_VISIBLE_DEVICES"]
 
