@@ -1,4 +1,4 @@
-"""Run each file in transcripts/ on a virtual cluster, and compare what it prints.
+"""Tests each file in transcripts/, by running it on a virtual cluster and comparing what it prints.
 
 A line that starts with `$` is a command: `$ verb [name] key=value ...`, with values in YAML, and
 continued on lines that start with `>`. Lines that start with `#` are comments, and the rest is

@@ -9,8 +9,8 @@ from itertools import product
 from typing import NamedTuple
 
 from roost.core.state.demands import Group
-from tests.unit.core import brute_force
-from tests.unit.core.brute_force import ONE
+from tests.support import brute_force
+from tests.support.brute_force import ONE
 
 
 class Request(NamedTuple):

@@ -6,7 +6,7 @@ from roost.core.state.demands import Group
 from roost.core.views.status import everything
 from tests.simulator import capacity
 from tests.simulator.capacity import Copies, Request
-from tests.unit.core import brute_force
+from tests.support import brute_force
 
 
 def check(cluster, at_rest):

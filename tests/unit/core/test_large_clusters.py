@@ -1,4 +1,4 @@
-"""Work grows with what changed and not with the cluster, and the shortcuts change no outcome."""
+"""Tests that work grows with what changed, not with the cluster, and shortcuts change nothing."""
 
 import random
 import sys

@@ -1,4 +1,4 @@
-"""What the core makes of a provider's settings and words."""
+"""Tests what the core makes of a provider's settings and words."""
 
 import json
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The autoscaler has a step for whatever the provider says of an instance."""
+"""Tests that the autoscaler has a step for whatever the provider says of an instance."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""Seeded garbage must never make `decide` raise, as that would stop one leader after another."""
+"""Tests that seeded garbage never makes `decide` raise, which would stop leader after leader."""
 
 import os
 import random

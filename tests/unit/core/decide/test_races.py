@@ -1,4 +1,4 @@
-"""The rules that close races between reports, calls and the log."""
+"""Tests the rules that close races between reports, calls and the log."""
 
 import pytest
 

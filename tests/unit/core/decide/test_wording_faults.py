@@ -1,4 +1,4 @@
-"""A fault in the words of a reason stops no scheduling policy, and is handed on to be logged."""
+"""Tests that a fault in the words of a reason stops no scheduling policy, and is still logged."""
 
 import sys
 from pathlib import Path

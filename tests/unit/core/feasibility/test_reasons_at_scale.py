@@ -1,4 +1,4 @@
-"""What the reasons and the planner say of a large cluster, and how their work grows with it."""
+"""Tests what the reasons and the planner say of a large cluster, and how their work grows."""
 
 import gc
 import sys
@@ -25,7 +25,7 @@ ACTIONS = {
 
 
 def calls_of(action, *arguments):
-    """By the name of each Python function. Unlike a time, it is the same on every run."""
+    """Count the action's calls by function name. Unlike a time, this is the same on every run."""
     calls = Counter()
 
     def count(frame, event, _):
@@ -43,7 +43,7 @@ def calls_of(action, *arguments):
 def test_one_more_node_costs_the_same_however_many_classes_wait(by_hand):
     def work(nodes, classes):
         state = LargeCluster(nodes, by_hand=by_hand).wait_tasks(classes).block_a_task().state
-        # The first review logs each reason and asks for leases back, and the second holds room.
+        # The first review logs each reason and recalls leases, and the second starts a hold.
         for _ in range(2):
             ACTIONS["review"](state)
         return {name: calls_of(action, state).total() for name, action in ACTIONS.items()}

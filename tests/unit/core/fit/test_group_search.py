@@ -1,4 +1,4 @@
-"""The group search places just what brute force can, and never claims a proof that it lacks."""
+"""Tests that the group search places just what brute force can, and claims no false proof."""
 
 from itertools import pairwise, permutations, product
 
@@ -18,7 +18,7 @@ from roost.core.fit.group_search import (
 from roost.core.fit.resources import FreeResources
 from roost.core.model.quantities import ONE
 from roost.core.model.shapes import Shape, Strategy
-from tests.unit.core import brute_force
+from tests.support import brute_force
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=400)
 

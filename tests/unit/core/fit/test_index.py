@@ -1,4 +1,4 @@
-"""The indexes by bit mask agree with the fit function."""
+"""Tests that the indexes by bit mask agree with the fit function."""
 
 import random
 

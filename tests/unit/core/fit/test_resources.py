@@ -1,4 +1,4 @@
-"""The fit function counts devices one by one, and its shortcuts agree with plain fitting."""
+"""Tests that `fit` counts devices one by one, and that its shortcuts agree with plain fitting."""
 
 import pytest
 from hypothesis import given, settings

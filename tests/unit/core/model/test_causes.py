@@ -1,4 +1,4 @@
-"""Every cause has words, a cause from outside is bounded, and no kind of event can be skipped."""
+"""Tests that every cause has words, outside causes are bounded, and no event kind is skipped."""
 
 import pytest
 

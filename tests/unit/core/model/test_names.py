@@ -1,4 +1,4 @@
-"""A name is found by any run of its pieces, and by nothing else."""
+"""Tests that a name is found by any run of its pieces, and by nothing else."""
 
 import pytest
 

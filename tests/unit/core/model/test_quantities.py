@@ -1,4 +1,4 @@
-"""Users' amounts, selectors and bundles are read exactly, or refused with a clear message."""
+"""Tests that users' amounts, selectors and bundles are read exactly, or refused clearly."""
 
 from decimal import Decimal
 

@@ -1,4 +1,4 @@
-"""A cap alone buys no devices for work that uses none, whichever planner is asked."""
+"""Tests that a cap alone buys no devices for work that uses none, whichever planner is asked."""
 
 import pytest
 

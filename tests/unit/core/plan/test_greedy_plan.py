@@ -1,4 +1,4 @@
-"""What the greedy plan buys, and the bounds that a spec gives it."""
+"""Tests what the greedy plan buys, and the bounds that a spec gives it."""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""No stream of smaller work starves a demand, and no DEADLOCK is false."""
+"""Tests that no stream of smaller work starves a demand, and no DEADLOCK is false."""
 
 import random
 

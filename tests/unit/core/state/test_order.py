@@ -1,4 +1,4 @@
-"""Who goes first: the order of service, and where holds and recalls depart from it."""
+"""Tests who goes first: the order of service, and where holds and recalls depart from it."""
 
 from roost.core.model.shapes import Strategy
 from roost.core.model.states import GroupState

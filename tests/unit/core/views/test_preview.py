@@ -1,4 +1,4 @@
-"""The price-aware planner, through `preview` and on a live virtual cluster."""
+"""Tests the price-aware planner, through `preview` and on a live virtual cluster."""
 
 from collections import Counter
 from itertools import product
@@ -14,7 +14,7 @@ from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 from roost.core.plan import packing
 from roost.core.views.preview import preview
-from tests.unit.core import brute_force
+from tests.support import brute_force
 from tests.virtual.cluster import VirtualCluster
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=120)

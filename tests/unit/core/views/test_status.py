@@ -1,4 +1,4 @@
-"""Who holds what in a status, and a status that is too large."""
+"""Tests who holds what in a status, and a status that is too large."""
 
 from roost.core.model.quantities import ONE
 from roost.core.views import status as views
