@@ -8,6 +8,7 @@ from roost.system.lean_imports import lean_imports
 
 
 def main() -> None:
+    """Run the autoscaler, or else the one offline operation that the options name."""
     parser = argparse.ArgumentParser(prog="roost autoscaler", description=__doc__)
     parser.add_argument("--host", default=LOOPBACK, help="for itself and the raylets it starts")
     parser.add_argument("--port", type=int, default=0)

@@ -9,6 +9,7 @@ from roost.system.lean_imports import lean_imports
 
 
 def main() -> None:
+    """Run a dashboard, on an inherited socket if the command line gives one."""
     parser = argparse.ArgumentParser(prog="roost dashboard", description=__doc__)
     parser.add_argument("--address", help="of the cluster's head")
     parser.add_argument("--host", default=LOOPBACK)

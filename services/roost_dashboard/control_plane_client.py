@@ -59,6 +59,7 @@ class ControlPlaneClient:
             await self._channel.close()
 
     async def _call(self, address: str, method: str, request: Message, timeout_s: float) -> Any:
+        """Make one call of the control plane, and raise its failure as an `HttpError`."""
         try:
             call = getattr(ControlPlaneStub(await self._channel_to(address)), method)
             # gRPC's own timeout is worked out from the wall clock, which can be set.

@@ -92,6 +92,7 @@ class RequestGuard:
         return _redirect_without_key(request) if signs_in else self._app
 
     def _check_host_and_origin(self, request: Request) -> None:
+        """Raise a 403 unless the Host header, and the Origin if there is one, are allowed."""
         host = request.headers.get("host", "")
         if not self._hosts.accepts_host(host):
             raise HttpError(
@@ -114,6 +115,7 @@ class RequestGuard:
         return _matches_any(request.cookies.get(self._cookie, ""), self._key)
 
     def _sign_in(self, request: Request) -> Response:
+        """Set the cookie, and redirect to the same URL without its key."""
         response = _redirect_without_key(request)
         schemes = request.scope["scheme"], request.headers.get("x-forwarded-proto")
         # SameSite=Strict would withhold the cookie from the redirect when the link is clicked on

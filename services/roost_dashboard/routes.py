@@ -43,6 +43,7 @@ _MAX_COUNT = 2**32 - 1
 
 
 def application(cluster: ControlPlaneClient) -> Starlette:
+    """Return the ASGI application that serves the page, its API and /metrics."""
     endpoints, files = _Endpoints(cluster), StaticFiles(directory=STATIC)
 
     async def page(request: Request) -> Response:

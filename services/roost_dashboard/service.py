@@ -85,7 +85,7 @@ def _store_or_address(state_dir: StateDir, address: str | None) -> ClusterStore 
     named_elsewhere = state_dir.get(ADDRESS) != state_dir.stored(ADDRESS)
     redis_url = os.environ.get(REDIS_URL.variable) if named_elsewhere else state_dir.get(REDIS_URL)
     if redis_url:
-        # It does not connect yet: the page must load while Redis is away, and say so.
+        # The store does not connect yet: the page must load while Redis is away, and say so.
         return ClusterStore(redis_url, state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID)
     return checked_address(state_dir.require(ADDRESS))
 

@@ -66,6 +66,7 @@ class GcsReplica:
         return await self._log.lag_s(self._state.sequence) if is_following else None
 
     async def run(self) -> NoReturn:
+        """Stand by, lead, and start again from the log after each loss of leadership."""
         retry, last_problem = backoff_delays(), ""
         while True:
             try:
@@ -95,6 +96,7 @@ class GcsReplica:
         self._high_water_mark.advance_to(state.sequence)
 
     async def _lead(self, state: State, leadership: Leadership) -> None:
+        """Run as the leader until that fails or is cancelled, and then resign."""
         log.info("leading", epoch=leadership.epoch, sequence=state.sequence, address=self.address)
         leader = self._leader = Leader(
             self._store, state, leadership, self._high_water_mark, self._retention

@@ -74,13 +74,14 @@ class WaitingCalls:
                 self._by_subject[subject] = others
 
     def _answer_or_keep(self, reader: StateReader, each: OpenCall) -> None:
+        """Reply to a call if the state has its answer, and otherwise keep it under its subject."""
         call, caller = each
         try:
             answer = reader.answer(call)
         except (Refused, InvalidInput) as error:
             answer = Answer(refusal=refusal_of(error))
         except Exception:
-            # Its raylet would repeat the call to each new leader, and stop them all.
+            # If this stopped the leader, the raylet would repeat the call and stop each new one.
             log.exception("cannot answer a call", kind=call.WhichOneof("kind"))
             each.reply_fault()
             return

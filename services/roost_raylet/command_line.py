@@ -105,6 +105,7 @@ def _json_object(flag: str, text: str) -> dict[str, Any]:
 
 
 def main() -> None:
+    """Run a raylet with the settings that the command line gives."""
     arguments = parse_arguments()
 
     async def run() -> None:

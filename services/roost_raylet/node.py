@@ -79,7 +79,9 @@ class RayletNode:
         self.joined = False
         self._machine = machine
         self._applied_sequence = 0
+        # Why the GCS declared this node dead, once it has.
         self._death: str | None = None
+        # The address of the other node, if a broken link between the two caused that death.
         self._cut_off_from = ""
         self._reporter = reporter = Reporter(machine.cluster_store, info.id, self._make_report)
         self._background = background = Background()
@@ -100,6 +102,7 @@ class RayletNode:
         creations = Creations(
             leader, waits, objects, actor_backups, withdrawals, reporter, background
         )
+        # The receiver registers its handlers with `peers`, which keeps it alive.
         TransferReceiver(peers, blobs, objects, creations, background)
         locator = WaitLocator(peers, objects, creations)
         why = WhyResolver(leader, locator, reporter)
@@ -178,20 +181,21 @@ class RayletNode:
     def _apply(self, batch: NodeBatch) -> None:
         """Apply the notices that one batch of the log has for this node."""
         ended = [notice.job_ended for notice in batch.notices if notice.HasField("job_ended")]
-        # First, so that a driver hears of the cause and not of what followed from it.
+        # Drivers are dismissed first, so that each hears the cause and not what followed from it.
         for job in ended:
             cause = cause_words(job.cause)
             self.drivers.dismiss(job.id, f"this job has ended: {cause}")
             self._home.tasks.end_job(job.id, cause)
         for notice in batch.notices:
             self._apply_notice(notice, batch.sequence)
-        # Last, since the leases that ended with a job have just made its workers idle.
+        # Workers are ended last, since the end of a job's leases has only now made them idle.
         for job in ended:
             self._workers.end_job(job.id)
         self._applied_sequence = batch.sequence
         self._host.on_applied(batch.sequence)
 
     def _apply_notice(self, notice: Notice, sequence: int) -> None:
+        """Pass one notice to the part of the raylet that it concerns."""
         match notice.WhichOneof("kind"):
             case "node":
                 self._on_node(notice.node)

@@ -21,6 +21,7 @@ from roost_supervisor.supervisor import Supervisor
 
 
 def main() -> None:
+    """Start the cluster's services, keep them running until asked to stop, and stop them."""
     if len(sys.argv) != 2 or not sys.argv[1].startswith("{"):
         sys.exit("the supervisor is internal: `roost up` starts it")
     options, state_dir = SupervisorOptions.from_argument(sys.argv[1]), StateDir.current()

@@ -99,6 +99,7 @@ class Supervisor:
                 service.process.poll()
 
     def _launch(self, service: SupervisedService) -> None:
+        """Start a service's process with its output in its log, and record its pid."""
         with open(log_files.path_of(self._state_dir, service.name), "ab") as log:
             service.process = subprocess.Popen(
                 service.command,
@@ -141,10 +142,11 @@ class Supervisor:
         service.on_start_failure(failure)
 
     def _restart(self, service: SupervisedService) -> None:
+        """Start a service again, or put that off if it is blocked or cannot be launched."""
         try:
             if service.restart_is_blocked and service.restart_is_blocked():
                 service.restart_at_s = time.monotonic() + _BLOCKED_POLL_S
-                # Its exits were not its own fault, so the next one earns no long pause.
+                # The service's exits were not its fault, so its pause starts again from zero.
                 service.pause_s = 0.0
             else:
                 self._launch(service)

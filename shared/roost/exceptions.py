@@ -105,7 +105,7 @@ def _dual_class(kind: Any) -> type[RayTaskError]:
     try:
         return type(name, bases, {"__module__": __name__})
     except Exception:
-        # Its metaclass may refuse subclasses too.
+        # The class's metaclass may refuse subclasses too.
         return type.__new__(type(kind), name, bases, {"__module__": __name__})  # type: ignore[no-any-return]
 
 

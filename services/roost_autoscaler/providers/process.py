@@ -69,6 +69,7 @@ class ProcessProvider(Provider):
         return {id: self._sighting(id) for id in ids}
 
     async def launch(self, launch: LaunchRequest) -> None:
+        """Start a raylet as a local process and record it, unless the instance has a record."""
         instance_id = launch.instance_id
         if self._record_file(instance_id).exists():
             return
@@ -88,6 +89,7 @@ class ProcessProvider(Provider):
             raise ProviderError(f"cannot start a raylet: {error}") from None
 
     async def terminate(self, instance_id: str) -> None:
+        """Ask the raylet to stop, kill it if it outlasts its grace, and remove its record."""
         for signals in (STOP_SIGNALS, [signal.SIGKILL]):
             if (pid := self._live_pid(instance_id)) is None:
                 break
@@ -137,6 +139,7 @@ class ProcessProvider(Provider):
         return [*raylet, *launch.raylet_flags]
 
     def _sighting(self, instance_id: str) -> Sighting:
+        """Return whether the instance's raylet runs, and otherwise how it exited."""
         if self._live_pid(instance_id):
             return Sighting(Presence.UP)
         child = self._children.get(instance_id)

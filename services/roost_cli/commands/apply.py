@@ -19,6 +19,7 @@ from roost_cli.pages.drains import drain_lines, leaving_nodes
 
 
 def apply(source: ClusterSource, *, json: bool) -> None:
+    """Give the running cluster a new file, deploy its applications, and show what changed."""
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, ControlClient.find()
     state_dir, before = StateDir.current(), client.status()

@@ -59,6 +59,7 @@ def wait_for_start(state_dir: StateDir, client: "ControlClient", status: "Status
 
 
 def _find_url(state_dir: StateDir, address: str | None) -> str:
+    """Return the dashboard's URL, from the state directory or else from the cluster."""
     # The state directory is tried first, as the link is most wanted when the head does not answer.
     is_own = (address or state_dir.get(ADDRESS)) == state_dir.stored(ADDRESS)
     if (

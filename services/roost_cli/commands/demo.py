@@ -91,6 +91,7 @@ class _Narrator:
 
 
 def tour(*, json: bool) -> None:
+    """Run each step of the demo on a throwaway cluster, and describe what happens."""
     spec = read_cluster(CLUSTER_FILE, "the demo's cluster file").spec
     steps = (_scale_up, _group, _shares, _impossible, _scale_down)
     seen = []

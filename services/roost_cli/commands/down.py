@@ -8,6 +8,7 @@ from roost_cli.output.messages import print_json, warn
 
 
 def down(*, json: bool) -> None:
+    """Stop the state directory's cluster. Refuse if the environment names another one."""
     state_dir = StateDir.current()
     lifecycle.check_started_by_up(state_dir)
     named, own = state_dir.get(ADDRESS), state_dir.stored(ADDRESS)

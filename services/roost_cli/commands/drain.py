@@ -18,6 +18,7 @@ _EXPLAIN_AFTER_S = 2.0
 
 
 def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> None:
+    """Drain a node and, without `detach`, wait until it has left."""
     request = DrainNodeRequest(node_id=node_id)
     if deadline is not None:
         request.deadline_s = float(amounts.number(deadline, "--deadline"))
@@ -38,6 +39,7 @@ def drain(node_id: str, deadline: str | None, *, detach: bool, json: bool) -> No
 
 
 def _wait_until_gone(client: ControlClient, node: Node) -> Node:
+    """Poll until the node is dead and return it, saying meanwhile what keeps it."""
     started, shown, pause_s = time.monotonic(), "", POLL_S / 4
     with spinner(f"Draining node {node.id}"):
         while node.state != NodeState.DEAD:

@@ -13,6 +13,7 @@ from roost_cli.output.messages import print_json
 
 
 def export(path: Path, *, json: bool) -> None:
+    """Write the cluster's kept log to `path`, which is replaced only by a whole export."""
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise InvalidInput(f"cannot export to {path}: name a regular file")
     client, target = ControlClient.find(), path.resolve()

@@ -50,6 +50,7 @@ def raylet(
     memory: str | None,
     **flags: object,
 ) -> None:
+    """Check the options, and run a raylet. With a cluster file, it offers its node type."""
     if not head and (address := flags["address"] or StateDir.current().get(ADDRESS)):
         checked_address(str(address))
     if memory is not None:

@@ -22,6 +22,7 @@ _NO_LIMIT = 2**32 - 1
 
 
 def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, json: bool) -> None:
+    """Show the cluster's status: now, at a past time, from an export, or as it changes."""
     if watch:
         if at is not None or log is not None:
             flag = "--log" if at is None else "--at"

@@ -32,6 +32,7 @@ def run(
 
 
 def _run_on_own_cluster(command: list[str], source: ClusterSource) -> int:
+    """Run the script on a throwaway cluster, once that has its minimum of workers."""
     from roost_cli.inputs import cluster_file
     from roost_cli.local import lifecycle
 
@@ -115,5 +116,5 @@ def _in_foreground(terminal: int) -> bool:
     """True if this process's group is the one that gets the terminal's Ctrl-C."""
     try:
         return os.tcgetpgrp(terminal) == os.getpgrp()
-    except OSError:  # It is not this session's terminal.
+    except OSError:  # The terminal belongs to another session.
         return False

@@ -53,6 +53,7 @@ def _ask_controller(address: str) -> dict[str, Any]:
 
 
 def _page(content: dict[str, Any]) -> Iterator[RenderableType]:
+    """Yield the proxy's URL, the table of applications, and then each one's problems."""
     if content["url"]:
         yield text(f"Serving HTTP at {content['url']}")
     else:

@@ -25,6 +25,7 @@ POLL_S = 0.5
 
 
 def why(id: str, address: str, source: ClusterSource | None, *, json: bool) -> None:
+    """Show why work waits in a live Ray cluster, reading it again if a miss is suspected."""
     connection, spec = RayConnection(address), _spec(source)
     with spinner(f"Reading Ray at {connection.address}") as say:
         version = connection.greet()

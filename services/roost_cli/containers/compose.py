@@ -95,6 +95,7 @@ def _become_owner_of(folder: Path) -> None:
 
 
 def main() -> None:
+    """Check the cluster file, and prepare the state directory for compose's services."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--redis-address", required=True)

@@ -23,7 +23,7 @@ def probe(port: int, host: str = LOOPBACK) -> None:
     address = join_address(host, port)
     metadata = token_metadata(StateDir.current().require(TOKEN))
     with open_channel(address) as channel:
-        # Its type stubs lack the methods.
+        # HealthStub's type stubs lack the methods.
         health: Any = health_pb2_grpc.HealthStub(channel)
         try:
             health.Check(health_pb2.HealthCheckRequest(), metadata=metadata, timeout=_TIMEOUT_S)

@@ -169,6 +169,7 @@ async def _fail_if_cancelled(step: Awaitable[None]) -> None:
 
 
 def main() -> None:
+    """Run the step of the Helm release that the command line names."""
     parser = argparse.ArgumentParser(
         prog="python -m roost_cli.containers.helm", description=__doc__
     )

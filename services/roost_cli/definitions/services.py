@@ -1,4 +1,7 @@
-"""Declares the commands that each run one service: `gcs`, `raylet`, `autoscaler`, `dashboard`."""
+"""Declares the commands that each run one service: `gcs`, `raylet`, `autoscaler`, `dashboard`.
+
+The docstrings here are the commands' help. `commands.foreground` does their work.
+"""
 
 from pathlib import Path
 from typing import Annotated

@@ -40,6 +40,7 @@ def parse_time(text: str, flag: str, now: datetime | None = None) -> Time:
 
 
 def _parse(text: str, now: datetime) -> Time:
+    """Return the time that `text` names, in any of the forms that `--at` takes."""
     if text == "now":
         return Time(ago_ms=0)
     if _UNIX.fullmatch(text):

@@ -16,6 +16,7 @@ def durability_warning(url: str) -> str | None:
 
 
 async def _durability_warning(url: str) -> str | None:
+    """Return a warning if Redis may lose acknowledged writes, or None if not or unknown."""
     async with contextlib.AsyncExitStack() as stack:
         store = await ClusterStore.connect(url, DEFAULT_CLUSTER_ID)
         stack.push_async_callback(store.close)

@@ -26,6 +26,7 @@ from roost_cli.output.display import (
 
 
 def check_page(loaded: LoadedFile) -> Iterator[RenderableType]:
+    """Yield each cluster's tables, then every finding, and then their count."""
     for cluster in loaded.clusters:
         place = f" at {loaded.file}:{cluster.line}" if len(loaded.clusters) > 1 else ""
         yield Text.assemble(
@@ -55,6 +56,7 @@ def _scaling(spec: ClusterSpec) -> str:
 
 
 def _node_types(cluster: ClusterConfig) -> RenderableType:
+    """Return the table of node types, with the head's first."""
     spec = cluster.spec
     priced = any(node_type.price_micros is not None for node_type in spec.node_types)
 

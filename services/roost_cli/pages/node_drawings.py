@@ -71,6 +71,7 @@ def cells(gauge: Gauge, width: int) -> list[tuple[str, int]]:
 
 
 def _draw(node: PreviewNodes, demands: Demands) -> Drawing:
+    """Return what one planned node holds, with gauges for its resources and devices."""
     holds: Counter[str] = Counter()
     taken: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for held in node.holds:

@@ -103,6 +103,7 @@ class PlanPage:
         return Text.assemble("Cluster ", text(self._spec.name, "bold"), f"{summary}.")
 
     def _launches(self) -> RenderableType:
+        """Return the table of the node types that would launch, with their prices if known."""
         spec, rows = self._spec, []
         priced = any(node_type.price_micros is not None for node_type in spec.node_types)
 
@@ -136,6 +137,7 @@ class PlanPage:
         return table(("   DEMAND", "PLACED", "EACH NEEDS"), rows, free=("   DEMAND", "EACH NEEDS"))
 
     def _node(self, drawing: Drawing, nodes: int, label_width: int) -> RenderableType:
+        """Return the title and bars for a set of equal nodes."""
         title = text(f"{nodes:,} x {drawing.node_type}", "bold")
         if drawing.head:
             title = text("The head", "bold")

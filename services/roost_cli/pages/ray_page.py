@@ -17,6 +17,7 @@ _ID_CHARS = 12
 
 
 def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str, Any]:
+    """Return the diagnosis as `why --ray --json` prints it."""
     waiting = [
         to_json(_waiting(subject, finding, diagnosis.time_ms))
         | {"assignment": [_placement_json(placement) for placement in finding.assignment]}

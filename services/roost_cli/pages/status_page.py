@@ -69,6 +69,7 @@ def page(
 
 
 def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
+    """Yield the tables of the status. Without `everything`, most ended entries are left out."""
     yield from ("", node_types_table(status))
     ended_jobs = [job for job in status.jobs if job.state not in LIVE_JOB_STATES]
     ended_jobs.sort(key=lambda job: job.age_s)
@@ -118,6 +119,7 @@ def headline(status: Status, address: str) -> Text:
 
 
 def services_line(status: Status) -> Text:
+    """Return the line that lists the services, and warns of a missing autoscaler."""
     # The others are sorted by role, as the cluster lists them by address, which differs at
     # each start.
     first = {services.REDIS: 0, services.GCS: 1}
@@ -143,6 +145,7 @@ def _moment_line(status: Status) -> Text:
 
 
 def node_types_table(status: Status) -> RenderableType:
+    """Return the table of node types, followed by the errors of those whose launches fail."""
     running = workers(status)
     heads = {node.type for node in status.nodes if node.head}
     priced = any(node_type.HasField("price") for node_type in status.node_types)
@@ -167,6 +170,7 @@ def node_types_table(status: Status) -> RenderableType:
 
 
 def nodes_table(nodes: Sequence[Node]) -> RenderableType:
+    """Return the table of nodes, with a row for each resource, and their details below it."""
     rows: list[list[Cell]] = []
     for node in nodes:
         condition = state(node.state)

@@ -79,6 +79,7 @@ class HistoryReader:
         self._preparing.close()
 
     def _replies(self, live: LiveLog, kind: FrameKind, body: bytes) -> Iterator[Message]:
+        """Yield the replies to one question. Only an export has more than one."""
         state_at = partial(self._states.state_at, live)
         match kind:
             case FrameKind.STATUS:
@@ -104,6 +105,7 @@ class HistoryReader:
 
 
 def _refusal_for(error: Exception) -> Refusal:
+    """Return the refusal that tells a client of an error, and log one that is unexpected."""
     match error:
         case Refused():
             return Refusal(code=error.code, message=str(error))
@@ -128,6 +130,7 @@ def _read_frames(stream: BinaryIO) -> Iterator[tuple[FrameKind, bytes]]:
 
 
 def main() -> None:
+    """Answer each question from stdin on stdout, at low priority, until the GCS closes them."""
     gcs_pid = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.nice(_NICENESS)

@@ -52,6 +52,7 @@ class MetricsCollector(NamedTuple):
 
 
 def _demand_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+    """Yield the metrics of waiting work, and of how long placement takes."""
     yield _gauge(
         "waiting",
         "Tasks, actors, jobs, groups and requests that wait.",
@@ -86,6 +87,7 @@ def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:
 
 
 def _node_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
+    """Yield the metrics of nodes, instances, their price and their launches."""
     for name, help_text, counts, states in (
         ("nodes", "Registered raylets.", gauges.nodes, _LIVE_NODES),
         ("instances", "Machines asked of the provider.", gauges.instances, _LIVE_INSTANCES),
@@ -105,6 +107,7 @@ def _node_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
 
 
 def _service_metrics(services: Sequence[Service], totals: Totals) -> Iterator[Metric]:
+    """Yield the metrics of the services, their lag behind the log, and the time of appends."""
     running = Counter(service.role for service in services)
     counts: _Values = {(role,): running[role] for role in _ROLES_THAT_FOLLOW_LOG}
     yield _gauge("services", "Processes that announce themselves.", ("role",), counts)

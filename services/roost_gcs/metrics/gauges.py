@@ -15,14 +15,14 @@ class Gauges:
 
     node_types: list[str]
     price_per_hour: float
-    # By reason and outlook.
+    # The count of waiting work, by reason and outlook.
     waiting: Counter[tuple[str, str]] = field(default_factory=Counter)
-    # By outlook.
+    # How long the oldest demand has waited, by outlook.
     oldest_ms: dict[str, int] = field(default_factory=dict)
     # By resource: first those that node types name, then those of nodes joined by hand.
     capacity: Counter[str] = field(default_factory=Counter)
     used: Counter[str] = field(default_factory=Counter)
-    # By the node type's label, and the state.
+    # The counts of nodes and of instances, by node type's label and state.
     nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
     instances: Counter[tuple[str, str]] = field(default_factory=Counter)
 

@@ -72,7 +72,7 @@ class Client:
         self._refs: set[ObjectId] = set()
         self._wait: WorkerWait | None = None
         self._submitter = Submitter(home.tasks, home.objects)
-        # By type of message. `Drivers` and a worker's host add their own.
+        # The handler for each type of message. `Drivers` and a worker's host add their own.
         self.handlers: dict[type, Callable[[Any], object]] = {
             p.Submit: self._submit,
             p.CreateActor: self._create_actor,
@@ -140,7 +140,7 @@ class Client:
         elif isinstance(message, p.Put | p.WatchGroup):
             self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
         elif not isinstance(message, p.RemoveRefs | p.AbandonBlob | p.Stalled):
-            # It is not known who waits. They all hear of the process's end.
+            # Who waits on this message is not known, so the link ends, which wakes them all.
             self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
             self.link.close()
 

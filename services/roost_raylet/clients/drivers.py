@@ -76,6 +76,7 @@ class Drivers:
         """Take a new link, and start a job if its Attach has the right token and versions."""
 
         def on_first(messages: list[p.Message]) -> None:
+            """Attach the driver if its first message has the right token and versions."""
             if not messages:
                 return
             hello = messages[0]

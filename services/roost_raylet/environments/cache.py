@@ -69,7 +69,7 @@ class ArtifactCache:
         """
         artifact = self._artifacts.get(key)
         if artifact and artifact.is_missing:
-            # Its present users keep what is left of it, and later ones get a new build.
+            # The artifact's users keep what is left of it, and later ones get a new build.
             del self._artifacts[key]
             if not artifact.users:
                 self._remove(artifact)

@@ -73,7 +73,7 @@ class Environments:
         self.artifacts = ArtifactCache(self._folder, environment_cache_bytes(), home.background)
         self._peers = peers
         self._hostname = socket.gethostname()
-        # By job id.
+        # The request for each job's script modules, by job id.
         self._script_modules: dict[str, _ScriptModulesRequest] = {}
         self._fingerprints: dict[int, asyncio.Future[str]] = {}
         peers.handle(

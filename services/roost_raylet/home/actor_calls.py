@@ -35,7 +35,7 @@ _IDLE_ROUTE_S = 300.0
 _LAST_RESULTS_TIMEOUT_S = 1.0
 _UNPLACED = (ActorState.PENDING, ActorState.RESTARTING)
 _NEVER_CREATED = (Failure.ACTOR_DIED, Failure.ACTOR_REFUSED, Failure.IMPOSSIBLE)
-# By `ActorAnswer.failure`. Any other death is ACTOR_DIED.
+# How calls fail for each `ActorAnswer.failure`. Any other death is ACTOR_DIED.
 _DEATHS: dict[str, Failure] = {
     ActorFailure.REFUSED: Failure.ACTOR_REFUSED,
     ActorFailure.NODE_PREEMPTED: Failure.ACTOR_PREEMPTED,

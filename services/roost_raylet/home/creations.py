@@ -90,7 +90,7 @@ class Creations:
         self._objects.create(request.actor, actor)
         self._objects.add_refs(actor.refs)
         if needs_backup(actor.spec):
-            # Its host waits for this object, even if the last handle goes at once.
+            # The actor's host waits for this object, even if the last handle goes at once.
             self._objects.add_refs([request.actor])
         actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.

@@ -125,7 +125,7 @@ class Tasks:
         self._peers = peers
         self._objects = objects
         self._background = background
-        # By demand id.
+        # The queue of each backlog or actor, by demand id.
         self.queues: dict[str, TaskQueue] = {}
         self._unfinished: dict[ObjectId, PendingTask] = {}
         # The unfinished tasks that each task submitted, oldest first.
@@ -178,6 +178,7 @@ class Tasks:
             return
 
         def on_ready(_: ObjectId, value: Value) -> None:
+            """Fail the task with an input that has failed, or go on once the last has come."""
             if pending.ended:
                 return
             if value.failure:

@@ -88,7 +88,7 @@ class ActorLease(WorkerLease):
             # The actor has announced its exit, and is cleaning up already.
             return
         elif self.is_busy:
-            # Its constructor, or a call of a caller that has died, may never end.
+            # The actor's constructor, or a call of a caller that has died, may never end.
             self.worker.kill()
         else:
             self.host.workers.retire(self.worker)
@@ -115,7 +115,7 @@ class ActorLease(WorkerLease):
             lost_an_owner = raised and self._has_lost_an_owner(self._originals)
             self.status.final = not lost_an_owner
             if not self.stop_cause:
-                # Its clean-up may block, and its callers hear nothing until it has exited.
+                # The actor's clean-up may block, and its callers hear nothing until it has exited.
                 self.host.workers.retire(self.worker)
 
     def on_exit(self, ended: ExitInfo) -> None:

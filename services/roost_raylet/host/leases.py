@@ -47,7 +47,7 @@ class Host:
         self._applied_sequence = 0
         # Set once the node evicts its work. A lease that arrives later is evicted at once.
         self._eviction: Cause | None = None
-        # By grant number. The references of these tasks are counted while they wait.
+        # Pushes that wait for their lease, by grant number. Their references are counted meanwhile.
         self._early_pushes: dict[int, list[_EarlyPush]] = {}
         parts.peers.handle(p.Push, self._on_push)
         parts.peers.handle(p.Interrupt, self._on_interrupt)

@@ -127,6 +127,7 @@ class SocketLink(Link):
             self._loop.add_reader(self._socket.fileno(), self._read)
 
     def _write(self) -> None:
+        """Send what the socket will take, and watch it for as long as more is left."""
         try:
             self.unsent.sent(self._socket.send(self.unsent.packed))
         except BlockingIOError:

@@ -63,7 +63,7 @@ class Blobs:
         self._reporter = reporter
         self._background = background
         self._stored: set[ObjectId] = set()
-        # Allocated by a process, and not yet named in a message.
+        # The blobs that a process has allocated, and has not yet named in a message.
         self._drafts: set[ObjectId] = set()
         # For each blob that this node owns, the nodes that store it.
         self._copies: dict[ObjectId, list[NodeRef]] = {}

@@ -33,7 +33,7 @@ class _Segment:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        # None once it is in the file.
+        # The values' data, or None once it is in the file.
         self.unwritten: bytearray | None = bytearray()
 
 

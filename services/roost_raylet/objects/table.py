@@ -26,7 +26,7 @@ from roost_raylet.objects.blobs import Blobs, owner_died
 from roost_raylet.objects.spill import Spilled, load
 from roost_raylet.objects.store import COUNTED_FROM_BYTES
 
-# Takes the value as the store keeps it, which may be a Spilled.
+# A callback that takes the value as the object store keeps it, which may be a Spilled.
 OnReady = Callable[[ObjectId, Value], None]
 
 _MAX_UNSENT_BYTES = 8 * 2**20
@@ -64,9 +64,10 @@ class ObjectEntry:
     def __init__(self, producer: Producer | None) -> None:
         self.count = 1
         self.producer = producer
-        # As the store keeps it.
+        # The value as the object store keeps it, which may be a Spilled. None until it is ready.
         self.value: Value | None = None
         self.waiters: list[OnReady] | None = None
+        # Called with the value if the object is freed before anyone has read it.
         self.on_unread: Callable[[Value], None] | None = None
 
 
@@ -132,7 +133,7 @@ class ObjectTable:
         return (entry := self._entries.get(object_id)) is not None and bool(entry.waiters)
 
     def value_of(self, object_id: ObjectId) -> Value | None:
-        """Return an object's value as the store keeps it, which may be a Spilled."""
+        """Return an object's value as the object store keeps it, which may be a Spilled."""
         return entry.value if (entry := self._entries.get(object_id)) else None
 
     def producer_of(self, object_id: ObjectId) -> Producer | None:
@@ -351,6 +352,7 @@ class ObjectTable:
             self._notify_slice()
 
     def _notify_slice(self) -> None:
+        """Call up to SLICE waiters, and leave the rest to a later turn of the loop."""
         notified = 0
         while self._to_notify:
             waiters, object_id, value = self._to_notify[0]

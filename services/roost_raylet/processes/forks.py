@@ -111,6 +111,7 @@ class ForkClient:
             await asyncio.sleep(_POLL_S)
 
     def _start_server(self) -> None:
+        """Start the fork server, and read its messages from a socket pair."""
         ours, theirs = socket.socketpair()
         with theirs:
             # -P keeps the modules in the current folder from standing in for Roost's own.

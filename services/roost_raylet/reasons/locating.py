@@ -48,9 +48,7 @@ class WaitLocator:
         peers.answer(p.LocateActor, self._answer)
 
     async def locate_object(self, object_id: ObjectId) -> TaskWait:
-        """Locate the task or group that produces an object, asking its owner if that is another
-        node.
-        """
+        """Locate the task or group that produces an object. Another owner is asked."""
         if self._objects.has_value(object_id):
             return TaskWait()
         if not self._objects.owns(object_id):

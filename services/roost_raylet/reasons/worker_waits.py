@@ -155,7 +155,7 @@ class WorkerWaits:
     ) -> None:
         self.reporter = reporter
         self.round = 0
-        # By prefix.
+        # What each worker waits for, by the prefix of its ids.
         self.workers: dict[str, WorkerWait] = {}
         self._peers = peers
         self._objects = objects

@@ -34,7 +34,7 @@ HEADER = struct.Struct(">8sIqq")
 _LENGTH = struct.Struct(">I")
 _CHECKSUM_BYTES = 32
 _CHUNK_BYTES = 2**20
-# As much as Redis stores in one value.
+# No message is larger than the most that Redis stores in one value.
 _MAX_MESSAGE_BYTES = 512 * 2**20
 _GZIP = 16 + zlib.MAX_WBITS
 

@@ -1,4 +1,4 @@
-"""Turn each event of the log into lines of a story, with names in place of ids.
+"""Turns each event of the log into lines of a story, with names in place of ids.
 
 `story` feeds it the batches, and picks from the lines. `_NARRATORS` names every kind of event, as
 told or as silent, and this module fails at import if one is missing.
@@ -85,6 +85,7 @@ class Narrator:
         instance.earmarked_for = []
 
     def _node_refused(self, event: events.Ended) -> Iterator[Narration]:
+        """Tell that a node was refused, or that a dead one was told that it has left."""
         if node := self.subjects.by_id.get(event.id):
             # A dead node sent a report: it had only been paused, or a new leader read it again.
             yield StoryLine(
@@ -172,6 +173,7 @@ class Narrator:
             yield StoryLine(job, f"{how} on {home.title}", others=(home,))
 
     def _job_ended(self, event: events.JobEnded) -> Iterator[Narration]:
+        """Tell how a job ended, or that a submitted job lost one of its drivers."""
         job = self.subjects[event.id]
         if job.drivers and event.id in job.drivers:
             # A driver that leaves is no news, as its command's end follows.
@@ -355,6 +357,7 @@ class Narrator:
         yield StoryLine(demand, words + self._end_wait(demand), others=(node,))
 
     def _lease_ended(self, event: events.LeaseChanged) -> Iterator[Narration]:
+        """Tell of a crash or a lost lease. A lease that ends in the usual way has no line."""
         demand, node = self.subjects.leases.pop(event.id)
         demand.tasks.lose_lease(event)
         if event.HasField("crash"):

@@ -236,7 +236,7 @@ def _is_all_kept(kind: Descriptor) -> bool:
     """True if a message has nothing to strip at any depth. A map is kept whole with its field."""
     if kind.GetOptions().map_entry:
         return all(field.message_type is None for field in kind.fields)
-    # Its own fields come first, which stops the recursion at a Cause inside a Cause.
+    # A message's own fields come first, which stops the recursion at a Cause inside a Cause.
     if not _kept(kind.name).issuperset(kind.fields_by_name):
         return False
     return all(_is_all_kept(field.message_type) for field in kind.fields if field.message_type)

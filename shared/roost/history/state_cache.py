@@ -41,7 +41,7 @@ class StateCache:
         self, max_bytes: int = MAX_CACHE_BYTES, spacing: int = EVENTS_PER_CHECKPOINT
     ) -> None:
         self._max_bytes, self._least_spacing, self._spacing = max_bytes, spacing, spacing
-        # By sequence, and least recently used first.
+        # The checkpoints by sequence, with the least recently used first.
         self._checkpoints: dict[int, _Checkpoint] = {}
         self.size_bytes = 0
         # The state that `state_at` last returned. A slider that moves forward folds on from it.

@@ -217,6 +217,7 @@ class _Story:
 
 
 def _event(batch: Batch, kind: str, line: StoryLine) -> HistoryEvent:
+    """Return a story's line as the public API shows it."""
     reason = line.reason or LoggedReason()
     return HistoryEvent(
         sequence=batch.sequence,

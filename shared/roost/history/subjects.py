@@ -125,7 +125,7 @@ class Subjects:
         self._forget_later(event.id)
         if event.id in self.by_id or not event.name:
             return []
-        # It was refused at its first report, so this is the only event about it.
+        # The backlog was refused at its first report, so this is the only event about it.
         return _own_name(self._add_work(event.id, Backlog.kind, event.name, event.job_id))
 
     def _lease_granted(self, event: events.LeaseGranted) -> list[_KnownName]:
@@ -182,6 +182,7 @@ class Subjects:
                 self._restore_work(demand)
 
     def _restore_work(self, demand: Demand) -> None:
+        """Add the subject for a demand that was in the state before the story began."""
         subject = self._add_work(demand.id, demand.kind, demand.name, demand.creator_id)
         subject.waiting_since_ms = demand.waiting_since_ms if demand.unmet else None
         if isinstance(demand, Actor):

@@ -153,7 +153,7 @@ class NodeReport(_message.Message):
     @_builtins.property
     def task_waits(self) -> Global___TaskWaits:
         """As home: the tasks that wait for something other than a lease. A long list is sent only after
-        each new survey, so a report without one leaves the last in force.
+        each wait scan, so a report without one leaves the last in force.
         """
 
     @_builtins.property

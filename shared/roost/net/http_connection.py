@@ -96,6 +96,7 @@ class HttpConnection(H11Protocol):
         self.since_s = math.inf if awaited is Awaited.NOTHING else time.monotonic()
 
     def _current_wait(self) -> Awaited:
+        """Return what this connection is waiting for its client to do."""
         if self.transport is None:
             return Awaited.FIRST_REQUEST
         # Asyncio bounds the closing of TLS itself, and its transport is unusable meanwhile.

@@ -81,6 +81,7 @@ class HttpServer(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def _accept(self, listener: socket.socket) -> None:
+        """Accept clients for ever. One for which no space can be made is answered with a 503."""
         loop = asyncio.get_running_loop()
         while True:
             try:
@@ -145,6 +146,7 @@ class HttpServer(uvicorn.Server):
         return bool(stalest)
 
     def _end_overdue(self) -> None:
+        """End each connection whose client has kept it waiting for longer than its timeout."""
         idle_s = max(self.config.timeout_keep_alive, _EVICTION_GRACE_S)
         # Uvicorn itself times the wait for a next request.
         timeouts_s = {

@@ -51,7 +51,7 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
     setup_timeout_s: int = DEFAULT_SETUP_TIMEOUT_S
     # A job's working_dir takes the place of the modules beside its script.
     has_script_modules: bool = True
-    # Those modules, for a detached actor. Other work gets them from its driver.
+    # The script modules, for a detached actor. Other work gets them from its driver.
     script_modules: Archive | None = None
 
     def archives(self) -> list[Archive]:

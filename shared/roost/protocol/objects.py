@@ -75,7 +75,7 @@ class TransferredActor(Record):
 
     request: CreateActor
     job: JobInfo
-    # Its constructor and inputs, unless it will never need them again.
+    # The actor's constructor and inputs, unless it will never need them again.
     refs: tuple[ObjectId, ...]
 
 

@@ -189,7 +189,7 @@ class Yields(Record):
 class Task(Record):
     """A call of a function, of an actor's method, or of its constructor."""
 
-    # Also the id of its first result.
+    # The task's id, which is also that of its first result.
     id: ObjectId
     name: str
     # A serialised TaskClass. A method's call has that of its actor.
@@ -198,7 +198,7 @@ class Task(Record):
     # The pickled arguments, with a placeholder for each input. Large ones are passed as the last
     # input instead, and this is then empty.
     arguments: bytes
-    # It starts only once these have values.
+    # The objects that must have values before the task starts.
     inputs: tuple[ObjectId, ...]
     # The inputs, and every other object that the arguments refer to.
     refs: tuple[ObjectId, ...]

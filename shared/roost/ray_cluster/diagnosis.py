@@ -80,6 +80,7 @@ class _Diagnoser:
         self._explainer = Explainer(self.state, reading.time_ms)
 
     def _schedule(self) -> None:
+        """Run the scheduler, with each large backlog cut down to _MAX_TRIED meanwhile."""
         large = [
             d for d in self.demands.values() if isinstance(d, Backlog) and d.unmet > _MAX_TRIED
         ]
@@ -94,6 +95,7 @@ class _Diagnoser:
         self.model.turn.emit(Event(backlog_changed=changed))
 
     def diagnosis(self) -> Diagnosis:
+        """Judge all that waits, and return the findings in order of outlook."""
         found: dict[str, list[RayFinding]] = {}
         # Groups come first, so each is judged before the work inside it.
         for id, demand in self.demands.items():
@@ -127,6 +129,7 @@ class _Diagnoser:
         ]
 
     def _findings(self, demand: Demand) -> list[RayFinding]:
+        """Return a finding for the part of a demand that fits, and one for each of its reasons."""
         subject, findings = self.waiting.subjects[demand.id], []
         if placements := self._placements(demand):
             findings.append(self._fits(subject, demand, placements))
@@ -392,18 +395,17 @@ class _Diagnoser:
         planned_nodes = forecast.now.plan.planned_nodes
         if any(forecast.now.plan.unassigned):
             planned_nodes = planned_nodes + forecast.after_leaving.plan.planned_nodes
-        return {
-            demand.id: launch
-            for request_index, queue in enumerate(forecast.queues)
-            if (
-                launch := new_nodes(
-                    x
-                    for x in planned_nodes
-                    if any(s.request_index == request_index for s in x.assignments)
-                )
+        launches: dict[str, Counter[str]] = {}
+        for request_index, queue in enumerate(forecast.queues):
+            launch = new_nodes(
+                nodes
+                for nodes in planned_nodes
+                if any(each.request_index == request_index for each in nodes.assignments)
             )
-            for demand in queue.demands
-        }
+            if launch:
+                for demand in queue.demands:
+                    launches[demand.id] = launch
+        return launches
 
     def _unseen(self) -> list[str]:
         """Return sentences on what this diagnosis could not see."""

@@ -120,6 +120,7 @@ class RayModel:
             self.turn.emit(Event(node_died=events.Ended(id=id, cause=cause)))
 
     def _add_node(self, id: str, node: ray.Node) -> None:
+        """Add one of Ray's nodes to the state, with an instance if its type is in the file."""
         info = types.NodeInfo(
             id=id,
             head=id == self.head_id,
@@ -150,6 +151,7 @@ class RayModel:
         return id
 
     def _add_groups_and_work(self) -> None:
+        """Add Ray's groups to the state, and then the bundles and running work on each node."""
         placed: dict[str, dict[int, requests.Amounts]] = {}
         seen: set[BundleKey] = set()
         on_node: dict[str, list[BundleKey]] = {id: [] for id in self.nodes}

@@ -28,7 +28,7 @@ PLAIN_TASK = 0
 MAX_ROWS = 10_000
 MAX_RAYLETS = 512
 RAYLETS_AT_ONCE = 32
-# For all the raylets together.
+# The time allowed for asking all the raylets.
 RAYLETS_TIMEOUT_S = 3.0
 
 M = TypeVar("M", bound=Message)
@@ -45,7 +45,7 @@ class RayReading:
     actors: dict[bytes, ray.Actor] = field(default_factory=dict)
     waiting_tasks: list[ray.Task] = field(default_factory=list)
     running_tasks: list[ray.Task] = field(default_factory=list)
-    # By node id, for the raylets that answered.
+    # The workers of each raylet that answered, by node id.
     workers: dict[bytes, list[ray.Worker]] = field(default_factory=dict)
     unseen: list[str] = field(default_factory=list)
 

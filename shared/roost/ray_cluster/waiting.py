@@ -66,6 +66,7 @@ class WaitingWork:
         self._add_floor()
 
     def _add_groups(self) -> None:
+        """Add each of Ray's waiting groups as a subject, or note why it cannot be judged."""
         status, known = self.reading.status, self.reading.groups
         infeasible = {requests.gang_details(gang)[0] for gang in status.scaling.infeasible_gangs}
         gangs = {requests.gang_details(gang)[0]: gang for gang in status.usage.gangs}
@@ -193,6 +194,7 @@ class WaitingWork:
         )
 
     def _of_tasks(self, wanted: Wanted, equal: _EqualRequests) -> RayDemand:
+        """Return one subject for all the waiting tasks that make the same request."""
         names = Counter(task.spec.name for task in equal.tasks)
         jobs = {task.job_id.hex() for task in equal.tasks}
         name = listed([each for each, _ in names.most_common()])

@@ -130,6 +130,7 @@ class Tls:
         return context
 
     def _server_context(self) -> ssl.SSLContext:
+        """Load the key and certificate, or raise a `TlsError` that says which is wrong."""
         key, cert = self.key_and_cert()
         key_setting = f"{TLS_KEY.variable} ({self.key})"
         if b"CERTIFICATE-----" not in cert:

@@ -149,6 +149,7 @@ def migrate_batch(batch: Batch) -> None:
 
 
 def migrate_snapshot(snapshot: Snapshot) -> None:
+    """Turn the sentences in a snapshot's records into causes, in place."""
     for record in (
         *snapshot.nodes,
         *snapshot.instances,
@@ -232,6 +233,7 @@ def _fill(cause: Cause, name: str, value: str, depth: int) -> None:
 
 
 def _migrate_event(event: Event) -> None:
+    """Bring one event up to date, in place: its causes, and fields that format 1 lacked."""
     kind = event.WhichOneof("kind")
     if kind is None:
         return

@@ -81,6 +81,7 @@ class Sentinels:
         await asyncio.gather(*(each.close() for each in (*self._sentinels, self.master) if each))
 
     async def _poll(self, sentinel: RedisClient, failover_announced: asyncio.Event) -> NoReturn:
+        """Ask one sentinel at intervals, or as soon as a failover is announced, for ever."""
         while True:
             try:
                 self._answers[sentinel] = await self._ask(sentinel)
@@ -96,6 +97,7 @@ class Sentinels:
             await wait_for_event(failover_announced, _POLL_INTERVAL_S)
 
     async def _ask(self, sentinel: RedisClient) -> _SentinelAnswer:
+        """Ask one sentinel where the master is, and whether a failover is under way."""
         name = self._url.master_name
         # MASTER gives the old address until a failover is complete, so it serves for the epoch
         # alone. It is asked first, so that an old address never comes with a new epoch.

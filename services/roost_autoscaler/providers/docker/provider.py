@@ -50,6 +50,10 @@ class DockerProvider(Provider):
         self._unstarted_since_s: dict[str, float] = {}
 
     async def check(self, needed: Collection[str] = ()) -> None:
+        """Check the engine, and the network and image of each node type that may launch.
+
+        A missing image is an error only if its type is `needed`, or if no type has its image.
+        """
         await self.instances()
         usable = [each for each in self.spec.types.values() if self.spec.bounds[each.name].maximum]
         missing = []

@@ -107,6 +107,7 @@ class Ec2Api:
         raise error
 
     def _client(self, service: _Service) -> BaseClient:
+        """Return the boto3 client for a service, making it at first use."""
         # The region is never taken from the environment, which may name another by the time of
         # `roost down`.
         if not self._region:

@@ -69,6 +69,7 @@ class MachineRecord:
 
     @property
     def sighting(self) -> Sighting:
+        """Whether the machine is up, and otherwise why it ended."""
         state = self.described["State"]["Name"]
         if self.is_up:
             doing = ", and is booting or running its set-up commands" if state == "running" else ""

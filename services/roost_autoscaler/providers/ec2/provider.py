@@ -89,6 +89,7 @@ class Ec2Provider(Provider):
         self._sold_out_s: dict[tuple[str, str], float] = {}
 
     async def instances(self) -> dict[str, Sighting]:
+        """List the instances, end any that was launched twice, and read why any powered off."""
         await asyncio.sleep(self._list_at_s - time.monotonic())
         self._list_at_s = time.monotonic() + LIST_GAP_S
         listed = await self._list()
@@ -106,6 +107,7 @@ class Ec2Provider(Provider):
         return {id: record.sighting for id, record in self._inventory.chosen().items()}
 
     async def launch(self, launch: LaunchRequest) -> None:
+        """Start the instance unless it exists, trying each subnet until one has capacity."""
         id, type_name = launch.instance_id, launch.node_type.name
         if id in self._inventory.chosen():
             return

@@ -81,6 +81,7 @@ def boot_failure(console: str) -> str:
 def _script(
     launch: LaunchRequest, join_config: JoinConfig, setup: Setup, timeouts: PowerOffTimeouts
 ) -> str:
+    """Return the boot script, with this launch's settings as shell variables at its top."""
     for name, command in setup.commands:
         if command is None or "\0" in command:
             raise ProviderError(f"{name} is not text. Put it in quotes")

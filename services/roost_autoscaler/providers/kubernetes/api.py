@@ -163,6 +163,7 @@ class KubernetesApi:
         body: Json | None,
         query: dict[str, str],
     ) -> aiohttp.ClientResponse:
+        """Send one request to the API server, and return its response with the body unread."""
         configuration: Any = connection.configuration
         client: Any = connection.client
         root = "apis" if "/" in kind.api_version else "api"

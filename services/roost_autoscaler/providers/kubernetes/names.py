@@ -19,7 +19,7 @@ HOST_INDEX_LABEL = "roost.io/host-index"
 WORKER, HEAD = "worker", "head"
 # An annotation, unlike a label, can hold any id as it is.
 INSTANCE_ANNOTATION = "roost.io/instance"
-# Which container is the raylet's. A webhook may put one of its own first.
+# Names the raylet's container. A webhook may put one of its own first.
 CONTAINER_ANNOTATION = "roost.io/container"
 
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")

@@ -47,6 +47,7 @@ def build_pod(
 def _build(
     launch: LaunchRequest, cluster_id: str, join_config: JoinConfig, options: Options
 ) -> Json:
+    """Return the pod for a launch: its node type's template, changed to run a raylet."""
     template = template_of(launch.node_type)
     spec, written = template["spec"], template.get("metadata") or {}
     container = spec["containers"][0]

@@ -68,6 +68,7 @@ class KubernetesProvider(Provider):
         self._terminating_since_s: dict[str, float] = {}
 
     async def instances(self) -> dict[str, Sighting]:
+        """Return a sighting of each worker pod, with why it is pending if it is."""
         pods = await self._watch.pods()
         self._terminating_since_s = {
             pod["metadata"]["uid"]: self._first_seen_terminating_s(pod)

@@ -46,6 +46,7 @@ class Workload(NamedTuple):
 
 
 def read_workload(content: bytes, source: str) -> Workload:
+    """Read a workload file into its entries, with its findings in order of line."""
     document = _workload_document(content, source)
     findings = list(unused_keys(document, _KEYS, {}))
     entries: list[WorkloadTasks | WorkloadGroups] = []
@@ -118,6 +119,7 @@ def _shape(resources: YamlValue, selector: YamlValue) -> Shape:
 
 
 def _bundles(item: YamlValue) -> tuple[Shape, ...]:
+    """Return a group's bundles, each with its selector."""
     section, selectors = required(item, "bundles"), item["bundle_label_selector"]
     bundle_entries = section.items(MAX_BUNDLES)
     selector_entries = selectors.items() or [YamlValue(item.source, item.line, None)] * len(

@@ -108,6 +108,7 @@ def _groups(section: YamlValue) -> tuple[list[NodeGroup], list[Finding]]:
 
 
 def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -> ClusterSpec:
+    """Return the spec of a RayCluster, given the node types that were read from its groups."""
     options = section["autoscalerOptions"]
     annotations = metadata["annotations"].entries()
     provider_config = {

@@ -101,6 +101,7 @@ _WORKER_KEYS_WITHOUT_EFFECT = {
 
 
 def read(document: YamlValue) -> FileReading:
+    """Read Helm values, with the chart's defaults, as the cluster that they describe."""
     written = document[_CHART] if document[_CHART].given else document
     values = _merged(written, _DEFAULTS)
     head = values["head"]

@@ -48,6 +48,7 @@ def entrypoint(job: YamlValue) -> ManifestDemand:
 
 
 def job_findings(job: YamlValue) -> Iterator[Finding]:
+    """Yield the mistakes in a RayJob's own settings, apart from its cluster."""
     yield from environment_installs(parse_embedded(job["runtimeEnvYAML"]), "the job's work")
     if (mode := job["submissionMode"].text(_OWN_POD)) not in _MODES:
         meant = closest(mode, _MODES) or f"one of {', '.join(_MODES)}"

@@ -37,6 +37,7 @@ _MAX_MINUTES = 10**9
 
 
 def read(document: YamlValue) -> FileReading:
+    """Read the legacy chart's values as one cluster, with a node type for each pod type."""
     sections = required(document, "podTypes").entries()
     if len(sections) > MAX_ENTRIES:
         raise document["podTypes"].error(f"podTypes passes the limit of {MAX_ENTRIES:,} entries")
@@ -75,6 +76,7 @@ def _sizes(section: YamlValue) -> dict[str, YamlValue]:
 
 
 def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
+    """Return the node type for one entry of `podTypes`."""
     sizes = _sizes(section)
     resources = {key: rounded_up(read_amount(value).units) for key, value in sizes.items()}
     if memory := sizes.get(MEMORY):
@@ -99,6 +101,7 @@ def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
 
 
 def _findings(section: YamlValue, node_type: NodeType) -> Iterator[Finding]:
+    """Yield the mistakes in one pod type."""
     subject, sizes, declared = (
         f"pod type {node_type.name}",
         _sizes(section),

@@ -109,6 +109,7 @@ def _ray_service(manifest: YamlValue, spec: YamlValue) -> FileReading:
 
 
 def _ray_job(manifest: YamlValue, spec: YamlValue) -> FileReading:
+    """Read a RayJob as its cluster, with its entrypoint as the workload."""
     findings = [*job.job_findings(spec), *_outer_findings(spec, job.JOB_KEYS, "rayClusterSpec")]
     if spec["clusterSelector"].content and not spec["rayClusterSpec"].given:
         elsewhere = warning(

@@ -97,6 +97,7 @@ class _ResourceReader:
             yield from self._key_findings(key, name, amount, what)
 
     def from_start_params(self) -> Iterator[Finding]:
+        """Add the resources that `rayStartParams` declares, and yield its mistakes."""
         both = [key for key in start_params.RESOURCE_PARAMS if self._params[key].given]
         if self.amounts and both:
             yield error_finding(
@@ -113,6 +114,7 @@ class _ResourceReader:
         )
 
     def cpu_from_container(self) -> Iterator[Finding]:
+        """Take the CPU from the container's limit or else its request, unless it is already set."""
         if CPU in self.amounts:
             return
         side = "limits" if "cpu" in self._limits else "requests"
@@ -133,6 +135,7 @@ class _ResourceReader:
         )
 
     def memory_from_container(self) -> Iterator[Finding]:
+        """Take the memory from the container's limit or else its request, unless it is set."""
         amount = (self._requests | self._limits).get("memory")
         if MEMORY in self.amounts or not amount:
             return

@@ -18,6 +18,7 @@ _LEAVE_CAPACITY_FIX = "Leave that much room in the queue, beyond the gang's reso
 def pod_group_findings(
     metadata: YamlValue, section: YamlValue, groups: Sequence[NodeGroup], spec: ClusterSpec
 ) -> Iterator[Finding]:
+    """Yield warnings about what the cluster's gang would or would not reserve."""
     if section["suspend"].flag():
         yield warning(
             section["suspend"],

@@ -130,6 +130,7 @@ def pod_findings(pod: Pod, subject: str) -> Iterator[Finding]:
 
 
 def _container_findings(container: Container, subject: str) -> Iterator[Finding]:
+    """Yield the mistakes in one container's requests and limits."""
     section = container.section
     yield from misspelt_keys(section, ("resources",))
     yield from unused_keys(

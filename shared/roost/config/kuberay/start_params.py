@@ -27,7 +27,7 @@ _KNOWN = (
     *("ray-debugger-external", "include-log-monitor", "enable-resource-isolation", "cgroup-path"),
     *("system-reserved-cpu", "system-reserved-memory", "proxy-server-url", "log-style"),
     *("log-color", "verbose"),
-    # Of earlier versions of Ray.
+    # These belong to earlier versions of Ray.
     *("gcs-server-port", "dashboard-grpc-port", "storage", "redis-max-memory"),
     *("plasma-store-socket-name", "raylet-socket-name"),
 )

@@ -118,6 +118,7 @@ def advice(document: YamlValue, workers: list[DeclaredType]) -> Iterator[Finding
 
 
 def _node_config_advice(config: YamlValue) -> Iterator[Finding]:
+    """Yield a warning for each setting of `node_config` that Roost ignores or replaces."""
     spot = _nested(config, "InstanceMarketOptions", "SpotOptions")
     for value, used in (
         (_nested(spot, "SpotInstanceType"), "one-time"),

@@ -39,6 +39,7 @@ _WITH_GPUS = {
 
 
 def find(name: str) -> MachineType | None:
+    """Return the Azure size with this name, from the table or the name's parts, or None."""
     for listed, (cpus, gib, gpus, model) in _WITH_GPUS.items():
         if listed.lower() == name.lower():
             return MachineType(cpus, gib * MIB_PER_GIB, gpus, model)

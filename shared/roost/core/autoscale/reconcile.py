@@ -18,7 +18,7 @@ class Presence(Enum):
     ABSENT = auto()
     # Starting or running.
     UP = auto()
-    # It has exited, and is still listed.
+    # The instance has exited, and is still listed.
     EXITED = auto()
 
 
@@ -29,7 +29,7 @@ class Sighting(NamedTuple):
     # In the provider's words: why it exited, or what holds up its start. The latter is logged
     # each time that it changes, so it must not contain a clock or a counter.
     detail: str = ""
-    # It exited because its provider ended it, as for lack of memory or to take the machine back.
+    # Whether its provider ended it, as for lack of memory or to take the machine back.
     evicted: bool = False
     # In place of `detail`, where Roost itself knows why it exited.
     known_cause: Cause | None = None

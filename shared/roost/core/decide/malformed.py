@@ -65,7 +65,7 @@ def _check_autoscaler_report(state: State, report: AutoscalerReport) -> None:
 def _check_earmark(state: State, earmark: Earmark) -> None:
     _check_ids("demand", [earmark.demand_id])
     _check_number("an earmark's count", earmark.count)
-    # Its demand may have ended, and been forgotten, since the plan was made.
+    # The earmark's demand may have ended, and been forgotten, since the plan was made.
     group = state.groups.live.get(earmark.demand_id)
     bundles = len(group.bundles) if group else MAX_BUNDLES
     if (last := max(earmark.bundles, default=-1)) >= bundles:

@@ -197,6 +197,7 @@ def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
 
 
 def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
+    """Log a backlog that a report has for the first time, or its refusal."""
     try:
         check_ask(turn.state, reported.id, reported.task_class)
         check_demand_limit(turn, reported.task_class.job_id)

@@ -93,6 +93,7 @@ def notices_for(state: State, events: Sequence[Event]) -> tuple[dict[str, NodeBa
 
 
 def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Addressed]:
+    """Yield the notices for a batch's events, each with the ids of the nodes that get it."""
     lease_ids: set[int] = set()
     for news, body in events:
         if news is _News.LEASE:

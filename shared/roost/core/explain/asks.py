@@ -1,4 +1,7 @@
-"""Phrases about an ask that the words of many reasons share."""
+"""Puts an ask, which is what one lease or group asks for, into words.
+
+The other modules of `explain` use these phrases in the details and fixes of many reasons.
+"""
 
 from itertools import groupby
 

@@ -58,6 +58,7 @@ class Explainer:
 
     @memoized
     def _wording(self, code: ReasonCode, evidence: Evidence) -> Wording:
+        """Hand the evidence to the module that words its kind."""
         state, now_ms = self._state, self._now_ms
         match evidence:
             case Foreseen():

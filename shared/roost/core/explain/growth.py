@@ -40,6 +40,7 @@ def _rate_limited(
 def _node_launching(
     forecast: Forecast, ask: Ask | GroupAsk, planned: Sequence[PlannedNodes]
 ) -> Wording:
+    """Word a wait for instances that are starting, with any delay or earlier failure."""
     state = forecast.state
     instances = [
         state.instances.live[nodes.id] for nodes in planned if nodes.origin is Origin.STARTING

@@ -1,4 +1,7 @@
-"""Words JOB_LIMIT: which job's max_resources are used up, and by what."""
+"""Puts the reason JOB_LIMIT into words: which job's max_resources are used up, and by what.
+
+`explainer` calls it. It only reads the state.
+"""
 
 from functools import cached_property
 
@@ -23,6 +26,7 @@ class JobLimitWords:
         self._state = state
 
     def wording(self, ask: Ask | GroupAsk) -> Wording:
+        """Say which caps keep the ask waiting, what uses them, and what would help."""
         state, cost = self._state, dict(cost_of(ask))
         jobs = [state.jobs.live[id] for id in allowances(state, ask.accounts)]
         jobs = [job for job in jobs if cost.keys() & job.spec.max_resources.keys()]

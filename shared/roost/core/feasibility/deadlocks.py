@@ -129,6 +129,7 @@ class DeadlockDetector:
     def _fitting(
         self, asks: Iterable[Ask | GroupAsk], groups: Collection[Group], spec: ClusterSpec
     ) -> set[Ask | GroupAsk]:
+        """Return the asks that would fit beside the stuck leases and these groups alone."""
         free_by_node, found = self._free_by_node(groups), set[Ask | GroupAsk]()
         by_nodes: dict[frozenset[str], list[Ask | GroupAsk]] = {}
         for ask in asks:

@@ -176,6 +176,7 @@ def _inside_groups(state: State, reasons: ReasonsById) -> ReasonsById:
 
 
 def _inside_group(state: State, ask: Ask, bundle: BundleKey, reasons: ReasonsById) -> WaitReason:
+    """Return why work in a group waits: its bundles are unplaced, lack labels, or are full."""
     group = state.groups.live[bundle.group_id]
     named, amounts = group.named(bundle.position), Shape(ask.to_place.amounts)
     large_shapes = {

@@ -61,6 +61,7 @@ def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
 
 @applies
 def job_started(state: State, spec: types.JobSpec) -> None:
+    """Add a job. One with a command waits for a lease, and any other runs at once."""
     shape, cap = Shape.from_proto(spec.shape), dict(sorted(spec.max_resources.items()))
     accounts = accounts_of(state, spec.parent_id)
     if cap:
@@ -87,6 +88,7 @@ def job_started(state: State, spec: types.JobSpec) -> None:
 
 @applies
 def job_ended(state: State, event: events.JobEnded) -> None:
+    """Retire a job. All that it owns must have been ended by earlier events."""
     job = state.jobs.live[event.id]
     if job.owned:
         raise InvariantError(f"{job.title} ended before what it owns: {sorted(job.owned)}")
@@ -147,6 +149,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
 
 @applies
 def work_observed(state: State, event: events.WorkObserved) -> None:
+    """Add work that runs in a Ray cluster as a backlog that wants one lease, or rename it."""
     if known := state.backlogs.get(event.id):
         known.name = event.title
         return
@@ -196,6 +199,7 @@ def preference_dropped(state: State, event: events.Ended) -> None:
 
 @applies
 def actor_created(state: State, spec: types.ActorSpec) -> None:
+    """Add an actor under its home and its name. A detached one is its own job."""
     actor = state.actors.live[spec.id] = Actor(
         id=spec.id,
         name=spec.name or spec.class_name,
@@ -271,6 +275,7 @@ def actor_adopted(state: State, event: events.ActorAdopted) -> None:
 
 @applies
 def group_created(state: State, spec: types.GroupSpec) -> None:
+    """Add a group under its name, with no bundle placed."""
     group = state.groups.live[spec.id] = Group(
         id=spec.id,
         name=spec.name,

@@ -24,6 +24,7 @@ from roost.internal.causes_pb2 import Cause
 
 @applies
 def group_placed(state: State, event: events.GroupPlaced) -> None:
+    """Reserve each placed bundle on its node. The group is CREATED once it has them all."""
     group = state.groups.live[event.id]
     for placed in event.bundles:
         node = state.nodes.live[placed.node_id]
@@ -47,6 +48,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
 
 @applies
 def bundle_freed(state: State, bundle: types.BundleRef) -> None:
+    """Give a bundle's resources back. Unless its group was removed, it is placed again."""
     group = state.groups.live[bundle.group_id]
     reservation = group.placed.pop(bundle.index)
     if reservation.leases:
@@ -67,6 +69,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
 
 @applies
 def lease_granted(state: State, event: events.LeaseGranted) -> None:
+    """Take the lease's resources from its node or bundle, and record it as its demand's."""
     demand = state.lease_demand(event.demand_id)
     if demand is None or not demand.unmet:
         raise InvariantError(f"lease {event.id} is for {event.demand_id}, which wants none")

@@ -32,6 +32,7 @@ def use_changed(state: State, node: Node) -> None:
 
 @applies
 def spec_applied(state: State, event: types.ClusterSpec) -> None:
+    """Take a new spec. A node type keeps its back-off only if its machine is unchanged."""
     old, new = state.spec, ClusterSpec.from_proto(event)
     state.spec, state.launch_sequence = new, state.sequence
     # A change to a node type may have mended its launches, so its back-off is dropped.
@@ -55,6 +56,7 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 
 @applies
 def node_joined(state: State, info: types.NodeInfo) -> None:
+    """Add a node. If it has an instance, that is now running, and may end a back-off."""
     node = state.nodes.live[info.id] = Node.of(info, state.next_ordinal(), state.time_ms)
     state.node_index.note_change(node)
     state.dirty.nodes.add(info.id)
@@ -101,6 +103,7 @@ def drain_called_off(state: State, event: events.Ended) -> None:
 
 @applies
 def node_died(state: State, event: events.Ended) -> None:
+    """Retire a node. All that it held must have been ended by earlier events."""
     node = state.nodes.live[event.id]
     if node.leases or node.bundles or node.drivers or node.backlogs:
         raise InvariantError(f"{node.title} died before all that it held was ended")
@@ -114,7 +117,7 @@ def node_died(state: State, event: events.Ended) -> None:
     state.leader_local.nodes.pop(node.id, None)
     state.leader_local.unreachable.pop(node.id, None)
     if not node.info.instance_id:
-        # It may have been the only node that could hold some work.
+        # A node joined by hand may have been the only one that some work fits.
         state.verdicts.clear()
 
 

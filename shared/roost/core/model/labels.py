@@ -69,6 +69,7 @@ def checked_labels(labels: Mapping[str, str]) -> dict[str, str]:
 
 
 def _parse_requirement(key: str, text: str) -> Requirement:
+    """Parse one label's selector: `v`, `!v`, `in(a,b)` or `!in(a,b)`."""
     _check_key(key)
     if not isinstance(text, str):
         raise InvalidInput(f"the selector for label {key} must be text, not {text!r}")

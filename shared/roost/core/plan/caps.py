@@ -119,6 +119,10 @@ class LaunchRateLimit:
 
     @classmethod
     def of(cls, state: State) -> Self:
+        """Return the limit on pending launches that `upscaling_speed` sets, and its use.
+
+        Under a provider with gangs, launches that make up a node type's minimum do not count.
+        """
         count = Counter(instance.state for instance in state.instances.live.values())
         by_speed = state.spec.upscaling_speed * count[InstanceState.RUNNING] // ONE
         limit = max(MIN_PENDING_LAUNCHES, by_speed)

@@ -83,6 +83,7 @@ class EarmarkReader:
         }
 
     def assignments_of(self, earmarks: Iterable[Earmark]) -> tuple[Assignment, ...]:
+        """Return what a node's earmarks assign to it, leaving out demands that are in no queue."""
         assignments: dict[tuple[int, int], Assignment] = {}
         for earmark in earmarks:
             if (indexes := self._indexes.get(earmark.demand_id)) is None:

@@ -41,7 +41,7 @@ _Run = tuple[Ask | GroupAsk, list[Demand]]
 class PlanningInputs(NamedTuple):
     """The demand queues and the nodes that a forecast plans with."""
 
-    # In the order in which they are served. Demand inside a group needs no node, and is left out.
+    # The waiting demand, in order of service. Demand inside a group needs no node, and is left out.
     queues: list[DemandQueue]
     planned_nodes: list[PlannedNodes]
     # By node id: the bundles that it is earmarked for. They are already subtracted from its

@@ -119,7 +119,8 @@ def remove_group(turn: Turn, group: Group, cause: Cause) -> None:
     because = Cause(code=Cause.GROUP_REMOVED, subject=group.as_subject())
     for id in sorted(group.members):
         _end_demand(turn, turn.state.demand(id), because)
-    if group.state is GroupState.REMOVED:  # It belonged to a detached actor inside it.
+    # If a detached actor inside the group owned it, ending that actor has removed it.
+    if group.state is GroupState.REMOVED:
         return
     _clear_reasons_and_leases(turn, group, cause)
     turn.emit(Event(group_removed=Ended(id=group.id, cause=cause)))

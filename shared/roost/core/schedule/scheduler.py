@@ -70,6 +70,7 @@ class _Round:
         self.targets: dict[Ask, _Targets] = {}
 
     def run(self) -> None:
+        """Serve demands in order of rank, then earmarked groups and those exempt from the hold."""
         queues, dirty = self.state.queues, self.dirty
         asks = queues if self.freed or dirty.groups else dirty.asks
         # No two demands have the same rank, so the asks are never compared.

@@ -1,4 +1,4 @@
-"""Turn the state into a snapshot and back, so that the log before a snapshot can be trimmed.
+"""Turns the cluster's state into a snapshot and back, so that the log before it can be trimmed.
 
 `capture` writes the records of `snapshot.proto`, and `restore` reads them.
 `restore(capture(state))` equals the state.

@@ -94,7 +94,7 @@ class BusyHold:
     """The hold: resources that become free are kept for one demand, which others kept passing."""
 
     demand_id: str
-    # By node id. Empty if only its job's caps keep the demand waiting.
+    # The capacity held, by node id. Empty if only its job's caps keep the demand waiting.
     allocations: dict[str, list[Allocation]]
     # The capped jobs under which its cost is held as well.
     accounts: tuple[str, ...]

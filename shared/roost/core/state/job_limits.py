@@ -15,7 +15,7 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
 
 Amounts = Iterable[tuple[str, int]]
-# By job id.
+# What each capped job's cap leaves, by job id.
 Allowances = Mapping[str, FreeResources]
 
 

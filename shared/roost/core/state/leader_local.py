@@ -30,9 +30,9 @@ class LastHeartbeat:
     obstacle: str = ""
     # The entries of `hosted` as they were sent, so that only new ones need be looked at.
     hosted_ids: dict[bytes, int] = field(default_factory=dict)
-    # Its last report without the number, if that led to no event. A repeat of it can be skipped.
+    # The node's last report without its number, if that led to no event. A repeat can be skipped.
     settled: bytes | None = None
-    # Its tasks that wait for something other than a lease, and when it said so.
+    # The node's tasks that wait for something other than a lease, and when it said so.
     task_waits: Sequence[TaskWait] = ()
     task_waits_ms: int = 0
     # How many nodes have been declared dead because they and this one were cut off.

@@ -28,6 +28,7 @@ class NodeIndex:
         self._clear()
 
     def _clear(self) -> None:
+        """Empty the index."""
         self._nodes: list[Node] = []
         self._bits: dict[str, int] = {}
         self._changed: set[str] = set()

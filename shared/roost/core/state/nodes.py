@@ -129,7 +129,7 @@ class Lease:
 
     @property
     def amounts_in_use(self) -> tuple[tuple[str, int], ...]:
-        """Its amounts, less a CPU that it has lent out."""
+        """The lease's amounts, less a CPU that it has lent out."""
         amounts = self.allocation.amounts
         return tuple(each for each in amounts if each[0] != CPU) if self.lent else amounts
 

@@ -61,6 +61,7 @@ def _totals(kind: str, parts: tuple[_Held, ...]) -> bytes:
 
 
 def _add_up(holder: v1.Holder, parts: Sequence[_Held]) -> None:
+    """Fill `holder` with the count of the parts, and their sums by resource and by device."""
     amounts: dict[str, int] = {}
     devices: dict[tuple[str, int], int] = {}
     for held, shares in parts:

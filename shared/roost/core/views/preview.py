@@ -107,6 +107,7 @@ def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups
 
 
 def _state_with(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups]) -> State:
+    """Return the state of a cluster that has only its head, with the whole workload waiting."""
     bundles = sum(len(e.bundles) * e.times for e in workload if isinstance(e, WorkloadGroups))
     if bundles > MAX_WORKLOAD_BUNDLES:
         raise InvalidInput(f"the groups have {bundles:,} bundles; at most {MAX_WORKLOAD_BUNDLES:,}")
@@ -125,6 +126,7 @@ def _state_with(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGr
 
 
 def _demand(index: int, entry: WorkloadTasks | WorkloadGroups) -> Iterator[Event]:
+    """Yield the events that add one entry of the workload to the state."""
     if isinstance(entry, WorkloadTasks):
         task_class = types.TaskClass(job_id=_JOB, shape=entry.shape.to_proto())
         backlog = events.BacklogChanged(
@@ -150,6 +152,7 @@ def _id(index: int, copy: int) -> str:
 
 
 def _nodes(forecast: Forecast, planned: Sequence[PlannedNodes]) -> Iterator[PreviewNodes]:
+    """Yield the planned nodes, equal ones together, with the work that each would hold."""
     writer, queues = EarmarkWriter(forecast.queues), forecast.queues
     for equal in planned:
         shares = [

@@ -78,6 +78,7 @@ def _obstacle(state: State, node: Node) -> str:
 
 
 def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
+    """Return a node as the public API shows it. A dead one has nothing available."""
     info, alive = node.info, node.state is not NodeState.DEAD
     idle_since_ms = node.idle_since_ms if alive else None
     return v1.Node(
@@ -135,6 +136,7 @@ def group(group: Group) -> v1.Group:
 
 
 def show_group(group: Group, shown: v1.Group) -> v1.Group:
+    """Fill `shown` with the group as the public API shows it, and return it."""
     shown.id, shown.name, shown.job_id = group.id, group.name, group.job_id
     shown.state, shown.strategy, shown.namespace = group.state, group.strategy, group.spec.namespace
     if group.placed_ms is not None:

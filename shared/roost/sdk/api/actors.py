@@ -173,6 +173,7 @@ class ActorClass(Generic[T]):
         return ActorHandle(ref, info)
 
     def _handle_info(self, task_class: bytes, concurrent: bool) -> HandleInfo:
+        """Return what a handle needs to know of this class and its options."""
         chosen = self._options
         out_of_order = chosen.get("allow_out_of_order_execution", concurrent)
         if concurrent and not out_of_order:

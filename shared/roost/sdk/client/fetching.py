@@ -102,7 +102,7 @@ def _task_error(raised: Raised, timeout_s: float | None) -> RayTaskError:
             text += f"\n{ERROR_CUT_SHORT}: {loss}"
     cause: BaseException = RayError(raised.summary)
     for pickled in pickles:
-        # Its class may be in a module that this process lacks, or that exits when imported.
+        # The error's class may be in a module that this process lacks, or that exits when imported.
         with contextlib.suppress(Exception, SystemExit):
             cause = pickle.loads(pickled)
             break

@@ -38,7 +38,7 @@ def as_future(ref: CountedRef) -> Future[Any]:
                 future.set_result(value)
 
     def forget(_: object) -> None:
-        # It may have been cancelled, as by each `asyncio.wait_for` that runs out of time.
+        # The future may have been cancelled, as by each `asyncio.wait_for` that times out.
         session.unwatch(waiter)
         # The future keeps this callback, and a cycle back to it would keep the object alive.
         waiter.wake = lambda: None
@@ -64,7 +64,7 @@ def _awaitable(error: BaseException) -> BaseException:
         wrapped = RuntimeError(f"loading the value raised {kind.__name__}")
         wrapped.__cause__ = error
         return wrapped
-    # Its traceback shows only Roost's frames, which refer to the future that will refer to it.
+    # A RayError's traceback has only Roost's frames, and would form a cycle through the future.
     return BaseException.with_traceback(error, None) if issubclass(kind, RayError) else error
 
 

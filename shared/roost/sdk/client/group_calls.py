@@ -85,6 +85,7 @@ class GroupCalls:
         waits = not (private and request in self._placed_before)
 
         def on_answer(sent: _SentCall) -> None:
+            """Remember whether the group was placed, and report a refusal that nobody awaits."""
             answer = sent.answer
             if isinstance(answer, p.GcsAnswer):
                 sent.placed = Answer.FromString(answer.data).group.state == GroupState.CREATED
@@ -121,7 +122,7 @@ class GroupCalls:
             private = group_id in self._private
             self._private.pop(group_id, None)
         if private:
-            # It can only be refused for being gone already.
+            # The answer is not awaited: removal is refused only if the group is gone already.
             self._send(group_id, Call(remove_group=group_id), lambda sent: None, ahead=True)
         else:
             self._session.call(Call(remove_group=group_id))
@@ -204,7 +205,7 @@ class GroupCalls:
                     self._answers.notify_all()
 
         self._session.ask_ahead(p.CallGcs(call.SerializeToString()), on_reply)
-        # It is listed only once it is sent, so that nothing waits for a call that Ctrl-C kept from
+        # A call is listed only once it is sent, so that nothing waits for one that Ctrl-C kept from
         # being sent.
         if ahead:
             with self._lock:

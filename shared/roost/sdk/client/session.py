@@ -218,7 +218,7 @@ class Session:
                     new.append(object_id)
         for start in range(0, len(new), _MAX_IDS_PER_MESSAGE):
             self.send(p.Watch(new[start : start + _MAX_IDS_PER_MESSAGE], fetch))
-        # They are marked only once the message is sent, so that a wait that Ctrl-C cut short asks
+        # Ids are marked only once the message is sent, so that a wait that Ctrl-C cut short asks
         # again. Asking twice does no harm.
         for object_id in new:
             known = self._objects[object_id]

@@ -24,6 +24,7 @@ Parts = Sequence[bytes | memoryview]
 class Transport(Protocol):
     """A link to the home raylet: one stream of bytes each way, and access to its blobs."""
 
+    # The home raylet's folder, where it keeps its blobs.
     folder: str
 
     def send(self, data: bytes) -> None:
@@ -33,7 +34,7 @@ class Transport(Protocol):
         """Wait for the next bytes and return them, or b"" once the link has ended."""
 
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
-        """Write the content of a blob that has been reserved. Raises OSError."""
+        """Write the content of a blob that the home has allocated. Raises OSError."""
 
     def read_blob(self, blob: ObjectId) -> memoryview:
         """Return a blob that the home stores. Raises FileNotFoundError if it has gone."""

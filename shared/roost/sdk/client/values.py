@@ -38,7 +38,7 @@ _SIZE = struct.Struct("<Q")
 class _Pickling(threading.local):
     """Where a reference records itself as it is pickled, so that `dump` learns what is inside."""
 
-    # It is None unless `dump` is running on this thread.
+    # The references pickled so far, or None unless `dump` is running on this thread.
     found: list[CountedRef] | None = None
 
 

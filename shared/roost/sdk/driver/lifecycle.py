@@ -258,6 +258,7 @@ def _local_state_dir(raylet: p.NodeRef) -> StateDir | None:
 
 
 def _context(home: p.NodeRef) -> DriverContext:
+    """Return what `init` gives its caller: the addresses, and the dashboard's link."""
     address, link = p.address_of(home), link_of(_local_state_dir(home))
     # Ray's URL has no scheme, so programs put one in front.
     url = link and _SignInLink(link.removeprefix("http://"))
@@ -293,6 +294,7 @@ def _submitted_priority() -> int:
 
 
 def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | None) -> p.JobOptions:
+    """Return the job's options, with this process's hostname, folder and `sys.path`."""
     cwd, folders = "", []
     with contextlib.suppress(FileNotFoundError):
         cwd = printable(os.getcwd())
@@ -312,6 +314,8 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
 def _find_or_start(
     address: str | None, head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach
 ) -> Session:
+    """Attach to the cluster that `address` leads to, or else start a throwaway one."""
+
     def attach_to(found: str, token: str) -> Session:
         return attach(found, token, hello, head.temp_dir)
 
@@ -328,6 +332,7 @@ def _find_or_start(
 
 
 def _start(head: HeadOptions, dashboard: DashboardOptions, hello: p.Attach) -> Session:
+    """Start a throwaway cluster, and attach to it."""
     hello.parent_id = ""
     options = SupervisorOptions(
         dashboard_host=dashboard.host, dashboard_port=dashboard.port, head_flags=head.flags

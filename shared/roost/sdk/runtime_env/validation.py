@@ -65,7 +65,7 @@ class RuntimeEnv(dict[str, Any]):
             super().__setitem__(key, _CHECKS[key](value))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Its paths need not exist where it is unpickled.
+        # A copy is not checked again, as the paths need not exist where it is unpickled.
         return unchecked_runtime_env, (dict(self),)
 
     def set(self, name: str, value: Any) -> None:
@@ -182,6 +182,7 @@ def _checked_excludes(given: Any) -> list[str]:
 
 
 def _checked_config(given: Any) -> dict[str, Any]:
+    """Return a runtime environment's `config` without `eager_install`, or raise if it is bad."""
     if not isinstance(given, Mapping):
         raise TypeError(f"runtime_env['config'] must be a dict, not {given!r}")
     config = dict(given)

@@ -105,6 +105,7 @@ class AsyncActor:
         return await self._loop.run_in_executor(self._input_threads, context.run, prepare)
 
     async def _execute(self, run: p.Run, running: RunningTask) -> None:
+        """Run one call on the actor's loop, within its group's limit, and send the outcome."""
         executor, task, result, error = self._executor, run.task, None, None
         call = self._begun[task.id] = cast("asyncio.Task[None]", asyncio.current_task(self._loop))
         # The callback would cost each call one more turn of the loop.

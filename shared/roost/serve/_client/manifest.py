@@ -106,6 +106,7 @@ def _exclude_paths(runtime_env: Any, paths: list[str]) -> None:
 
 
 def main() -> None:
+    """Join the cluster, deploy the request on stdin, and print the outcome as JSON."""
     request = json.load(sys.stdin)
     # The applications were written for Ray.
     as_ray.install()

@@ -180,6 +180,7 @@ class ServeController:
         self._stepped = asyncio.Event()
 
     def _perform(self, action: decide.Action) -> None:
+        """Start one action through the wrapper of its release or replica, without waiting."""
         match action:
             case decide.StartReplica(replica, release):
                 release_actor = self._releases[release.name].actor

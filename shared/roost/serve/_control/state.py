@@ -33,7 +33,7 @@ class ReplicaPhase(Enum):
 
     STARTING = auto()
     RUNNING = auto()
-    # It has been replaced, and stays only until its long requests have ended.
+    # The replica has been replaced, and stays only until its long requests have ended.
     FINISHING = auto()
     STOPPING = auto()
 

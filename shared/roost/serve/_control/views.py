@@ -112,6 +112,7 @@ def is_infeasible(deployment: DeploymentState) -> bool:
 def _status_of(
     app: ApplicationState, deployment: DeploymentState
 ) -> tuple[DeploymentStatus, Trigger]:
+    """Return a deployment's status as Ray Serve names it, with what led to it."""
     release, running = app.active, len(deployment.in_phase(ReplicaPhase.RUNNING))
     if not app.releases or (release and deployment.id.name not in (release.specs or ())):
         return DeploymentStatus.UPDATING, Trigger.DELETING

@@ -87,6 +87,7 @@ def build_import(source: ImportSource, app_name: str) -> BuiltApplication | str:
 
 
 def _build_import(source: ImportSource, app_name: str) -> BuiltApplication:
+    """Import an application, or call the function that makes it, and build its deployments."""
     found = _import_attribute(source.import_path)
     if isinstance(found, Deployment):
         raise TypeError(f"{source.import_path} is a deployment: name what its bind() returns")

@@ -60,6 +60,7 @@ class ProxyApp:
                 )
 
     async def _answer(self, scope: Scope, body: RequestBody, receive: Receive, send: Send) -> None:
+        """Answer the proxy's own paths, or read the body and relay the request by its route."""
         path, headers = scope["path"].removeprefix(scope["root_path"]), Headers(scope=scope)
         if self.table is None:
             raise RequestRejected(503, "The proxy has no routes until Serve's controller answers.")

@@ -81,6 +81,7 @@ class ServeProxy:
                 self._routes_known.set()
 
     async def _serve(self) -> None:
+        """Listen, wait briefly for the routes, and serve HTTP. With no host, return at once."""
         if self._options.host is None:
             self._listen_attempted.set()
             return

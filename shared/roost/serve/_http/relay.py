@@ -52,7 +52,7 @@ class RequestRelay:
         except TimeoutError:
             self._reject(408, self._with_problem(f"the request took over {timeout_s:g} s"))
         except DeploymentUnavailableError as error:
-            # Its text already has the deployment's problem.
+            # This error's text already has the deployment's problem.
             self._reject(503, _as_sentence(str(error)))
         except RayServeException as error:
             self._reject(503, self._with_problem(str(error)))
@@ -77,6 +77,7 @@ class RequestRelay:
             await asyncio.wait(tasks, timeout=poll_s, return_when=asyncio.FIRST_COMPLETED)
 
     async def _forward(self) -> None:
+        """Send the request to a replica, and write each chunk of its response to the client."""
         self._reply = await self._router.send(
             RequestMetadata(RequestKind.HTTP), (self._request,), {}, _MAX_UNREAD_CHUNKS
         )

@@ -176,6 +176,7 @@ class _AsgiExchange:
         return {"type": "http.disconnect"}
 
     async def _send(self, message: "Message") -> None:
+        """Buffer one ASGI message of the response, and wait if too much is still unsent."""
         if self.abandoned:
             # Block until the request is cancelled. If this returned, a plain generator would go
             # straight back to its thread, where it cannot be cancelled.
