@@ -195,7 +195,7 @@ class ControlPlane(ControlPlaneServicer):
             if not after and (first := await stored_log.first()):
                 after = first.sequence - 1
             with self._stream_limiter.open(context) as send:
-                # Each watcher reads the log at its own pace, so a slow one holds nothing up.
+                # Each watcher reads the log at its own pace, so a slow one delays nothing.
                 async for batches in stored_log.follow(after):
                     for batch in batches:
                         reply = v1.WatchEventsResponse(

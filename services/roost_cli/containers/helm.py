@@ -1,7 +1,7 @@
 """The steps that the Helm chart runs around the services.
 
 `check` refuses a bad release before Helm changes anything, `apply` gives the running cluster its
-new file, and `wait-for-redis` holds a service back until Redis answers.
+new file, and `wait-for-redis` delays a service until Redis answers.
 """
 
 import argparse
@@ -116,7 +116,7 @@ def _deploy(loaded: "LoadedFile", source: ClusterSource) -> None:
 async def wait_for_redis() -> None:
     """Return once Redis answers.
 
-    A service that started first would fail, and Kubernetes would then hold it back for longer.
+    A service that started first would fail, and Kubernetes would then delay it for longer.
     """
     await _with_retries(lambda store: store.redis.command("PING"))
 

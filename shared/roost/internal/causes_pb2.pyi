@@ -24,7 +24,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Cause(_message.Message):
     """These messages are stored in the log: add fields and codes, and never change or reuse one.
 
-    Why something ended, or was refused, drained, recalled or held up. The code that decides makes
+    Why something ended, or was refused, drained, recalled or delayed. The code that decides makes
     the cause, other code branches on `code`, and `core/explain/cause_words.py` puts it in words.
     Each code's comment names the fields that it uses.
     """
@@ -159,7 +159,7 @@ class Cause(_message.Message):
         """Instances. `behind`."""
         LAUNCH_CANCELLED: Cause._Code.ValueType  # 151
         JOIN_TIMED_OUT: Cause._Code.ValueType  # 152
-        """`instance_id` and `duration_ms`, with what held it up in `behind` if that is known."""
+        """`instance_id` and `duration_ms`, with what delayed it in `behind` if that is known."""
         GOES_WITH_INSTANCE: Cause._Code.ValueType  # 153
         """Another host of its replica stops: `instance_id` and `behind`."""
         INSTANCE_EXITED: Cause._Code.ValueType  # 154
@@ -293,7 +293,7 @@ class Cause(_message.Message):
     """Instances. `behind`."""
     LAUNCH_CANCELLED: Cause.Code.ValueType  # 151
     JOIN_TIMED_OUT: Cause.Code.ValueType  # 152
-    """`instance_id` and `duration_ms`, with what held it up in `behind` if that is known."""
+    """`instance_id` and `duration_ms`, with what delayed it in `behind` if that is known."""
     GOES_WITH_INSTANCE: Cause.Code.ValueType  # 153
     """Another host of its replica stops: `instance_id` and `behind`."""
     INSTANCE_EXITED: Cause.Code.ValueType  # 154

@@ -210,7 +210,7 @@ class Event(_message.Message):
     def launches_deferred(self) -> Global___LaunchesDeferred: ...
     @_builtins.property
     def instance_delayed(self) -> Global___Ended:
-        """The provider says what holds up its start, or with no cause that nothing does now."""
+        """The provider says what delays its start, or with no cause that nothing does now."""
 
     def __init__(
         self,
@@ -1131,7 +1131,7 @@ Global___TypeBackedOff: _TypeAlias = TypeBackedOff  # noqa: Y015
 @_typing.final
 class LaunchesDeferred(_message.Message):
     """Lists every group that has some of its nodes launched, while the limit on the pace of launches
-    holds back the others.
+    defers the others.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

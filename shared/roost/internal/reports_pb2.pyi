@@ -581,7 +581,7 @@ class Observation(_message.Message):
 
     @_builtins.property
     def delayed(self) -> _causes_pb2.Cause:
-        """What holds up its start. An empty cause says that nothing does any more."""
+        """What delays its start. An empty cause says that nothing does any more."""
 
     @_builtins.property
     def evicted(self) -> _causes_pb2.Cause:

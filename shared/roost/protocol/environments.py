@@ -15,7 +15,7 @@ WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 class Archive(Struct, array_like=True, gc=False, frozen=True):
     """A zip file that has been uploaded, or that each node downloads."""
 
-    # The id of the object that holds it, unless it has a URL.
+    # The id of the object that contains it, unless it has a URL.
     object_id: str
     digest: str
     # The name of the folder or file that it was made from.

@@ -202,7 +202,7 @@ class Task(Record):
     inputs: tuple[ObjectId, ...]
     # The inputs, and every other object that the arguments refer to.
     refs: tuple[ObjectId, ...]
-    # The object that holds the function or class, and the digest under which workers keep it.
+    # The object that has the function or class, and the digest under which workers keep it.
     code: ObjectId = ""
     digest: bytes = b""
     # An actor is named by an object that its handles refer to. The hex part is its id at the GCS.

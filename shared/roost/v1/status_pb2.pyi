@@ -476,7 +476,7 @@ class Instance(_message.Message):
     age_s: _builtins.float
     """The time since its launch."""
     detail: _builtins.str
-    """What holds up its start, or why it stops or ended."""
+    """What delays its start, or why it stops or ended."""
     def __init__(
         self,
         *,

@@ -69,7 +69,7 @@ class _LaunchOption(NamedTuple):
 class Ec2Provider(Provider):
     """Runs instances as EC2 machines, which are tagged with the cluster's and instance's ids.
 
-    A client token prevents most duplicate launches, but it holds only within a zone. Two
+    A client token prevents most duplicate launches, but it works only within a zone. Two
     autoscalers, or one that restarts, may each succeed in a different subnet before EC2 lists
     either machine. Whoever then lists both terminates the younger.
     """

@@ -30,7 +30,7 @@ def pod_group_findings(
         if not spec.types[group.name].suspended:
             yield from _clamped_replicas(group, spec)
             yield from _uncounted_resources(group)
-    # This holds for every cluster that autoscales, so it is said only of those that are gangs.
+    # This is so for every cluster that autoscales, so it is said only of those that are gangs.
     if spec.autoscaling and any(metadata["labels"][label].given for label in _GANG_LABELS):
         yield warning(
             section["enableInTreeAutoscaling"],

@@ -99,7 +99,7 @@ def _add_launches(
 
 
 def _deferred(state: State, proposal: Proposal, held_back: list[PlannedLaunch]) -> set[str]:
-    """Return the ids of the groups that have some launches, and others still held back."""
+    """Return the ids of the groups that have some launches, and others still deferred."""
     purposes = [
         *proposal.purposes,
         *(host for launch in proposal.launches for host in launch.hosts),

@@ -26,7 +26,7 @@ class Sighting(NamedTuple):
     """What a provider says of one instance."""
 
     presence: Presence
-    # In the provider's words: why it exited, or what holds up its start. The latter is logged
+    # In the provider's words: why it exited, or what delays its start. The latter is logged
     # each time that it changes, so it must not contain a clock or a counter.
     detail: str = ""
     # Whether its provider ended it, as for lack of memory or to take the machine back.

@@ -31,9 +31,9 @@ def being_freed(ask: Ask | GroupAsk) -> Wording:
 
 def held_for_others(held: HeldForOthers, now_ms: int) -> Wording:
     titles = {f"{group.title}, whose other nodes are starting" for group in held.groups}
-    if held.holder:
-        waited = duration(now_ms - held.holder.waiting_since_ms)
-        titles.add(f"{held.holder.title}, which has waited for {waited}")
+    if held.claimant:
+        waited = duration(now_ms - held.claimant.waiting_since_ms)
+        titles.add(f"{held.claimant.title}, which has waited for {waited}")
     return Wording(
         f"{needs(held.ask)} The room for it is held for {listed(sorted(titles))}.",
         "Wait for that work to end, or give this a higher priority.",
@@ -110,11 +110,13 @@ class BusyWords:
     def _held_for(self, queue: DemandQueue) -> str:
         """Say which nodes are held, if a demand of this queue has the hold."""
         busy = self._forecast.inputs.held
-        if not (busy.holder and busy.allocations and any(d is busy.holder for d in queue.demands)):
+        if not (
+            busy.claimant and busy.allocations and any(d is busy.claimant for d in queue.demands)
+        ):
             return ""
         titles = [self._state.nodes.live[id].title for id in busy.allocations]
-        holder = "it" if len(queue.demands) == 1 else busy.holder.title
-        return f"What frees on {listed(titles)} is held for {holder}."
+        claimant = "it" if len(queue.demands) == 1 else busy.claimant.title
+        return f"What frees on {listed(titles)} is held for {claimant}."
 
     def _avoided(self, ask: Ask | GroupAsk) -> int:
         """Bitmask of the usable types whose devices are not bought for the ask."""

@@ -50,7 +50,7 @@ class Explainer:
         return self._wording(reason.code, reason.evidence)
 
     def explain(self, reason: WaitReason) -> LoggedReason:
-        """Return the reason with its words, as the log and the API hold it."""
+        """Return the reason with its words, as the log and the API have it."""
         logged = reason.logged(self.wording(reason))
         if isinstance(reason.evidence, BuildingEnvironment):
             logged.free_text = starting.preparing_step(self._state, reason.evidence.leases)

@@ -32,8 +32,8 @@ class JobLimitWords:
         jobs = [job for job in jobs if cost.keys() & job.spec.max_resources.keys()]
         caps = listed([self._cap(job, ask) for job in jobs], "; ", "; ")
         detail, held = f"{needs(ask)} {sentence(caps)}", HeldCapacity(state)
-        if held.holder and any(job.id in held.accounts for job in jobs):
-            detail += f" What frees under the cap is held for {held.holder.title}."
+        if held.claimant and any(job.id in held.accounts for job in jobs):
+            detail += f" What frees under the cap is held for {held.claimant.title}."
         fix = "Wait for that work to end, or start the job with a larger max_resources."
         if any(_command_leaves_too_little(job, ask) for job in jobs):
             detail += " The job's own command keeps its part until the job ends."

@@ -33,7 +33,7 @@ class WaitReason(NamedTuple):
     since_ms: int = 0
 
     def logged(self, words: Wording) -> LoggedReason:
-        """Return the reason as the log and the API hold it, with words in place of evidence."""
+        """Return the reason as the log and the API have it, with words in place of evidence."""
         return LoggedReason(
             code=self.code,
             outlook=self.outlook,
@@ -77,7 +77,7 @@ class HeldForOthers:
     # The groups that those nodes are earmarked for.
     groups: list[Group]
     # The demand that has the hold, if the hold is in the way.
-    holder: Demand | None
+    claimant: Demand | None
 
 
 @dataclass(eq=False, slots=True)

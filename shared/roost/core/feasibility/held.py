@@ -29,18 +29,18 @@ class HeldCheck:
             return None
         fitting = self._fit_index.fitting_any(queue.ask.shapes)
         groups = self._groups_earmarked_on(fitting) if isinstance(queue.ask, Ask) else []
-        holder = self._holder_in_the_way(queue, fitting)
-        return HeldForOthers(queue.ask, groups, holder) if groups or holder else None
+        claimant = self._claimant_in_the_way(queue, fitting)
+        return HeldForOthers(queue.ask, groups, claimant) if groups or claimant else None
 
-    def _holder_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
+    def _claimant_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
         held, ask = self._inputs.held, queue.ask
-        if not (held.holder and fitting & self._held_nodes and held.binds(queue.demands[0])):
+        if not (held.claimant and fitting & self._held_nodes and held.binds(queue.demands[0])):
             return None
         if not isinstance(ask, Ask):
             nodes = [self._nodes[at] for at in positions(fitting)]
             if not isinstance(search_on(ask, nodes, [node.resources for node in nodes]), Placed):
                 return None
-        return held.holder
+        return held.claimant
 
     @memoized
     def _groups_earmarked_on(self, mask: int) -> list[Group]:

@@ -39,7 +39,7 @@ from roost.core.state.nodes import Lease
 
 
 def wait_reasons(state: State, now_ms: int) -> ReasonsById:
-    """Return the reasons of what the scheduler has yet to serve, and of what is held up later."""
+    """Return the reasons of what the scheduler has yet to serve, and of what is delayed later."""
     reasons: ReasonsById = {}
     if state.queues:
         _, reasons = forecast_reasons(state, now_ms)

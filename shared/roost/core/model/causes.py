@@ -39,7 +39,7 @@ def cause_of(message: Any) -> Cause | None:
 
 
 def copy_of(cause: Cause) -> Cause | None:
-    """Return a copy to keep, as a part of a message holds all of it in memory. None if empty."""
+    """Return a copy to keep, as a part of a message keeps all of it in memory. None if empty."""
     if not cause.code:
         return None
     copy = Cause()

@@ -25,7 +25,7 @@ def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[s
     held, counts = HeldCapacity(state), {}
     assignable_left = _assignable_under_caps(state, asks)
     waiting.sort(
-        key=lambda pair: job_limit_order(pair[0], held.binds(pair[0]), pair[0] is held.holder)
+        key=lambda pair: job_limit_order(pair[0], held.binds(pair[0]), pair[0] is held.claimant)
     )
     for demand, ask in waiting:
         remaining = {id: left[id] for id in ask.accounts if id in left}
@@ -34,7 +34,7 @@ def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[s
         assigned = min(counts[demand.id], assignable_left[ask])
         assignable_left[ask] -= assigned
         # The hold keeps the cost of one lease or group under the caps, even without a node.
-        charged = max(assigned, 1) if demand is held.holder else assigned
+        charged = max(assigned, 1) if demand is held.claimant else assigned
         charge(remaining, cost_of(ask), charged)
     return counts
 

@@ -57,8 +57,8 @@ def planning_inputs(state: State, admitted: Mapping[str, int]) -> PlanningInputs
     planned_nodes = running_and_starting(state)
     earmarked = _subtract_earmarked(state, admitted, planned_nodes)
     held = HeldCapacity(state)
-    # If a launch could serve the holder, it is planned like any other demand, and its hold ends.
-    if held.holder and not assignable(state, Request(held.holder.ask, 1), planned_nodes):
+    # If a launch could serve the claimant, it is planned like any other demand, and its hold ends.
+    if held.claimant and not assignable(state, Request(held.claimant.ask, 1), planned_nodes):
         for at, planned in enumerate(planned_nodes):
             if planned.id in held.allocations:
                 free = held.left_of(planned.resources, planned.id)

@@ -116,10 +116,10 @@ class _Claims:
     def on(self, backlog: Backlog) -> list[_Claim]:
         """Return only the claims that could apply to a backlog's leases, which is often none."""
         group_id = _group_of(backlog.ask)
-        rivals, holder = self._rivals.get(group_id), self.held.holder
+        rivals, claimant = self._rivals.get(group_id), self.held.claimant
         claims: list[_Claim] = []
-        if holder and not group_id and self.held.binds(backlog):
-            claims.append(partial(self._for_the_hold, holder))
+        if claimant and not group_id and self.held.binds(backlog):
+            claims.append(partial(self._for_the_hold, claimant))
         if rivals and not backlog.wanted:
             claims.append(partial(_for_an_idle_lease, rivals))
         elif rivals and (ahead := rivals.ahead_of(backlog)):
@@ -130,12 +130,12 @@ class _Claims:
             claims.append(partial(self._to_probe, backlog))
         return claims
 
-    def _for_the_hold(self, holder: Demand, lease: Lease) -> Cause | None:
-        if not self._is_held(holder, lease):
+    def _for_the_hold(self, claimant: Demand, lease: Lease) -> Cause | None:
+        if not self._is_held(claimant, lease):
             return None
-        return Cause(code=Cause.HELD_FOR_OTHER, subject=holder.as_subject())
+        return Cause(code=Cause.HELD_FOR_OTHER, subject=claimant.as_subject())
 
-    def _is_held(self, holder: Demand, lease: Lease) -> bool:
+    def _is_held(self, claimant: Demand, lease: Lease) -> bool:
         """True if the lease has some of what the hold lacks, on its node or under its caps."""
         held, lacking = self.held, set()
         if lease.node_id not in held.allocations and not lease.accounts:
@@ -144,7 +144,7 @@ class _Claims:
             free = self.state.nodes.live[lease.node_id].resources.copy()
             lacking = {name for each in allocations for name in free.take_what_is_free(each)}
         for left in allowances(self.state, held.accounts.intersection(lease.accounts)).values():
-            cost = cost_of(holder.ask)
+            cost = cost_of(claimant.ask)
             lacking |= {name for name, units in cost if left.amounts.get(name, units) < units}
         return any(name in lacking for name, _ in lease.amounts_in_use)
 

@@ -57,23 +57,23 @@ def hold_events(
 ) -> Iterator[Event]:
     """Yield the events that end, extend, start or replace the hold, if any is due."""
     hold = state.busy_hold
-    holder = state.demand(hold.demand_id) if hold else None
+    claimant = state.demand(hold.demand_id) if hold else None
     if (
         hold
-        and holder
-        and (events := _update_hold(state, hold, holder, reasons[holder.id][0], now_ms))
+        and claimant
+        and (events := _update_hold(state, hold, claimant, reasons[claimant.id][0], now_ms))
     ):
         yield from events
         return
     due = [demand for demand in candidates if now_ms >= _due_ms(demand)]
     clearing = Clearing(state, due)
     for demand in due:
-        if holder and not is_more_urgent(demand, holder):
+        if claimant and not is_more_urgent(demand, claimant):
             return
         if started := _hold_for(clearing, demand, reasons[demand.id][0]):
-            if holder:
+            if claimant:
                 cause = Cause(code=Cause.OTHER_MORE_URGENT, subject=demand.as_subject())
-                yield Event(hold_ended=HoldEnded(id=holder.id, cause=cause))
+                yield Event(hold_ended=HoldEnded(id=claimant.id, cause=cause))
             yield Event(hold_started=started)
             return
 
@@ -81,10 +81,10 @@ def hold_events(
 def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]:
     """Return the times at which a hold could start or lapse with no event to show it."""
     hold = state.busy_hold
-    holder = state.demand(hold.demand_id) if hold else None
+    claimant = state.demand(hold.demand_id) if hold else None
     times = [_due_ms(demand) for demand in candidates]
-    if hold and holder:
-        times.append(_lapse_ms(hold, holder))
+    if hold and claimant:
+        times.append(_lapse_ms(hold, claimant))
     # A steady stream gets through its earlier tasks with no change in its count, and so no event.
     running = [
         b
@@ -104,27 +104,29 @@ def _due_ms(demand: Demand) -> int:
     return demand.passed_since.time_ms + MAY_BE_PASSED_MS
 
 
-def _lapse_ms(hold: BusyHold, holder: Demand) -> int:
+def _lapse_ms(hold: BusyHold, claimant: Demand) -> int:
     return hold.progress_ms + max(
-        hold.started.time_ms - holder.waiting_since_ms, MIN_HOLD_TIMEOUT_MS
+        hold.started.time_ms - claimant.waiting_since_ms, MIN_HOLD_TIMEOUT_MS
     )
 
 
 def _update_hold(
-    state: State, hold: BusyHold, holder: Demand, reason: WaitReason, now_ms: int
+    state: State, hold: BusyHold, claimant: Demand, reason: WaitReason, now_ms: int
 ) -> list[Event]:
     """End the hold that there is, or extend it from a cap to nodes. Empty if it stays as it is."""
     # A hold under a cap stays while the demand's node starts, or the cap would fill again.
     if not hold.allocations and reason.outlook is Outlook.COMING:
         return []
-    if now_ms >= (lapse_ms := _lapse_ms(hold, holder)):
+    if now_ms >= (lapse_ms := _lapse_ms(hold, claimant)):
         cause = Cause(code=Cause.HOLD_LAPSED, duration_ms=lapse_ms - hold.progress_ms)
-        return [Event(hold_ended=HoldEnded(id=holder.id, cause=cause, lapsed=True))]
+        return [Event(hold_ended=HoldEnded(id=claimant.id, cause=cause, lapsed=True))]
     if reason.code is ReasonCode.JOB_LIMIT or (hold.allocations and reason.code is ReasonCode.BUSY):
         return []
-    ended = HoldEnded(id=holder.id, cause=Cause(code=Cause.REASON_CHANGED, reason_code=reason.code))
+    ended = HoldEnded(
+        id=claimant.id, cause=Cause(code=Cause.REASON_CHANGED, reason_code=reason.code)
+    )
     if reason.code is ReasonCode.BUSY and (
-        extended := _hold_for(Clearing(state, [holder]), holder, reason)
+        extended := _hold_for(Clearing(state, [claimant]), claimant, reason)
     ):
         return [Event(hold_ended=ended), Event(hold_started=extended)]
     # The hold itself may be what changed the reason. Ending it as lapsed restarts the time for

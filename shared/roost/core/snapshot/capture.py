@@ -1,6 +1,6 @@
 """Write the state as a `Snapshot`, without changing it.
 
-The GCS leader does so a step at a time, so that a large cluster's snapshot does not hold up its
+The GCS leader does so a step at a time, so that a large cluster's snapshot does not delay its
 turns. What `restore` can work out again is left out.
 """
 

@@ -337,5 +337,5 @@ def _optional(record: Message, field: str) -> int | None:
 
 
 def _copied(part: M) -> M:
-    """Return a copy to keep, as a part of a message holds all of it in memory."""
+    """Return a copy to keep, as a part of a message keeps all of it in memory."""
     return copy(part)

@@ -1,7 +1,8 @@
 """Tells what the hold leaves for other work.
 
 The hold keeps what becomes free on some nodes, and under some jobs' caps, for one demand that other
-work kept passing. There is at most one, and `schedule.starvation` starts and ends it.
+work kept passing: its claimant. There is at most one hold, and `schedule.starvation` starts and
+ends it.
 """
 
 from functools import cached_property
@@ -18,28 +19,32 @@ from roost.core.state.order import makes_way_for
 class HeldCapacity:
     """A view of the hold, which is empty if there is none.
 
-    It is valid until a hold starts, or until the leases in the holder's way wait for something
+    It is valid until a hold starts, or until the leases in the claimant's way wait for something
     else.
     """
 
     def __init__(self, state: State) -> None:
         self._state, hold = state, state.busy_hold
-        self.holder = state.demand(hold.demand_id) if hold else None
+        self.claimant = state.demand(hold.demand_id) if hold else None
         self.allocations = hold.allocations if hold else {}
         self.accounts = set(hold.accounts if hold else ())
 
     @cached_property
     def exempt(self) -> dict[str, Demand]:
-        """The holder, and the work without which the leases in its way would never end."""
-        if self.holder is None:
+        """The claimant, and the work without which the leases in its way would never end."""
+        if self.claimant is None:
             return {}
         leases = (id for id in self._state.awaited if self._is_in_the_way(self._state.leases[id]))
-        return {self.holder.id: self.holder} | all_awaited(self._state, leases)
+        return {self.claimant.id: self.claimant} | all_awaited(self._state, leases)
 
     def binds(self, demand: Demand) -> bool:
         """True if a demand must keep off what is held."""
-        holder = self.holder if self._state.busy_hold else None
-        return holder is not None and makes_way_for(demand, holder) and demand.id not in self.exempt
+        claimant = self.claimant if self._state.busy_hold else None
+        return (
+            claimant is not None
+            and makes_way_for(demand, claimant)
+            and demand.id not in self.exempt
+        )
 
     def left_of(self, free: FreeResources, node_id: str) -> FreeResources:
         """Return what other work may take of a node's free resources."""
@@ -54,9 +59,9 @@ class HeldCapacity:
         if not (ask := demand.ask).accounts:
             return True
         remaining = allowances(self._state, ask.accounts)
-        if self.holder and self.binds(demand):
+        if self.claimant and self.binds(demand):
             shared = {id: remaining[id].copy() for id in self.accounts & remaining.keys()}
-            charge(shared, cost_of(self.holder.ask))
+            charge(shared, cost_of(self.claimant.ask))
             remaining |= shared
         return times_allowed(remaining, ask) > 0
 

@@ -50,7 +50,7 @@ def planning_order(demand: Demand, has_earmarked_nodes: bool) -> tuple[int, bool
 def job_limit_order(demand: Demand, makes_way: bool, has_hold: bool) -> tuple[bool, bool, Rank]:
     """Return the sort key by which the planner shares out what a job's cap leaves.
 
-    First comes the demand that the hold does not bind, then the holder, and last the demand that
+    First comes the demand that the hold does not bind, then the claimant, and last the demand that
     `makes_way` for it.
     """
     return makes_way, has_hold, rank(demand)
@@ -64,15 +64,15 @@ def hold_order(demand: Demand) -> tuple[int, Moment, Rank]:
     return -urgency(demand), demand.passed_since, rank(demand)
 
 
-def makes_way_for(demand: Demand, holder: Demand) -> bool:
-    """True if a demand must keep off what is held, or would be held, for `holder`."""
-    if isinstance(holder, Backlog) and holder.leases:
-        # The holder already makes progress, so it can claim more only from less urgent work.
-        return is_more_urgent(holder, demand)
+def makes_way_for(demand: Demand, claimant: Demand) -> bool:
+    """True if a demand must keep off what is held, or would be held, for `claimant`."""
+    if isinstance(claimant, Backlog) and claimant.leases:
+        # The claimant already makes progress, so it can claim more only from less urgent work.
+        return is_more_urgent(claimant, demand)
     if isinstance(demand, Backlog):
         # A backlog that is never empty stays the oldest for ever, so its age counts for nothing.
-        return not is_more_urgent(demand, holder)
-    return rank(demand) > rank(holder)
+        return not is_more_urgent(demand, claimant)
+    return rank(demand) > rank(claimant)
 
 
 def may_recall_from(demand: Demand, backlog: Backlog) -> bool:

@@ -60,7 +60,7 @@ class GrpcTransport:
         return data
 
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
-        """Stream the blob to the home in chunks. The home has already chosen memory or disk."""
+        """Stream the blob to the home in chunks. The home chooses memory or disk."""
         size_bytes = sum(map(len, parts))
         chunks = (
             BlobChunk(

@@ -346,7 +346,7 @@ class ServeController:
             }
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
-        """Ask for a step, and wait until `condition` holds after one.
+        """Ask for a step, and wait until `condition` is true after one.
 
         What was published then agrees with the condition.
         """
