@@ -30,7 +30,7 @@ _DEFINED_IN = {
     "roost.serve._client.releases": ("DeployFailed",),
     "roost.serve._control.controller": ("ServeController",),
     "roost.serve._ingress.binding": ("ingress_class_v1", "ingress_instance_v1"),
-    "roost.serve._ingress.decorator": ("ServeIngress",),
+    "roost.serve._ingress.decorator": ("ServeIngress", "ingress_v1"),
     "roost.serve._http.proxy": ("ServeProxy",),
     "roost.serve._common.actor_names": ("ReleaseName", "ReplicaName"),
     "roost.serve._common.messages": ("DeploymentId", "ServeImport", "ServeTuning"),
@@ -66,6 +66,16 @@ def pickled_as(name: str) -> Callable[[T], T]:
         return target
 
     return decorate
+
+
+def pickled_by_value(*type_variables: Any) -> None:
+    """Make cloudpickle copy the type variables of public signatures, and not name their module.
+
+    They reach a user's pickles as annotations, as through `functools.wraps(roost.put)`.
+    """
+    for variable in type_variables:
+        # cloudpickle copies one that it does not find in its `__module__`.
+        variable.__module__ = "roost"
 
 
 def _set_path(target: Any, module: str, name: str) -> None:

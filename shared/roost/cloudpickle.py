@@ -1,15 +1,23 @@
-"""The pickler that values and code travel by."""
+"""The pickler that values and code travel by.
+
+`load` and `loads` also read what an earlier release wrote, since a program may keep such bytes in a
+file or in a detached actor's arguments.
+"""
+
+import io
+import pickle
+from typing import IO, Any
 
 from cloudpickle import (
     CloudPickler,
     Pickler,
     dump,
     dumps,
-    load,
-    loads,
     register_pickle_by_value,
     unregister_pickle_by_value,
 )
+
+from roost.sdk.client import stored_pickles
 
 __all__ = [
     "CloudPickler",
@@ -21,3 +29,18 @@ __all__ = [
     "register_pickle_by_value",
     "unregister_pickle_by_value",
 ]
+
+
+def load(file: IO[bytes], **options: Any) -> Any:
+    """Read one value from a file, with the options of `pickle.load`."""
+    return stored_pickles.load(file, **options)
+
+
+def loads(data: bytes | memoryview, /, **options: Any) -> Any:
+    """Return the value in `data`, with the options of `pickle.loads`."""
+    try:
+        return pickle.loads(data, **options)
+    except stored_pickles.NOT_FOUND:
+        if not stored_pickles.may_be_older(data):
+            raise
+    return load(io.BytesIO(data), **options)

@@ -28,7 +28,7 @@ STORED_NAMES = {
     *("ServeImport", "ServeIngress", "ServePlan", "ServeProxy", "ServeRelease", "ServeReplica"),
     *("ServeSettings", "ServeTuning"),
 }
-OTHER_NAMES = {"DeployFailed", "FailureTuple", "ingress_class_v1"}
+OTHER_NAMES = {"DeployFailed", "FailureTuple", "ingress_class_v1", "ingress_v1"}
 
 
 def paths_in_pickle(data):

@@ -1,8 +1,10 @@
 """Tests the paths by which pickles name Roost's classes and functions, today and in format 1."""
 
+import functools
 import hashlib
 import importlib
 import inspect
+import io
 import pickle
 import subprocess
 import sys
@@ -85,9 +87,10 @@ def test_each_internal_name_is_defined_where_it_is_listed():
             target = getattr(_pickled, name)
             assert any(each is target for each in defined), name
             assert pickle.loads(pickle.dumps(target)) is target
+    helpers = {"T", "public", "pickled_as", "pickled_by_value", "_set_path", "__getattr__"}
     given = {name for name, each in vars(_pickled).items() if "_pickled" in _module_of(each)}
     listed = {name for names in _pickled._DEFINED_IN.values() for name in names}
-    assert given - listed == {"T", "public", "pickled_as", "_set_path", "__getattr__"}
+    assert given - listed == helpers
 
 
 def _module_of(target):
@@ -134,7 +137,55 @@ class Reduced:
 def test_a_nested_pickle_and_a_lost_module_of_roosts_load():
     nested = Reduced(pickle.loads, pickle_of("roost.sdk.objects", "get"))
     lost = Reduced(cloudpickle.cloudpickle.subimport, "roost.bus.log")
-    assert stored_pickles.loads(pickle.dumps([nested, lost, "end"])) == [roost.get, None, "end"]
+    first, _, last = stored_pickles.loads(pickle.dumps([nested, lost, "end"]))
+    assert (first, last) == (roost.get, "end")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [("actor_handles", "T"), ("actors", "F"), ("generators", "T"), ("objects", "W"), ("refs", "T")],
+)
+def test_a_type_variable_of_format_1_loads(module, name):
+    lost = Reduced(cloudpickle.cloudpickle.subimport, f"roost.sdk.{module}")
+    variable = stored_pickles.loads(pickle.dumps(Reduced(getattr, lost, name)))
+    assert isinstance(variable, typing.TypeVar)
+    assert variable.__name__ == name
+
+
+def test_a_program_reads_its_own_pickles_of_format_1_with_roosts_cloudpickle():
+    old = pickle_of("roost.sdk.objects", "get")
+    assert roost.cloudpickle.loads(old, encoding="bytes") is roost.get
+    file = io.BytesIO(old + pickle.dumps("next"))
+    assert [roost.cloudpickle.load(file), roost.cloudpickle.load(file)] == [roost.get, "next"]
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        roost.cloudpickle.loads(pickle_of("not_installed", "name"))
+
+
+def test_a_stored_program_that_holds_pickles_loads_may_still_give_it_options():
+    old = Reduced(cloudpickle.cloudpickle.subimport, "roost.bus.log")
+    _, loads, load = stored_pickles.loads(pickle.dumps([old, pickle.loads, pickle.load]))
+    data = pickle_of("roost.sdk.objects", "get")
+    assert loads(data, encoding="latin1") is load(io.BytesIO(data), encoding="latin1") is roost.get
+
+
+def test_wrappers_of_public_functions_and_decorators_not_yet_applied_name_no_path_that_moves():
+    functions = [each for target in public_objects() for each in [target, *methods_of(target)]]
+    values = [functools.wraps(each)(lambda: 0) for each in filter(inspect.isfunction, functions)]
+    values += [getattr(target, "__parameters__", ()) for target in public_objects()]
+    values += [roost.remote(num_cpus=1), roost.method(num_returns=1)]
+    values += [roost.serve.deployment(name="a"), roost.serve.ingress()]
+
+    named = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.add(module)
+            if name == "subimport":
+                return lambda module: named.add(module) or importlib.import_module(module)
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO(cloudpickle.dumps(values))).load()
+    assert {name for name in named if name.startswith("roost")} <= {*PUBLIC, _pickled.__name__}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ So any process can call through it without the actor's class.
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from roost import protocol as p
-from roost._pickled import pickled_as, public
+from roost._pickled import pickled_as, pickled_by_value, public
 from roost.core.model.escapes import escaped
 from roost.exceptions import PendingCallsLimitExceeded
 from roost.sdk.api import calls, objects, options
@@ -17,6 +17,7 @@ from roost.sdk.client import runtime, stored_pickles
 from roost.sdk.client.refs import ObjectRef
 
 T = TypeVar("T")
+pickled_by_value(T)
 
 
 @pickled_as("MethodInfo")

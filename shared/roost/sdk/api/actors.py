@@ -13,7 +13,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 from msgspec import msgpack
 
 from roost import protocol as p
-from roost._pickled import public
+from roost._pickled import pickled_by_value, public
 from roost.core.model.escapes import escaped
 from roost.exceptions import (
     ActorAlreadyExistsError,
@@ -33,6 +33,7 @@ from roost.system.ids import new_id
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+pickled_by_value(F, T)
 
 DEFAULT_ASYNC_CONCURRENCY = 1000
 

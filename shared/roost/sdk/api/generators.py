@@ -10,12 +10,13 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
 from roost import protocol as p
-from roost._pickled import public
+from roost._pickled import pickled_by_value, public
 from roost.sdk.client.blocking import block
 from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.waiters import WaitCondition, Waiter
 
 T = TypeVar("T")
+pickled_by_value(T)
 
 _ONE_READY = WaitCondition(1, fetch=False)
 

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from typing import Any, TypeVar, overload
 
 from roost import protocol as p
-from roost._pickled import public
+from roost._pickled import pickled_by_value, public
 from roost.sdk.api.generators import ObjectRefGenerator, awaited_ref
 from roost.sdk.client import runtime, values
 from roost.sdk.client.blocking import LONGEST_WAIT_S, block
@@ -20,6 +20,7 @@ from roost.sdk.client.waiters import WaitCondition
 
 T = TypeVar("T")
 W = TypeVar("W", bound=ObjectRef[Any] | ObjectRefGenerator[Any])
+pickled_by_value(T, W)
 
 _get_id = operator.attrgetter("_id")
 

@@ -4,7 +4,7 @@ from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from roost import protocol as p
-from roost._pickled import pickled_as, public
+from roost._pickled import pickled_as, pickled_by_value, public
 from roost.protocol import ObjectId, hex_of
 from roost.sdk.client import runtime, values
 from roost.sdk.client.session import CountedRef, Session
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 T = TypeVar("T", covariant=True)
+pickled_by_value(T)
 
 
 @public("roost")

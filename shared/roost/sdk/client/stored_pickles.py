@@ -10,8 +10,8 @@ import io
 import pickle
 import re
 from collections.abc import Iterable
-from types import ModuleType
-from typing import Any
+from types import ModuleType, SimpleNamespace
+from typing import IO, Any, TypeVar
 
 # What `pickle.loads` raises for a module or a name that is not there.
 NOT_FOUND = (ImportError, AttributeError)
@@ -169,6 +169,10 @@ FORMAT_1_PATHS = {
     "roost.serve._settings": {"Settings": "roost._pickled.ServeSettings"},
 }
 
+# What a module of Roost's that is gone loads as. Format 1 takes the type variables of public
+# signatures from their modules, and nothing else. They are only annotations, so any will do.
+_LOST_MODULE = SimpleNamespace(F=TypeVar("F"), T=TypeVar("T"), W=TypeVar("W"))
+
 _MOVABLE_PATH = re.compile(rb"roost\.(?!_pickled)")
 
 
@@ -188,7 +192,12 @@ def may_be_older(data: bytes | memoryview) -> bool:
 
 
 def load_older(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
-    return _Unpickler(io.BytesIO(data), buffers=buffers).load()
+    return load(io.BytesIO(data), buffers=buffers)
+
+
+def load(file: IO[bytes], **options: Any) -> Any:
+    """Like `pickle.load`, for a pickle of any release. It tries once, as a file may not rewind."""
+    return _Unpickler(file, **options).load()
 
 
 class _Unpickler(pickle.Unpickler):
@@ -200,16 +209,16 @@ class _Unpickler(pickle.Unpickler):
         if path := FORMAT_1_PATHS.get(module, {}).get(outer):
             module, _, outer = path.rpartition(".")
         found = super().find_class(module, outer + dot + inner)
-        # Serve nests a deployment's arguments as a pickle of their own.
-        if found is pickle.loads:
-            return loads
+        # Serve nests a deployment's arguments as a pickle of their own, and a program may too.
+        if found is pickle.loads or found is pickle.load:
+            return super().find_class("roost.cloudpickle", found.__name__)
         if (module, name) == ("cloudpickle.cloudpickle", "subimport"):
             return _import_unless_moved
         return found
 
 
-def _import_unless_moved(name: str) -> ModuleType | None:
-    """Import a module that was pickled by reference. Return None for a lost one of Roost's.
+def _import_unless_moved(name: str) -> ModuleType | SimpleNamespace:
+    """Import a module that was pickled by reference. One of Roost's that is gone gets a stand-in.
 
     With a function that uses `roost`, cloudpickle lists each loaded module under it whose name the
     function happens to hold, as `self.store` does. It only imports those and never uses them, and
@@ -220,4 +229,4 @@ def _import_unless_moved(name: str) -> ModuleType | None:
     except ImportError:
         if not name.startswith("roost."):
             raise
-        return None
+        return _LOST_MODULE

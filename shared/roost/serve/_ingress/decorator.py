@@ -3,6 +3,7 @@
 The decorator runs where the class is defined, and `application_of` in each replica.
 """
 
+import functools
 import inspect
 import sys
 import types
@@ -38,20 +39,22 @@ def ingress(app: Any = None) -> Callable[..., Any]:
         raise TypeError(f"write @ingress(app) above {app.__name__}, with an ASGI application")
     if app is not None and not callable(app):
         raise TypeError(f"ingress takes an ASGI application such as FastAPI(), not {app!r}")
+    return functools.partial(_decorate, app)
 
-    def decorate(cls: Any = None) -> Any:
-        cls = type("ASGIIngressDeployment", (), {}) if cls is None else cls
-        _check(cls, app)
-        class_names = frozenset(base.__qualname__ for base in cls.__mro__)
-        class_names |= getattr(cls, _MARK, _IngressSpec(None, class_names)).class_names
-        # The mark goes on a subclass, so that one class can be used with several applications.
-        fields = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
-        fields[_MARK] = _IngressSpec(app, class_names)
-        subclass = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(fields))
-        prepare_routes(subclass)
-        return subclass
 
-    return decorate
+@pickled_as("ingress_v1")
+def _decorate(app: Any, cls: Any = None) -> Any:
+    """Return a subclass of `cls` that is marked as answering with `app`."""
+    cls = type("ASGIIngressDeployment", (), {}) if cls is None else cls
+    _check(cls, app)
+    class_names = frozenset(base.__qualname__ for base in cls.__mro__)
+    class_names |= getattr(cls, _MARK, _IngressSpec(None, class_names)).class_names
+    # The mark goes on a subclass, so that one class can be used with several applications.
+    fields = {name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")}
+    fields[_MARK] = _IngressSpec(app, class_names)
+    subclass = types.new_class(cls.__name__, (cls,), exec_body=lambda body: body.update(fields))
+    prepare_routes(subclass)
+    return subclass
 
 
 def prepare_routes(target: object) -> None:
