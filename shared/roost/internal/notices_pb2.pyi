@@ -136,6 +136,7 @@ class NodeNotice(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    REFUSAL_WORDS_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     RECEIVER_ID_FIELD_NUMBER: _builtins.int
     RECEIVER_ADDRESS_FIELD_NUMBER: _builtins.int
@@ -145,6 +146,10 @@ class NodeNotice(_message.Message):
     id: _builtins.str
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
+    refusal_words: _builtins.str
+    """For a node that may not join: the cause in words. A raylet of protocol 1 knows no `Cause`, and
+    prints this field, so it keeps its number.
+    """
     address: _builtins.str
     receiver_id: _builtins.str
     """The head, which receives what a leaving node hands over. Empty while the head is dead."""
@@ -167,6 +172,7 @@ class NodeNotice(_message.Message):
         id: _builtins.str = ...,
         state: _builtins.str = ...,
         cause: _causes_pb2.Cause | None = ...,
+        refusal_words: _builtins.str = ...,
         address: _builtins.str = ...,
         receiver_id: _builtins.str = ...,
         receiver_address: _builtins.str = ...,
@@ -176,7 +182,7 @@ class NodeNotice(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "cause", b"cause", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "id", b"id", "idle", b"idle", "receiver_address", b"receiver_address", "receiver_id", b"receiver_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "id", b"id", "idle", b"idle", "receiver_address", b"receiver_address", "receiver_id", b"receiver_id", "refusal_words", b"refusal_words", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.states import LeaseState, NodeState
 from roost.core.state.cluster import State
@@ -110,6 +111,7 @@ def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Ad
             yield node_ids, death
         elif news is _News.NODE_REFUSAL:
             notice = notices.NodeNotice(id=body.id, state=NodeState.DEAD, cause=body.cause)
+            notice.refusal_words = cause_words(body.cause)
             yield [body.id], Notice(node=notice)
         elif news is _News.JOB_END:
             job = state.jobs[body.id]

@@ -190,6 +190,16 @@ def test_only_a_head_may_join_with_other_versions():
     assert list(cluster.state.nodes.live) == ["head", "upgraded"]
 
 
+def test_a_raylet_of_protocol_1_finds_why_it_is_refused_in_the_field_that_it_prints():
+    cluster = cluster_of()
+    worker = cluster.join("worker", {"CPU": ONE}, versions="older")
+    worker.inbox.clear()
+    cluster.turn(worker.report())
+    (notice,) = worker.inbox.pop().notices
+    fields = {field.number: value for field, value in notice.node.ListFields()}
+    assert fields[3].startswith("it runs older, and the head runs")
+
+
 def test_a_detached_actor_does_not_wait_for_inputs_that_died_with_its_home():
     cluster = cluster_of()
     cluster.join("home", {})
