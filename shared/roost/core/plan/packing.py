@@ -24,7 +24,6 @@ from roost.core.model.quantities import DEVICE_RESOURCES, ONE
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.plan.bins import Bin, Bins
 from roost.core.plan.device_layouts import Layout, lay_out
-from roost.core.plan.device_nodes import wastes_devices
 from roost.core.plan.greedy import GreedyChooser, leases_that_fit, search_under_device_rule
 from roost.core.plan.problem import Assignment, Origin, Plan, PlannedNodes, Problem
 from roost.core.state.demands import Ask, GroupAsk
@@ -148,8 +147,9 @@ class Packing:
                 deferred.append(request_index)
             else:
                 self._assign(request_index, running_only=False)
-        for request_index in deferred:
-            self._assign(request_index, running_only=False)
+            if request_index == last_device_user:
+                for older in deferred:
+                    self._assign(older, running_only=False)
         gave_up = {request_index for request_index in self._gave_up if self.left[request_index]}
         return Plan(self.planned_nodes, list(self.left), gave_up)
 
@@ -169,11 +169,12 @@ class Packing:
             self._buy_for_leases(request_index, ask)
 
     def _assign_to_plain(self, request_index: int, ask: Ask) -> None:
-        """Assign leases as `_assign` does, but skip the bins whose devices they would waste."""
+        """Assign leases as `_assign` does, but skip bins whose free devices they would waste."""
         for at in self._bins.fitting(ask.to_place, running_only=False):
             if not self.left[request_index]:
                 return
-            if not wastes_devices(self._bins.all[at].resources, ask.shapes):
+            free = self._bins.all[at].resources
+            if not any(free.amounts.get(n) and not ask.to_run.amount(n) for n in free.devices):
                 self._assign_leases(request_index, ask, at)
         self._buy_for_leases(request_index, ask)
 

@@ -2,18 +2,20 @@
 
 Throughout, `left` has the count of each request that does not fit on the running nodes, and a
 *goal* has the counts that the solver is asked to assign. A *prefix* of a goal is its first so many
-leases and groups, in the order of the requests.
+leases and groups, in the order of the requests. Work *can wait* if it has plain types to wait for,
+as `device_nodes` defines them.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
+from roost.core.fit.group_search import NO_LAUNCHES
 from roost.core.plan.in_isolation import assign_in_isolation
 from roost.core.plan.items import Item, items_of
-from roost.core.plan.packing import Packing
-from roost.core.plan.problem import Origin, Plan, PlannedNodes, Problem, new_nodes
+from roost.core.plan.packing import Packing, plan_greedily
+from roost.core.plan.problem import Origin, Plan, PlannedNodes, Problem, Request, new_nodes
 from roost.core.plan.sources import Source, bin_types, most_numerous, proposed_nodes, sources_for
 from roost.core.state.demands import GroupAsk
 
@@ -41,6 +43,9 @@ def plan_cheapest(problem: Problem) -> Plan:
     start = Packing(problem)
     planned_nodes, left = start.planned_nodes, list(start.left)
     best, settled = start.finish(), False
+    reaches_a_cap = not all(map(start.budget.replicas_of, range(len(start.budget.supplies))))
+    if reaches_a_cap:
+        best = _without_surplus_devices(problem, best)
     if problem.earmarked:
         packing = Packing(problem).follow(problem.earmarked)
         followed, last = list(packing.left), packing.finish()
@@ -93,29 +98,84 @@ def _avoided(problem: Problem, plan: Plan) -> list[set[str]]:
     ]
 
 
+def _spent_on(problem: Problem, node_types: set[str], planned_nodes: list[PlannedNodes]) -> int:
+    """Return the cost of the new nodes that have one of these types."""
+    bought, supplies = new_nodes(planned_nodes), problem.budget.supplies
+    return sum(bought[s.node_type] * s.cost for s in supplies if s.node_type in node_types)
+
+
 def _buys_unused_devices(problem: Problem, plan: Plan, other: Plan) -> bool:
     """True if a plan spends more on devices than the other, and gains only work that uses none."""
     avoided = _avoided(problem, other)
     names = set().union(*avoided)
 
-    def spent(each: Plan) -> int:
-        bought = new_nodes(each.planned_nodes)
-        return sum(
-            bought[s.node_type] * s.cost for s in problem.budget.supplies if s.node_type in names
-        )
-
     def other_work_unassigned(each: Plan) -> list[int]:
         return [count for count, avoids in zip(each.unassigned, avoided, strict=True) if not avoids]
 
     return (
-        spent(plan) > spent(other)
+        _spent_on(problem, names, plan.planned_nodes)
+        > _spent_on(problem, names, other.planned_nodes)
         and _score(problem, plan).cost > _score(problem, other).cost
         and other_work_unassigned(plan) >= other_work_unassigned(other)
     )
 
 
+def _without_surplus_devices(problem: Problem, plan: Plan) -> Plan:
+    """Return the plan, or one without the device nodes that it buys only for work that can wait.
+
+    If the other work needs fewer of the plan's device nodes, the plan is made again around it.
+    """
+    bought = new_nodes(plan.planned_nodes) - new_nodes(problem.planned_nodes)
+    names = {s.node_type for s in problem.budget.supplies if s.resources.devices} & bought.keys()
+    can_wait = [bool(problem.waits_for(ask)) for ask, _ in problem.requests] if names else []
+    if not any(can_wait):
+        return plan
+    start, spent = Packing(problem), partial(_spent_on, problem, names)
+    needed = min(_needed_nodes(problem, start, plan, can_wait), key=spent)
+    if spent(needed) >= spent(plan.planned_nodes):
+        return plan
+    for planned in plan.planned_nodes:
+        all_can_wait = all(can_wait[each.request_index] for each in planned.assignments)
+        if planned.origin is Origin.NEW and all_can_wait and not planned.resources.devices:
+            needed.append(planned)
+    trimmed = start.follow(needed).finish()
+    if trimmed.unassigned <= plan.unassigned:
+        return min(plan, trimmed, key=partial(_score, problem))
+    # The plan serves more of the older work, but may not take device nodes from their users for it.
+    outcomes = zip(plan.unassigned, trimmed.unassigned, can_wait, strict=True)
+    displaces = any(before > after for before, after, waits in outcomes if not waits)
+    return trimmed if displaces or _buys_unused_devices(problem, plan, trimmed) else plan
+
+
+def _needed_nodes(
+    problem: Problem, start: Packing, plan: Plan, can_wait: list[bool]
+) -> Iterator[list[PlannedNodes]]:
+    """Yield ways to put just the work of a plan that cannot wait on that plan's nodes.
+
+    The first leaves it where it is. The second packs it afresh, as the solver may have spread it.
+    """
+    in_place = []
+    for planned in plan.planned_nodes:
+        kept = tuple(each for each in planned.assignments if not can_wait[each.request_index])
+        if kept and planned.origin is not Origin.RUNNING:
+            in_place.append(planned._replace(assignments=kept))
+    yield in_place
+    counts = zip(problem.requests, _assigned(start.left, plan), can_wait, strict=True)
+    requests = [Request(ask, 0 if waits else count) for (ask, _), count, waits in counts]
+    nodes = [planned._replace(assignments=()) for planned in start.planned_nodes]
+    bought = new_nodes(plan.planned_nodes) - new_nodes(problem.planned_nodes)
+    for supply in sorted(problem.budget.supplies, key=lambda supply: -supply.cost):
+        if count := bought[supply.node_type]:
+            nodes.append(PlannedNodes(Origin.NEW, supply.node_type, supply.resources, nodes=count))
+    packed = plan_greedily(Problem(nodes, NO_LAUNCHES, requests))
+    if not any(packed.unassigned):
+        yield [planned for planned in packed.planned_nodes if planned.assignments]
+
+
 def _better(problem: Problem, best: Plan, plan: Plan) -> Plan:
     """Return the better of two plans. A tie goes to `best`."""
+    if plan.unassigned < best.unassigned:
+        plan = _without_surplus_devices(problem, plan)
     if _buys_unused_devices(problem, plan, best):
         return best
     return min(best, plan, key=partial(_score, problem))
@@ -194,7 +254,9 @@ def _solved(
     ):
         return
     met = _prefix_assigned(left, goal, best) == sum(goal)
-    avoided = set() if met else set().union(*_avoided(problem, best))
+    # Where some work cannot wait for plain types, `_better` judges the devices that were bought.
+    all_can_wait = all(problem.waits_for(r.ask) for r in compress(problem.requests, left))
+    avoided = set().union(*_avoided(problem, best)) if all_can_wait and not met else set()
     sources = sources_for(problem, planned_nodes, items, best, avoided)
     if _is_simple(problem, items, sources, best, met):
         return
