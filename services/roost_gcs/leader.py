@@ -20,7 +20,7 @@ from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Answer, Call, ReportId
-from roost.internal.events_pb2 import Batch
+from roost.internal.events_pb2 import Batch, Event
 from roost.internal.reports_pb2 import Report
 from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
@@ -316,16 +316,20 @@ class Leader:
             self._last_review_took_s = _REVIEW_S_AFTER_FAULT
             return
         self._last_review_took_s = time.monotonic() - started_s
-        # The same fault can recur in every review, so a repeat is not logged.
-        if (fault := decision.wording_fault) and repr(fault) != self._last_wording_fault:
-            self._last_wording_fault = repr(fault)
-            log.error("cannot put a reason into words", exc_info=fault)
         await self._append(decision)
         self._waiting.answer(StateReader(self._state, cluster_clock.now_ms()), [], decision)
 
     async def _append(self, decision: Decision) -> None:
+        if decision.wording_fault:
+            self._log_wording_fault(decision.wording_fault)
         if decision.events:
             await self._write_batch(decision)
+
+    def _log_wording_fault(self, fault: Exception) -> None:
+        """Log a fault in making words, unless it repeats the last, as it can in every review."""
+        if repr(fault) != self._last_wording_fault:
+            self._last_wording_fault = repr(fault)
+            log.error("cannot put a reason into words", exc_info=fault)
 
     async def _write_batch(self, decision: Decision) -> None:
         date_ms = self._state.time_ms + cluster_clock.date_offset_ms()
@@ -347,8 +351,16 @@ class Leader:
         self._high_water_mark.advance_to(batch.sequence)
         for event in decision.events:
             if event.WhichOneof("kind") in _LOGGED_EVENTS:
-                described = describe(event)
-                log.info(described.description, subject=described.subject, sequence=batch.sequence)
+                self._log_event(event, batch.sequence)
+
+    def _log_event(self, event: Event, sequence: int) -> None:
+        """Write an event to the service's own log. A fault in its words must not end the term."""
+        try:
+            described = describe(event)
+        except Exception as fault:
+            self._log_wording_fault(fault)
+        else:
+            log.info(described.description, subject=described.subject, sequence=sequence)
 
     async def _read_reports(self) -> None:
         async for reports in self._intake.reports():

@@ -135,6 +135,23 @@ async def test_a_fault_in_the_words_is_logged_once_and_the_reason_keeps_its_code
     assert logged["exc_info"].args == ("no words",)
 
 
+async def test_a_fault_in_describing_an_event_does_not_end_the_term(
+    redis_url, tmp_path, monkeypatch
+):
+    def faulty(event):
+        raise KeyError("no words")
+
+    monkeypatch.setattr("roost_gcs.leader.describe", faulty)
+    monkeypatch.setattr("roost_gcs.leader._LOGGED_EVENTS", ("job_started",))
+    async with contextlib.aclosing(_leading(redis_url, tmp_path)) as leaders, asyncio.timeout(30):
+        leader = await anext(leaders)
+        with capture_logs() as logs:
+            for id in ("01", "02"):
+                answer = await leader.call(Call(start_job=JobSpec(id=id, command=["true"])))
+                assert answer.job.id == id
+    assert [entry["exc_info"].args for entry in logs if "exc_info" in entry] == [("no words",)]
+
+
 async def _leading(redis_url, folder):
     store = await ClusterStore.connect(redis_url, "test")
     leadership, mark = await take_leadership(store, "here"), HighWaterMark(store, StateDir(folder))

@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.decide.autoscaler_reports import on_autoscaler_report
-from roost.core.decide.calls import on_call
+from roost.core.decide.calls import RefusedWithCause, on_call
 from roost.core.decide.cut_offs import end_cut_off_nodes
 from roost.core.decide.deadlines import on_tick
 from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
 from roost.core.decide.reason_log import ReasonLog
+from roost.core.explain.cause_words import cause_words
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.fold.turn import Turn
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
@@ -56,17 +57,20 @@ class Decision(NamedTuple):
     dead: set[str]
     # For each refused call or malformed report, by its position among the inputs.
     refusals: dict[int, Refusal]
-    # The first exception that the words of a reason raised in a review, for the caller to log.
+    # The first exception that the words of a reason or a refusal raised, for the caller to log.
     wording_fault: Exception | None = None
 
 
 def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
     """Take one turn: handle each input in order, and then schedule what waits."""
-    turn, refusals = Turn(state, now_ms), {}
+    turn, refusals, wording_fault = Turn(state, now_ms), {}, None
     for position, each in enumerate(inputs):
         if isinstance(each, Call):
             try:
                 on_call(turn, each)
+            except RefusedWithCause as error:
+                refusals[position], fault = _worded_refusal(error)
+                wording_fault = wording_fault or fault
             except (Refused, InvalidInput) as error:
                 refusals[position] = refusal_of(error)
         elif isinstance(each, Report):
@@ -85,7 +89,15 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
         _end_restart_pauses(turn)
     follow_pins(turn)
     schedule(turn)
-    return Decision(turn.events, *notices_for(state, turn.events), refusals)
+    return Decision(turn.events, *notices_for(state, turn.events), refusals, wording_fault)
+
+
+def _worded_refusal(error: RefusedWithCause) -> tuple[Refusal, Exception | None]:
+    """Return a refusal in its cause's words. If they raise, it names the code, beside the fault."""
+    try:
+        return Refusal(code=error.code, message=cause_words(error.cause)), None
+    except Exception as fault:
+        return refusal_of(error), fault
 
 
 def _end_restart_pauses(turn: Turn) -> None:

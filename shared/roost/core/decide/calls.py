@@ -12,7 +12,6 @@ from copy import copy
 from dataclasses import replace
 
 from roost.core.decide.demand_limits import check_demand_limit
-from roost.core.explain.cause_words import cause_words
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
@@ -48,10 +47,13 @@ _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 
 
 class RefusedWithCause(Refused):
-    """A refusal that may also end a backlog, and so be logged."""
+    """A refusal that may also end a backlog, and so be logged.
+
+    Its message is made only when a caller is answered, so that deciding needs no words.
+    """
 
     def __init__(self, code: str, cause: Cause) -> None:
-        super().__init__(code, cause_words(cause))
+        super().__init__(code, Cause.Code.Name(cause.code))
         self.cause = cause
 
 

@@ -7,17 +7,24 @@ import pytest
 
 from roost.core import explain
 from roost.core.autoscale.propose import propose
-from roost.core.decide import review
+from roost.core.decide import decide, review
 from roost.core.decide.reason_log import NO_WORDS
 from roost.core.explain.explainer import Explainer
 from roost.core.feasibility.reasons import wait_reasons
+from roost.core.model.shapes import Shape
 from roost.core.schedule.review import plan_actions
+from roost.internal import reports_pb2 as reports
+from roost.internal import types_pb2 as types
+from roost.internal.calls_pb2 import Call
+from roost.internal.causes_pb2 import Cause
 from tests.scenarios.commands import Commands
 from tests.scenarios.test_transcripts import TRANSCRIPTS, blocks_of, run
 from tests.support.large_clusters import LargeCluster, situations
+from tests.support.sample_history import cluster_of
 from tests.virtual import cluster
 
 FAULT = KeyError("no words")
+CPU = Shape.parse({"CPU": 1}).to_proto()
 
 
 def break_words(patch):
@@ -76,6 +83,23 @@ def test_impossible_work_is_logged_once_by_its_code_and_gets_its_words_later(mon
         assert review(large.state, 0).events == []
     assert review(large.state, 0).wording_fault is None
     assert "No node type can hold it" in backlog.reasons[0].detail
+
+
+def test_a_turn_refuses_a_call_and_a_backlog_without_words(monkeypatch):
+    virtual = cluster_of()
+    monkeypatch.setattr("roost.core.explain.cause_words.TEMPLATES", None)
+    report = virtual.raylets["head"].report()
+    report.node.backlogs.append(
+        reports.Backlog(id="tasks", task_class=types.TaskClass(job_id="nobody"), wanted=1)
+    )
+    call = Call(
+        create_group=types.GroupSpec(id="group", job_id="nobody", bundles=[CPU], strategy="PACK")
+    )
+    decision = decide(virtual.state, [call, report], virtual.now_ms)
+    assert (decision.refusals[0].code, decision.refusals[0].message) == ("NOT_FOUND", "JOB_UNKNOWN")
+    assert isinstance(decision.wording_fault, AttributeError)
+    [ended] = [event.backlog_ended for event in decision.events if event.HasField("backlog_ended")]
+    assert ended.cause.code == Cause.JOB_UNKNOWN
 
 
 @pytest.mark.parametrize("situation", situations(8))
