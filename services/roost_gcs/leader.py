@@ -209,6 +209,7 @@ class Leader:
             future.cancel()
 
     async def _loop(self) -> NoReturn:
+        """Take what has arrived, answer the reads, take a turn, and review or snapshot if due."""
         while True:
             calls, items = await self._inbox.take()
             calls += [item for item in items if isinstance(item, OpenCall)]
@@ -305,6 +306,7 @@ class Leader:
         return decision
 
     async def _review_now(self) -> None:
+        """Review all that waits and append the result. A fault that changed nothing is logged."""
         started_s, sequence = time.monotonic(), self._state.sequence
         try:
             decision = review(self._state, cluster_clock.now_ms())
@@ -332,6 +334,7 @@ class Leader:
             log.error("cannot put a reason into words", exc_info=fault)
 
     async def _write_batch(self, decision: Decision) -> None:
+        """Date the decision's events, and append them to the log with their notices."""
         date_ms = self._state.time_ms + cluster_clock.date_offset_ms()
         # The log's dates never go backwards, even if the wall clock does.
         self._date_ms = max(date_ms, self._date_ms)
@@ -419,5 +422,5 @@ def _run_reads(reader: StateReader, reads: list[_ReadRequest]) -> None:
         if not future.done():
             try:
                 future.set_result(read(reader))
-            except Exception as error:  # It is the asker's to handle, and must not stop the loop.
+            except Exception as error:  # The asker handles the error, which must not stop the loop.
                 future.set_exception(error)

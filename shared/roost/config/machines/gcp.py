@@ -28,7 +28,7 @@ _SERIES: dict[str, tuple[tuple[int, ...], tuple[float, float, float]]] = {
     "h3": ((88,), (0, 4, 0)),
     "z3": ((88, 176), (0, 0, 8)),
 }
-# Gaps in those series.
+# The sizes that the table above implies, and that Google does not sell.
 _NOT_SOLD = (
     *("e2-highmem-32", "n1-highcpu-1", "n1-highmem-1", "n2-highcpu-128"),
     *("n2d-highmem-128", "n2d-highmem-224"),

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from roost.core.feasibility.impossible import ImpossibilityCheck
-from roost.core.plan.admission import admitted
 from roost.core.plan.caps import LaunchRateLimit
 from roost.core.plan.earmarks import EarmarkWriter, PlannedLaunch
 from roost.core.plan.forecast import Forecast, idle_since_ms, planned_id
 from roost.core.plan.inputs import planning_inputs
+from roost.core.plan.job_caps import counts_within_caps
 from roost.core.plan.planner import plan_cheapest
 from roost.core.plan.problem import Origin, new_nodes
 from roost.core.state.cluster import State
@@ -40,7 +40,9 @@ def propose(
     state: State, now_ms: int, planned_launches: Sequence[PlannedLaunch] = ()
 ) -> ScalingDecision:
     """Plan for all waiting demand that is possible, and return what should change."""
-    inputs = planning_inputs(state, admitted(state, ImpossibilityCheck(state).is_possible))
+    inputs = planning_inputs(
+        state, counts_within_caps(state, ImpossibilityCheck(state).is_possible)
+    )
     forecast = Forecast(state, now_ms, inputs, plan_cheapest, planned_launches)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)

@@ -77,7 +77,7 @@ def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
                 turn.emit(Event(instance_delayed=Ended(id=instance.id, cause=delay)))
         case "evicted":
             cause = from_provider(observation.evicted)
-            # Its node has often died by now, with a cause that says nothing of the eviction.
+            # The instance's node has often died by now, with a cause that omits the eviction.
             if instance.state is not InstanceState.LAUNCHING:
                 back_off(turn, instance, cause, wasted_ms=0)
             _lose_instance(turn, instance, cause)

@@ -116,6 +116,7 @@ def _note_unfinished_tasks(turn: Turn, counts: Mapping[str, int]) -> None:
 
 
 def _start_job(turn: Turn, spec: types.JobSpec) -> None:
+    """Check a new job and start it. A repeat of an earlier call changes nothing."""
     state, turn.trigger_id = turn.state, spec.id
     if known := state.jobs.get(spec.id):
         _check_repeated(known, known.spec == spec)
@@ -149,6 +150,7 @@ def _end_job(turn: Turn, request: calls.EndJob) -> None:
 
 
 def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
+    """Check a new actor and create it. A detached one also gets a job of its own."""
     state, turn.trigger_id = turn.state, spec.job_id
     if state.actors.get(spec.id):
         return
@@ -188,7 +190,7 @@ def _kill_actor(turn: Turn, request: calls.KillActor) -> None:
     elif request.restart_incarnation > actor.incarnation and not (
         actor.leases or actor.may_restart
     ):
-        # It names the incarnation that has yet to be placed, after which no restart is left.
+        # The call names an incarnation that is not placed yet, and no restart is left after it.
         end_actor(turn, actor, cause)
 
 
@@ -213,6 +215,7 @@ def _drain_node(turn: Turn, request: calls.DrainNode) -> None:
 
 
 def _create_group(turn: Turn, spec: types.GroupSpec) -> None:
+    """Check a new group and create it. A repeat of an earlier call changes nothing."""
     state, turn.trigger_id = turn.state, spec.creator_id or spec.id
     if known := state.groups.get(spec.id):
         again = copy(spec)

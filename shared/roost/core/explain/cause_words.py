@@ -141,6 +141,7 @@ def cause_words(cause: Cause | None) -> str:
 
 
 def _fields(cause: Cause, behind: str) -> dict[str, object]:
+    """Return the values that the templates of causes may refer to."""
     return {
         "c": cause,
         "behind": behind,

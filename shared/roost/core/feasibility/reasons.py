@@ -28,9 +28,9 @@ from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.model.states import ActorState
-from roost.core.plan.admission import admitted
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import planning_inputs
+from roost.core.plan.job_caps import counts_within_caps
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
@@ -65,7 +65,7 @@ def forecast_reasons(
     """Return the forecast for all possible demand, and the reasons of the demand outside groups."""
     reasons: ReasonsById = {}
     check = ImpossibilityCheck(state)
-    allowed = admitted(state, lambda ask: not check.on_ask(ask))
+    allowed = counts_within_caps(state, lambda ask: not check.on_ask(ask))
     inputs, possible = planning_inputs(state, allowed), []
     for queue in inputs.queues:
         if verdict := check.on_ask(queue.ask):

@@ -6,7 +6,7 @@ with the size of a backlog. Its limits count steps and never seconds, so its ans
 
 The pipeline, in order:
 
-1. `admission` and `inputs` turn the state into demand queues and the nodes that run or start, and
+1. `job_caps` and `inputs` turn the state into demand queues and the nodes that run or start, and
    `caps` says what may still be launched. `problem` has the types of the question and its answer.
 2. `packing` makes the greedy plan: it fills the nodes that exist (`bins`), and then buys for one
    request at a time (`greedy`). Most callers stop here. `planner` goes on to look for a cheaper

@@ -56,6 +56,10 @@ class DeviceNodeRule:
         }
 
     def _plain_types(self, ask: Ask | GroupAsk) -> frozenset[str]:
+        """Return the types with no device that the ask would leave unused, if it can use them.
+
+        The set is empty if no type has such a device, as there is then nothing to avoid.
+        """
         shapes = list(set(ask.shapes))
         if not any(wastes_devices(empty_resources(each), shapes) for each in self._with_devices):
             return frozenset()

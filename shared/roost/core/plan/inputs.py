@@ -52,10 +52,10 @@ class PlanningInputs(NamedTuple):
     held: HeldCapacity
 
 
-def planning_inputs(state: State, admitted: Mapping[str, int]) -> PlanningInputs:
-    """Return the inputs for a state. `admitted` says how much of each capped demand to plan."""
+def planning_inputs(state: State, within_caps: Mapping[str, int]) -> PlanningInputs:
+    """Return the inputs for a state. `within_caps` says how much of each capped demand to plan."""
     planned_nodes = running_and_starting(state)
-    earmarked = _subtract_earmarked(state, admitted, planned_nodes)
+    earmarked = _subtract_earmarked(state, within_caps, planned_nodes)
     held = HeldCapacity(state)
     # If a launch could serve the claimant, it is planned like any other demand, and its hold ends.
     if held.claimant and not assignable(state, Request(held.claimant.ask, 1), planned_nodes):
@@ -63,12 +63,12 @@ def planning_inputs(state: State, admitted: Mapping[str, int]) -> PlanningInputs
             if planned.id in held.allocations:
                 free = held.left_of(planned.resources, planned.id)
                 planned_nodes[at] = planned._replace(resources=free)
-    queues = _demand_queues(state, earmarked, admitted)
+    queues = _demand_queues(state, earmarked, within_caps)
     return PlanningInputs(queues, planned_nodes, earmarked, held)
 
 
 def _subtract_earmarked(
-    state: State, admitted: Mapping[str, int], planned_nodes: list[PlannedNodes]
+    state: State, within_caps: Mapping[str, int], planned_nodes: list[PlannedNodes]
 ) -> dict[str, list[EarmarkedNode]]:
     """Take earmarked bundles out of the nodes in the list, and return them by node id."""
     by_node = current_earmarks(state)
@@ -78,7 +78,7 @@ def _subtract_earmarked(
     # A group with a node for every bundle would have nothing left to plan, yet it waits. So its
     # earmarks are ignored and it is planned whole. Those of a group over its cap are ignored too.
     ignored = {id for id, count in counts.items() if count == len(state.groups.live[id].unplaced)}
-    ignored |= {id for id in counts if not admitted.get(id, 1)}
+    ignored |= {id for id in counts if not within_caps.get(id, 1)}
     earmarked = {}
     for at, planned in enumerate(planned_nodes):
         if planned.id in by_node:
@@ -157,7 +157,7 @@ def free_without(
 
 
 def _demand_queues(
-    state: State, earmarked: dict[str, list[EarmarkedNode]], admitted: Mapping[str, int]
+    state: State, earmarked: dict[str, list[EarmarkedNode]], within_caps: Mapping[str, int]
 ) -> list[DemandQueue]:
     """Return the queues to plan, in the order of planning."""
     earmarked_on: dict[str, dict[int, str]] = {}
@@ -171,12 +171,12 @@ def _demand_queues(
     for ask, queue in state.queues.items():
         if isinstance(ask, Ask) and ask.bundle:
             continue
-        demands = [d for d in queue if d.id not in earmarked_on and admitted.get(d.id, 1)]
+        demands = [d for d in queue if d.id not in earmarked_on and within_caps.get(d.id, 1)]
         if demands:
             queues[ask] = demands
     for ask, demands in _in_order(queues) or _by_priority(queues):
         planned_queues.append(
-            DemandQueue(ask, demands, [admitted.get(d.id, d.unmet) for d in demands], ask)
+            DemandQueue(ask, demands, [within_caps.get(d.id, d.unmet) for d in demands], ask)
         )
     return sorted(
         planned_queues,

@@ -75,6 +75,7 @@ def plan_cheapest(problem: Problem) -> Plan:
 
 
 def _score(problem: Problem, plan: Plan) -> _Score:
+    """Return the figures by which this plan is compared with others."""
     bought = new_nodes(plan.planned_nodes) - new_nodes(problem.planned_nodes)
     supplies = problem.budget.supplies
     return _Score(

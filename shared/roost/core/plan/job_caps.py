@@ -1,6 +1,6 @@
-"""Decides how much of each waiting demand its job's `max_resources` cap admits to planning.
+"""Decides how much of each waiting demand its job's `max_resources` cap lets the planner see.
 
-Nodes are launched only for what is admitted, as the rest could not run on them.
+Nodes are launched only for what is within the caps, as the rest could not run on them.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from roost.core.state.order import (
 )
 
 
-def admitted(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
+def counts_within_caps(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
     """Return, by id, how much of each capped demand its jobs' caps allow, serving them in turn."""
     asks = [ask for ask in state.queues if ask.accounts and possible(ask)]
     accounts = {id for ask in asks for id in ask.accounts}
