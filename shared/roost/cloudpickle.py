@@ -44,3 +44,7 @@ def loads(data: bytes | memoryview, /, **options: Any) -> Any:
         if not stored_pickles.may_be_older(data):
             raise
     return load(io.BytesIO(data), **options)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -115,7 +115,7 @@ def autoscaler(
     host: Host = LOOPBACK,
     port: Port = 0,
     stop_instances: Annotated[
-        bool, Option("--stop-instances", help="End every instance of the home's cluster, and exit.")
+        bool, Option("--stop-instances", help="End the stored cluster's instances, and exit.")
     ] = False,
 ) -> None:
     """Run the autoscaler, which launches and ends nodes.

@@ -162,7 +162,7 @@ def _lock(state_dir: StateDir, wait_s: float) -> Iterator[int]:
         state_dir.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = os.open(state_dir.lock_file, os.O_CREAT | os.O_RDWR, 0o600)
     except OSError as error:
-        raise ClusterError(f"cannot use {state_dir.path} as a home: {error.strerror}") from None
+        raise ClusterError(f"cannot use {state_dir.path} as ROOST_HOME: {error.strerror}") from None
     try:
         check_format(state_dir)
         # A driver that looks for the cluster takes the lock for an instant.

@@ -47,7 +47,7 @@ def to_cluster_error(
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return ClusterError(
             f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
-            f"the `{TOKEN.file}` file in its home"
+            f"the `{TOKEN.file}` file in its state directory"
         )
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timeout_error(address)

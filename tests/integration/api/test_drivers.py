@@ -274,8 +274,8 @@ def test_a_raylet_of_another_version_is_refused_by_name(cluster, sandbox):
     env = {"ROOST_TOKEN": cluster.token}
     done = sandbox.run(*script(sandbox, source), "--address", cluster.address, env=env)
     assert done.returncode != 0
-    assert "Roost 0.0.1 on Python" in done.stderr
-    assert f"Roost {roost.__version__} on Python" in done.stderr
+    assert "it runs Roost 0.0.1 " in done.stderr
+    assert f"the head runs Roost {roost.__version__} " in done.stderr
 
 
 def test_init_passes_on_what_it_is_told_of_a_new_node(sandbox):
