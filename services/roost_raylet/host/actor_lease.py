@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import psutil
 from msgspec import msgpack
 
 from roost import protocol as p
@@ -249,4 +248,7 @@ def _is_dying(pid: int) -> bool:
             if line.startswith(b"ShdPnd:"):
                 pending_signals = int(line.split()[1], 16)
                 return bool(pending_signals & (1 << (signal.SIGKILL - 1)))
+    # Imported here, as it would slow down every raylet's start.
+    import psutil
+
     return bool(pid) and not psutil.pid_exists(pid)

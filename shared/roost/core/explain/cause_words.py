@@ -4,11 +4,8 @@ Views, history, reasons and raylets call this where a cause leaves Roost. Nothin
 anything by these words: branch on the cause's code.
 """
 
-from roost.core.explain.near_misses import gaps
-from roost.core.fit.resources import FreeResources
 from roost.core.model.phrases import duration, listed
 from roost.core.model.shapes import Shape
-from roost.core.state.verdicts import EmptyNode
 from roost.internal.causes_pb2 import Cause, CauseSubject
 
 # Templates for `str.format`: `c` is the cause, and `_fields` gives the other names. The cause
@@ -161,6 +158,12 @@ def _title(subject: CauseSubject) -> str:
 
 
 def _lacking(cause: Cause) -> str:
+    """Return what the cause's node lacks for its shape."""
+    # Imported here, as every raylet loads this module at its start and few need these.
+    from roost.core.explain.near_misses import gaps
+    from roost.core.fit.resources import FreeResources
+    from roost.core.state.verdicts import EmptyNode
+
     resources = FreeResources.of(dict(cause.offer.amounts), dict(cause.offer.selector))
     return gaps(Shape.from_proto(cause.shape), [EmptyNode(_title(cause.subject), resources)])
 
