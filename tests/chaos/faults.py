@@ -7,6 +7,7 @@ clock.
 import signal
 import time
 
+from roost.internal.causes_pb2 import Cause
 from tests.chaos.checks import RECOVERY_TIMEOUT_S, after_fault
 from tests.support.control_client import shape
 from tests.support.waiting import wait_until
@@ -314,7 +315,8 @@ def cut_node_off_from_peers(rig, chance):
     rig.tampering.cut_off(node)
     _until(lambda: node.id not in rig.witness.current().nodes.live)
     nodes = rig.witness.current().nodes
-    assert "reach" in nodes[node.id].detail, nodes[node.id].detail
+    cause = nodes[node.id].cause
+    assert cause.code in (Cause.UNREACHABLE, Cause.CUT_OFF), cause
     assert head.id in nodes.live
 
 
