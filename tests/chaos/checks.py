@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections import Counter
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.views import status
 from tests.chaos.rig import STEADY_WORKERS
 from tests.support.waiting import wait_until
@@ -37,7 +38,7 @@ def at_rest(rig):
         # Only so many ended jobs are remembered.
         if job := rig.witness.state.jobs.get(id):
             ran = job.state == "SUCCEEDED" and runs[id] == 1
-            assert ran or (job.state == "FAILED" and "node" in job.detail), job
+            assert ran or (job.state == "FAILED" and "node" in cause_words(job.cause)), job
 
 
 def until_none(problems):
