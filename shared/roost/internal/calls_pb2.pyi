@@ -180,8 +180,8 @@ class Call(_message.Message):
 
     @_builtins.property
     def unfinished_tasks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """For `end_job` and `remove_group`: how many tasks are unfinished in each of the caller's
-        backlogs that the call ends. The last report may be older than their results.
+        """The number of unfinished tasks in each of the caller's backlogs that an `end_job` or
+        `remove_group` call ends. The last report may be older than their results.
         """
 
     @_builtins.property

@@ -345,9 +345,9 @@ class Cause(_message.Message):
     """The name is stored too, because systems number signals differently. It is empty if unknown."""
     signal_name: _builtins.str
     reason_code: _builtins.str
-    """As in LoggedReason."""
+    """The code of a reason for waiting, such as NO_NODE_TYPE."""
     versions: _builtins.str
-    """As in NodeInfo."""
+    """The versions of Roost and Python that a refused node runs, and those that the head runs."""
     head_versions: _builtins.str
     count: _builtins.int
     @_builtins.property

@@ -25,7 +25,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Batch(_message.Message):
     """These messages are stored in the log: add fields, and never change or reuse one.
-    Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
+    The fields named `old_...` hold what format 1 stored. Only `store/format_1.py` reads them.
 
     One entry of the `log` stream: the events of one of the leader's turns.
     """
@@ -42,7 +42,7 @@ class Batch(_message.Message):
     sequence: _builtins.int
     """Each batch's is one more than the last."""
     epoch: _builtins.int
-    """It rises with each change of leader."""
+    """The term of the leader that wrote this batch. It rises with each change of leader."""
     time_ms: _builtins.int
     """The date: the leader's wall clock, or the previous batch's date if that is later."""
     clock_offset_ms: _builtins.int

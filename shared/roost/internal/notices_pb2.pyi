@@ -147,8 +147,8 @@ class NodeNotice(_message.Message):
     state: _builtins.str
     """ALIVE, DRAINING or DEAD. A node that may not join is told that it is DEAD."""
     refusal_words: _builtins.str
-    """For a node that may not join: the cause in words. A raylet of protocol 1 knows no `Cause`, and
-    prints this field, so it keeps its number.
+    """Why this node may not join, in words. A raylet of protocol 1 knows no `Cause`, and prints this
+    field, so it keeps its number.
     """
     address: _builtins.str
     receiver_id: _builtins.str

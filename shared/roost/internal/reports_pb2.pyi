@@ -58,7 +58,7 @@ Global___LeasePhase: _TypeAlias = LeasePhase  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
+    """The fields named `old_...` hold what format 1 stored. Only `store/format_1.py` reads them.
 
     One entry of the `reports` stream. A report says how things stand and not what has changed, so a
     lost or repeated one does no harm.
@@ -321,7 +321,7 @@ class HostedLease(_message.Message):
     exit_code: _builtins.int
     """For LEASE_PHASE_EXITED. Negative for a signal."""
     step: _builtins.str
-    """For LEASE_PHASE_PREPARING: the step that is under way, and the installer's last line."""
+    """The step that is under way, and the installer's last line. Set in LEASE_PHASE_PREPARING."""
     final: _builtins.bool
     """True for an actor that must not restart: its constructor raised, or it chose to exit."""
     failure: _builtins.str

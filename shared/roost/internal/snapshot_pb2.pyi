@@ -26,7 +26,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 @_typing.final
 class Snapshot(_message.Message):
     """These messages are stored: add fields, and never change or reuse one.
-    Only format 1 set the fields named `old_...`, and only `store/format_1.py` reads them.
+    The fields named `old_...` hold what format 1 stored. Only `store/format_1.py` reads them.
 
     The fold of the log up to one batch. What can be worked out from the records is left out.
     Each list has its live records first, and then the ended ones, both oldest first.
@@ -377,7 +377,9 @@ class DemandRecord(_message.Message):
     passed_since_sequence: _builtins.int
     passed_since_ms: _builtins.int
     ask: _builtins.int
-    """For a demand that is served with leases: indexes into the snapshot's `asks`."""
+    """The demand's ask and its fallback, as indexes into the snapshot's `asks`. Only a demand that
+    is served with leases has them.
+    """
     fallback: _builtins.int
     @_builtins.property
     def reasons(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.LoggedReason]: ...
