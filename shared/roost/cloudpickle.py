@@ -4,8 +4,6 @@
 file or in a detached actor's arguments.
 """
 
-import io
-import pickle
 from typing import IO, Any
 
 from cloudpickle import (
@@ -38,12 +36,7 @@ def load(file: IO[bytes], **options: Any) -> Any:
 
 def loads(data: bytes | memoryview, /, **options: Any) -> Any:
     """Return the value in `data`, with the options of `pickle.loads`."""
-    try:
-        return pickle.loads(data, **options)
-    except stored_pickles.NOT_FOUND:
-        if not stored_pickles.may_be_older(data):
-            raise
-    return load(io.BytesIO(data), **options)
+    return stored_pickles.loads(data, **options)
 
 
 def __dir__() -> list[str]:

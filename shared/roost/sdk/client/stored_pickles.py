@@ -176,14 +176,14 @@ _LOST_MODULE = SimpleNamespace(F=TypeVar("F"), T=TypeVar("T"), W=TypeVar("W"))
 _MOVABLE_PATH = re.compile(rb"roost\.(?!_pickled)")
 
 
-def loads(data: bytes | memoryview, buffers: Iterable[Any] = ()) -> Any:
+def loads(data: bytes | memoryview, **options: Any) -> Any:
     """Like `pickle.loads`, for a pickle of any release. Hot paths spell this out to save a call."""
     try:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(data, **options)
     except NOT_FOUND:
         if not may_be_older(data):
             raise
-    return load_older(data, buffers)
+    return load(io.BytesIO(data), **options)
 
 
 def may_be_older(data: bytes | memoryview) -> bool:

@@ -164,7 +164,7 @@ def load(session: Session, value: Value) -> Any:
             "other than Roost removed it"
         ) from None
     data, *buffers = _split_blob(content)
-    return stored_pickles.loads(data, buffers)
+    return stored_pickles.loads(data, buffers=buffers)
 
 
 def _blob_parts(parts: list[bytes | memoryview]) -> Iterator[bytes | memoryview]:
