@@ -71,6 +71,11 @@ def test_actors_get_their_bundles_devices(job):
     assert set(found[:2]) == set(found[2:]) == {"0", "1"}
 
 
+def test_what_is_free_may_be_a_device_and_part_of_another(job):
+    assert placement_group([{"GPU": 0.7}]).wait(30)
+    assert roost.available_resources() == {"CPU": 4, "GPU": 1.3}
+
+
 def test_a_request_that_can_never_fit_its_bundle_raises_at_once(job):
     group = placement_group([{"CPU": 1}, {"GPU": 1}])
     with pytest.raises(ValueError, match="can never fit any bundle"):

@@ -6,7 +6,7 @@ from typing import Any
 
 from roost import protocol as p
 from roost._pickled import public
-from roost.core.model.quantities import GPU, to_amounts, to_numbers, to_units
+from roost.core.model.quantities import GPU, to_numbers, to_units
 from roost.core.model.shapes import Shape
 from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call, Floor
@@ -109,10 +109,11 @@ def _nodes() -> Iterable[Node]:
 
 
 def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Return exact sums. What is free is no request, so it may be 1.3 GPUs."""
     units: Counter[str] = Counter()
     for offer in offers:
-        units.update(to_amounts({name: max(amount, 0) for name, amount in offer.items()}))
-    return to_numbers(units.items())
+        units.update({name: to_units(amount, name) for name, amount in offer.items() if amount > 0})
+    return to_numbers(sorted(units.items()))
 
 
 def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
