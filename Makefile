@@ -13,12 +13,12 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-infra kubernetes promtool simulate chaos bench bench-scale bench-parts
+.PHONY: help demo test test-recovery test-infra kubernetes promtool simulate chaos bench bench-scale bench-parts
 .PHONY: lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
@@ -26,6 +26,10 @@ demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 test: $(VENV)/.dev redis chromium ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rfEs -n $(JOBS) --dist loadfile $(ARGS)
+
+test-recovery: $(VENV)/.dev redis ## Test crashes and outages, which wait out real timeouts
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/pytest -rfEs -n $(JOBS) --dist loadfile tests/recovery tests/chaos $(ARGS)
 
 test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, EC2 and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
