@@ -1,12 +1,11 @@
 """The byte stream from one raylet to another, which outlasts broken connections.
 
-A sender keeps what it has sent until the receiver says how far it has read, and sends the rest
-again on a new gRPC stream. `peers` has one of each end for every node that it talks to.
+This is the I/O around `roost.protocol.resumable`: it opens a new gRPC stream whenever the last one
+breaks. `peers` has one of each end for every node that it talks to.
 """
 
 import asyncio
 import contextlib
-from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import Any, NoReturn
 
@@ -15,14 +14,11 @@ import grpc
 from roost.internal.raylet_pb2 import Frame
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import AskQuestion, Message, Ping
+from roost.protocol.resumable import ACKNOWLEDGE_WITHIN_S, StreamReceiver, StreamSender
 from roost.protocol.wire import Unpacker
 from roost.rpc.channels import open_aio_channel
 from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost_raylet.links.client_links import StreamLink
-
-_ACKNOWLEDGE_EVERY_BYTES = 256 * 1024
-# Fewer bytes are acknowledged within this time, so that a sender can tell that they got through.
-_ACKNOWLEDGE_WITHIN_S = 0.25
 
 
 class Outbound:
@@ -33,21 +29,25 @@ class Outbound:
         self._channel = open_aio_channel(address)
         self.stub: Any = RayletStub(self._channel)
         self.task: asyncio.Task[None] | None = None
-        # How many bytes have been written to a stream. At 0, the peer has seen no message.
-        self.offset = 0
-        self._unacknowledged: deque[Frame] = deque()
+        self._sender = StreamSender()
         # How many blobs are being read over its channel.
         self.transfers = 0
         self._connected = False
         self._progressed = False
         self.stalled_checks = 0
 
+    @property
+    def offset(self) -> int:
+        """How many bytes have been written to a stream. At 0, the peer has seen no message."""
+        return self._sender.offset
+
     def check_progress(self) -> int:
         """Return how many checks in a row, this one included, have found the stream stalled.
 
         Checks are counted in place of seconds, so that a pause of this process blames nobody.
         """
-        is_idle = self._connected and not (self._unacknowledged or self.link.unsent.packed)
+        has_work = self._sender.unacknowledged_bytes or self.link.unsent.packed
+        is_idle = self._connected and not has_work
         if is_idle or self._progressed:
             self.stalled_checks = 0
         else:
@@ -81,8 +81,7 @@ class Outbound:
         frame = await stream.read()
         if frame is grpc.aio.EOF:
             return False
-        while self._unacknowledged and self._unacknowledged[0].offset < frame.offset:
-            self._unacknowledged.popleft()
+        if self._sender.acknowledge(frame.offset):
             self._progressed = True
         return True
 
@@ -94,13 +93,10 @@ class Outbound:
         """Send the unacknowledged frames again, and then whatever the link has to send."""
         # A write to a stream that has ended fails in several ways.
         with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.InternalError):
-            for frame in list(self._unacknowledged):
-                await stream.write(frame)
+            for segment in self._sender.to_resend():
+                await stream.write(Frame(data=segment.data, offset=segment.offset))
             async for chunk in self.link.chunks():
-                frame = Frame(data=chunk, offset=self.offset)
-                self.offset += len(chunk)
-                self._unacknowledged.append(frame)
-                await stream.write(frame)
+                await stream.write(Frame(data=chunk, offset=self._sender.add(chunk).offset))
 
 
 class Inbound:
@@ -109,25 +105,20 @@ class Inbound:
     def __init__(self, deliver: Callable[[list[Message]], bool]) -> None:
         self._deliver = deliver
         self._unpacker = Unpacker()
-        self._offset = 0
+        self._receiver = StreamReceiver()
 
     async def serve(self, frames: AsyncIterator[Frame]) -> AsyncGenerator[Frame]:
         """Read one gRPC stream, and yield acknowledgements. An earlier stream may still be open."""
-        acknowledged = self._offset
         # Set when any frame has arrived, and when enough have to be acknowledged at once.
         any_new, many_new = asyncio.Event(), asyncio.Event()
 
         async def read() -> None:
             async for frame in frames:
-                # A frame can arrive twice, on the broken stream and on the new one. Only the frame
-                # at the expected offset counts.
-                if frame.offset == self._offset:
-                    data = frame.data
-                    self._offset += len(data)
-                    if not self._deliver(self._unpacker.feed(data)):
-                        return
+                data = self._receiver.accept(frame.offset, frame.data)
+                if data and not self._deliver(self._unpacker.feed(data)):
+                    return
                 any_new.set()
-                if self._offset - acknowledged >= _ACKNOWLEDGE_EVERY_BYTES:
+                if self._receiver.must_acknowledge:
                     many_new.set()
 
         def wake(_: object) -> None:
@@ -139,10 +130,9 @@ class Inbound:
         try:
             while not reading.done():
                 any_new.clear()
-                acknowledged = self._offset
-                yield Frame(offset=acknowledged)
+                yield Frame(offset=self._receiver.acknowledge())
                 await any_new.wait()
-                await wait_for_event(many_new, _ACKNOWLEDGE_WITHIN_S)
+                await wait_for_event(many_new, ACKNOWLEDGE_WITHIN_S)
             reading.result()
         finally:
             reading.cancel()
