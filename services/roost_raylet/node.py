@@ -29,7 +29,6 @@ from roost_raylet.clients.client import HomeParts
 from roost_raylet.clients.drivers import Drivers
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
-from roost_raylet.handler_faults import HandlerFaults
 from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
@@ -53,6 +52,7 @@ from roost_raylet.reasons.locating import WaitLocator
 from roost_raylet.reasons.wait_scan import WaitScanner
 from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWaits
+from roost_raylet.routing import routes
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_TIMEOUT_S = 1.0
@@ -92,7 +92,6 @@ class RayletNode:
         )
         objects = ObjectTable(peers, blobs, reporter, background)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
-        peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
@@ -102,8 +101,7 @@ class RayletNode:
         creations = Creations(
             leader, waits, objects, actor_backups, withdrawals, reporter, background
         )
-        # The receiver registers its handlers with `peers`, which keeps it alive.
-        TransferReceiver(peers, blobs, objects, creations, background)
+        receiver = TransferReceiver(peers, blobs, objects, creations, background)
         locator = WaitLocator(peers, objects, creations)
         why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(
@@ -144,6 +142,12 @@ class RayletNode:
         )
         self.departure = Departure(
             home, self._host, peers, machine.forks, reporter, self._start_handover
+        )
+        environments = self._workers.environments
+        peers.set_routes(
+            routes(
+                peers, home, self._host, self.drivers, environments, receiver, locator, withdrawals
+            )
         )
 
     async def run(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:

@@ -60,9 +60,6 @@ class Drivers:
         # Jobs whose driver has gone, but which are still reported. A report without them could
         # overtake their last calls to the GCS, and void those.
         self._ending: set[str] = set()
-        peers.handle(p.Output, self._on_output)
-        peers.handle(p.ShowReason, self._on_show_reason)
-        peers.handle(p.RequestScriptModules, self._on_script_modules_requested)
 
     @property
     def job_ids(self) -> list[str]:
@@ -158,7 +155,7 @@ class Drivers:
         self._drivers.pop(job_id).client.leave()
         self._reporter.urgent()
 
-    def _on_output(self, host: p.NodeRef, output: p.Output) -> None:
+    def on_output(self, host: p.NodeRef, output: p.Output) -> None:
         """Pass output on to its driver, or drop and count it if the driver is not reading."""
         if (driver := self._drivers.get(output.job_id)) is None:
             return
@@ -172,15 +169,13 @@ class Drivers:
             driver.lines_dropped = 0
         link.send(output)
 
-    def _on_script_modules_requested(
-        self, host: p.NodeRef, request: p.RequestScriptModules
-    ) -> None:
+    def on_script_modules_requested(self, host: p.NodeRef, request: p.RequestScriptModules) -> None:
         if driver := self._drivers.get(request.job_id):
             driver.client.link.send(request)
         else:
             self._peers.send(host, p.ScriptModules(request.job_id, host, None))
 
-    def _on_show_reason(self, sender: p.NodeRef, message: p.ShowReason) -> None:
+    def on_show_reason(self, sender: p.NodeRef, message: p.ShowReason) -> None:
         """Pass a reason on to its driver, unless it is a repeat.
 
         Most are shown once for each subject and code, as the numbers in their detail change all the

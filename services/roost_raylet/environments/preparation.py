@@ -76,10 +76,6 @@ class Environments:
         # The request for each job's script modules, by job id.
         self._script_modules: dict[str, _ScriptModulesRequest] = {}
         self._fingerprints: dict[int, asyncio.Future[str]] = {}
-        peers.handle(
-            p.ScriptModules, lambda _, found: self._on_script_modules(found.job_id, found.archive)
-        )
-        peers.on_death(self._on_death)
 
     def without_building(
         self, job: p.JobInfo, environment: p.Environment | None
@@ -144,20 +140,23 @@ class Environments:
             if job.home and not self._peers.death_of(job.home):
                 self._peers.send(job.home, p.RequestScriptModules(job.id, self.home.me))
             else:
-                self._on_script_modules(job.id, None)
+                self._settle_script_modules(job.id, None)
         return self._script_modules[job.id].answer
 
     def end_job(self, job_id: str) -> None:
         """Forget a job's script modules, and wake the leases that still wait for them."""
-        self._on_script_modules(job_id, None)
+        self._settle_script_modules(job_id, None)
         self._script_modules.pop(job_id, None)
 
-    def _on_script_modules(self, job_id: str, archive: p.Archive | None) -> None:
+    def on_script_modules(self, home: p.NodeRef, found: p.ScriptModules) -> None:
+        self._settle_script_modules(found.job_id, found.archive)
+
+    def _settle_script_modules(self, job_id: str, archive: p.Archive | None) -> None:
         request = self._script_modules.get(job_id)
         if request and not request.answer.done():
             request.answer.set_result(archive)
 
-    def _on_death(self, node: p.NodeRef, detail: str) -> None:
+    def on_death(self, node: p.NodeRef, detail: str) -> None:
         for job_id, request in list(self._script_modules.items()):
             if request.home == node:
                 self.end_job(job_id)

@@ -291,7 +291,6 @@ class ActorCalls:
         self._routes: dict[ObjectId, ActorRoute] = {}
         # The routes, by the node where their actor was last found.
         self._routes_to: defaultdict[NodeRef, set[ActorRoute]] = defaultdict(set)
-        peers.on_death(self._on_death)
 
     def submit(self, pending: PendingTask) -> None:
         """Admit a call, and send it once it has its inputs and its turn."""
@@ -406,7 +405,7 @@ class ActorCalls:
         )
         return withdrawal or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
 
-    def _on_death(self, node: NodeRef, detail: str) -> None:
+    def on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
             if route.node == node:
                 # With no word from the host, any call may have begun, unless none was sent.

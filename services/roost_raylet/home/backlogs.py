@@ -35,8 +35,6 @@ class Backlogs:
         self._reporter = reporter
         self._background = background
         self._by_class: dict[bytes, TaskBacklog] = {}
-        peers.handle(p.TasksReturned, self._on_returned)
-        peers.on_death(self._on_death)
 
     def __iter__(self) -> Iterator[TaskBacklog]:
         return iter(list(self._by_class.values()))
@@ -92,10 +90,10 @@ class Backlogs:
     def _forget(self, backlog: TaskBacklog) -> None:
         del self._by_class[backlog.key], self._tasks.queues[backlog.id]
 
-    def _on_returned(self, host: NodeRef, returned: p.TasksReturned) -> None:
+    def on_returned(self, host: NodeRef, returned: p.TasksReturned) -> None:
         if backlog := self.get(returned.demand):
             backlog.on_returned(returned)
 
-    def _on_death(self, node: NodeRef, detail: str) -> None:
+    def on_death(self, node: NodeRef, detail: str) -> None:
         for backlog in self:
             backlog.on_death(node, detail, reached=not self._peers.never_reached(node))

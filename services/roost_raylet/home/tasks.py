@@ -132,12 +132,6 @@ class Tasks:
         self._children: defaultdict[ObjectId, dict[ObjectId, None]] = defaultdict(dict)
         # The latest environment of each task class.
         self._environments: dict[bytes, p.Environment] = {}
-        peers.handle(p.Done, self._on_done)
-        peers.handle(p.GrantLost, self._on_lost)
-        peers.handle(p.Cancel, lambda _, cancel: self.cancel(cancel))
-        peers.handle(p.Yielded, self._on_yielded)
-        peers.answer(p.ForceCancel, self.force_cancel)
-        peers.answer(p.AwaitStreamCapacity, self.await_stream_capacity)
 
     @property
     def any_unfinished(self) -> bool:
@@ -391,7 +385,7 @@ class Tasks:
         on_full = functools.partial(self._print, job, text)
         return Stream(task.id, yields, pending, objects, remove_refs, on_full)
 
-    def _on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
+    def on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
         """Add an item to its stream, unless it comes from a host that the task has left."""
         pending = self._unfinished.get(item.task)
         stream = pending.stream if pending and pending.push and pending.push[0] == host else None
@@ -431,12 +425,12 @@ class Tasks:
             pending = yielder
         return pending if isinstance(pending, PendingTask) and not pending.ended else None
 
-    def _on_done(self, host: NodeRef, done: p.Done) -> None:
+    def on_done(self, host: NodeRef, done: p.Done) -> None:
         queue = self.queues.get(done.demand)
         if queue is None or not queue.on_done(done):
             self.discard(done.finished)
 
-    def _on_lost(self, host: NodeRef, lost: p.GrantLost) -> None:
+    def on_lost(self, host: NodeRef, lost: p.GrantLost) -> None:
         if queue := self.queues.get(lost.demand):
             queue.on_lost(lost)
 

@@ -22,7 +22,6 @@ class Withdrawals:
     def __init__(self, peers: Peers) -> None:
         self._peers = peers
         self._reasons: dict[str, Reason] = {}
-        peers.answer(p.FindWithdrawal, self._find)
 
     def record(self, demand_id: str, reason: Reason) -> None:
         self._reasons[demand_id] = reason
@@ -37,7 +36,7 @@ class Withdrawals:
                 return impossible(answer.reason) if answer.reason else None
         return None
 
-    async def _find(self, question: p.FindWithdrawal) -> p.Withdrawal:
+    async def find(self, question: p.FindWithdrawal) -> p.Withdrawal:
         known = (self._reasons[key] for key in question.demands if key in self._reasons)
         return p.Withdrawal(next(known, None))
 

@@ -49,9 +49,6 @@ class Host:
         self._eviction: Cause | None = None
         # Pushes that wait for their lease, by grant number. Their references are counted meanwhile.
         self._early_pushes: dict[int, list[_EarlyPush]] = {}
-        parts.peers.handle(p.Push, self._on_push)
-        parts.peers.handle(p.Interrupt, self._on_interrupt)
-        parts.peers.answer(p.GetProgress, self._answer_progress)
 
     @property
     def is_busy(self) -> bool:
@@ -93,7 +90,7 @@ class Host:
         ]
         for grant in due:
             for home, push in self._early_pushes.pop(grant):
-                self._on_push(home, push)
+                self.on_push(home, push)
                 self._parts.home.objects.remove_refs(push.task.refs)
 
     def _free(self, lease_id: int) -> None:
@@ -101,7 +98,7 @@ class Host:
         if isinstance(lease, WorkerLease):
             del self._grants[lease.demand_id, lease.grant]
 
-    def _on_push(self, home: NodeRef, push: p.Push) -> None:
+    def on_push(self, home: NodeRef, push: p.Push) -> None:
         """Run a task, keep it until its grant is known, or say that the grant has ended."""
         lease = self._grants.get((push.demand, push.grant))
         if lease and not lease.exited:
@@ -117,7 +114,7 @@ class Host:
                 home, p.GrantLost(push.demand, push.grant, [], "its lease has ended")
             )
 
-    def _on_interrupt(self, home: NodeRef, interrupt: p.Interrupt) -> None:
+    def on_interrupt(self, home: NodeRef, interrupt: p.Interrupt) -> None:
         """Cancel a task that was pushed here, or give it back if its lease has yet to arrive."""
         demand, grant, task_id = interrupt.demand, interrupt.grant, interrupt.cancel.id
         if lease := self._grants.get((demand, grant)):
@@ -130,7 +127,7 @@ class Host:
             self._parts.home.objects.remove_refs(early[0].push.task.refs)
             self._parts.peers.send(home, p.TasksReturned(demand, grant, [task_id]))
 
-    async def _answer_progress(self, question: p.GetProgress) -> p.GrantProgress:
+    async def answer_progress(self, question: p.GetProgress) -> p.GrantProgress:
         return p.GrantProgress(tuple(map(self._progress, question.grants)))
 
     def _progress(self, grant: tuple[str, int]) -> p.Progress:

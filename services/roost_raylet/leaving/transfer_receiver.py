@@ -46,12 +46,8 @@ class TransferReceiver:
         self._creations = creations
         self._background = background
         self._transfers: dict[NodeRef, _PendingTransfer] = {}
-        peers.answer(p.TransferUpdate, self._on_update)
-        # This listener goes first. The others remove references, and must not free an object that
-        # is about to become this node's.
-        peers.on_death(self._on_death, first=True)
 
-    async def _on_update(self, update: p.TransferUpdate) -> p.Ack | p.Refusal:
+    async def on_update(self, update: p.TransferUpdate) -> p.Ack | p.Refusal:
         """Apply a change to a pending transfer, and answer once the owners count its references."""
         if self._peers.death_of(update.node):
             return p.Ack()
@@ -77,7 +73,7 @@ class TransferReceiver:
         await self._objects.sync_refs(update.refs())
         return p.Ack()
 
-    def _on_death(self, node: NodeRef, detail: str) -> None:
+    def on_death(self, node: NodeRef, detail: str) -> None:
         """Become the owner of what a dead node had transferred."""
         if (transfer := self._transfers.pop(node, None)) is None:
             return

@@ -11,6 +11,7 @@ import functools
 import itertools
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import structlog
@@ -64,8 +65,22 @@ class _Death:
         self.receiver_is_told = False
 
 
+@dataclass
+class Routes:
+    """What a node does with all that other raylets send it. `routing` has the one table."""
+
+    # By type of message. A handler is given the sender and the message.
+    handlers: dict[type, Callable[[NodeRef, Any], None]] = field(default_factory=dict)
+    # By type of question: the coroutine function that answers it.
+    answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = field(default_factory=dict)
+    # Called in order for each dead node, with a sentence on how it died.
+    death_steps: Sequence[Callable[[NodeRef, str], None]] = ()
+    # Gets each message whose handler has raised, with its sender and the fault in words.
+    on_fault: Callable[[NodeRef, Message, str], None] = lambda *_: None
+
+
 class Peers:
-    """Sends messages and questions to other raylets, and passes theirs to registered handlers.
+    """Sends messages and questions to other raylets, and dispatches theirs by its `routes`.
 
     A raylet is its own peer too. Messages to itself are handled in a later turn of the loop.
     """
@@ -78,21 +93,10 @@ class Peers:
         self.transfer_receiver: NodeRef = ""
         # The peers that have acknowledged nothing for some seconds.
         self.unreachable: set[NodeRef] = set()
-        # Gets each message whose handler has raised, with its sender and the fault in words.
-        self.on_fault: Callable[[NodeRef, Message, str], None] = lambda *_: None
         self.metadata = token_metadata(token)
         self._leader = leader
         self._background = background
         self._loop = asyncio.get_running_loop()
-        self._handlers: dict[type, Callable[[NodeRef, Any], None]] = {
-            p.AskQuestion: self._on_question,
-            p.Reply: self._on_reply,
-            p.NodeDied: lambda _, message: self.record_death(
-                message.node, message.cause, message.receiver
-            ),
-        }
-        self._answerers: dict[type, Callable[[Any], Awaitable[p.Answer]]] = {p.Ping: _pong}
-        self._death_listeners: list[Callable[[NodeRef, str], None]] = []
         self._outbound: dict[NodeRef, Outbound] = {}
         self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
@@ -107,23 +111,17 @@ class Peers:
         self._suspect_checker: asyncio.Task[None] | None = None
         self._stream_watcher: asyncio.Task[None] | None = None
         self._stopped = False
+        self.set_routes(Routes())
 
-    def handle(self, message_type: type[Message], handler: Callable[[NodeRef, Any], None]) -> None:
-        """Register the handler of one type of message. It is given the sender and the message."""
-        self._handlers[message_type] = handler
-
-    def answer(
-        self, message_type: type[p.Question[A]], answerer: Callable[[Any], Awaitable[A]]
-    ) -> None:
-        """Register the coroutine function that answers one type of question."""
-        self._answerers[message_type] = answerer
-
-    def on_death(self, listener: Callable[[NodeRef, str], None], first: bool = False) -> None:
-        """Register a listener, which is given each dead node and a sentence on how it died."""
-        if first:
-            self._death_listeners.insert(0, listener)
-        else:
-            self._death_listeners.append(listener)
+    def set_routes(self, routes: Routes) -> None:
+        """Dispatch by this table from now on, with the link's own messages added to it."""
+        self.routes = routes
+        routes.handlers[p.AskQuestion] = self._on_question
+        routes.handlers[p.Reply] = self._on_reply
+        routes.handlers[p.NodeDied] = lambda _, died: self.record_death(
+            died.node, died.cause, died.receiver
+        )
+        routes.answerers[p.Ping] = _pong
 
     def death_of(self, node: NodeRef) -> str | None:
         """Return a sentence on how a node died, or None if it is not known to be dead."""
@@ -225,7 +223,7 @@ class Peers:
                 yield acknowledgement
 
     def record_death(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
-        """Record a node's death, fail the questions that wait for it, and call the listeners."""
+        """Record a node's death, fail the questions that wait for it, and run the death steps."""
         if node in self._deaths or node == self.me:
             return
         if node == self.transfer_receiver:
@@ -244,9 +242,9 @@ class Peers:
         for asked, answered in self._questions.values():
             if asked == node and not answered.done():
                 answered.set_exception(NodeGone(detail))
-        for listener in self._death_listeners:
+        for step in self.routes.death_steps:
             try:
-                listener(node, detail)
+                step(node, detail)
             except Exception as error:
                 self._log_fault(f"the death of node {p.id_of(node)}", error)
 
@@ -277,12 +275,13 @@ class Peers:
         """Handle each message, even after a fault in one. Return False if either end is gone."""
         if self._stopped or sender in self._deaths:
             return False
+        handlers = self.routes.handlers
         for message in messages:
             try:
-                self._handlers[type(message)](sender, message)
+                handlers[type(message)](sender, message)
             except Exception as error:
                 fault = self._log_fault(type(message).__name__, error)
-                self._loop.call_soon(self.on_fault, sender, message, fault)
+                self._loop.call_soon(self.routes.on_fault, sender, message, fault)
         return True
 
     def _log_fault(self, subject: str, error: Exception) -> str:
@@ -296,7 +295,7 @@ class Peers:
 
         async def reply() -> None:
             try:
-                answer = await self._answerers[type(ask.question)](ask.question)
+                answer = await self.routes.answerers[type(ask.question)](ask.question)
             except Exception as error:
                 answer = p.Fault(self._log_fault(type(ask.question).__name__, error))
             self.send(sender, p.Reply(ask.number, answer))

@@ -71,13 +71,6 @@ class Blobs:
         self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         self._pull_limits: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
-        peers.handle(p.BlobCopied, self._on_copied)
-        peers.handle(p.MakePrimaryCopy, lambda _, keep: self._make_primary(keep.blob))
-        peers.handle(p.DropCopy, lambda _, drop: self._drop(drop.blob))
-        peers.answer(p.FindCopies, self._find_copies)
-        peers.answer(p.MeasureBlob, self._measure)
-        peers.answer(p.TakePrimaryCopy, self._take_primary_copy)
-        peers.on_death(self._on_death)
 
     def allocate(self, request: p.AllocateBlob) -> p.BlobTier:
         """Take space for a blob that a process is about to write. It is a draft until `adopt`."""
@@ -100,9 +93,9 @@ class Blobs:
         """Make a blob that was written here the primary copy, or drop it if its owner is dead."""
         self._drafts.discard(blob)
         self._add(blob)
-        self._make_primary(blob)
+        self.make_primary(blob)
         if self._peers.death_of(p.owner_of(blob)):
-            self._drop(blob)
+            self.drop(blob)
 
     def own(self, value: Value) -> None:
         """Start tracking the copies of a blob whose object this node owns."""
@@ -272,12 +265,12 @@ class Blobs:
     def _report_copy(self, blob: ObjectId) -> str | None:
         """Tell a blob's owner of the copy here. If the owner is dead, drop it and return why."""
         if death := self._peers.death_of(self._peers.owner_of(blob)):
-            self._drop(blob)
+            self.drop(blob)
         else:
             self._peers.send_to_owner(blob, p.BlobCopied(blob))
         return death
 
-    async def _find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
+    async def find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
         """Answer a reader that did not find a blob where it looked."""
         blob, creator = question.blob, p.owner_of(question.blob)
         # Just after a transfer, a reader may ask before the nodes with copies have reported them.
@@ -288,12 +281,12 @@ class Blobs:
             return p.Refusal(death)
         return p.BlobCopies(tuple(self._copies.get(blob, ())), self._losses.get(blob, ""))
 
-    async def _measure(self, question: p.MeasureBlob) -> p.BlobSize:
+    async def measure(self, question: p.MeasureBlob) -> p.BlobSize:
         with contextlib.suppress(OSError), blob_files.open_blob(self.folder, question.blob) as file:
             return p.BlobSize(os.fstat(file.fileno()).st_size)
         return p.BlobSize(0)
 
-    async def _take_primary_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
+    async def take_primary_copy(self, request: p.TakePrimaryCopy) -> p.Ack | p.Refusal:
         """Take over the primary copy of a blob from a node that is leaving."""
         # Two leaving nodes could hand a blob to each other, and both go. So a leaving node refuses,
         # here and again after the copy. One that accepted before its drain hands the blob on.
@@ -308,10 +301,10 @@ class Blobs:
             await self._peers.ask_owner(request.blob, p.Ping())
         if self.leaving:
             return _LEAVING
-        self._make_primary(request.blob)
+        self.make_primary(request.blob)
         return p.Ack()
 
-    def _on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
+    def on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
         """Record a new copy, as its owner. A copy of a blob that was freed meanwhile is dropped."""
         if (copies := self._copies.get(copied.blob)) is None:
             self._peers.send(node, p.DropCopy(copied.blob))
@@ -321,7 +314,7 @@ class Blobs:
         if node not in copies:
             copies.append(node)
 
-    def _on_death(self, node: NodeRef, detail: str) -> None:
+    def on_death(self, node: NodeRef, detail: str) -> None:
         """Report this node's copies to their new owner, and forget the dead node's copies."""
         creators = self._peers.creators_owned_by(node)
         for blob in [blob for blob in self._stored if p.owner_of(blob) in creators]:
@@ -340,12 +333,12 @@ class Blobs:
         self._stored.add(blob)
         self.object_store.written(blob)
 
-    def _make_primary(self, blob: ObjectId) -> None:
+    def make_primary(self, blob: ObjectId) -> None:
         if self.has(blob):
             self.primary_copies.add(blob)
             self._reporter.changed()
 
-    def _drop(self, blob: ObjectId) -> None:
+    def drop(self, blob: ObjectId) -> None:
         if self.has(blob):
             self._stored.remove(blob)
             self.primary_copies.discard(blob)

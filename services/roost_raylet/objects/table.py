@@ -93,13 +93,6 @@ class ObjectTable:
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
         self._to_notify: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
-        peers.handle(p.Borrow, self._on_borrow)
-        peers.handle(p.Unborrow, self._on_unborrow)
-        peers.handle(p.RequestValue, self._on_value_requested)
-        peers.handle(p.Ready, lambda _, ready: self.fulfil(ready.id, ready.value))
-        peers.handle(p.Pinned, self._on_pinned)
-        peers.handle(p.Unpin, lambda _, unpin: self._unpin(unpin.number))
-        peers.on_death(self._on_death)
 
     @property
     def needed_elsewhere(self) -> bool:
@@ -367,14 +360,14 @@ class ObjectTable:
                     return
             self._to_notify.popleft()
 
-    def _on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
+    def on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
         self.add_refs([borrow.id])
         self._borrowed_by[node].add(borrow.id)
         if self.lending_watcher:
             self.lending_watcher.on_lent([borrow.id])
         self._reporter.changed()
 
-    def _on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
+    def on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
         # A node that is sorting out an owner's death may send Unborrow before it has sent Borrow
         # here.
         if unborrow.id in self._borrowed_by[node]:
@@ -382,7 +375,7 @@ class ObjectTable:
             self.remove_refs([unborrow.id])
             self._reporter.changed()
 
-    def _on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
+    def on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
         """Send a borrower an object's value once there is one, and pin what it refers to."""
 
         def send(object_id: ObjectId, value: Value) -> None:
@@ -393,7 +386,7 @@ class ObjectTable:
 
         self.when_ready(request.id, send)
 
-    def _on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
+    def on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
         """Send Unpin once the owners have handled the Borrows that the pinned message caused."""
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
         owner_of = self._peers.owner_of
@@ -408,10 +401,10 @@ class ObjectTable:
         else:
             self._peers.send(node, p.Unpin(pinned.number))
 
-    def _unpin(self, number: int) -> None:
+    def unpin(self, number: int) -> None:
         self.remove_refs(self._pins.pop(number)[1])
 
-    def _on_death(self, node: NodeRef, detail: str) -> None:
+    def on_death(self, node: NodeRef, detail: str) -> None:
         """Borrow again what a dead node owned, and remove the references that it had here."""
         # A Borrow or Unborrow may have been lost with the owner, so no count is carried over. Each
         # node states again what it refers to.
@@ -423,7 +416,7 @@ class ObjectTable:
                 self._borrow(object_id)
         self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
-            self._unpin(number)
+            self.unpin(number)
         self._reporter.changed()
 
 

@@ -44,8 +44,6 @@ class WaitLocator:
         # Without this, a scan of a long chain would follow it anew from each of its tasks.
         self._roots: dict[ObjectId, ObjectId] = {}
         self._search_cost_s = 0.0
-        peers.answer(p.LocateObject, self._answer)
-        peers.answer(p.LocateActor, self._answer)
 
     async def locate_object(self, object_id: ObjectId) -> TaskWait:
         """Locate the task or group that produces an object. Another owner is asked."""
@@ -191,7 +189,7 @@ class WaitLocator:
             return f"the result of {producer.task.name}()"
         return f"object {p.hex_of(object_id)}"
 
-    async def _answer(self, question: p.LocateObject | p.LocateActor) -> p.WaitLocation:
+    async def answer(self, question: p.LocateObject | p.LocateActor) -> p.WaitLocation:
         if isinstance(question, p.LocateObject):
             return p.WaitLocation((await self.locate_object(question.id)).SerializeToString())
         return p.WaitLocation((await self.locate_actor(question.actor)).SerializeToString())

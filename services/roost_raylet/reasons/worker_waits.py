@@ -162,7 +162,6 @@ class WorkerWaits:
         self._background = background
         self._followed: set[WorkerWait] = set()
         self._running = False
-        peers.answer(p.TraceObjects, self._answer)
 
     def follow(self, wait: WorkerWait) -> None:
         """Include a worker in each round, until it waits for nothing."""
@@ -218,7 +217,7 @@ class WorkerWaits:
                 traces[index].leases |= found.leases
                 traces[index].elsewhere |= found.elsewhere
 
-    async def _answer(self, question: p.TraceObjects) -> p.ObjectTraces:
+    async def answer(self, question: p.TraceObjects) -> p.ObjectTraces:
         return p.ObjectTraces(trace_each(self._objects, question.lists, self._lease_of_creator))
 
     def _lease_of_creator(self, object_id: ObjectId) -> int | None:

@@ -28,7 +28,8 @@ async def node():
     peers = Peers(ME, "token", mock.Mock(), background)
     objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
     tasks = Tasks(peers, objects, background)
-    peers.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
+    peers.routes.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
+    peers.routes.handlers[p.Done] = tasks.on_done
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
     tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller"))
     backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock())
@@ -43,8 +44,8 @@ async def test_a_task_fails_with_the_fault(node, faulty):
     def run(home, push):
         node.peers.send(home, p.Done(push.demand, push.grant, p.Finished(push.task.id, [], 0.0)))
 
-    node.peers.handle(p.Push, run)
-    node.peers.handle(faulty, broken)
+    node.peers.routes.handlers[p.Push] = run
+    node.peers.routes.handlers[faulty] = broken
     node.backlog.grant(7, ME, 1)
     value = await asyncio.wait_for(node.objects.ready(node.task.id), 10)
     assert value.failure
@@ -53,19 +54,18 @@ async def test_a_task_fails_with_the_fault(node, faulty):
 
 
 async def test_the_rest_of_a_batch_is_still_handled(node):
-    node.peers.handle(p.Unpin, broken)
+    node.peers.routes.handlers[p.Unpin] = broken
     node.peers.send(ME, p.Unpin(1))
     assert await asyncio.wait_for(node.peers.ask(ME, p.Ping()), 10) == p.Ack()
 
 
 async def test_a_question_whose_answer_fails_raises_at_its_asker(node):
-    node.peers.answer(p.FindCopies, mock.AsyncMock(side_effect=broken))
+    node.peers.routes.answerers[p.FindCopies] = mock.AsyncMock(side_effect=broken)
     with pytest.raises(PeerFault, match="failed to handle FindCopies"):
         await asyncio.wait_for(node.peers.ask(ME, p.FindCopies("blob")), 10)
 
 
 async def test_every_part_hears_of_a_death_though_one_fails(node):
-    node.peers.on_death(broken, first=True)
-    node.peers.on_death(heard := mock.Mock())
+    node.peers.routes.death_steps = (broken, heard := mock.Mock())
     node.peers.record_death("other@there", "it crashed")
     heard.assert_called_once()

@@ -27,10 +27,12 @@ async def node(monkeypatch):
     monkeypatch.setattr(worker_waits, "_ROUND_S", 0.001)
     background, numbers = Background(), itertools.count()
     peers = Peers(ME, "token", mock.Mock(), background)
-    peers.handle(p.Push, lambda *_: None)
+    peers.routes.handlers[p.Push] = lambda *_: None
     objects = ObjectTable(peers, mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
     tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
+    peers.routes.answerers[p.TraceObjects] = tracer.answer
+    peers.routes.handlers[p.Pinned] = objects.on_pinned
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)

@@ -1,0 +1,91 @@
+"""Says which part of a node gets each message from another raylet, and what a node's death does.
+
+`node` builds the table once, and `Peers` dispatches by it. No part registers a handler of its own.
+What a driver or worker sends is routed by its `Client` instead.
+"""
+
+from roost import protocol as p
+from roost_raylet.clients.client import HomeParts
+from roost_raylet.clients.drivers import Drivers
+from roost_raylet.environments.preparation import Environments
+from roost_raylet.handler_faults import HandlerFaults
+from roost_raylet.home.withdrawals import Withdrawals
+from roost_raylet.host.leases import Host
+from roost_raylet.leaving.transfer_receiver import TransferReceiver
+from roost_raylet.links.peers import Peers, Routes
+from roost_raylet.reasons.locating import WaitLocator
+
+
+def routes(
+    peers: Peers,
+    home: HomeParts,
+    host: Host,
+    drivers: Drivers,
+    environments: Environments,
+    receiver: TransferReceiver,
+    locator: WaitLocator,
+    withdrawals: Withdrawals,
+) -> Routes:
+    """Return the routing table of one node."""
+    tasks, objects, blobs = home.tasks, home.objects, home.blobs
+    return Routes(
+        handlers={
+            # To the host of a grant.
+            p.Push: host.on_push,
+            p.Interrupt: host.on_interrupt,
+            p.ScriptModules: environments.on_script_modules,
+            # To the home of a task.
+            p.Done: tasks.on_done,
+            p.GrantLost: tasks.on_lost,
+            p.Yielded: tasks.on_yielded,
+            p.Cancel: lambda _, cancel: tasks.cancel(cancel),
+            p.TasksReturned: home.backlogs.on_returned,
+            # To the home of a job.
+            p.Output: drivers.on_output,
+            p.ShowReason: drivers.on_show_reason,
+            p.RequestScriptModules: drivers.on_script_modules_requested,
+            # Between an object's owner and its borrowers.
+            p.Borrow: objects.on_borrow,
+            p.Unborrow: objects.on_unborrow,
+            p.RequestValue: objects.on_value_requested,
+            p.Ready: lambda _, ready: objects.fulfil(ready.id, ready.value),
+            p.Pinned: objects.on_pinned,
+            p.Unpin: lambda _, unpin: objects.unpin(unpin.number),
+            # Between a blob's owner and the nodes that store it.
+            p.BlobCopied: blobs.on_copied,
+            p.MakePrimaryCopy: lambda _, keep: blobs.make_primary(keep.blob),
+            p.DropCopy: lambda _, drop: blobs.drop(drop.blob),
+        },
+        answerers={
+            p.ForceCancel: tasks.force_cancel,
+            p.AwaitStreamCapacity: tasks.await_stream_capacity,
+            p.FindWithdrawal: withdrawals.find,
+            p.FindCopies: blobs.find_copies,
+            p.MeasureBlob: blobs.measure,
+            p.TakePrimaryCopy: blobs.take_primary_copy,
+            p.TransferUpdate: receiver.on_update,
+            p.GetProgress: host.answer_progress,
+            p.LocateObject: locator.answer,
+            p.LocateActor: locator.answer,
+            p.TraceObjects: home.worker_waits.answer,
+        },
+        death_steps=(
+            # First take over what the dead node transferred. Every later step removes references,
+            # and must not free an object that is about to become this node's.
+            receiver.on_death,
+            # Then correct where the copies are, so that whoever a later step wakes or frees is not
+            # sent to the dead node. This also reports each copy to its new owner ahead of the
+            # Borrows and Unborrows below.
+            blobs.on_death,
+            # Then borrow again, or fail what has no owner left. A task that fails below removes its
+            # references, and its Unborrow must come after the Borrow.
+            objects.on_death,
+            # Only then retry or fail the work that was pushed there. A retry is pushed at once,
+            # and pins its references at their present owners.
+            home.backlogs.on_death,
+            home.actor_calls.on_death,
+            # This depends on no other step.
+            environments.on_death,
+        ),
+        on_fault=HandlerFaults(peers, objects, tasks).fail_dependents,
+    )

@@ -1,0 +1,38 @@
+"""Tests that a node has a route for every message and question that another raylet may send."""
+
+from unittest import mock
+
+import pytest
+
+from roost import protocol as p
+from roost.internal.types_pb2 import NodeInfo
+from roost_raylet.node import MachineParts, RayletNode
+
+# What passes only between a raylet and one of its processes. All else needs a route.
+PROCESS_MESSAGES = """
+    AbandonBlob ActorConstructed AddRef Attach Blocked ConstructActor CreateActor Exiting Finished
+    Goodbye Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run RunCommand Stalled
+    StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
+"""
+PROCESS_QUESTIONS = "AllocateBlob CallGcs KillActor WhyActor WhyGroup WhyObject"
+
+
+@pytest.fixture
+async def routes(tmp_path):
+    forks = mock.Mock(folder=tmp_path)
+    machine = MachineParts(mock.MagicMock(), mock.Mock(), forks, tmp_path, "token", None, 2**20)
+    return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routes
+
+
+def names(kinds):
+    return {kind.__name__ for kind in kinds}
+
+
+async def test_every_message_between_raylets_has_a_handler(routes):
+    expected = names(p.Message.__subclasses__()) - set(PROCESS_MESSAGES.split())
+    assert names(routes.handlers) == expected
+
+
+async def test_every_question_between_raylets_has_an_answerer(routes):
+    expected = names(p.Question.__subclasses__()) - set(PROCESS_QUESTIONS.split())
+    assert names(routes.answerers) == expected
