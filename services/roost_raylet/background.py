@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import structlog
 
+from roost_raylet.surroundings import Surroundings
+
 T = TypeVar("T")
 
 # The most items that one turn of the loop takes, as a million would stall the heartbeat.
@@ -19,16 +21,24 @@ log = structlog.get_logger()
 
 
 class Background:
-    """The background tasks of one node id. A task that raises is logged."""
+    """The background tasks of one node id, its clocks and its ids. A task that raises is logged."""
 
-    def __init__(self) -> None:
-        self._tasks: set[asyncio.Task[Any]] = set()
+    def __init__(self, surroundings: Surroundings | None = None) -> None:
+        self.surroundings = surroundings = surroundings or Surroundings()
+        self.now_us = surroundings.now_us
+        self.cpu_s = surroundings.cpu_s
+        self.new_id = surroundings.new_id
+        self._tasks: dict[asyncio.Task[Any], None] = {}
         self._stopped = False
+
+    def now_s(self) -> float:
+        """Return the event loop's monotonic time."""
+        return asyncio.get_running_loop().time()
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task. After `stop`, it is cancelled before it begins."""
         task = asyncio.get_running_loop().create_task(work)
-        self._tasks.add(task)
+        self._tasks[task] = None
         task.add_done_callback(self._done)
         if self._stopped:
             task.cancel()
@@ -59,6 +69,6 @@ class Background:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
+        del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)

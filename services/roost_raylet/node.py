@@ -44,6 +44,7 @@ from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
 from roost_raylet.leaving.transfer_receiver import TransferReceiver
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
+from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
@@ -53,6 +54,7 @@ from roost_raylet.reasons.wait_scan import WaitScanner
 from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWaits
 from roost_raylet.routing import routes
+from roost_raylet.surroundings import Surroundings
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_TIMEOUT_S = 1.0
@@ -63,12 +65,15 @@ class MachineParts:
     """The parts of a raylet process that outlast a node id."""
 
     cluster_store: ClusterStore
+    backup_store: ActorBackupStore
     leader: LeaderClient
     forks: ForkClient
     folder: Path
     token: str = field(repr=False)
     gpu_ids: list[str] | None
     store_cap_bytes: int
+    memory: MemoryReader = field(default_factory=MemoryReader)
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 class RayletNode:
@@ -83,8 +88,10 @@ class RayletNode:
         self._death: str | None = None
         # The address of the other node, if a broken link between the two caused that death.
         self._cut_off_from = ""
-        self._reporter = reporter = Reporter(machine.cluster_store, info.id, self._make_report)
-        self._background = background = Background()
+        self._background = background = Background(machine.surroundings)
+        self._reporter = reporter = Reporter(
+            machine.cluster_store, info.id, self._make_report, background
+        )
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
         self.blobs = blobs = Blobs(
@@ -95,14 +102,12 @@ class RayletNode:
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
-        actor_backups = ActorBackups(
-            ActorBackupStore(machine.cluster_store), peers, waits, blobs, objects, background
-        )
+        actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(
             leader, waits, objects, actor_backups, withdrawals, reporter, background
         )
         receiver = TransferReceiver(peers, blobs, objects, creations, background)
-        locator = WaitLocator(peers, objects, creations)
+        locator = WaitLocator(peers, objects, creations, background)
         why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(
             me,
@@ -125,10 +130,10 @@ class RayletNode:
             peers, leader, backlogs, why, withdrawals, background, self.drivers
         )
         self._wait_scanner = WaitScanner(
-            objects, tasks, creations, locator, self._advice.on_scan, reporter
+            objects, tasks, creations, locator, self._advice.on_scan, reporter, background
         )
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
-        self._workers = WorkerPool(home, peers, machine.forks, max_idle)
+        self._workers = WorkerPool(home, peers, machine.forks, machine.memory, max_idle)
         self._host = Host(
             HostParts(
                 home,

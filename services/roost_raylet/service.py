@@ -29,6 +29,7 @@ from roost.rpc.discovery import discover_store
 from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
 from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
+from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
@@ -120,6 +121,7 @@ async def serve(settings: RayletSettings) -> None:
         stack.push_async_callback(server.stop)
         machine = MachineParts(
             cluster_store,
+            ActorBackupStore(cluster_store),
             leader,
             forks,
             folder,

@@ -130,8 +130,8 @@ class Servicer:
     async def CallBack(self, request: CallBackRequest, context: Context) -> CallBackResponse:
         """Answer a check that this raylet can be reached, and can reach the given address."""
         if address := request.address:
-            metadata = (await self._joined(context)).peers.metadata
-            if not await is_reachable(address, metadata):
+            peers = (await self._joined(context)).peers
+            if not await is_reachable(peers, address):
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 

@@ -20,8 +20,6 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost.rpc.leader_client import LeaderClient
-from roost.system.clock import now_us
-from roost.system.ids import new_id
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_backups import ActorBackups
@@ -67,9 +65,9 @@ class Client:
         self.link = link
         self.job = job
         self._home = home
-        self._prefix = new_id()
+        self._prefix = home.background.new_id()
         # The objects that the process refers to. Each counts once in the object table.
-        self._refs: set[ObjectId] = set()
+        self._refs: dict[ObjectId, None] = {}
         self._wait: WorkerWait | None = None
         self._submitter = Submitter(home.tasks, home.objects)
         # The handler for each type of message. `Drivers` and a worker's host add their own.
@@ -101,7 +99,7 @@ class Client:
     def leave(self) -> None:
         """Clean up after a process that has ended: its orphans, its references and its drafts."""
         self._submitter.on_gone()
-        referenced, self._refs = list(self._refs), set()
+        referenced, self._refs = list(self._refs), {}
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
         self.handlers.clear()
@@ -148,7 +146,7 @@ class Client:
         """Fail objects that this process made, creating those that do not exist yet."""
         objects = self._home.objects
         for object_id in ids:
-            self._refs.add(object_id)
+            self._refs[object_id] = None
             if not objects.is_referenced(object_id):
                 objects.create(object_id)
             objects.fulfil(object_id, failure)
@@ -170,9 +168,10 @@ class Client:
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
         pending = PendingTask(task, self.job, self._prefix + task.concurrency_group)
-        self._refs.update(task.result_ids())
+        for result_id in task.result_ids():
+            self._refs[result_id] = None
         if task.yields and task.yields.returns is p.Returns.STREAMING:
-            self._refs.add(p.stream_id(task.id))
+            self._refs[p.stream_id(task.id)] = None
         if task.actor:
             self._home.actor_calls.submit(pending)
         else:
@@ -195,28 +194,31 @@ class Client:
             stream.read(read.count)
 
     def _create_actor(self, request: p.CreateActor) -> None:
-        self._refs.add(request.actor)
+        self._refs[request.actor] = None
         self._home.creations.create_actor(request, self.job)
 
     def _watch_group(self, request: p.WatchGroup) -> None:
-        self._refs.add(request.id)
+        self._refs[request.id] = None
         self._home.creations.watch_group(request, self.job)
 
     def _put(self, put: p.Put) -> None:
-        self._refs.add(put.id)
+        self._refs[put.id] = None
         if put.value.blob:
             self._home.blobs.adopt(put.value.blob)
         self._home.objects.create(put.id)
         self._home.objects.fulfil(put.id, put.value)
 
     def _add_ref(self, message: p.AddRef) -> None:
-        self._refs.add(message.id)
+        self._refs[message.id] = None
         self._home.objects.add_refs([message.id])
 
     def _remove_refs(self, message: p.RemoveRefs) -> None:
         # A call that Ctrl-C cut short may have made a reference that was never sent.
-        referenced = self._refs.intersection(message.ids)
-        self._refs -= referenced
+        referenced = []
+        for object_id in message.ids:
+            if object_id in self._refs:
+                del self._refs[object_id]
+                referenced.append(object_id)
         if self._wait:
             self._wait.unwatch(referenced)
         self._home.objects.remove_refs(referenced)
@@ -317,7 +319,7 @@ def _complete_call(serialised: bytes, home: HomeParts) -> Call:
     """Parse a process's call to the GCS, and add what only its home knows."""
     call = Call.FromString(serialised)
     if call.HasField("create_group"):
-        call.create_group.submitted_us = now_us()
+        call.create_group.submitted_us = home.background.now_us()
         home.reporter.order_after_backlogs(call)
     elif call.remove_group:
         for backlog in home.backlogs:

@@ -20,7 +20,6 @@ from roost.internal.types_pb2 import JobSpec
 from roost.protocol.wire import VERSIONS
 from roost.rpc.channels import WRONG_TOKEN
 from roost.system.concurrency import first_to_end
-from roost.system.ids import new_id
 from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.client_links import Link
@@ -64,7 +63,7 @@ class Drivers:
     @property
     def job_ids(self) -> list[str]:
         """The jobs that this node's reports list."""
-        return [*self._drivers, *self._ending]
+        return [*self._drivers, *sorted(self._ending)]
 
     def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
@@ -98,7 +97,7 @@ class Drivers:
     def _attach(self, link: Link, hello: p.Attach) -> None:
         """Start a driver's job at the GCS, and welcome the driver once that has been logged."""
         me = self._home.me
-        job = p.JobInfo(new_id(), hello.namespace, me, hello.options)
+        job = p.JobInfo(self._home.background.new_id(), hello.namespace, me, hello.options)
         client = Client(self._home, link, job)
         client.handlers[p.ScriptModules] = lambda found: self._peers.send(found.host, found)
         self._drivers[job.id] = Driver(client)

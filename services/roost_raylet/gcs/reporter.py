@@ -5,7 +5,6 @@ one report covers many changes.
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -16,6 +15,7 @@ from roost.internal.reports_pb2 import NodeReport, Report
 from roost.store.cluster_store import ClusterStore
 from roost.system.concurrency import wait_for_event
 from roost.system.errors import Unavailable
+from roost_raylet.background import Background
 
 HEARTBEAT_S = 0.5
 _COALESCE_S = 0.02
@@ -31,22 +31,27 @@ class Reporter:
     """Decides when to report. `make_report` gives the node's whole state each time."""
 
     def __init__(
-        self, cluster_store: ClusterStore, node_id: str, make_report: Callable[[], NodeReport]
+        self,
+        cluster_store: ClusterStore,
+        node_id: str,
+        make_report: Callable[[], NodeReport],
+        background: Background,
     ) -> None:
         self._cluster_store, self._node_id = cluster_store, node_id
         self._make_report = make_report
+        self._now_s, self._cpu_s = background.now_s, background.cpu_s
         self._number = 0
         # The number of the report that first shows the newest backlog.
         self._backlog_report_number = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
         self._redis_away = False
-        self._stored_at_s = time.monotonic()
+        self._stored_at_s = self._now_s()
 
     @property
     def is_cut_off(self) -> bool:
         """True if no report has been stored for long, so the GCS knows nothing of new work here."""
-        return time.monotonic() - self._stored_at_s > _CUT_OFF_AFTER_S
+        return self._now_s() - self._stored_at_s > _CUT_OFF_AFTER_S
 
     def changed(self) -> None:
         """Ask for a report soon. It waits a little, so that later changes go with it."""
@@ -76,9 +81,9 @@ class Reporter:
         while True:
             self._changed.clear()
             self._urgent.clear()
-            began_s = time.thread_time()
+            began_s = self._cpu_s()
             report = self._make_report()
-            pause_s = min(_PAUSE_PER_COST * (time.thread_time() - began_s), HEARTBEAT_S)
+            pause_s = min(_PAUSE_PER_COST * (self._cpu_s() - began_s), HEARTBEAT_S)
             await self.send(report)
             await asyncio.sleep(max(pause_s, _URGENT_COALESCE_S))
             await wait_for_event(self._urgent, _COALESCE_S)
@@ -94,4 +99,4 @@ class Reporter:
                 log.warning("cannot report; running work goes on", error=str(error))
             self._redis_away = True
         else:
-            self._redis_away, self._stored_at_s = False, time.monotonic()
+            self._redis_away, self._stored_at_s = False, self._now_s()

@@ -21,7 +21,6 @@ from roost.protocol import ObjectId, Value
 from roost.store.actor_backups import ALL_BACKUPS_BYTES, ActorBackupStore
 from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError
-from roost.system.ids import new_id
 from roost_raylet.background import Background
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.links.peers import NodeGone, Peers
@@ -102,14 +101,14 @@ class ActorBackups:
         error. The result is empty if there is no backup. Raises OSError if there is no space.
         """
         me, backup = self._peers.me, await self._read(actor_id)
-        copies = {key: f"{me}/{new_id()}" for key in backup}
+        copies = {key: f"{me}/{self._background.new_id()}" for key in backup}
         for copy in copies.values():
             self._objects.create(copy)
             created.append(copy)
         for key, (value, content) in backup.items():
             copied = replace(value, refs=tuple(copies.get(ref, ref) for ref in value.refs))
             if value.blob:
-                copied.blob, copied.node = f"{me}/{new_id()}", me
+                copied.blob, copied.node = f"{me}/{self._background.new_id()}", me
                 await self._blobs.put(copied.blob, content)
             self._objects.fulfil(copies[key], copied)
         return copies
@@ -134,7 +133,7 @@ class ActorBackups:
         backup: ActorBackup = {}
         seen, level, left_bytes = {constructor}, {constructor}, MAX_BACKUP_BYTES
         while level:
-            values, level = await self._values_so_far(level), set()
+            values, level = await self._values_so_far(sorted(level)), set()
             for key, kept in values.items():
                 (value,) = await load([kept])
                 left_bytes -= _BYTES_PER_OBJECT + len(value.data)

@@ -17,7 +17,6 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
-from roost.system.clock import now_us
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
@@ -36,7 +35,6 @@ class OwnedActor:
         self.refs: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
-        self.spec.submitted_us = now_us()
         self.ended = False
         self._leader = leader
 
@@ -87,6 +85,7 @@ class Creations:
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         """Ask the GCS for a new actor, and keep references to what it is built from."""
         actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
+        actor.spec.submitted_us = self._background.now_us()
         self._objects.create(request.actor, actor)
         self._objects.add_refs(actor.refs)
         if needs_backup(actor.spec):
@@ -105,6 +104,7 @@ class Creations:
         request = transferred.request
         actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._leader)
         actor.refs, actor.created = transferred.refs, True
+        actor.spec.submitted_us = self._background.now_us()
         actor.spec.awaits_inputs = bool(actor.refs and request.inputs)
         self._objects.set_producer(request.actor, actor)
         self._objects.add_refs(actor.refs)
@@ -193,7 +193,7 @@ class Creations:
             scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
             scheduled.add_done_callback(ignore_refusal)
 
-        for input_id in list(missing):
+        for input_id in sorted(missing):
             self._objects.when_ready(input_id, on_ready)
 
     async def _refused(self, spec: ActorSpec, job: p.JobInfo, refusal: Refused) -> Value:

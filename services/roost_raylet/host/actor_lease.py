@@ -6,11 +6,8 @@ its end was a crash.
 """
 
 import asyncio
-import contextlib
 import signal
-import time
 from collections.abc import Callable
-from pathlib import Path
 
 from msgspec import msgpack
 
@@ -46,7 +43,7 @@ class ActorLease(WorkerLease):
         # True if the actor announced its exit before Roost had begun to stop it.
         self._ended_itself = False
         self._has_answered = False
-        self._began_s = time.monotonic()
+        self._began_s = self._now_s()
         # The archives of its environment. They stay referenced, as the work that it submits
         # inherits them.
         self._archives: tuple[ObjectId, ...] = ()
@@ -78,7 +75,7 @@ class ActorLease(WorkerLease):
         self._starting.cancel()
         if self.worker is None:
             self.end(0, self.stop_cause)
-        elif _is_dying(self.worker.pid):
+        elif self.worker.is_dying:
             # Something else killed it first. A kill from here would hide that crash.
             return
         elif self.evicted or not has_code(self.revoked, Cause.NO_HANDLE_LEFT):
@@ -125,7 +122,7 @@ class ActorLease(WorkerLease):
         """
         cause, failure, crashed = self._cause_of(ended)
         status = self.status
-        is_young = time.monotonic() - self._began_s < _EARLY_CRASH_S
+        is_young = self._now_s() - self._began_s < _EARLY_CRASH_S
         status.failure, status.crashed = failure or "", crashed
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
         self.worker = None
@@ -239,16 +236,3 @@ class ActorLease(WorkerLease):
         worker.send(self.start_message())
         restarted = self.grant > 1
         worker.send(p.ConstructActor(constructor, self.notice.actor.name, restarted, copies))
-
-
-def _is_dying(pid: int) -> bool:
-    """True if a process is gone or has SIGKILL pending, which the fork server reports later."""
-    with contextlib.suppress(OSError):
-        for line in Path(f"/proc/{pid}/status").read_bytes().splitlines():
-            if line.startswith(b"ShdPnd:"):
-                pending_signals = int(line.split()[1], 16)
-                return bool(pending_signals & (1 << (signal.SIGKILL - 1)))
-    # Imported here, as it would slow down every raylet's start.
-    import psutil
-
-    return bool(pid) and not psutil.pid_exists(pid)

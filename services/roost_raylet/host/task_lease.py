@@ -5,7 +5,6 @@ task turns out slow or blocks, the lease gives the queued ones back to their hom
 """
 
 import asyncio
-import time
 from collections.abc import Callable
 
 from roost import protocol as p
@@ -64,7 +63,7 @@ class TaskLease(WorkerLease):
             return
         if not self.unfinished:
             worker.title = task.name
-            self._began_s = self._first_began_s = time.monotonic()
+            self._began_s = self._first_began_s = self._now_s()
         elif self._slow_task_timer is None:
             self._start_slow_task_timer()
         self._send_task(worker, home, task, worker.issue_ticket())
@@ -81,7 +80,7 @@ class TaskLease(WorkerLease):
         code = ReasonCode.STARTING
         begun = set()
         if self.status.phase == reports.LEASE_PHASE_PREPARING:
-            spent = f"{time.monotonic() - self._began_s:.0f} s"
+            spent = f"{self._now_s() - self._began_s:.0f} s"
             where = f"node {node_id} has been preparing its environment for {spent}"
             code, detail = ReasonCode.PREPARING_ENV, f"{where}: {self.status.step}"
         elif self._short_of_memory:
@@ -148,7 +147,7 @@ class TaskLease(WorkerLease):
             self._set_blocked(False)
             if self.unfinished:
                 worker.title = next(iter(self.unfinished.values())).task.name
-                self._first_began_s = time.monotonic()
+                self._first_began_s = self._now_s()
                 # After a task that was not short, the queued ones are better run elsewhere.
                 if message.duration_s > _SLOW_TASK_S / 4:
                     self._take_back(worker)
@@ -219,7 +218,7 @@ class TaskLease(WorkerLease):
         if prepared := workers.environments.without_building(job, environment):
             self._attach_worker(workers.start(job, key, prepared))
         else:
-            self._began_s = time.monotonic()
+            self._began_s = self._now_s()
             self._delay = self.host.home.background.spawn(self._prepare_and_start(key, environment))
 
     async def _prepare_and_start(self, key: WorkerKey, environment: p.Environment | None) -> None:
@@ -260,7 +259,7 @@ class TaskLease(WorkerLease):
     def _start_slow_task_timer(self) -> None:
         """Set a timer for the moment at which the running task will count as slow."""
         first = next(iter(self.unfinished))
-        left_s = max(self._first_began_s + _SLOW_TASK_S - time.monotonic(), _MIN_TIMER_S)
+        left_s = max(self._first_began_s + _SLOW_TASK_S - self._now_s(), _MIN_TIMER_S)
         self._slow_task_timer = asyncio.get_running_loop().call_later(
             left_s, self._on_slow_task_timer, first
         )

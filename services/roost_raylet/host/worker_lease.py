@@ -39,6 +39,7 @@ class WorkerLease(LocalLease):
         self, host: HostParts, notice: LeaseNotice, on_freed: Callable[[int], None]
     ) -> None:
         super().__init__(host, notice, on_freed)
+        self._now_s = host.home.background.now_s
         self.demand_id = notice.demand_id
         # The number by which homes know this lease: an actor's incarnation, or else the lease's id.
         self.grant = notice.incarnation or notice.id
@@ -130,7 +131,7 @@ class WorkerLease(LocalLease):
         failure: Failure | None = None,
     ) -> None:
         """Tell each home with tasks here that the grant is lost, and which of them began."""
-        for home in {pushed.home for pushed in self.unfinished.values()}:
+        for home in dict.fromkeys(pushed.home for pushed in self.unfinished.values()):
             ids = [pushed.task.id for pushed in begun if pushed.home == home]
             lost = p.GrantLost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
             self.host.peers.send(home, lost)

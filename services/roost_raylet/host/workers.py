@@ -100,6 +100,11 @@ class WorkerProcess:
         return self._child.pid
 
     @property
+    def is_dying(self) -> bool:
+        """True if something has killed the process, though its exit has yet to be reported."""
+        return self._pool.forks.is_dying(self._child)
+
+    @property
     def has_lost_its_environment(self) -> bool:
         """True if the system has removed a folder that the worker's environment was built in."""
         return any(artifact.is_missing for artifact in self._artifacts)
@@ -186,14 +191,16 @@ class WorkerProcess:
 class WorkerPool:
     """All the workers of this node. Idle ones are kept for a time, up to a number."""
 
-    def __init__(self, home: HomeParts, peers: Peers, forks: ForkClient, max_idle: int) -> None:
+    def __init__(
+        self, home: HomeParts, peers: Peers, forks: ForkClient, memory: MemoryReader, max_idle: int
+    ) -> None:
         self.home = home
         self.peers = peers
         self.forks = forks
         self.hostname = socket.gethostname()
         self.environments = Environments(home, peers, forks)
         self.alive: set[WorkerProcess] = set()
-        self._monitor = MemoryMonitor(lambda: self.alive, MemoryReader())
+        self._monitor = MemoryMonitor(lambda: self.alive, memory)
         home.background.spawn(self._monitor.run())
         self._max_idle = max_idle
         # Each with the timer that kills it. The worker that has been idle longest comes first.

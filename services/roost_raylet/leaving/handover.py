@@ -6,7 +6,6 @@ node that stays. `Departure` starts it, and reports its progress to the GCS.
 
 import asyncio
 import contextlib
-import random
 from collections.abc import AsyncIterator, Iterator
 from typing import NoReturn
 
@@ -156,6 +155,7 @@ class Handover:
         yield peers.transfer_receiver
         self._listing = self._listing or self._background.spawn(self._list_others())
         others = await asyncio.shield(self._listing)
+        random = self._background.surroundings.random
         for node in random.sample(others, min(len(others), _OTHERS_TRIED)):
             yield node
 

@@ -16,7 +16,6 @@ from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import AskQuestion, Message, Ping
 from roost.protocol.resumable import ACKNOWLEDGE_WITHIN_S, StreamReceiver, StreamSender
 from roost.protocol.wire import Unpacker
-from roost.rpc.channels import open_aio_channel
 from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost_raylet.links.client_links import StreamLink
 
@@ -24,9 +23,9 @@ from roost_raylet.links.client_links import StreamLink
 class Outbound:
     """The sending end of the stream to one raylet."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
         self.link = StreamLink()
-        self._channel = open_aio_channel(address)
+        self._channel = channel
         self.stub: Any = RayletStub(self._channel)
         self.task: asyncio.Task[None] | None = None
         self._sender = StreamSender()

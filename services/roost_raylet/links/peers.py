@@ -94,6 +94,7 @@ class Peers:
         # The peers that have acknowledged nothing for some seconds.
         self.unreachable: set[NodeRef] = set()
         self.metadata = token_metadata(token)
+        self.open_channel = background.surroundings.open_channel
         self._leader = leader
         self._background = background
         self._loop = asyncio.get_running_loop()
@@ -183,7 +184,7 @@ class Peers:
         """Return the stream to a node, opening it if need be. None if there can be no stream."""
         outbound = self._outbound.get(node)
         if outbound is None and not (node == self.me or node in self._deaths or self._stopped):
-            outbound = self._outbound[node] = Outbound(p.address_of(node))
+            outbound = self._outbound[node] = Outbound(self.open_channel(p.address_of(node)))
             metadata = (*self.metadata, (SENDER_HEADER, self.me), (RECEIVER_HEADER, node))
             outbound.task = self._background.spawn(outbound.run(metadata))
             if self._stream_watcher is None or self._stream_watcher.done():
@@ -344,7 +345,7 @@ class Peers:
         by_id = {node.id: node for node in nodes}
         heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != NodeState.DEAD)
         receiver = next(heads, "")
-        for node in suspects:
+        for node in sorted(suspects):
             found = by_id.get(p.id_of(node))
             if found is None:
                 self.record_death(node, "it is no longer in the cluster", receiver)

@@ -6,7 +6,6 @@ call, which has the other raylet connect in the opposite direction.
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
 from typing import Any
 
 import grpc
@@ -17,7 +16,6 @@ from roost.core.model.errors import Refused
 from roost.core.model.states import NodeState
 from roost.internal.raylet_pb2 import CallBackRequest
 from roost.internal.raylet_pb2_grpc import RayletStub
-from roost.rpc.channels import open_aio_channel
 from roost_raylet.links.peers import Peers
 
 _CALL_TIMEOUT_S = 2.0
@@ -26,15 +24,13 @@ _RETRY_S = 1.0
 log = structlog.get_logger()
 
 
-async def is_reachable(
-    address: str, metadata: Sequence[tuple[str, str]], call_back: str = ""
-) -> bool:
+async def is_reachable(peers: Peers, address: str, call_back: str = "") -> bool:
     """True if a raylet answers at this address, and can itself reach `call_back` if that is set."""
-    async with open_aio_channel(address) as channel:
+    async with peers.open_channel(address) as channel:
         stub: Any = RayletStub(channel)
         try:
             async with asyncio.timeout(_CALL_TIMEOUT_S * (2 if call_back else 1)):
-                await stub.CallBack(CallBackRequest(address=call_back), metadata=metadata)
+                await stub.CallBack(CallBackRequest(address=call_back), metadata=peers.metadata)
         except (grpc.aio.AioRpcError, TimeoutError):
             return False
     return True
@@ -55,6 +51,6 @@ async def until_reachable(peers: Peers, peer_address: str) -> None:
             if not targets:
                 targets = [node for node in live if node.head]
             for node in targets:
-                if await is_reachable(node.address, peers.metadata, own_address):
+                if await is_reachable(peers, node.address, own_address):
                     return
         await asyncio.sleep(_RETRY_S)

@@ -94,6 +94,18 @@ class ForkClient:
         if child.number in self._children:
             self._request(child, signal_number, [])
 
+    def is_dying(self, child: ChildProcess) -> bool:
+        """True if a child is gone or has SIGKILL pending, which the server reports later."""
+        with contextlib.suppress(OSError):
+            for line in Path(f"/proc/{child.pid}/status").read_bytes().splitlines():
+                if line.startswith(b"ShdPnd:"):
+                    pending_signals = int(line.split()[1], 16)
+                    return bool(pending_signals & (1 << (signal.SIGKILL - 1)))
+        # Imported here, as it would slow down every raylet's start.
+        import psutil
+
+        return bool(child.pid) and not psutil.pid_exists(child.pid)
+
     async def end_children(self) -> None:
         """Kill every child, and wait a limited time for them to go."""
         self._none_left.clear()

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import itertools
 import operator
-import time
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
@@ -18,6 +17,7 @@ from roost.core.model.reasons import ReasonCode, Wording
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait
 from roost.protocol import NodeRef, ObjectId
+from roost_raylet.background import Background
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
@@ -36,10 +36,13 @@ _MAX_PLACE_SEARCHED = 100_000
 class WaitLocator:
     """Locates waiting work. For work that runs or has ended, the TaskWait is empty."""
 
-    def __init__(self, peers: Peers, objects: ObjectTable, creations: Creations) -> None:
+    def __init__(
+        self, peers: Peers, objects: ObjectTable, creations: Creations, background: Background
+    ) -> None:
         self._peers = peers
         self._objects = objects
         self._creations = creations
+        self._cpu_s = background.cpu_s
         # For each missing input that has been followed, the object at the start of its chain.
         # Without this, a scan of a long chain would follow it anew from each of its tasks.
         self._roots: dict[ObjectId, ObjectId] = {}
@@ -120,9 +123,9 @@ class WaitLocator:
     @contextlib.contextmanager
     def _searching(self) -> Iterator[None]:
         """Count the CPU time of the enclosed search, by which scans are paced."""
-        began_s = time.thread_time()
+        began_s = self._cpu_s()
         yield
-        self._search_cost_s += time.thread_time() - began_s
+        self._search_cost_s += self._cpu_s() - began_s
 
     async def _locate_call(self, pending: PendingTask, route: ActorRoute) -> TaskWait:
         """Locate an actor's call that has not been pushed."""

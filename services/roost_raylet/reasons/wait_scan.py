@@ -6,7 +6,6 @@ The scan changes no task.
 """
 
 import asyncio
-import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -18,8 +17,7 @@ from roost import protocol as p
 from roost.core.model.reasons import ReasonCode
 from roost.internal.reports_pb2 import NodeReport, TaskWait
 from roost.protocol import NodeRef
-from roost.system.clock import now_us
-from roost_raylet.background import SLICE
+from roost_raylet.background import SLICE, Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
@@ -64,6 +62,7 @@ class WaitScanner:
         locator: WaitLocator,
         on_scanned: Callable[[list[tuple[PendingTask, TaskWait]]], None],
         reporter: Reporter,
+        background: Background,
     ) -> None:
         self._objects = objects
         self._tasks = tasks
@@ -71,6 +70,7 @@ class WaitScanner:
         self._locator = locator
         self._on_scanned = on_scanned
         self._reporter = reporter
+        self._now_us, self._cpu_s = background.now_us, background.cpu_s
         self._entries: list[TaskWait] = []
         self._is_reported = False
         # The CPU time that the last scan took.
@@ -116,10 +116,10 @@ class WaitScanner:
         alike_by_key: dict[Hashable, _AlikeTasks] = {}
         pushed: defaultdict[NodeRef, dict[tuple[str, int], list[PendingTask]]] = defaultdict(dict)
         unfinished = self._tasks.unfinished()
-        cutoff_us = now_us() - _MIN_AGE_US
+        cutoff_us = self._now_us() - _MIN_AGE_US
         self._saw_young_work = bool(unfinished) and unfinished[-1].submitted_us > cutoff_us
         for start in range(0, len(unfinished), SLICE):
-            began_s = time.thread_time()
+            began_s = self._cpu_s()
             for pending in unfinished[start : start + SLICE]:
                 if pending.submitted_us > cutoff_us:
                     break
@@ -128,7 +128,7 @@ class WaitScanner:
                     pushed[node].setdefault((pending.queue.id, grant), []).append(pending)
                 elif not pending.ended and (awaited := self._awaited_by(pending)):
                     _count(alike_by_key, pending, awaited)
-            self._cost_s += time.thread_time() - began_s
+            self._cost_s += self._cpu_s() - began_s
             await asyncio.sleep(0)
         await asyncio.gather(*(self._count_pushed(alike_by_key, *each) for each in pushed.items()))
         listed = sorted(alike_by_key.values(), key=lambda each: each.oldest.submitted_us)[
@@ -201,15 +201,15 @@ class WaitScanner:
         wait.job_id = pending.job.id
         wait.name = pending.task.name[:_MAX_NAME_CHARACTERS]
         wait.count = alike.count
-        wait.waited_ms = max(now_us() - pending.submitted_us, 0) // 1000
+        wait.waited_ms = max(self._now_us() - pending.submitted_us, 0) // 1000
         return wait
 
     async def _waiting_constructors(self) -> list[TaskWait]:
         """Return an entry for each actor of this node whose constructor lacks an input."""
         entries: list[TaskWait] = []
-        began_s = time.thread_time()
+        began_s = self._cpu_s()
         actors = [each for each in self._creations.actors.values() if each.spec.awaits_inputs]
-        self._cost_s += time.thread_time() - began_s
+        self._cost_s += self._cpu_s() - began_s
         for actor in actors:
             if len(entries) >= MAX_ENTRIES:
                 break
@@ -217,7 +217,7 @@ class WaitScanner:
             if wait.input:
                 spec = actor.spec
                 wait.id, wait.name, wait.job_id = spec.id, spec.name or spec.class_name, spec.job_id
-                wait.waited_ms = max(now_us() - spec.submitted_us, 0) // 1000
+                wait.waited_ms = max(self._now_us() - spec.submitted_us, 0) // 1000
                 wait.count, wait.constructor = 1, True
                 entries.append(wait)
         return entries

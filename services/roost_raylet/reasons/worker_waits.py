@@ -160,12 +160,12 @@ class WorkerWaits:
         self._peers = peers
         self._objects = objects
         self._background = background
-        self._followed: set[WorkerWait] = set()
+        self._followed: dict[WorkerWait, None] = {}
         self._running = False
 
     def follow(self, wait: WorkerWait) -> None:
         """Include a worker in each round, until it waits for nothing."""
-        self._followed.add(wait)
+        self._followed[wait] = None
         if not self._running:
             self._running = True
             self._background.spawn(self._run())
@@ -195,7 +195,7 @@ class WorkerWaits:
     async def _run_round(self) -> None:
         """Run one round: trace a sample for each waiting worker, and update its lease's status."""
         self.round += 1
-        self._followed = {each for each in self._followed if not each.is_idle}
+        self._followed = {each: None for each in self._followed if not each.is_idle}
         followed = [(each, each.blocked_by) for each in self._followed]
         share = _MAX_IDS_IN_ROUND // max(len(followed), 1)
         limit = min(max(share, _MIN_IDS), p.MAX_AWAITED_IDS)

@@ -21,8 +21,9 @@ PREEMPTED = Cause(code=Cause.PREEMPTED, node_id="here")
 def lease():
     host, payload = mock.Mock(), msgpack.encode(p.ActorPayload("node@here/class", b""))
     host.home.background.spawn.side_effect = lambda start: start.close() or mock.Mock()
+    host.home.background.now_s.return_value = 0.0
     lease = ActorLease(host, LeaseNotice(id=1, actor={"payload": payload}), mock.Mock())
-    lease.worker = worker = mock.Mock(pid=0, killed=False)
+    lease.worker = worker = mock.Mock(is_dying=False, killed=False)
     worker.kill.side_effect = lambda: setattr(worker, "killed", True)
     lease.on_message(p.ActorConstructed("Actor"))
     return lease

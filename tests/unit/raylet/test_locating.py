@@ -23,7 +23,7 @@ async def node():
     objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
     tasks, locator = (
         Tasks(peers, objects, background),
-        locating.WaitLocator(peers, objects, mock.Mock()),
+        locating.WaitLocator(peers, objects, mock.Mock(), background),
     )
     yield SimpleNamespace(peers=peers, objects=objects, tasks=tasks, locator=locator)
     await background.stop()

@@ -20,7 +20,8 @@ PROCESS_QUESTIONS = "AllocateBlob CallGcs KillActor WhyActor WhyGroup WhyObject"
 @pytest.fixture
 async def routes(tmp_path):
     forks = mock.Mock(folder=tmp_path)
-    machine = MachineParts(mock.MagicMock(), mock.Mock(), forks, tmp_path, "token", None, 2**20)
+    store, backups, leader = mock.MagicMock(), mock.Mock(), mock.Mock()
+    machine = MachineParts(store, backups, leader, forks, tmp_path, "token", None, 2**20)
     return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routes
 
 
