@@ -1,4 +1,4 @@
-"""Runs a node's coroutines beside its handling of messages, and cancels them when the node stops.
+"""Runs a node's coroutines and timers beside its handling of messages, until the node stops.
 
 A raylet is one event loop, and is declared dead if it stops reporting for a few seconds. So any
 work that may touch a million items goes in slices, one in each turn of the loop.
@@ -10,18 +10,16 @@ from typing import Any, TypeVar
 
 import structlog
 
+from roost_raylet.ports import SLICE
 from roost_raylet.surroundings import Surroundings
 
 T = TypeVar("T")
-
-# The most items that one turn of the loop takes, as a million would stall the heartbeat.
-SLICE = 5000
 
 log = structlog.get_logger()
 
 
 class Background:
-    """The background tasks of one node id, its clocks and its ids. A task that raises is logged."""
+    """The background tasks of one node id, and its machines' Loop. What raises is logged."""
 
     def __init__(self, surroundings: Surroundings | None = None) -> None:
         self.surroundings = surroundings = surroundings or Surroundings()
@@ -30,19 +28,33 @@ class Background:
         self.new_id = surroundings.new_id
         self._tasks: dict[asyncio.Task[Any], None] = {}
         self._stopped = False
-
-    def now_s(self) -> float:
-        """Return the event loop's monotonic time."""
-        return asyncio.get_running_loop().time()
+        self._loop = asyncio.get_running_loop()
+        self.now_s = self._loop.time
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         """Start a task. After `stop`, it is cancelled before it begins."""
-        task = asyncio.get_running_loop().create_task(work)
+        task = self._loop.create_task(work)
         self._tasks[task] = None
         task.add_done_callback(self._done)
         if self._stopped:
             task.cancel()
         return task
+
+    def soon(self, callback: Callable[..., object], *arguments: Any) -> None:
+        self._loop.call_soon(self.call, callback, *arguments)
+
+    def later(
+        self, delay_s: float, callback: Callable[..., object], *arguments: Any
+    ) -> asyncio.TimerHandle:
+        return self._loop.call_later(delay_s, self.call, callback, *arguments)
+
+    def call(self, callback: Callable[..., object], *arguments: Any) -> None:
+        """Call back now, unless the node has stopped."""
+        if not self._stopped:
+            try:
+                callback(*arguments)
+            except Exception:
+                log.exception("a callback failed")
 
     def in_slices(self, items: Sequence[T], handle: Callable[[Sequence[T]], None]) -> None:
         """Handle one slice now, and the rest in later turns. A fault in one stops no other."""
@@ -72,3 +84,15 @@ class Background:
         del self._tasks[task]
         if not task.cancelled() and (error := task.exception()):
             log.error("a background task failed", exc_info=error)
+
+
+async def called_back(start: Callable[[Callable[[T], None]], object]) -> T:
+    """Call `start` with a callback, and return what that is called with."""
+    result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+
+    def then(value: T) -> None:
+        if not result.done():
+            result.set_result(value)
+
+    start(then)
+    return await result

@@ -7,7 +7,8 @@ import contextlib
 
 from roost import protocol as p
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.peers import Peers
 from roost_raylet.objects.table import ObjectTable
 

@@ -46,6 +46,7 @@ from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.small_values import SmallValues
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.processes.forks import ForkClient
@@ -97,10 +98,11 @@ class RayletNode:
         self.blobs = blobs = Blobs(
             ObjectStore(machine.folder, machine.store_cap_bytes), peers, reporter, background
         )
-        objects = ObjectTable(peers, blobs, reporter, background)
+        values = SmallValues(blobs.object_store, peers, background)
+        objects = ObjectTable(peers, blobs, values, reporter, background)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
-        backlogs = Backlogs(peers, tasks, withdrawals, reporter, background)
+        backlogs = Backlogs(peers, tasks, withdrawals, reporter)
         calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(

@@ -4,7 +4,12 @@
 What a driver or worker sends is routed by its `Client` instead.
 """
 
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
 from roost import protocol as p
+from roost_raylet.background import called_back
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.clients.drivers import Drivers
 from roost_raylet.environments.preparation import Environments
@@ -57,9 +62,9 @@ def routes(
             p.DropCopy: lambda _, drop: blobs.drop(drop.blob),
         },
         answerers={
-            p.ForceCancel: tasks.force_cancel,
-            p.AwaitStreamCapacity: tasks.await_stream_capacity,
-            p.FindWithdrawal: withdrawals.find,
+            p.ForceCancel: _awaited(tasks.force_cancel),
+            p.AwaitStreamCapacity: _awaited(tasks.await_stream_capacity),
+            p.FindWithdrawal: _awaited(withdrawals.find),
             p.FindCopies: blobs.find_copies,
             p.MeasureBlob: blobs.measure,
             p.TakePrimaryCopy: blobs.take_primary_copy,
@@ -89,3 +94,10 @@ def routes(
         ),
         on_fault=HandlerFaults(peers, objects, tasks).fail_dependents,
     )
+
+
+def _awaited(
+    answer: Callable[[Any, Callable[[p.Answer], None]], None],
+) -> Callable[[Any], Awaitable[p.Answer]]:
+    """Return an answerer for a state machine's method, which takes a question and a callback."""
+    return lambda question: called_back(partial(answer, question))

@@ -22,7 +22,7 @@ from roost_raylet.clients.drivers import NEW_WORK, Drivers
 from roost_raylet.gcs.waits import ignore_refusal
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.backlogs import Backlogs
-from roost_raylet.home.tasks import PendingTask
+from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.withdrawals import Withdrawals, impossible
 from roost_raylet.links.peers import Peers
 from roost_raylet.reasons.why import NO_DEMAND, WhyResolver, outage_reason, reason_of

@@ -20,7 +20,7 @@ from roost.internal.calls_pb2 import Answer, Call
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost.rpc.leader_client import LeaderClient
-from roost_raylet.background import Background
+from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
@@ -28,10 +28,12 @@ from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.orphans import Submitter
-from roost_raylet.home.tasks import PendingTask, Tasks, fault
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.tasks import Tasks, fault
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.table import ObjectTable, send_ready
+from roost_raylet.objects.small_values import send_ready
+from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWait, WorkerWaits
 
@@ -158,7 +160,7 @@ class Client:
         ones are sampled at each read.
         """
         objects = self._home.objects
-        if objects.object_store.is_behind:
+        if self._home.blobs.object_store.is_behind:
             return True
         for message in messages:
             if type(message) is p.Finished or type(message) is p.Yielded:
@@ -167,7 +169,8 @@ class Client:
 
     def _submit(self, submit: p.Submit) -> None:
         task = submit.task
-        pending = PendingTask(task, self.job, self._prefix + task.concurrency_group)
+        caller = self._prefix + task.concurrency_group
+        pending = PendingTask(task, self.job, caller, self._home.background.now_us())
         for result_id in task.result_ids():
             self._refs[result_id] = None
         if task.yields and task.yields.returns is p.Returns.STREAMING:
@@ -176,7 +179,7 @@ class Client:
             self._home.actor_calls.submit(pending)
         else:
             self._home.backlogs.submit(pending)
-        if not pending.ended:
+        if pending.state is not TaskState.FINISHED:
             self._submitter.add(pending)
 
     def _yielded(self, item: p.Yielded) -> None:
@@ -289,10 +292,10 @@ class Client:
         if isinstance(question, p.KillActor):
             return await home.actor_calls.kill(question)
         if isinstance(question, p.ForceCancel):
-            return await home.tasks.force_cancel(question)
+            return await called_back(partial(home.tasks.force_cancel, question))
         if isinstance(question, p.AwaitStreamCapacity):
             with self._wait.paused(question) if self._wait else contextlib.nullcontext():
-                return await home.tasks.await_stream_capacity(question)
+                return await called_back(partial(home.tasks.await_stream_capacity, question))
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
             return await home.why.answer(question)
         raise Refused(RefusalCode.UNIMPLEMENTED, "only a raylet may ask that")

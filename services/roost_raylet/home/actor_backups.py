@@ -24,6 +24,7 @@ from roost.system.errors import ClusterError
 from roost_raylet.background import Background
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.awaiting import refs_synced
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load
 from roost_raylet.objects.table import ObjectTable
@@ -158,7 +159,7 @@ class ActorBackups:
         for key in unknown:
             objects.when_ready(key, lambda *_: None)
         # An owner that has the value sends it ahead of this answer.
-        await objects.sync_refs(unknown)
+        await refs_synced(objects, unknown)
         return {key: value for key in ids if (value := objects.value_of(key)) and not value.failure}
 
     async def _write(self, spec: ActorSpec, data: bytes) -> None:

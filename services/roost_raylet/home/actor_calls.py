@@ -22,13 +22,16 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import TaskClass
 from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
-from roost_raylet.background import SLICE, Background
+from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.crash_pauses import CrashPauses
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.awaiting import ready
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import SLICE
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
@@ -81,7 +84,7 @@ class ActorRoute:
         self._pushed: dict[ObjectId, PendingTask] = {}
         # The calls that a crash has cost, each with its error.
         self._failing: dict[ObjectId, tuple[PendingTask, Value]] = {}
-        self.paused = CrashPauses(self._send)
+        self.paused = CrashPauses(tasks.loop, self._send)
 
     @property
     def has_calls(self) -> bool:
@@ -105,10 +108,11 @@ class ActorRoute:
         """
         pending.queue, self.used = self, True
         behind = pending.task.ordered and pending.caller in self._caller_queues
-        if pending.missing_inputs or behind or _blocks_later_calls(pending):
+        if pending.task.inputs or behind or _blocks_later_calls(pending):
             self._caller_queues.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
 
     def add(self, pending: PendingTask) -> None:
+        pending.transition(TaskState.QUEUED)
         if self.death:
             self._tasks.withdraw(pending, self.death)
         elif pending.task.ordered and pending.caller in self._caller_queues:
@@ -148,7 +152,9 @@ class ActorRoute:
             *waiting,
         ]
         self._caller_queues, self._unsent, self._pushed = {}, OrderedDict(), {}
-        self._tasks.fail_each(calls, lambda _: failure)
+        # A call that may be retried is also in its caller's queue, even just after it has ended.
+        unended = [pending for pending in dict.fromkeys(calls) if not pending.ended]
+        self._tasks.fail_each(unended, lambda _: failure)
 
     def on_end_recorded(self, incarnation: int) -> None:
         """Fail the calls that an incarnation's end cost, as the GCS has recorded that end."""
@@ -173,8 +179,8 @@ class ActorRoute:
             return False
         if finished.retry and pending.use_retry():
             self._tasks.discard(finished)
-            pending.push = None
             if not self.paused.after_exception(pending):
+                pending.transition(TaskState.QUEUED)
                 self._send(pending)
         else:
             self._tasks.finish(pending, finished.values)
@@ -213,12 +219,13 @@ class ActorRoute:
         self.node, pushed, self._pushed = "", self._pushed, {}
         exhausted = []
         for key, pending in reversed(pushed.items()):
-            pending.push = None
             needs_no_retry = begun is not None and key not in begun and not pending.cancelled
             if needs_no_retry or pending.use_retry():
+                pending.transition(TaskState.QUEUED)
                 self._unsent[key] = pending
                 self._unsent.move_to_end(key, last=False)
             else:
+                pending.transition(TaskState.LOST)
                 exhausted.append(pending)
         has_restart_left = self._max_restarts < 0 or self.incarnation <= self._max_restarts
         restarts = has_restart_left and not final
@@ -236,11 +243,9 @@ class ActorRoute:
             return
         for _ in range(SLICE):
             key, first = next(iter(queue.items()))
-            if first.missing_inputs or first.push or key in self._unsent or key in self._failing:
-                return
-            if first in self.paused:
-                return
             if not first.ended:
+                if first.state is not TaskState.QUEUED or key in self._unsent:
+                    return
                 self._send(first)
                 if _blocks_later_calls(first):
                     return
@@ -248,7 +253,7 @@ class ActorRoute:
             if not queue:
                 del self._caller_queues[caller]
                 return
-        asyncio.get_running_loop().call_soon(self._advance, caller)
+        self._tasks.loop.soon(self._advance, caller)
 
     def _send(self, pending: PendingTask) -> None:
         if self.node and not self._unsent:
@@ -261,7 +266,7 @@ class ActorRoute:
             if not (self.node and self._unsent):
                 return
             self._push(self._unsent.popitem(last=False)[1])
-        asyncio.get_running_loop().call_soon(self._send_unsent)
+        self._tasks.loop.soon(self._send_unsent)
 
     def _push(self, pending: PendingTask) -> None:
         self._pushed[pending.task.id] = pending
@@ -290,7 +295,7 @@ class ActorCalls:
         self._background = background
         self._routes: dict[ObjectId, ActorRoute] = {}
         # The routes, by the node where their actor was last found.
-        self._routes_to: defaultdict[NodeRef, set[ActorRoute]] = defaultdict(set)
+        self._routes_to: defaultdict[NodeRef, dict[ActorRoute, None]] = defaultdict(dict)
 
     def submit(self, pending: PendingTask) -> None:
         """Admit a call, and send it once it has its inputs and its turn."""
@@ -309,7 +314,7 @@ class ActorCalls:
 
     async def kill(self, request: p.KillActor) -> p.Ack:
         """Kill an actor. Afterwards, no call from this node reaches that incarnation."""
-        await self._objects.ready(request.actor)
+        await ready(self._objects, request.actor)
         actor_id, incarnation = p.hex_of(request.actor), 0
         try:
             if request.restart:
@@ -348,7 +353,7 @@ class ActorCalls:
         """Keep a route in step with the GCS, until the actor dies or the route falls idle."""
         # A handle may reach this node before the GCS knows its actor. The handle's object gets its
         # value once the GCS does, so that is awaited before asking.
-        created, node = await self._objects.ready(route.actor), ""
+        created, node = await ready(self._objects, route.actor), ""
         try:
             if created.failure in _NEVER_CREATED:
                 route.on_dead(created)
@@ -359,7 +364,7 @@ class ActorCalls:
                 elif not route.death:
                     self._unlist(route, node)
                     node = p.node_ref(answer.actor.node_id, answer.node_address)
-                    self._routes_to[node].add(route)
+                    self._routes_to[node][route] = None
                     route.on_alive("" if self._peers.death_of(node) else node, answer.incarnation)
         except Refused as refusal:
             route.on_dead(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
@@ -368,7 +373,7 @@ class ActorCalls:
             self._unlist(route, node)
 
     def _unlist(self, route: ActorRoute, node: NodeRef) -> None:
-        self._routes_to[node].discard(route)
+        self._routes_to[node].pop(route, None)
         if not self._routes_to[node]:
             del self._routes_to[node]
 
@@ -398,7 +403,9 @@ class ActorCalls:
 
     async def _death(self, route: ActorRoute, answer: ActorAnswer) -> Value:
         """Return the failure that the calls to a dead actor get."""
-        withdrawal = await self._withdrawals.failure(route.job, [route.id, route.group_id])
+        withdrawal = await called_back(
+            functools.partial(self._withdrawals.find_failure, route.job, [route.id, route.group_id])
+        )
         actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
         fate = (
             "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"

@@ -4,7 +4,6 @@ The node's reports tell the GCS how many leases each backlog wants. A lease is r
 task, and given up by leaving it out of the next report. This is the per-task path.
 """
 
-import asyncio
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from itertools import chain, groupby, islice
@@ -13,10 +12,10 @@ from roost import protocol as p
 from roost.internal import reports_pb2
 from roost.internal.types_pb2 import FunctionCount, TaskClass
 from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
-from roost.system.ids import new_id
-from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.crash_pauses import CrashPauses
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.tasks import Tasks
+from roost_raylet.ports import Cancellable, Reports
 
 # An idle lease is kept this long, as the next task is often on its way.
 LINGER_S = 0.1
@@ -124,10 +123,10 @@ class TaskBacklog:
         self,
         first: PendingTask,
         tasks: Tasks,
-        reporter: Reporter,
+        reporter: Reports,
         on_end: Callable[["TaskBacklog"], None],
     ) -> None:
-        self.id = new_id()
+        self.id = tasks.loop.new_id()
         self.job = first.job
         self.key = first.task.task_class
         self.task_class = TaskClass.FromString(self.key)
@@ -136,19 +135,19 @@ class TaskBacklog:
         self.leases: dict[int, BacklogLease] = {}
         # Every task that has its inputs and has not finished, whether queued, paused or pushed.
         self.wanted = 0
-        self._loop = asyncio.get_running_loop()
+        self._loop = tasks.loop
         # When a lease was last granted, or a task last finished.
-        self.progress_s = self._loop.time()
+        self.progress_s = self._loop.now_s()
         self._tasks = tasks
         self._reporter = reporter
         self._on_end = on_end
         # The tasks in a crash loop, which want no lease until they are back in the queue.
-        self.paused = CrashPauses(self._resume)
+        self.paused = CrashPauses(self._loop, self._resume)
         self._idle: dict[int, BacklogLease] = {}
         # The busy leases whose windows are not full. A plain dict would be slow to pop from the
         # front.
         self._open: OrderedDict[int, BacklogLease] = OrderedDict()
-        self._linger: asyncio.TimerHandle | None = None
+        self._linger: Cancellable | None = None
         self._ended = False
         self._zero_resource_leases = ZERO_RESOURCE_LEASES_STEP
         self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
@@ -187,14 +186,15 @@ class TaskBacklog:
         """Return how many leases to ask for, for tasks that take no resources."""
         if (
             self.runnable > self._zero_resource_leases
-            and self._loop.time() >= self._zero_resource_leases_due_s
+            and self._loop.now_s() >= self._zero_resource_leases_due_s
         ):
             self._zero_resource_leases = len(self.leases) + ZERO_RESOURCE_LEASES_STEP
-            self._zero_resource_leases_due_s = self._loop.time() + _ZERO_RESOURCE_LEASES_PAUSE_S
-            self._loop.call_at(self._zero_resource_leases_due_s, self._reporter.changed)
+            self._zero_resource_leases_due_s = self._loop.now_s() + _ZERO_RESOURCE_LEASES_PAUSE_S
+            self._loop.later(_ZERO_RESOURCE_LEASES_PAUSE_S, self._reporter.changed)
         return min(self.runnable, self._zero_resource_leases)
 
     def add(self, pending: PendingTask) -> None:
+        pending.transition(TaskState.QUEUED)
         pending.queue = self
         if not self.wanted:
             self.name = pending.task.name
@@ -219,7 +219,7 @@ class TaskBacklog:
         """Take up a new lease. `sequence` is that of the log batch which granted it."""
         if lease_id not in self.leases:
             self.leases[lease_id] = BacklogLease(lease_id, node, sequence)
-            self.progress_s = self._loop.time()
+            self.progress_s = self._loop.now_s()
             self._classify(self.leases[lease_id])
             self._dispatch()
 
@@ -239,7 +239,7 @@ class TaskBacklog:
         pending = lease.pushed.pop(finished.task, None) if lease else None
         if lease is None or pending is None:
             return False
-        self.progress_s = self._loop.time()
+        self.progress_s = self._loop.now_s()
         affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
         if affordable > 1:
             self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
@@ -322,6 +322,7 @@ class TaskBacklog:
         """Fail every task, pushed ones included, and end the backlog."""
         unfinished = [each for lease in self.leases.values() for each in lease.pushed.values()]
         unfinished += [*self.queue, *self.paused.remove_all()]
+        self.queue = QueuedTasks()
         self._end()
         self._fail(unfinished, lambda _: failure)
 
@@ -335,10 +336,10 @@ class TaskBacklog:
         """Put tasks back at the front of the queue, in their order. Cancelled ones fail."""
         cancelled = []
         for pending in reversed(again):
-            pending.push = None
             if pending.cancelled:
                 cancelled.append(pending)
             else:
+                pending.transition(TaskState.QUEUED)
                 self.queue.add(pending, first=True)
         self._fail(cancelled, lambda _: CANCELLED)
 
@@ -360,7 +361,7 @@ class TaskBacklog:
             if len(lease.pushed) < lease.window:
                 self._open[lease.id] = lease
         if self._idle and self._linger is None:
-            self._linger = self._loop.call_later(LINGER_S, self._give_up_idle)
+            self._linger = self._loop.later(LINGER_S, self._give_up_idle)
         if not self.wanted and not self.leases:
             self._end()
         self._reporter.changed()
@@ -372,7 +373,7 @@ class TaskBacklog:
             if not lease.pushed:
                 self._give_up(lease)
         elif not lease.pushed:
-            lease.idle_since_s = self._loop.time()
+            lease.idle_since_s = self._loop.now_s()
             self._idle[lease.id] = lease
         elif len(lease.pushed) < lease.window:
             self._open[lease.id] = lease
@@ -380,8 +381,8 @@ class TaskBacklog:
     def _give_up_idle(self) -> None:
         self._linger = None
         for lease in list(self._idle.values()):
-            if (left_s := lease.idle_since_s + LINGER_S - self._loop.time()) > 0:
-                self._linger = self._loop.call_later(left_s, self._give_up_idle)
+            if (left_s := lease.idle_since_s + LINGER_S - self._loop.now_s()) > 0:
+                self._linger = self._loop.later(left_s, self._give_up_idle)
                 break
             self._give_up(lease)
         self._dispatch()

@@ -9,31 +9,24 @@ from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.internal import notices_pb2 as notices
 from roost.internal.causes_pb2 import Cause
-from roost.protocol import Failure, NodeRef, failed
-from roost_raylet.background import Background
-from roost_raylet.gcs.reporter import Reporter
+from roost.protocol import Failure, NodeRef, Value, failed
 from roost_raylet.home.backlog import TaskBacklog
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
-from roost_raylet.links.peers import Peers
+from roost_raylet.ports import Network, Reports
 
 
 class Backlogs:
     """The backlogs of this home. One is made when a task of a new class has its inputs."""
 
     def __init__(
-        self,
-        peers: Peers,
-        tasks: Tasks,
-        withdrawals: Withdrawals,
-        reporter: Reporter,
-        background: Background,
+        self, peers: Network, tasks: Tasks, withdrawals: Withdrawals, reporter: Reports
     ) -> None:
         self._peers = peers
         self._tasks = tasks
         self._withdrawals = withdrawals
         self._reporter = reporter
-        self._background = background
         self._by_class: dict[bytes, TaskBacklog] = {}
 
     def __iter__(self) -> Iterator[TaskBacklog]:
@@ -72,13 +65,11 @@ class Backlogs:
             backlog.fail_all(failure)
             return
 
-        async def fail_with_withdrawal() -> None:
-            group_id = backlog.task_class.bundle.group_id
-            withdrawal = await self._withdrawals.failure(backlog.job, [group_id])
+        def fail(withdrawal: Value | None) -> None:
             if self.get(backlog.id):
                 backlog.fail_all(withdrawal or failure)
 
-        self._background.spawn(fail_with_withdrawal())
+        self._withdrawals.find_failure(backlog.job, [backlog.task_class.bundle.group_id], fail)
 
     def _add(self, pending: PendingTask) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:

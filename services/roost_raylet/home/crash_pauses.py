@@ -3,11 +3,11 @@
 Each backlog and each actor route has its own CrashPauses.
 """
 
-import asyncio
 from collections.abc import Callable
 
 from roost.core.model.crash_loops import restart_pause_ms
-from roost_raylet.home.tasks import PendingTask
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.ports import Cancellable, Loop
 
 _RAISED_AGAIN = "it raised an exception that its retry_exceptions covers"
 
@@ -15,26 +15,25 @@ _RAISED_AGAIN = "it raised an exception that its retry_exceptions covers"
 class CrashPauses:
     """The paused tasks of one backlog or route. `resume` gets each when its pause is over."""
 
-    __slots__ = ("_resume", "_timers")
+    __slots__ = ("_loop", "_resume", "_timers")
 
-    def __init__(self, resume: Callable[[PendingTask], None]) -> None:
+    def __init__(self, loop: Loop, resume: Callable[[PendingTask], None]) -> None:
+        self._loop = loop
         self._resume = resume
-        self._timers: dict[PendingTask, asyncio.TimerHandle] = {}
+        # For each task, the timer that ends its pause and when that is due.
+        self._timers: dict[PendingTask, tuple[Cancellable, float]] = {}
 
     def __len__(self) -> int:
         return len(self._timers)
-
-    def __contains__(self, pending: PendingTask) -> bool:
-        return pending in self._timers
 
     def after_crash(self, pending: PendingTask, cause: str) -> bool:
         """Count a crash of a task that is to be retried. Returns True if it is now paused."""
         pending.crashes = (pending.crashes[0] + 1 if pending.crashes else 1), cause
         if not (pause_ms := restart_pause_ms(pending.crashes[0])):
             return False
-        pending.push = None
-        loop = asyncio.get_running_loop()
-        self._timers[pending] = loop.call_later(pause_ms / 1000, self._end_pause, pending)
+        pending.transition(TaskState.PAUSED)
+        timer = self._loop.later(pause_ms / 1000, self._end_pause, pending)
+        self._timers[pending] = timer, self._loop.now_s() + pause_ms / 1000
         return True
 
     def after_exception(self, pending: PendingTask) -> bool:
@@ -43,19 +42,23 @@ class CrashPauses:
 
     def left_ms(self, pending: PendingTask) -> int | None:
         """Return the time until a task's next try, or None if it is not paused."""
-        if (timer := self._timers.get(pending)) is None:
+        if pending not in self._timers:
             return None
-        return round(1000 * (timer.when() - asyncio.get_running_loop().time()))
+        _, due_s = self._timers[pending]
+        return round(1000 * (due_s - self._loop.now_s()))
 
     def remove(self, pending: PendingTask) -> bool:
         """End a task's pause without resuming it. Return True if it was paused."""
-        if timer := self._timers.pop(pending, None):
-            timer.cancel()
-        return timer is not None
+        if pending not in self._timers:
+            return False
+        timer, _ = self._timers.pop(pending)
+        timer.cancel()
+        return True
 
     def remove_all(self) -> list[PendingTask]:
         return [pending for pending in list(self._timers) if self.remove(pending)]
 
     def _end_pause(self, pending: PendingTask) -> None:
         del self._timers[pending]
+        pending.transition(TaskState.QUEUED)
         self._resume(pending)

@@ -7,6 +7,7 @@ group's `ready()` returns are made here too.
 
 import asyncio
 import contextlib
+import functools
 
 from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
@@ -17,7 +18,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost.rpc.leader_client import LeaderClient
-from roost_raylet.background import Background
+from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
 from roost_raylet.home.actor_backups import ActorBackups, needs_backup
@@ -201,7 +202,9 @@ class Creations:
         if refusal.code == RefusalCode.ALREADY_EXISTS:
             return failed(Failure.NAME_TAKEN, str(refusal))
         detail = f"the actor {spec.class_name} could not be created: {refusal}"
-        withdrawal = await self._withdrawals.failure(job, [spec.bundle.group_id])
+        withdrawal = await called_back(
+            functools.partial(self._withdrawals.find_failure, job, [spec.bundle.group_id])
+        )
         return withdrawal or failed(Failure.ACTOR_DIED, detail)
 
     async def _fulfil_when_placed(
@@ -212,7 +215,9 @@ class Creations:
             if (await wait.answer).group.state != GroupState.REMOVED:
                 value = request.value
         if value is None:
-            value = await self._withdrawals.failure(job, [request.group_id])
+            value = await called_back(
+                functools.partial(self._withdrawals.find_failure, job, [request.group_id])
+            )
         if value is None:
             value = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
         self._objects.fulfil(request.id, value)

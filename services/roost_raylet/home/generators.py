@@ -4,7 +4,6 @@ It also paces the generator, which could otherwise outrun its reader or the netw
 for capacity every few hundred items, and the answer waits while too many are unread.
 """
 
-import asyncio
 from collections import deque
 from collections.abc import Callable
 
@@ -44,7 +43,8 @@ class Stream:
         self._unread_bytes = 0
         self._dropped = False
         self._pausing = True
-        self._changed = asyncio.Event()
+        # The requests for capacity that wait for the reader: one for each try, at most.
+        self._paused: list[tuple[int, Callable[[p.StreamCapacity], None]]] = []
         objects.create(p.stream_id(task_id), self)
         objects.create(self.next_id, producer)
 
@@ -81,7 +81,7 @@ class Stream:
             self._objects.remove_refs([p.item_id(self._task_id, self._read)])
             self._unread_bytes -= self._unread_sizes.popleft()
             self._read += 1
-        self._changed.set()
+        self._review_paused()
 
     def on_freed(self) -> None:
         """Free the unread items and refuse later ones, as the reader has dropped the stream."""
@@ -92,19 +92,26 @@ class Stream:
     def stop_pausing(self) -> None:
         """Let the generator run on, as it is ending or nobody will read its items."""
         self._pausing = False
-        self._changed.set()
+        self._review_paused()
 
-    async def await_capacity(self, index: int) -> int:
-        """Wait until item `index` may be yielded, and return how many items may be in all."""
-        while self._pausing and index >= self._limit():
+    def await_capacity(self, index: int, reply: Callable[[p.StreamCapacity], None]) -> None:
+        """Once item `index` may be yielded, reply with how many items may be in all."""
+        window = index + p.WINDOW_ITEMS
+        if not self._pausing:
+            reply(p.StreamCapacity(window))
+        elif index < self._limit():
+            reply(p.StreamCapacity(min(window, self._limit())))
+        else:
+            self._paused.append((index, reply))
             full = len(self._unread_sizes) >= MAX_UNREAD_ITEMS
             if self._on_full and (full or self._unread_bytes >= MAX_UNREAD_BYTES):
                 self._on_full()
                 self._on_full = None
-            self._changed.clear()
-            await self._changed.wait()
-        window = index + p.WINDOW_ITEMS
-        return min(window, self._limit()) if self._pausing else window
+
+    def _review_paused(self) -> None:
+        paused, self._paused = self._paused, []
+        for index, reply in paused:
+            self.await_capacity(index, reply)
 
     def _limit(self) -> int:
         if self._unread_bytes >= MAX_UNREAD_BYTES:

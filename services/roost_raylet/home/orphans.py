@@ -4,14 +4,14 @@ When a task returns, the tasks that it submitted stop depending on its worker. A
 Cancelling a running task kills its worker, so that task's own tasks are orphans next.
 """
 
-import asyncio
 from collections import deque
 
 from roost import protocol as p
 from roost.protocol import ObjectId
-from roost_raylet.background import SLICE
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import SLICE
 
 
 class Submitter:
@@ -51,7 +51,7 @@ class Submitter:
 
     def _review_later(self, pending: PendingTask) -> None:
         if not self._to_review:
-            asyncio.get_running_loop().call_soon(self._review_slice)
+            self._tasks.loop.soon(self._review_slice)
         self._to_review.append(pending)
 
     def _review_slice(self) -> None:
@@ -62,7 +62,7 @@ class Submitter:
                 self._review(self._to_review.popleft())
         finally:
             if self._to_review:
-                asyncio.get_running_loop().call_soon(self._review_slice)
+                self._tasks.loop.soon(self._review_slice)
 
     def _review(self, pending: PendingTask) -> None:
         """Cancel an orphan if nobody refers to its results, unless it must be delivered."""

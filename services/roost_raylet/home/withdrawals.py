@@ -4,14 +4,13 @@ The GCS knows only that it was killed or removed. Callers on any node ask the jo
 each of them raises the same typed error.
 """
 
-import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from msgspec import msgpack
 
 from roost import protocol as p
 from roost.protocol import Failure, Reason, Value
-from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.ports import Network
 
 _MAX_KEPT = 100_000
 
@@ -19,7 +18,7 @@ _MAX_KEPT = 100_000
 class Withdrawals:
     """The latest withdrawals of this home, and the way to ask another home for its own."""
 
-    def __init__(self, peers: Peers) -> None:
+    def __init__(self, peers: Network) -> None:
         self._peers = peers
         self._reasons: dict[str, Reason] = {}
 
@@ -28,17 +27,22 @@ class Withdrawals:
         if len(self._reasons) > _MAX_KEPT:
             del self._reasons[next(iter(self._reasons))]
 
-    async def failure(self, job: p.JobInfo, demand_ids: Iterable[str]) -> Value | None:
-        """Return the error for the first of these demands that was withdrawn, if any was."""
-        if job.options.fail_impossible and job.home:
-            with contextlib.suppress(NodeGone):
-                answer = await self._peers.ask(job.home, p.FindWithdrawal(tuple(demand_ids)))
-                return impossible(answer.reason) if answer.reason else None
-        return None
+    def find_failure(
+        self, job: p.JobInfo, demand_ids: Iterable[str], then: Callable[[Value | None], None]
+    ) -> None:
+        """Give `then` the error for the first of these demands that was withdrawn, or None."""
 
-    async def find(self, question: p.FindWithdrawal) -> p.Withdrawal:
+        def on_answer(answer: p.Withdrawal | None) -> None:
+            then(impossible(answer.reason) if answer and answer.reason else None)
+
+        if job.options.fail_impossible and job.home:
+            self._peers.request(job.home, p.FindWithdrawal(tuple(demand_ids)), on_answer)
+        else:
+            then(None)
+
+    def find(self, question: p.FindWithdrawal, reply: Callable[[p.Withdrawal], None]) -> None:
         known = (self._reasons[key] for key in question.demands if key in self._reasons)
-        return p.Withdrawal(next(known, None))
+        reply(p.Withdrawal(next(known, None)))
 
 
 def impossible(reason: Reason) -> Value:

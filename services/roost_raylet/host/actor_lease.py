@@ -23,6 +23,7 @@ from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease
 from roost_raylet.host.workers import ExitInfo
+from roost_raylet.objects.awaiting import ready, refs_synced
 
 # An idle actor that crashes within this time of its start counts towards a crash loop.
 _EARLY_CRASH_S = 10.0
@@ -165,13 +166,13 @@ class ActorLease(WorkerLease):
         objects = self.host.home.objects
         objects.add_refs([self._constructor_id])
         try:
-            value = await objects.ready(self._constructor_id)
+            value = await ready(objects, self._constructor_id)
             has_backup = needs_backup(self.notice.actor)
             copies = {}
             if has_backup:
                 copies = await self._restore_if_lost(value)
             if copies:
-                value = await objects.ready(copies[self._constructor_id])
+                value = await ready(objects, copies[self._constructor_id])
             if value.failure:
                 self.status.final = True
                 self.end(1, Cause(code=Cause.CONSTRUCTOR_LOST, text=value.data.decode()))
@@ -183,10 +184,10 @@ class ActorLease(WorkerLease):
             if has_backup:
                 # The actor must not count as running before its backup is stored. The object behind
                 # its handles has no value until then.
-                await objects.ready(constructor.task.id)
+                await ready(objects, constructor.task.id)
             # The owner drops the arguments when it hears that the actor is alive, and the actor may
             # have kept one. So the owners must first count this node's references.
-            await objects.sync_refs(value.refs)
+            await refs_synced(objects, value.refs)
             self.status.phase = reports.LEASE_PHASE_RUNNING
             self.host.reporter.urgent()
         except SetupFailed as error:
@@ -207,7 +208,7 @@ class ActorLease(WorkerLease):
         originals = (self._constructor_id, *constructor.refs)
         if not constructor.failure:
             # A node that joined after an owner's death learns of it by asking.
-            await self.host.home.objects.sync_refs(originals)
+            await refs_synced(self.host.home.objects, originals)
             if not self._has_lost_an_owner(originals):
                 self._originals = originals
                 return {}

@@ -8,7 +8,7 @@ from roost import protocol as p
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.links.send_queue import Deferred, Outgoing
 from roost_raylet.objects.spill import Spilled, size_of
-from roost_raylet.objects.store import COUNTED_FROM_BYTES
+from roost_raylet.ports import COUNTED_FROM_BYTES
 
 # A worker keeps a copy of the inputs of each call in its queue, and an actor's queue has no limit.
 # So the nth call in a queue takes along at most 1/n of this, and fetches the rest when it runs.

@@ -16,6 +16,7 @@ from roost.system.concurrency import backoff_delays
 from roost_raylet.background import Background
 from roost_raylet.home.creations import Creations
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.awaiting import refs_synced
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.table import ObjectTable
 
@@ -70,7 +71,7 @@ class TransferReceiver:
         except OSError as error:
             failure = blob_files.not_stored(error, p.id_of(self._peers.me), self._blobs.folder)
             return p.Refusal(failure.data.decode())
-        await self._objects.sync_refs(update.refs())
+        await refs_synced(self._objects, update.refs())
         return p.Ack()
 
     def on_death(self, node: NodeRef, detail: str) -> None:

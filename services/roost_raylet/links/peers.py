@@ -12,7 +12,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import structlog
 
@@ -25,7 +25,7 @@ from roost.protocol import Message, NodeRef, ObjectId
 from roost.rpc.channels import token_metadata
 from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Node
-from roost_raylet.background import Background
+from roost_raylet.background import Background, called_back
 from roost_raylet.links.peer_streams import Inbound, Outbound
 
 A = TypeVar("A", bound=p.Answer)
@@ -105,8 +105,8 @@ class Peers:
         # The nodes that dead ones transferred ownership to. Each was a head, so this stays small.
         self._receivers: set[NodeRef] = set()
         self._numbers = itertools.count(1)
-        # By number: the node that was asked, and the future of its answer.
-        self._questions: dict[int, tuple[NodeRef, asyncio.Future[p.Answer]]] = {}
+        # By number: the node that was asked, and what takes its answer.
+        self._questions: dict[int, tuple[NodeRef, Callable[[p.Answer | NodeGone], None]]] = {}
         # Nodes that do not answer, until the GCS has been asked about them.
         self._suspects: set[NodeRef] = set()
         self._suspect_checker: asyncio.Task[None] | None = None
@@ -202,16 +202,42 @@ class Peers:
         """Ask a raylet a question, and return its answer. Raises NodeGone if none will come."""
         if death := self.death_of(node):
             raise NodeGone(death)
-        number, answered = next(self._numbers), self._loop.create_future()
-        self._questions[number] = node, answered
+        number = next(self._numbers)
         try:
-            self.send(node, p.AskQuestion(number, question))
-            answer: A = await answered
+            answer = await called_back(functools.partial(self._ask, number, node, question))
         finally:
-            del self._questions[number]
+            self._questions.pop(number, None)
+        if isinstance(answer, NodeGone):
+            raise answer
         if isinstance(answer, p.Fault):
             raise PeerFault(answer.detail)
-        return answer
+        return cast(A, answer)
+
+    def request(
+        self, node: NodeRef, question: p.Question[A], then: Callable[[A | None], None]
+    ) -> None:
+        """Ask a question. In a later turn `then` gets the answer, or None if none will come."""
+
+        def on_answer(answer: p.Answer | NodeGone) -> None:
+            then(None if isinstance(answer, NodeGone | p.Fault) else cast(A, answer))
+
+        if self.death_of(node):
+            self._background.soon(then, None)
+        else:
+            self._ask(next(self._numbers), node, question, on_answer)
+
+    def request_owner(
+        self, object_id: ObjectId, question: p.Question[A], then: Callable[[A | None], None]
+    ) -> None:
+        """Ask an object's owner as `request` does. If that dies first, ask the next owner."""
+
+        def on_answer(answer: A | None) -> None:
+            if answer is None:
+                self.request(self._informed_owner_of(object_id), question, then)
+            else:
+                then(answer)
+
+        self.request(self._informed_owner_of(object_id), question, on_answer)
 
     async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         """Serve one Deliver stream. An earlier one from that sender may still be open."""
@@ -240,9 +266,9 @@ class Peers:
         self.unreachable.discard(node)
         if outbound and outbound.task:
             outbound.task.cancel()
-        for asked, answered in self._questions.values():
-            if asked == node and not answered.done():
-                answered.set_exception(NodeGone(detail))
+        # Those who asked hear of it in a later turn, when every part knows of the death.
+        for number in [n for n, (asked, _) in self._questions.items() if asked == node]:
+            self._background.soon(self._questions.pop(number)[1], NodeGone(detail))
         for step in self.routes.death_steps:
             try:
                 step(node, detail)
@@ -267,6 +293,16 @@ class Peers:
             death.receiver_is_told = True
             self.announce_death(death.message.receiver, creator)
         return self.owner_of(object_id)
+
+    def _ask(
+        self,
+        number: int,
+        node: NodeRef,
+        question: p.Question[p.Answer],
+        then: Callable[[p.Answer | NodeGone], None],
+    ) -> None:
+        self._questions[number] = node, then
+        self.send(node, p.AskQuestion(number, question))
 
     def _deliver_local(self) -> None:
         messages, self._local = self._local, []
@@ -304,9 +340,8 @@ class Peers:
         self._background.spawn(reply())
 
     def _on_reply(self, sender: NodeRef, reply: p.Reply) -> None:
-        _, answered = self._questions.get(reply.number, ("", None))
-        if answered and not answered.done():
-            answered.set_result(reply.answer)
+        if asked := self._questions.pop(reply.number, None):
+            asked[1](reply.answer)
 
     async def _watch_streams(self) -> None:
         """Note which peers acknowledge nothing. A machine that is gone refuses no connection."""

@@ -1,5 +1,7 @@
 """The objects that this node owns or borrows, and where their values are stored.
 
-`table` counts references and passes values to those who wait. `blobs` keeps large values and copies
-them between nodes. `store` decides between memory and disk, and `spill` writes small values there.
+`table` counts references and passes values to those who wait. It is a state machine, which
+coroutines use through `awaiting`. `blobs` keeps large values and copies them between nodes, and
+`small_values` does so for the rest. `store` decides between memory and disk, and `spill` writes
+small values there.
 """

@@ -28,6 +28,7 @@ from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.machine.folder import restore
 from roost_raylet.objects.spill import Spilled
 from roost_raylet.objects.store import ObjectStore
+from roost_raylet.objects.table import owner_died
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -37,11 +38,6 @@ _REBORROW_TIMEOUT_S = 10.0
 # ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
 _LEAVING = p.Refusal("it is leaving too")
-
-
-def owner_died(detail: str) -> Value:
-    """Return the failure for an object whose owner died without transferring it."""
-    return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")
 
 
 class Blobs:

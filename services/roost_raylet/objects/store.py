@@ -14,9 +14,8 @@ from roost.protocol import ObjectId, Value, blob_files
 from roost.protocol.blob_files import DISK, MEMORY
 from roost_raylet.machine.folder import restore
 from roost_raylet.objects.spill import Spill
+from roost_raylet.ports import COUNTED_FROM_BYTES
 
-# A value below this size is no larger than its own bookkeeping, and is not counted.
-COUNTED_FROM_BYTES = 512
 # /dev/shm may be small, as in Docker, and other programs need some of it.
 _SHARE_LEFT_FREE = 0.25
 

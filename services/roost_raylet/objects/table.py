@@ -6,8 +6,6 @@ When an owner dies, its borrowers borrow again from the receiver of its ownershi
 has the objects that were handed over.
 """
 
-import asyncio
-import contextlib
 import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -16,15 +14,16 @@ from typing import Protocol
 import structlog
 
 from roost import protocol as p
-from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, blob_files, failed
-from roost_raylet.background import SLICE, Background
-from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.links.client_links import Link
-from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.links.send_queue import Deferred
-from roost_raylet.objects.blobs import Blobs, owner_died
-from roost_raylet.objects.spill import Spilled, load
-from roost_raylet.objects.store import COUNTED_FROM_BYTES
+from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost_raylet.ports import (
+    COUNTED_FROM_BYTES,
+    SLICE,
+    BlobKeeper,
+    Loop,
+    Network,
+    Reports,
+    ValueStore,
+)
 
 # A callback that takes the value as the object store keeps it, which may be a Spilled.
 OnReady = Callable[[ObjectId, Value], None]
@@ -75,20 +74,20 @@ class ObjectTable:
     """The objects that this node has references to. It handles peers' messages about them."""
 
     def __init__(
-        self, peers: Peers, blobs: Blobs, reporter: Reporter, background: Background
+        self, peers: Network, blobs: BlobKeeper, values: ValueStore, reporter: Reports, loop: Loop
     ) -> None:
         self.lending_watcher: LendingWatcher | None = None
         self._peers = peers
         self._blobs = blobs
-        self.object_store = blobs.object_store
+        self.values = values
         self._reporter = reporter
-        self._background = background
+        self._loop = loop
         self._own_prefix = f"{peers.me}/"
         self._entries: dict[ObjectId, ObjectEntry] = {}
         # The entries whose ids name another node, by that node.
-        self._foreign_by_creator: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        self._foreign_by_creator: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
         # The objects that each other node borrows from this one.
-        self._borrowed_by: defaultdict[NodeRef, set[ObjectId]] = defaultdict(set)
+        self._borrowed_by: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
         # By number: the node that was sent these references, until it answers with Unpin.
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
@@ -147,7 +146,7 @@ class ObjectTable:
                 entry.count += 1
             else:
                 self.create(object_id)
-                self._foreign_by_creator[p.owner_of(object_id)].add(object_id)
+                self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
             if value.blob:
                 self._blobs.take_ownership(value)
         # Only with every entry in place may a reference be removed, or a waiter run.
@@ -159,7 +158,7 @@ class ObjectTable:
             else:
                 # What it had as a borrower may be the failure to store that value.
                 earlier, entry.value = entry.value, value
-                self.object_store.free_small(earlier)
+                self.values.free(earlier)
                 self.remove_refs(earlier.refs)
 
     def set_producer(self, object_id: ObjectId, producer: Producer) -> None:
@@ -176,7 +175,7 @@ class ObjectTable:
             if object_id.startswith(self._own_prefix):
                 entry.value = _FREED
             else:
-                self._foreign_by_creator[p.owner_of(object_id)].add(object_id)
+                self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
                 self._borrow(object_id)
 
     def remove_refs(self, ids: Iterable[ObjectId]) -> None:
@@ -198,7 +197,7 @@ class ObjectTable:
                 self._blobs.free(entry.value)
             if entry.value:
                 left += entry.value.refs
-                self.object_store.free_small(entry.value)
+                self.values.free(entry.value)
             if self.lending_watcher:
                 self.lending_watcher.on_freed(object_id)
             if entry.producer:
@@ -218,11 +217,7 @@ class ObjectTable:
         if entry is None or not wanted:
             return
         if len(value.data) >= COUNTED_FROM_BYTES:
-            try:
-                value = self.object_store.keep_small(value)
-            except OSError as error:
-                node_id = p.id_of(self._peers.me)
-                value = blob_files.not_stored(error, node_id, self.object_store.folder)
+            value = self.values.keep(value)
         if value.refs:
             self.add_refs(value.refs)
         entry.value = value
@@ -260,23 +255,20 @@ class ObjectTable:
                 self._peers.send_to_owner(object_id, p.RequestValue(object_id))
         entry.waiters.append(on_ready)
 
-    async def ready(self, object_id: ObjectId) -> Value:
-        """Wait for an object's value, with its data loaded.
+    def when_loaded(self, object_id: ObjectId, then: Callable[[Value], None]) -> None:
+        """Call `then` with an object's whole value, once it has one.
 
         This adds a reference while it waits, so something else must have one at the start.
         """
-        found: asyncio.Future[Value] = asyncio.get_running_loop().create_future()
 
         def on_ready(_: ObjectId, value: Value) -> None:
-            if not found.done():
-                found.set_result(value)
+            try:
+                self.values.load(value, then)
+            finally:
+                self.remove_refs([object_id])
 
         self.add_refs([object_id])
-        try:
-            self.when_ready(object_id, on_ready)
-            return (await load([await found]))[0]
-        finally:
-            self.remove_refs([object_id])
+        self.when_ready(object_id, on_ready)
 
     def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
         """Send a message that carries references, and pin them until the receiver has borrowed.
@@ -295,12 +287,22 @@ class ObjectTable:
         """True if values for that node are piling up here."""
         return self._peers.unsent_bytes(node) > _MAX_UNSENT_BYTES
 
-    async def sync_refs(self, refs: Iterable[ObjectId]) -> None:
-        """Return when the owners of these objects have handled all that this node has sent them."""
-        for owner, ref in {self._peers.owner_of(ref): ref for ref in refs}.items():
-            if owner != self._peers.me:
-                with contextlib.suppress(NodeGone):
-                    await self._peers.ask_owner(ref, p.Ping())
+    def sync_refs(self, refs: Iterable[ObjectId], then: Callable[[], None]) -> None:
+        """Call `then` once these objects' owners have handled all that this node has sent them."""
+        by_owner = {self._peers.owner_of(ref): ref for ref in refs}
+        by_owner.pop(self._peers.me, None)
+        unanswered = len(by_owner)
+
+        def on_answer(_: p.Ack | None) -> None:
+            nonlocal unanswered
+            unanswered -= 1
+            if not unanswered:
+                then()
+
+        if not by_owner:
+            then()
+        for ref in by_owner.values():
+            self._peers.request_owner(ref, p.Ping(), on_answer)
 
     def _pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
         if not self._peers.death_of(node):
@@ -330,7 +332,7 @@ class ObjectTable:
     def _forget_foreign(self, object_id: ObjectId) -> None:
         node = p.owner_of(object_id)
         ids = self._foreign_by_creator[node]
-        ids.discard(object_id)
+        ids.pop(object_id, None)
         if not ids:
             del self._foreign_by_creator[node]
 
@@ -356,13 +358,13 @@ class ObjectTable:
                     log.exception("a waiter for an object failed")
                 notified += 1
                 if notified == SLICE:
-                    asyncio.get_running_loop().call_soon(self._notify_slice)
+                    self._loop.soon(self._notify_slice)
                     return
             self._to_notify.popleft()
 
     def on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
         self.add_refs([borrow.id])
-        self._borrowed_by[node].add(borrow.id)
+        self._borrowed_by[node][borrow.id] = None
         if self.lending_watcher:
             self.lending_watcher.on_lent([borrow.id])
         self._reporter.changed()
@@ -371,7 +373,7 @@ class ObjectTable:
         # A node that is sorting out an owner's death may send Unborrow before it has sent Borrow
         # here.
         if unborrow.id in self._borrowed_by[node]:
-            self._borrowed_by[node].remove(unborrow.id)
+            del self._borrowed_by[node][unborrow.id]
             self.remove_refs([unborrow.id])
             self._reporter.changed()
 
@@ -379,10 +381,8 @@ class ObjectTable:
         """Send a borrower an object's value once there is one, and pin what it refers to."""
 
         def send(object_id: ObjectId, value: Value) -> None:
-            if outbound := self._peers.connect(node):
-                send_ready(outbound.link, object_id, value)
-                if value.refs:
-                    self._pin(node, value.refs)
+            if self.values.send(node, object_id, value) and value.refs:
+                self._pin(node, value.refs)
 
         self.when_ready(request.id, send)
 
@@ -391,15 +391,11 @@ class ObjectTable:
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
         owner_of = self._peers.owner_of
         others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
-
-        async def unpin_later() -> None:
-            await self.sync_refs(others)
-            self._peers.send(node, p.Unpin(pinned.number))
-
+        unpin = p.Unpin(pinned.number)
         if others and node != self._peers.me:
-            self._background.spawn(unpin_later())
+            self.sync_refs(others, lambda: self._peers.send(node, unpin))
         else:
-            self._peers.send(node, p.Unpin(pinned.number))
+            self._peers.send(node, unpin)
 
     def unpin(self, number: int) -> None:
         self.remove_refs(self._pins.pop(number)[1])
@@ -409,22 +405,17 @@ class ObjectTable:
         # A Borrow or Unborrow may have been lost with the owner, so no count is carried over. Each
         # node states again what it refers to.
         borrowed: list[ObjectId] = []
-        for creator in self._peers.creators_owned_by(node):
+        for creator in sorted(self._peers.creators_owned_by(node)):
             borrowed += self._foreign_by_creator.get(creator, ())
         for object_id in borrowed:
             if object_id in self._entries:
                 self._borrow(object_id)
-        self._background.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)
+        self._loop.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
             self.unpin(number)
         self._reporter.changed()
 
 
-def send_ready(link: Link, object_id: ObjectId, value: Value) -> None:
-    """Send an object's value. A spilled one is read only when the link can take it."""
-    if type(value) is not Spilled:
-        link.send(p.Ready(object_id, value))
-    elif not link.unsent and (whole := value.peek()):
-        link.send(p.Ready(object_id, whole))
-    else:
-        link.send(Deferred(lambda: p.Ready(object_id, value.read())))
+def owner_died(detail: str) -> Value:
+    """Return the failure for an object whose owner died without transferring it."""
+    return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")

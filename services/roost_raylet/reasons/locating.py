@@ -21,7 +21,7 @@ from roost_raylet.background import Background
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
-from roost_raylet.home.tasks import PendingTask
+from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.table import ObjectTable
 
@@ -136,9 +136,9 @@ class WaitLocator:
                 wait.reason.CopyFrom(on_its_way)
             return wait
         ahead = route.ahead_of(pending)
-        if ahead.missing_inputs:
+        if ahead.state is TaskState.WAITING:
             return await self._locate_inputs(ahead.task.inputs)
-        if ahead is pending or not (ahead.push or ahead in route.paused):
+        if ahead is pending or ahead.state not in (TaskState.PUSHED, TaskState.PAUSED):
             return _wait_with(on_its_way)
         wait = await self.locate_task(ahead) if ahead.push else TaskWait()
         if not wait.HasField("reason"):

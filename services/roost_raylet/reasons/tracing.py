@@ -11,7 +11,7 @@ from roost.protocol import ObjectId
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.creations import GroupWait, OwnedActor
 from roost_raylet.home.generators import Stream
-from roost_raylet.home.tasks import PendingTask
+from roost_raylet.home.task_state import PendingTask
 from roost_raylet.objects.table import ObjectTable
 
 # The limit for one question. A trace that is cut short leaves work out, and never names the wrong

@@ -17,13 +17,15 @@ from roost import protocol as p
 from roost.core.model.reasons import ReasonCode
 from roost.internal.reports_pb2 import NodeReport, TaskWait
 from roost.protocol import NodeRef
-from roost_raylet.background import SLICE, Background
+from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import SLICE
 from roost_raylet.reasons.locating import WaitLocator, crash_loop_of, pushed_wait, reason_on_host
 
 MAX_ENTRIES = 1000
@@ -157,8 +159,10 @@ class WaitScanner:
             if not queue.node:
                 return None
             pending = queue.ahead_of(pending)
-            if not pending.missing_inputs:
-                return pending.task.id if pending.push or pending in queue.paused else None
+            if pending.state in (TaskState.PUSHED, TaskState.PAUSED):
+                return pending.task.id
+            if pending.state is not TaskState.WAITING:
+                return None
         elif isinstance(queue, TaskBacklog):
             return None
         missing = self._locator.first_missing(pending.task.inputs)

@@ -10,8 +10,10 @@ from roost import protocol as p
 from roost_raylet.background import Background
 from roost_raylet.handler_faults import HandlerFaults
 from roost_raylet.home.backlog import TaskBacklog
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.peers import PeerFault, Peers
+from roost_raylet.objects.awaiting import ready
 from roost_raylet.objects.table import ObjectTable
 
 ME = "me@here"
@@ -26,12 +28,12 @@ async def node():
     """A node that is its own host, with one task that waits for a lease."""
     background = Background()
     peers = Peers(ME, "token", mock.Mock(), background)
-    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), mock.Mock(), background)
     tasks = Tasks(peers, objects, background)
     peers.routes.on_fault = HandlerFaults(peers, objects, tasks).fail_dependents
     peers.routes.handlers[p.Done] = tasks.on_done
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
-    tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller"))
+    tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller", 0))
     backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock())
     tasks.queues[backlog.id] = backlog
     backlog.add(pending)
@@ -47,7 +49,7 @@ async def test_a_task_fails_with_the_fault(node, faulty):
     node.peers.routes.handlers[p.Push] = run
     node.peers.routes.handlers[faulty] = broken
     node.backlog.grant(7, ME, 1)
-    value = await asyncio.wait_for(node.objects.ready(node.task.id), 10)
+    value = await asyncio.wait_for(ready(node.objects, node.task.id), 10)
     assert value.failure
     assert f"failed to handle {faulty.__name__}: KeyError('a bug')" in value.data.decode()
     assert not (node.tasks.any_unfinished or node.backlog.wanted)

@@ -8,7 +8,8 @@ import pytest
 
 from roost import protocol as p
 from roost_raylet.background import Background
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.peers import Peers
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons import locating
@@ -20,7 +21,7 @@ ME = "me@here"
 async def node():
     background = Background()
     peers = Peers(ME, "token", mock.Mock(), background)
-    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), mock.Mock(), background)
     tasks, locator = (
         Tasks(peers, objects, background),
         locating.WaitLocator(peers, objects, mock.Mock(), background),
@@ -34,7 +35,7 @@ def submit_chain(tasks, length):
     for index in range(length):
         task = p.Task(f"{ME}/{index}", f"step{index}", b"", 1, b"", inputs, inputs, f"{ME}/code")
         tasks.admit(
-            pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller")
+            pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller", 0)
         )
         tasks.await_inputs(pending, lambda _: None)
         chain.append(pending)

@@ -9,12 +9,14 @@ import pytest
 
 from roost import protocol as p
 from roost.internal.types_pb2 import Preference, TaskClass
-from roost_raylet.background import SLICE, Background
+from roost_raylet.background import Background
 from roost_raylet.home import generators
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import SATURATING_QUEUE, TaskBacklog
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import SLICE
 
 ME, HOST = "me@here", "host@there"
 JOB = p.JobInfo("job", "", ME, p.JobOptions())
@@ -23,13 +25,13 @@ JOB = p.JobInfo("job", "", ME, p.JobOptions())
 @pytest.fixture
 async def home():
     peers = mock.Mock(me=ME, **{"death_of.return_value": None})
-    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), Background())
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), mock.Mock(), Background())
     tasks, numbers = Tasks(peers, objects, Background()), itertools.count()
 
     def admit(name, inputs=(), **fields):
         task_id, code = f"{ME}/{next(numbers)}", f"{ME}/code"
         task = p.Task(task_id, name, b"", 1, b"", inputs, inputs, code, **fields)
-        tasks.admit(pending := PendingTask(task, JOB, "caller"))
+        tasks.admit(pending := PendingTask(task, JOB, "caller", 0))
         return pending
 
     def pushed():
@@ -174,14 +176,14 @@ async def test_a_failed_environment_fails_the_queue_with_no_retry_and_leaves_run
 async def test_a_stream_pauses_at_its_cap_and_the_driver_is_told(home, monkeypatch):
     monkeypatch.setattr(generators, "MAX_UNREAD_BYTES", 10)
     stream = home.admit("endless", yields=p.Yields(p.Returns.STREAMING)).stream
-    assert await stream.await_capacity(0) == p.WINDOW_ITEMS
+    granted = []
+    stream.await_capacity(0, granted.append)
     assert [stream.add(index, p.Value(b"12345")) for index in (0, 0, 1)] == [True, False, True]
-    capacity = asyncio.ensure_future(stream.await_capacity(2))
-    await asyncio.sleep(0)
-    assert not capacity.done()
+    stream.await_capacity(2, granted.append)
+    assert granted == [p.StreamCapacity(p.WINDOW_ITEMS)]
     assert "endless() has too many unread items" in home.peers.send.call_args.args[1].text
     stream.read(1)
-    assert await capacity == 2 + p.WINDOW_ITEMS
+    assert granted[1:] == [p.StreamCapacity(2 + p.WINDOW_ITEMS)]
 
 
 async def later_turns():

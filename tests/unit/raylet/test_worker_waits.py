@@ -13,7 +13,8 @@ from roost.internal.types_pb2 import Awaited
 from roost_raylet.background import Background
 from roost_raylet.home.actor_calls import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
-from roost_raylet.home.tasks import PendingTask, Tasks
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.peers import Peers
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons import worker_waits
@@ -28,7 +29,7 @@ async def node(monkeypatch):
     background, numbers = Background(), itertools.count()
     peers = Peers(ME, "token", mock.Mock(), background)
     peers.routes.handlers[p.Push] = lambda *_: None
-    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
     tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
     peers.routes.answerers[p.TraceObjects] = tracer.answer
@@ -37,7 +38,7 @@ async def node(monkeypatch):
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
         task = p.Task(f"{ME}/{next(numbers)}", "f", b"", 1, b"", ids, (), f"{ME}/code", **fields)
-        tasks.admit(pending := PendingTask(task, JOB, "caller"))
+        tasks.admit(pending := PendingTask(task, JOB, "caller", 0))
         return pending
 
     def backlog(*pendings):
