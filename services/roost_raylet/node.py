@@ -27,9 +27,9 @@ from roost_raylet.background import Background
 from roost_raylet.clients.advice import WaitAdvisor
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.clients.drivers import Drivers
+from roost_raylet.gcs.callbacks import GcsCallbacks
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
-from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
@@ -45,6 +45,7 @@ from roost_raylet.leaving.transfer_receiver import TransferReceiver
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.machine.memory import MemoryReader
+from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.small_values import SmallValues
 from roost_raylet.objects.store import ObjectStore
@@ -103,11 +104,10 @@ class RayletNode:
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
-        calls = ActorCalls(peers, leader, waits, objects, tasks, withdrawals, background)
+        gcs = GcsCallbacks(leader, waits, background)
+        calls = ActorCalls(peers, gcs, objects, tasks, withdrawals)
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
-        creations = Creations(
-            leader, waits, objects, actor_backups, withdrawals, reporter, background
-        )
+        creations = Creations(gcs, objects, actor_backups, withdrawals, reporter, background)
         receiver = TransferReceiver(peers, blobs, objects, creations, background)
         locator = WaitLocator(peers, objects, creations, background)
         why = WhyResolver(leader, locator, reporter)

@@ -9,10 +9,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from roost import protocol as p
+from roost.core.model.errors import Refused
+from roost.internal.calls_pb2 import Answer, Call
+from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Message, NodeRef, ObjectId, Value
 
 A = TypeVar("A", bound=p.Answer)
 T = TypeVar("T")
+OnGcsAnswer = Callable[[Answer | Refused], None]
 
 # The most items that one turn of the loop takes, as a million would stall the heartbeat.
 SLICE = 5000
@@ -90,6 +94,29 @@ class Reports(Protocol):
 
     def backlog_began(self) -> None: ...
 
+    def order_after_backlogs(self, call: Call) -> Call: ...
+
+
+class Gcs(Protocol):
+    """Calls to the GCS, which take effect in order. `GcsCallbacks` is the real one.
+
+    Each answer or refusal comes in a later turn.
+    """
+
+    def send(self, call: Call) -> None:
+        """Make a call whose answer nobody needs."""
+
+    def call(self, call: Call, then: OnGcsAnswer) -> Cancellable: ...
+
+    def wait_group(self, group_id: str, then: OnGcsAnswer) -> Cancellable:
+        """Wait until a group is placed or removed."""
+
+    def wait_actor(self, actor_id: str, after_incarnation: int, then: OnGcsAnswer) -> Cancellable:
+        """Wait until an actor is dead, or alive in a later incarnation."""
+
+    def wait_restarts(self, actor_id: str, restarts: int, then: OnGcsAnswer) -> Cancellable:
+        """Wait until an actor is dead or has used this many restarts. With 0, answer at once."""
+
 
 class ValueStore(Protocol):
     """The memory and disk that small values and arguments take. `SmallValues` is the real one."""
@@ -120,3 +147,12 @@ class BlobKeeper(Protocol):
     def take_ownership(self, value: Value) -> None: ...
 
     def free(self, value: Value) -> None: ...
+
+
+class BackupKeeper(Protocol):
+    """The backups of what actors are built from. `ActorBackups` is the real one."""
+
+    def start_storing(
+        self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo, then: Callable[[], None]
+    ) -> None:
+        """Back up an actor, and call `then` once that has succeeded or failed."""

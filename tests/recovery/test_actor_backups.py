@@ -13,7 +13,7 @@ from roost import exceptions
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
-from roost_raylet.home.actor_backups import MAX_BACKUP_BYTES
+from roost_raylet.objects.actor_backups import MAX_BACKUP_BYTES
 from tests.support.driving import (
     Caller,
     call,

@@ -22,7 +22,6 @@ from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost.rpc.leader_client import LeaderClient
 from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.actor_backups import ActorBackups
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
@@ -31,6 +30,7 @@ from roost_raylet.home.orphans import Submitter
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks, fault
 from roost_raylet.links.client_links import Link
+from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.small_values import send_ready
 from roost_raylet.objects.table import ObjectTable
@@ -290,7 +290,7 @@ class Client:
     async def _answer(self, question: p.Question[p.Answer]) -> p.Answer:
         home = self._home
         if isinstance(question, p.KillActor):
-            return await home.actor_calls.kill(question)
+            return await called_back(partial(home.actor_calls.kill, question))
         if isinstance(question, p.ForceCancel):
             return await called_back(partial(home.tasks.force_cancel, question))
         if isinstance(question, p.AwaitStreamCapacity):

@@ -1,5 +1,6 @@
 """How a raylet talks to the GCS.
 
 `reporter` sends the node's reports through Redis. `waits` makes the calls that the GCS answers only
-when something happens. The notices that come back are applied in `node`.
+when something happens, and `callbacks` makes calls for the state machines. The notices that come
+back are applied in `node`.
 """

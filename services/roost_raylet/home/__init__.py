@@ -1,7 +1,10 @@
 """The tasks, actors and generators that this node's drivers and workers have submitted.
 
-`tasks` follows each task to its result. Meanwhile it waits in a queue: a `backlog` for a function
-(`backlogs` has them all), or a route in `actor_calls` for a method. `creations` and `actor_backups`
-look after the actors that this node owns, and `generators` after unread items. `crash_pauses`,
-`orphans` and `withdrawals` delay or end work that should not go on.
+Every module here is a synchronous state machine, which reaches the world only through `ports`.
+
+`tasks` follows each task to its result, through the states in `task_state`. Meanwhile it waits in a
+queue: a `backlog` for a function (`backlogs` has them all), or an `actor_route` for a method
+(`actor_calls` has them all). `creations` looks after the actors that this node owns, `generators`
+after unread items, and `unread_errors` after errors. `crash_pauses`, `orphans` and `withdrawals`
+delay or end work that should not go on.
 """

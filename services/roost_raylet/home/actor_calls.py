@@ -1,37 +1,26 @@
-"""Sends the method calls of this node's processes to their actors, in order and across restarts.
+"""Keeps a route to each actor that this node's processes call, and keeps it in step with the GCS.
 
-A route asks the GCS where its actor is, and then pushes calls straight to that host. This is the
-per-call path. `kill` is here too, as it must be ordered with the calls.
+`kill` is here too, as it must be ordered with the calls.
 """
 
-import asyncio
-import contextlib
-import functools
-from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Collection
-
-from msgspec.structs import replace
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import ActorFailure
 from roost.core.model.errors import Refused
 from roost.core.model.states import ActorState
-from roost.internal.calls_pb2 import ActorAnswer, Call, KillActor
+from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, KillActor
 from roost.internal.causes_pb2 import Cause
-from roost.internal.types_pb2 import TaskClass
 from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
-from roost.rpc.leader_client import LeaderClient
-from roost_raylet.background import Background, called_back
-from roost_raylet.gcs.waits import GcsWaits
-from roost_raylet.home.crash_pauses import CrashPauses
-from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.actor_route import ActorRoute
+from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
-from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.awaiting import ready
 from roost_raylet.objects.table import ObjectTable
-from roost_raylet.ports import SLICE
+from roost_raylet.ports import Cancellable, Gcs, Network
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
@@ -49,253 +38,29 @@ _DEATHS: dict[str, Failure] = {
 }
 
 
-class ActorRoute:
-    """The TaskQueue for this node's calls to one actor.
+class ActorCalls:
+    """The routes of this home, one for each actor that it has lately called.
 
-    A call passes from its caller's queue to `_unsent`, and from there to the actor's host.
-
-    Callers hear of a crash only once the GCS has recorded it. Otherwise they could find the dead
-    actor's name still taken, or end its job or drop its handle, which would be recorded as the
-    cause in place of the crash.
+    A route first waits until the GCS knows its actor. It then goes round `_await_state`,
+    `_await_last_results` and `_apply_state` once for each incarnation, until the actor dies or the
+    route falls idle.
     """
 
-    def __init__(self, first: PendingTask, tasks: Tasks) -> None:
-        self.actor = first.task.actor
-        self.id = p.hex_of(self.actor)
-        self.job = first.job
-        self.group_id = TaskClass.FromString(first.task.task_class).bundle.group_id
-        self.incarnation = 0
-        # Empty until this incarnation is known to be alive, and once it is known to be gone.
-        self.node: NodeRef = ""
-        self.death: Value | None = None
-        # Whether a call has come since the route was last checked for idleness.
-        self.used = True
-        # Called with the incarnation when calls begin to wait for its end to be recorded.
-        self.on_unrecorded: Callable[[int], object] = lambda incarnation: None
-        self._last_ended = 0
-        self._max_restarts = first.task.max_restarts
-        self._tasks = tasks
-        # By caller: the calls that lack an input. In an ordered actor also a call that may be
-        # retried for its exception, until it has ended, and all those behind either.
-        self._caller_queues: dict[str, OrderedDict[ObjectId, PendingTask]] = {}
-        # The calls that are ready, while no incarnation is known or earlier ones are still being
-        # sent.
-        self._unsent: OrderedDict[ObjectId, PendingTask] = OrderedDict()
-        self._pushed: dict[ObjectId, PendingTask] = {}
-        # The calls that a crash has cost, each with its error.
-        self._failing: dict[ObjectId, tuple[PendingTask, Value]] = {}
-        self.paused = CrashPauses(tasks.loop, self._send)
-
-    @property
-    def has_calls(self) -> bool:
-        return bool(
-            self._caller_queues or self._unsent or self._pushed or self._failing or self.paused
-        )
-
-    def ahead_of(self, pending: PendingTask) -> PendingTask:
-        """Return the call that this one waits behind in its caller's queue, or else itself.
-
-        That call either lacks an input, or has been sent and may yet be retried.
-        """
-        queue = self._caller_queues.get(pending.caller) if pending.task.ordered else None
-        return next(iter(queue.values())) if queue and pending.task.id in queue else pending
-
-    def enter(self, pending: PendingTask) -> None:
-        """Give a new call its place in its caller's order, before its inputs are awaited.
-
-        Later calls of the same caller wait behind one that lacks an input. Other callers' calls do
-        not, or a task that produces that input could never call the actor.
-        """
-        pending.queue, self.used = self, True
-        behind = pending.task.ordered and pending.caller in self._caller_queues
-        if pending.task.inputs or behind or _blocks_later_calls(pending):
-            self._caller_queues.setdefault(pending.caller, OrderedDict())[pending.task.id] = pending
-
-    def add(self, pending: PendingTask) -> None:
-        pending.transition(TaskState.QUEUED)
-        if self.death:
-            self._tasks.withdraw(pending, self.death)
-        elif pending.task.ordered and pending.caller in self._caller_queues:
-            self._advance(pending.caller)
-        else:
-            self.remove(pending)
-            self._send(pending)
-
-    def remove(self, pending: PendingTask) -> None:
-        key = pending.task.id
-        self._unsent.pop(key, None)
-        self._pushed.pop(key, None)
-        self._failing.pop(key, None)
-        self.paused.remove(pending)
-        if (queue := self._caller_queues.get(pending.caller)) and queue.pop(key, None):
-            self._advance(pending.caller)
-
-    def on_alive(self, node: NodeRef, incarnation: int) -> None:
-        """Send calls to a new incarnation. Those that were pushed to the last one are lost."""
-        self.lose_incarnation("it was restarted")
-        self.on_end_recorded(self.incarnation)
-        # The answer to a kill can overtake the news that this incarnation had started.
-        self.node = node if incarnation > self._last_ended else ""
-        self.incarnation = incarnation
-        self._send_unsent()
-
-    def on_dead(self, failure: Value) -> None:
-        """Fail every call, present and future, as the actor will not restart."""
-        failure = replace(failure, actor_id=self.id)
-        self.node, self.death = "", failure
-        self.on_end_recorded(self.incarnation)
-        waiting = [each for queue in self._caller_queues.values() for each in queue.values()]
-        calls = [
-            *self._pushed.values(),
-            *self._unsent.values(),
-            *self.paused.remove_all(),
-            *waiting,
-        ]
-        self._caller_queues, self._unsent, self._pushed = {}, OrderedDict(), {}
-        # A call that may be retried is also in its caller's queue, even just after it has ended.
-        unended = [pending for pending in dict.fromkeys(calls) if not pending.ended]
-        self._tasks.fail_each(unended, lambda _: failure)
-
-    def on_end_recorded(self, incarnation: int) -> None:
-        """Fail the calls that an incarnation's end cost, as the GCS has recorded that end."""
-        self._last_ended = max(self._last_ended, incarnation)
-        if incarnation != self.incarnation or not self._failing:
-            return
-        failing, self._failing = self._failing, {}
-        calls = [pending for pending, _ in failing.values()]
-        self._tasks.fail_each(calls, lambda task: failing[task.id][1])
-        for pending in calls:
-            self.remove(pending)
-
-    def on_done(self, done: p.Done) -> bool:
-        """Finish or retry a call.
-
-        An incarnation that was cut off may still answer after the next has started. Its results are
-        dropped.
-        """
-        finished = done.finished
-        pending = self._pushed.pop(finished.task, None) if done.grant == self.incarnation else None
-        if pending is None:
-            return False
-        if finished.retry and pending.use_retry():
-            self._tasks.discard(finished)
-            if not self.paused.after_exception(pending):
-                pending.transition(TaskState.QUEUED)
-                self._send(pending)
-        else:
-            self._tasks.finish(pending, finished.values)
-            if pending.task.retry_on:
-                self.remove(pending)
-        return True
-
-    def on_lost(self, lost: p.GrantLost) -> None:
-        """Handle the host's word that the present incarnation has ended."""
-        if lost.grant != self.incarnation:
-            return
-        oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
-        self.lose_incarnation(lost.detail, begun, lost.final, lost.failure)
-        # The GCS sees no crash loop in an actor that answers other calls beside the one that
-        # crashes it. That call soon becomes the oldest, so the loop is counted here.
-        if oldest is None or oldest.task.ordered:
-            return
-        key = oldest.task.id
-        is_retried = key in begun and key in self._unsent
-        if is_retried and self.paused.after_crash(oldest, lost.detail):
-            del self._unsent[key]
-
-    def lose_incarnation(
-        self,
-        detail: str,
-        begun: Collection[ObjectId] | None = None,
-        final: bool = False,
-        failure: Failure | None = None,
-    ) -> None:
-        """Take back the pushed calls, as the incarnation that had them is gone.
-
-        Those in `begun` reached the actor, and use a retry or fail. The rest go to the next
-        incarnation, in order. If `begun` is None the host has not said, and any may have reached
-        it.
-        """
-        self.node, pushed, self._pushed = "", self._pushed, {}
-        exhausted = []
-        for key, pending in reversed(pushed.items()):
-            needs_no_retry = begun is not None and key not in begun and not pending.cancelled
-            if needs_no_retry or pending.use_retry():
-                pending.transition(TaskState.QUEUED)
-                self._unsent[key] = pending
-                self._unsent.move_to_end(key, last=False)
-            else:
-                pending.transition(TaskState.LOST)
-                exhausted.append(pending)
-        has_restart_left = self._max_restarts < 0 or self.incarnation <= self._max_restarts
-        restarts = has_restart_left and not final
-        # One error serves all the calls of a method, of which there may be a million.
-        error = functools.cache(lambda name: _lost(self.id, name, detail, restarts, failure))
-        for pending in reversed(exhausted):
-            self._failing[pending.task.id] = pending, error(pending.task.name)
-        if exhausted:
-            self.on_unrecorded(self.incarnation)
-
-    def _advance(self, caller: str) -> None:
-        """Send the calls at the front of a caller's queue, up to one that must wait."""
-        if not (queue := self._caller_queues.get(caller)):
-            self._caller_queues.pop(caller, None)
-            return
-        for _ in range(SLICE):
-            key, first = next(iter(queue.items()))
-            if not first.ended:
-                if first.state is not TaskState.QUEUED or key in self._unsent:
-                    return
-                self._send(first)
-                if _blocks_later_calls(first):
-                    return
-            del queue[key]
-            if not queue:
-                del self._caller_queues[caller]
-                return
-        self._tasks.loop.soon(self._advance, caller)
-
-    def _send(self, pending: PendingTask) -> None:
-        if self.node and not self._unsent:
-            self._push(pending)
-        else:
-            self._unsent[pending.task.id] = pending
-
-    def _send_unsent(self) -> None:
-        for _ in range(SLICE):
-            if not (self.node and self._unsent):
-                return
-            self._push(self._unsent.popitem(last=False)[1])
-        self._tasks.loop.soon(self._send_unsent)
-
-    def _push(self, pending: PendingTask) -> None:
-        self._pushed[pending.task.id] = pending
-        self._tasks.push(pending, self, self.node, self.incarnation, 0)
-
-
-class ActorCalls:
-    """The routes of this home, one for each actor that it has lately called."""
-
     def __init__(
-        self,
-        peers: Peers,
-        leader: LeaderClient,
-        waits: GcsWaits,
-        objects: ObjectTable,
-        tasks: Tasks,
-        withdrawals: Withdrawals,
-        background: Background,
+        self, peers: Network, gcs: Gcs, objects: ObjectTable, tasks: Tasks, withdrawals: Withdrawals
     ) -> None:
         self._peers = peers
-        self._leader = leader
-        self._waits = waits
+        self._gcs = gcs
         self._objects = objects
         self._tasks = tasks
         self._withdrawals = withdrawals
-        self._background = background
+        self._loop = tasks.loop
         self._routes: dict[ObjectId, ActorRoute] = {}
         # The routes, by the node where their actor was last found.
         self._routes_to: defaultdict[NodeRef, dict[ActorRoute, None]] = defaultdict(dict)
+        self._last_found: dict[ActorRoute, NodeRef] = {}
+        # For each route that waits for its actor's next state, when it is next checked for use.
+        self._idle_timers: dict[ActorRoute, Cancellable] = {}
 
     def submit(self, pending: PendingTask) -> None:
         """Admit a call, and send it once it has its inputs and its turn."""
@@ -303,114 +68,37 @@ class ActorCalls:
             return
         if (route := self._routes.get(pending.task.actor)) is None:
             route = ActorRoute(pending, self._tasks)
-            route.on_unrecorded = functools.partial(self._await_record, route)
+            route.on_unrecorded = partial(self._await_record, route)
             self._routes[route.actor] = self._tasks.queues[route.id] = route
-            self._background.spawn(self._follow(route))
+            # A handle may reach this node before the GCS knows its actor. The handle's object gets
+            # its value once the GCS does, so that is awaited before asking.
+            self._objects.when_loaded(route.actor, partial(self._on_created, route))
         if route.death:
             self._tasks.fail(pending, route.death)
         else:
             route.enter(pending)
             self._tasks.await_inputs(pending, route.add)
 
-    async def kill(self, request: p.KillActor) -> p.Ack:
-        """Kill an actor. Afterwards, no call from this node reaches that incarnation."""
-        await ready(self._objects, request.actor)
-        actor_id, incarnation = p.hex_of(request.actor), 0
-        try:
+    def kill(self, request: p.KillActor, reply: Callable[[p.Ack], None]) -> None:
+        """Kill an actor. After the reply, no call from this node reaches that incarnation."""
+
+        def on_created(_: Value) -> None:
             if request.restart:
-                found = (await self._waits.actor_restarts(actor_id, 0)).actor
-                incarnation = found.incarnation
-                # If the actor waits to be placed, the kill is for the incarnation to come.
-                if found.actor.state in _UNPLACED:
-                    incarnation += 1
-            cause = Cause(code=Cause.KILLED_TO_RESTART if request.restart else Cause.KILLED)
-            kill = KillActor(id=actor_id, cause=cause, restart_incarnation=incarnation)
-            answer = (await self._leader.call(Call(kill_actor=kill))).actor
-        except Refused:
-            # The GCS never took it, or has forgotten it since its death.
-            return p.Ack()
-        if route := self._routes.get(request.actor):
-            if answer.actor.state == ActorState.DEAD:
-                route.on_dead(await self._death(route, answer))
-            elif answer.actor.restarts >= incarnation:
-                if route.incarnation == incarnation:
-                    route.lose_incarnation(cause_words(cause))
-                route.on_end_recorded(incarnation)
-        return p.Ack()
+                self._gcs.wait_restarts(p.hex_of(request.actor), 0, on_found)
+            else:
+                self._send_kill(request.actor, Cause(code=Cause.KILLED), 0, reply)
 
-    def _await_record(self, route: ActorRoute, incarnation: int) -> None:
-        """Tell a route when the GCS has recorded the end of an incarnation."""
+        def on_found(answer: Answer | Refused) -> None:
+            if isinstance(answer, Refused):
+                reply(p.Ack())
+                return
+            incarnation = answer.actor.incarnation
+            # If the actor waits to be placed, the kill is for the incarnation to come.
+            if answer.actor.actor.state in _UNPLACED:
+                incarnation += 1
+            self._send_kill(request.actor, Cause(code=Cause.KILLED_TO_RESTART), incarnation, reply)
 
-        async def await_record() -> None:
-            # The GCS refuses only if it has forgotten the actor since its death.
-            with contextlib.suppress(Refused):
-                await self._waits.actor_restarts(route.id, incarnation)
-            route.on_end_recorded(incarnation)
-
-        self._background.spawn(await_record())
-
-    async def _follow(self, route: ActorRoute) -> None:
-        """Keep a route in step with the GCS, until the actor dies or the route falls idle."""
-        # A handle may reach this node before the GCS knows its actor. The handle's object gets its
-        # value once the GCS does, so that is awaited before asking.
-        created, node = await ready(self._objects, route.actor), ""
-        try:
-            if created.failure in _NEVER_CREATED:
-                route.on_dead(created)
-            while not route.death and (answer := await self._next_actor_state(route)):
-                await self._last_results(route)
-                if answer.actor.state == ActorState.DEAD:
-                    route.on_dead(await self._death(route, answer))
-                elif not route.death:
-                    self._unlist(route, node)
-                    node = p.node_ref(answer.actor.node_id, answer.node_address)
-                    self._routes_to[node][route] = None
-                    route.on_alive("" if self._peers.death_of(node) else node, answer.incarnation)
-        except Refused as refusal:
-            route.on_dead(failed(Failure.ACTOR_DIED, f"the actor is gone: {refusal}"))
-        finally:
-            del self._routes[route.actor], self._tasks.queues[route.id]
-            self._unlist(route, node)
-
-    def _unlist(self, route: ActorRoute, node: NodeRef) -> None:
-        self._routes_to[node].pop(route, None)
-        if not self._routes_to[node]:
-            del self._routes_to[node]
-
-    async def _next_actor_state(self, route: ActorRoute) -> ActorAnswer | None:
-        """Wait for the actor's next start or its death. None if the route falls idle first."""
-        next_state = self._waits.actor(route.id, route.incarnation)
-        try:
-            while route.used or route.has_calls:
-                route.used = False
-                await asyncio.wait([next_state], timeout=_IDLE_ROUTE_S)
-                if next_state.done():
-                    route.used = True
-                    return next_state.result().actor
-            return None
-        finally:
-            next_state.cancel()
-
-    async def _last_results(self, route: ActorRoute) -> None:
-        """Wait briefly until all that the actor's host has sent so far has been handled.
-
-        The GCS's word of an incarnation's end can overtake that host's last results.
-        """
-        if route.node and route.has_calls:
-            with contextlib.suppress(NodeGone, TimeoutError):
-                async with asyncio.timeout(_LAST_RESULTS_TIMEOUT_S):
-                    await self._peers.ask(route.node, p.Ping())
-
-    async def _death(self, route: ActorRoute, answer: ActorAnswer) -> Value:
-        """Return the failure that the calls to a dead actor get."""
-        withdrawal = await called_back(
-            functools.partial(self._withdrawals.find_failure, route.job, [route.id, route.group_id])
-        )
-        actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
-        fate = (
-            "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"
-        )
-        return withdrawal or failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
+        self._objects.when_loaded(request.actor, on_created)
 
     def on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
@@ -419,20 +107,116 @@ class ActorCalls:
                 begun = () if self._peers.never_reached(node) else None
                 route.lose_incarnation(detail, begun)
 
+    def _send_kill(
+        self, actor: ObjectId, cause: Cause, incarnation: int, reply: Callable[[p.Ack], None]
+    ) -> None:
+        """Have the GCS kill an actor, or one incarnation of it, and then update its route."""
 
-def _blocks_later_calls(pending: PendingTask) -> bool:
-    """True if the caller's later calls must wait for this one's result.
+        def on_killed(answer: Answer | Refused) -> None:
+            route = self._routes.get(actor)
+            # A refusal means that the GCS never took the actor, or has forgotten it since it died.
+            if route is None or isinstance(answer, Refused):
+                reply(p.Ack())
+            elif answer.actor.actor.state == ActorState.DEAD:
+                self._fail_route(route, answer.actor, lambda: reply(p.Ack()))
+            else:
+                if answer.actor.actor.restarts >= incarnation:
+                    if route.incarnation == incarnation:
+                        route.lose_incarnation(cause_words(cause))
+                    route.on_end_recorded(incarnation)
+                reply(p.Ack())
 
-    A call that is retried for its exception would otherwise run after them. A crash needs no such
-    care, since the calls behind it are lost too and sent again in order.
-    """
-    task = pending.task
-    return bool(task.retry_on and pending.retries and task.ordered and not task.concurrency_group)
+        kill = KillActor(id=p.hex_of(actor), cause=cause, restart_incarnation=incarnation)
+        self._gcs.call(Call(kill_actor=kill), on_killed)
 
+    def _await_record(self, route: ActorRoute, incarnation: int) -> None:
+        """Tell a route when the GCS has recorded the end of an incarnation."""
+        # The GCS refuses only if it has forgotten the actor since its death.
+        self._gcs.wait_restarts(route.id, incarnation, lambda _: route.on_end_recorded(incarnation))
 
-def _lost(actor_id: str, name: str, detail: str, restarts: bool, failure: Failure | None) -> Value:
-    """Return the failure of a call that had reached an incarnation when that ended."""
-    what, kind = f"the actor died during {name}()", failure or Failure.ACTOR_DIED
-    if restarts:
-        what, kind = f"{what}, and is being restarted", Failure.ACTOR_UNAVAILABLE
-    return failed(kind, f"{what}: {detail}", actor_id)
+    def _on_created(self, route: ActorRoute, created: Value) -> None:
+        if created.failure in _NEVER_CREATED:
+            route.on_dead(created)
+        self._await_state(route)
+
+    def _await_state(self, route: ActorRoute) -> None:
+        """Wait for the actor's next start or its death. Close the route if it is dead already."""
+        if route.death:
+            self._close(route)
+            return
+        wait = self._gcs.wait_actor(route.id, route.incarnation, partial(self._on_state, route))
+        route.used = True
+        self._close_if_idle(route, wait)
+
+    def _close_if_idle(self, route: ActorRoute, wait: Cancellable) -> None:
+        """Close a route that has had no call since the last check, or else check again later."""
+        if route.used or route.has_calls:
+            route.used = False
+            timer = self._loop.later(_IDLE_ROUTE_S, self._close_if_idle, route, wait)
+            self._idle_timers[route] = timer
+        else:
+            del self._idle_timers[route]
+            wait.cancel()
+            self._close(route)
+
+    def _on_state(self, route: ActorRoute, answer: Answer | Refused) -> None:
+        self._idle_timers.pop(route).cancel()
+        if isinstance(answer, Refused):
+            route.on_dead(failed(Failure.ACTOR_DIED, f"the actor is gone: {answer}"))
+            self._close(route)
+        elif route.node and route.has_calls:
+            self._await_last_results(route, answer.actor)
+        else:
+            self._apply_state(route, answer.actor)
+
+    def _await_last_results(self, route: ActorRoute, answer: ActorAnswer) -> None:
+        """Apply a state once all that the actor's host has sent is handled, or after a timeout.
+
+        The GCS's word of an incarnation's end can overtake that host's last results.
+        """
+        applied = False
+
+        def apply(_: p.Ack | None = None) -> None:
+            nonlocal applied
+            if not applied:
+                applied = True
+                timer.cancel()
+                self._apply_state(route, answer)
+
+        timer = self._loop.later(_LAST_RESULTS_TIMEOUT_S, apply)
+        self._peers.request(route.node, p.Ping(), apply)
+
+    def _apply_state(self, route: ActorRoute, answer: ActorAnswer) -> None:
+        if answer.actor.state == ActorState.DEAD:
+            self._fail_route(route, answer, partial(self._close, route))
+            return
+        if not route.death:
+            self._unlist(route)
+            node = self._last_found[route] = p.node_ref(answer.actor.node_id, answer.node_address)
+            self._routes_to[node][route] = None
+            route.on_alive("" if self._peers.death_of(node) else node, answer.incarnation)
+        self._await_state(route)
+
+    def _fail_route(self, route: ActorRoute, answer: ActorAnswer, then: Callable[[], None]) -> None:
+        """Fail the calls to a dead actor, once it is known whether it was withdrawn."""
+        actor, kind = answer.actor, _DEATHS.get(answer.failure, Failure.ACTOR_DIED)
+        fate = (
+            "cannot run" if kind in (Failure.ACTOR_REFUSED, Failure.ENVIRONMENT_FAILED) else "died"
+        )
+        death = failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
+
+        def fail(withdrawal: Value | None) -> None:
+            route.on_dead(withdrawal or death)
+            then()
+
+        self._withdrawals.find_failure(route.job, [route.id, route.group_id], fail)
+
+    def _close(self, route: ActorRoute) -> None:
+        del self._routes[route.actor], self._tasks.queues[route.id]
+        self._unlist(route)
+
+    def _unlist(self, route: ActorRoute) -> None:
+        node = self._last_found.pop(route, "")
+        self._routes_to[node].pop(route, None)
+        if not self._routes_to[node]:
+            del self._routes_to[node]

@@ -5,9 +5,7 @@ has logged the actor, and its freeing kills the actor unless that is detached. T
 group's `ready()` returns are made here too.
 """
 
-import asyncio
-import contextlib
-import functools
+from functools import partial
 
 from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
@@ -17,19 +15,20 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
-from roost.rpc.leader_client import LeaderClient
-from roost_raylet.background import Background, called_back
-from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.gcs.waits import GcsWaits, ignore_refusal
-from roost_raylet.home.actor_backups import ActorBackups, needs_backup
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import BackupKeeper, Cancellable, Gcs, Loop, Reports
+
+
+def needs_backup(spec: ActorSpec) -> bool:
+    """True if an actor may have to start after its owner's node has gone."""
+    return spec.detached or bool(spec.name and spec.max_restarts)
 
 
 class OwnedActor:
     """An actor that this node owns. It is the producer of the object behind its handles."""
 
-    def __init__(self, request: p.CreateActor, job: p.JobInfo, leader: LeaderClient) -> None:
+    def __init__(self, request: p.CreateActor, job: p.JobInfo, gcs: Gcs) -> None:
         self.request = request
         self.job = job
         # The objects that it is built from. Emptied once an actor with no restarts has started.
@@ -37,7 +36,7 @@ class OwnedActor:
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
         self.ended = False
-        self._leader = leader
+        self._gcs = gcs
 
     def as_transferred(self) -> p.TransferredActor:
         return p.TransferredActor(self.request, self.job, self.refs)
@@ -46,13 +45,13 @@ class OwnedActor:
         """Kill the actor, unless it is detached, as no handle to it is left."""
         if not (self.spec.detached or self.ended):
             kill = calls.KillActor(id=self.spec.id, cause=Cause(code=Cause.NO_HANDLE_LEFT))
-            self._leader.call(Call(kill_actor=kill)).add_done_callback(ignore_refusal)
+            self._gcs.send(Call(kill_actor=kill))
 
 
 class GroupWait:
     """The producer of the object that a group's `ready()` returns."""
 
-    def __init__(self, group_id: str, answer: asyncio.Future[calls.Answer]) -> None:
+    def __init__(self, group_id: str, answer: Cancellable) -> None:
         self.group_id = group_id
         self.answer = answer
 
@@ -61,32 +60,34 @@ class GroupWait:
 
 
 class Creations:
-    """The actors that this node owns, and its waits for groups."""
+    """The actors that this node owns, and its waits for groups.
+
+    An actor goes from `create_actor` to `_on_accepted` or `_on_refused`. An accepted one is
+    followed in `_on_state` until it needs no owner. Each ends in `_release`.
+    """
 
     def __init__(
         self,
-        leader: LeaderClient,
-        waits: GcsWaits,
+        gcs: Gcs,
         objects: ObjectTable,
-        actor_backups: ActorBackups,
+        actor_backups: BackupKeeper,
         withdrawals: Withdrawals,
-        reporter: Reporter,
-        background: Background,
+        reporter: Reports,
+        loop: Loop,
     ) -> None:
-        self._leader = leader
-        self._waits = waits
+        self._gcs = gcs
         self._objects = objects
         self._actor_backups = actor_backups
         self._withdrawals = withdrawals
         self._reporter = reporter
-        self._background = background
+        self._loop = loop
         # The actors that die with this node, or whose constructors it must keep.
         self.actors: dict[ObjectId, OwnedActor] = {}
 
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         """Ask the GCS for a new actor, and keep references to what it is built from."""
-        actor = self.actors[request.actor] = OwnedActor(request, job, self._leader)
-        actor.spec.submitted_us = self._background.now_us()
+        actor = self.actors[request.actor] = OwnedActor(request, job, self._gcs)
+        actor.spec.submitted_us = self._loop.now_us()
         self._objects.create(request.actor, actor)
         self._objects.add_refs(actor.refs)
         if needs_backup(actor.spec):
@@ -94,130 +95,121 @@ class Creations:
             self._objects.add_refs([request.actor])
         actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
         # Queued here and now, so that it is ahead of any call to kill this actor.
-        created = self._leader.call(
-            self._reporter.order_after_backlogs(Call(create_actor=actor.spec))
-        )
-        self._background.spawn(self._own(actor, created))
+        call = self._reporter.order_after_backlogs(Call(create_actor=actor.spec))
+        self._gcs.call(call, partial(self._on_created, actor))
         self._reporter.changed()
 
     def take_ownership(self, transferred: p.TransferredActor) -> None:
         """Become the owner of an actor that a node transferred before it left."""
         request = transferred.request
-        actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._leader)
+        actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._gcs)
         actor.refs, actor.created = transferred.refs, True
-        actor.spec.submitted_us = self._background.now_us()
+        actor.spec.submitted_us = self._loop.now_us()
         actor.spec.awaits_inputs = bool(actor.refs and request.inputs)
         self._objects.set_producer(request.actor, actor)
         self._objects.add_refs(actor.refs)
-        self._background.spawn(self._own(actor, None))
+        self._follow(actor)
 
     def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
         """Create an object that gets its value when a group is placed, or fails on its removal."""
-        wait = GroupWait(request.group_id, self._waits.group(request.group_id))
+
+        def on_answer(answer: calls.Answer | Refused) -> None:
+            if isinstance(answer, Refused) or answer.group.state == GroupState.REMOVED:
+                self._withdrawals.find_failure(job, [request.group_id], fail)
+            else:
+                self._objects.fulfil(request.id, request.value)
+
+        def fail(withdrawal: Value | None) -> None:
+            removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
+            self._objects.fulfil(request.id, withdrawal or removed)
+
+        wait = GroupWait(request.group_id, self._gcs.wait_group(request.group_id, on_answer))
         self._objects.create(request.id, wait)
-        self._background.spawn(self._fulfil_when_placed(request, job, wait))
 
-    async def _own(self, actor: OwnedActor, creation: asyncio.Future[calls.Answer] | None) -> None:
-        """Follow an actor until it needs no owner. `creation` is None if it was transferred."""
+    def _on_created(self, actor: OwnedActor, answer: calls.Answer | Refused) -> None:
+        """Take the GCS's answer to an actor's creation."""
         spec = actor.spec
-        try:
-            if creation and not await self._await_creation(actor, creation):
+        if isinstance(answer, Refused):
+            actor.ended = True
+            if answer.code == RefusalCode.ALREADY_EXISTS:
+                self._on_refused(actor, failed(Failure.NAME_TAKEN, str(answer)))
                 return
-            if spec.awaits_inputs:
-                self._schedule_when_ready(actor)
-            incarnation = 0
-            while incarnation := await self._next_incarnation(spec.id, incarnation):
-                if not spec.max_restarts:
-                    self._objects.remove_refs(actor.refs)
-                    actor.refs = ()
-                    if spec.detached:
-                        return
-            actor.ended = True
-        finally:
-            self._objects.remove_refs(actor.refs)
-            del self.actors[actor.request.actor]
-            self._reporter.changed()
-
-    async def _await_creation(
-        self, actor: OwnedActor, creation: asyncio.Future[calls.Answer]
-    ) -> bool:
-        """Wait for the GCS's answer, and pass it to the handles' object. True if it accepted."""
-        try:
-            await creation
-        except Refused as refusal:
-            actor.ended = True
-            failure = await self._refused(actor.spec, actor.job, refusal)
-            self._objects.fulfil(actor.request.actor, failure)
-        else:
+            detail = f"the actor {spec.class_name} could not be created: {answer}"
+            failure = failed(Failure.ACTOR_DIED, detail)
+            self._withdrawals.find_failure(
+                actor.job,
+                [spec.bundle.group_id],
+                lambda withdrawal: self._on_refused(actor, withdrawal or failure),
+            )
+        elif needs_backup(spec) and not spec.awaits_inputs:
             # The actor may start before its backup is stored. Its host and its callers wait for the
             # handles' object, so that gets its value only afterwards.
-            if needs_backup(actor.spec) and not actor.spec.awaits_inputs:
-                await self._actor_backups.store(actor.spec, actor.request.constructor, actor.job)
-            actor.created = True
-            self._objects.fulfil(actor.request.actor, Value(), keep_producer=True)
+            accept = partial(self._on_accepted, actor)
+            self._actor_backups.start_storing(spec, actor.request.constructor, actor.job, accept)
+        else:
+            self._on_accepted(actor)
+
+    def _on_accepted(self, actor: OwnedActor) -> None:
+        actor.created = True
+        self._fulfil_handles(actor, Value())
+        self._follow(actor)
+
+    def _on_refused(self, actor: OwnedActor, failure: Value) -> None:
+        self._fulfil_handles(actor, failure)
+        self._release(actor)
+
+    def _fulfil_handles(self, actor: OwnedActor, value: Value) -> None:
+        self._objects.fulfil(actor.request.actor, value, keep_producer=actor.created)
         if needs_backup(actor.spec):
             self._objects.remove_refs([actor.request.actor])
-        return actor.created
 
-    async def _next_incarnation(self, actor_id: str, after: int) -> int:
-        """Wait until an actor is alive again, and return its incarnation, or 0 if it is dead."""
-        with contextlib.suppress(Refused):
-            answer = (await self._waits.actor(actor_id, after)).actor
-            return 0 if answer.actor.state == ActorState.DEAD else answer.incarnation
-        return 0
+    def _follow(self, actor: OwnedActor) -> None:
+        """Begin to follow an actor that the GCS has logged."""
+        if actor.spec.awaits_inputs:
+            self._schedule_when_ready(actor)
+        self._gcs.wait_actor(actor.spec.id, 0, partial(self._on_state, actor))
+
+    def _on_state(self, actor: OwnedActor, answer: calls.Answer | Refused) -> None:
+        """Take the news that an actor has started or died."""
+        spec = actor.spec
+        if isinstance(answer, Refused) or answer.actor.actor.state == ActorState.DEAD:
+            actor.ended = True
+            self._release(actor)
+            return
+        if not spec.max_restarts:
+            self._objects.remove_refs(actor.refs)
+            actor.refs = ()
+            if spec.detached:
+                self._release(actor)
+                return
+        self._gcs.wait_actor(spec.id, answer.actor.incarnation, partial(self._on_state, actor))
+
+    def _release(self, actor: OwnedActor) -> None:
+        """Forget an actor that needs no owner any more."""
+        self._objects.remove_refs(actor.refs)
+        del self.actors[actor.request.actor]
+        self._reporter.changed()
 
     def _schedule_when_ready(self, actor: OwnedActor) -> None:
         """Tell the GCS to place an actor once its inputs have values and it is backed up.
 
         An input that failed is ready too: the constructor then fails with its error.
         """
-        missing = set(actor.request.inputs)
+        missing, constructor = set(actor.request.inputs), actor.request.constructor
 
         def on_ready(input_id: ObjectId, value: Value) -> None:
             missing.remove(input_id)
             if missing:
                 return
             if needs_backup(actor.spec) and actor.refs and not actor.ended:
-                self._objects.add_refs([actor.request.constructor])
-                self._background.spawn(store_and_schedule())
+                self._objects.add_refs([constructor])
+                self._actor_backups.start_storing(actor.spec, constructor, actor.job, on_stored)
             else:
-                schedule()
+                self._gcs.send(Call(schedule_actor=actor.spec.id))
 
-        async def store_and_schedule() -> None:
-            try:
-                await self._actor_backups.store(actor.spec, actor.request.constructor, actor.job)
-            finally:
-                self._objects.remove_refs([actor.request.constructor])
-            schedule()
-
-        def schedule() -> None:
-            scheduled = self._leader.call(Call(schedule_actor=actor.spec.id))
-            scheduled.add_done_callback(ignore_refusal)
+        def on_stored() -> None:
+            self._objects.remove_refs([constructor])
+            self._gcs.send(Call(schedule_actor=actor.spec.id))
 
         for input_id in sorted(missing):
             self._objects.when_ready(input_id, on_ready)
-
-    async def _refused(self, spec: ActorSpec, job: p.JobInfo, refusal: Refused) -> Value:
-        """Return the failure for the handles of an actor that the GCS would not create."""
-        if refusal.code == RefusalCode.ALREADY_EXISTS:
-            return failed(Failure.NAME_TAKEN, str(refusal))
-        detail = f"the actor {spec.class_name} could not be created: {refusal}"
-        withdrawal = await called_back(
-            functools.partial(self._withdrawals.find_failure, job, [spec.bundle.group_id])
-        )
-        return withdrawal or failed(Failure.ACTOR_DIED, detail)
-
-    async def _fulfil_when_placed(
-        self, request: p.WatchGroup, job: p.JobInfo, wait: GroupWait
-    ) -> None:
-        value: Value | None = None
-        with contextlib.suppress(Refused):
-            if (await wait.answer).group.state != GroupState.REMOVED:
-                value = request.value
-        if value is None:
-            value = await called_back(
-                functools.partial(self._withdrawals.find_failure, job, [request.group_id])
-            )
-        if value is None:
-            value = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
-        self._objects.fulfil(request.id, value)

@@ -18,7 +18,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.environments.preparation import SetupFailed
-from roost_raylet.home.actor_backups import needs_backup
+from roost_raylet.home.creations import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease

@@ -3,5 +3,5 @@
 `table` counts references and passes values to those who wait. It is a state machine, which
 coroutines use through `awaiting`. `blobs` keeps large values and copies them between nodes, and
 `small_values` does so for the rest. `store` decides between memory and disk, and `spill` writes
-small values there.
+small values there. `actor_backups` keeps in Redis the objects that an actor is built from.
 """

@@ -18,7 +18,7 @@ from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait
 from roost.protocol import NodeRef, ObjectId
 from roost_raylet.background import Background
-from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations, GroupWait, OwnedActor
 from roost_raylet.home.task_state import PendingTask, TaskState

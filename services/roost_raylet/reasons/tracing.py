@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from roost import protocol as p
 from roost.protocol import ObjectId
-from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.creations import GroupWait, OwnedActor
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.task_state import PendingTask

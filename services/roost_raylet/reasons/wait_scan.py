@@ -19,7 +19,7 @@ from roost.internal.reports_pb2 import NodeReport, TaskWait
 from roost.protocol import NodeRef
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
-from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.creations import Creations
 from roost_raylet.home.task_state import PendingTask, TaskState

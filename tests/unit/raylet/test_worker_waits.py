@@ -11,7 +11,7 @@ from roost import protocol as p
 from roost.internal.reports_pb2 import HostedLease
 from roost.internal.types_pb2 import Awaited
 from roost_raylet.background import Background
-from roost_raylet.home.actor_calls import ActorRoute
+from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.backlog import TaskBacklog
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.tasks import Tasks

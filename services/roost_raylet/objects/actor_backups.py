@@ -6,7 +6,7 @@ own from it. It is deleted once the actor is dead or has used its last restart.
 
 import asyncio
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 import structlog
@@ -47,11 +47,6 @@ class _NotStored(Exception):
     """A backup could not be stored, for a cause that is no fault in Roost. The message says why."""
 
 
-def needs_backup(spec: ActorSpec) -> bool:
-    """True if an actor may have to start after its owner's node has gone."""
-    return spec.detached or bool(spec.name and spec.max_restarts)
-
-
 class ActorBackups:
     """Stores, restores and deletes backups. It writes to Redis, and creates objects here."""
 
@@ -73,7 +68,13 @@ class ActorBackups:
         self._tracked_ids: set[str] = set()
         self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
 
-    async def store(self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo) -> None:
+    def start_storing(
+        self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo, then: Callable[[], None]
+    ) -> None:
+        storing = self._background.spawn(self._store(spec, constructor, job))
+        storing.add_done_callback(lambda _: self._background.call(then))
+
+    async def _store(self, spec: ActorSpec, constructor: ObjectId, job: p.JobInfo) -> None:
         """Back up an actor that the GCS has logged. If that fails, tell the driver and go on."""
         try:
             async with self._storing:
