@@ -65,6 +65,7 @@ class ControlPlane(ControlPlaneServicer):
                 env=request.env,
                 working_dir=request.working_dir,
                 max_resources=to_cap(request.max_resources),
+                retries=request.retries,
             )
             answer = await self._replica.leader.call(Call(start_job=spec))
         return v1.SubmitJobResponse(job=answer.job)
@@ -89,6 +90,7 @@ class ControlPlane(ControlPlaneServicer):
             if not job.command:
                 message = f"job {job.id} is a driver, whose output goes to where it was started"
                 raise Refused(RefusalCode.FAILED_PRECONDITION, message)
+            announced_tries = 0
             with self._stream_limiter.open(context) as send:
                 while True:
                     # The job is read first: all of its output is stored before it is seen to end.
@@ -103,6 +105,9 @@ class ControlPlane(ControlPlaneServicer):
                         await send(reply)
                     if not chunks and not may_write_more:
                         break
+                    if not chunks and job.state == JobState.PENDING and job.tries > announced_tries:
+                        announced_tries = job.tries
+                        await send(v1.ReadJobOutputResponse(cursor=cursor, requeued_job=job))
                     job = await self._find_job(job.id)
                 await send(v1.ReadJobOutputResponse(cursor=cursor, job=job))
 
@@ -121,7 +126,9 @@ class ControlPlane(ControlPlaneServicer):
                 strategy=request.strategy or Strategy.PACK,
                 priority=request.priority,
             )
-            answer = await self._replica.leader.call(Call(create_group=spec))
+            answer = await self._replica.leader.call(
+                Call(create_group=spec, job_try=request.job_try)
+            )
         return v1.CreateGroupResponse(group=answer.group)
 
     async def RemoveGroup(
@@ -142,7 +149,7 @@ class ControlPlane(ControlPlaneServicer):
                 for each in request.shapes
             ]
             floor = Floor(job_id=request.job_id, shapes=shapes)
-            await self._replica.leader.call(Call(request_resources=floor))
+            await self._replica.leader.call(Call(request_resources=floor, job_try=request.job_try))
         return v1.RequestResourcesResponse()
 
     async def DrainNode(

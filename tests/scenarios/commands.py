@@ -6,8 +6,11 @@ from itertools import groupby
 
 from roost.config.files.cluster import read_cluster
 from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import exit_cause
+from roost.core.model.errors import Refused
 from roost.core.model.quantities import format_amount, to_amounts
 from roost.core.model.states import GroupState
+from roost.internal.causes_pb2 import Cause
 from tests.virtual.cluster import VirtualCluster
 
 _WIDTH = 96
@@ -21,6 +24,7 @@ _TOLD = {
     "group_placed": ("place", False),
     "actor_started": ("start", False),
     "actor_restarting": ("restart", True),
+    "job_requeued": ("requeue", True),
     "preference_dropped": ("unpin", True),
     "hold_started": ("hold for", False),
     "hold_ended": ("end the hold for", True),
@@ -144,6 +148,37 @@ class Commands:
             ]
             if group.state is not GroupState.PENDING:
                 yield f"{group.name}: {group.state} on {' '.join(where)}"
+
+    def jobs(self):
+        jobs = self.cluster.state.jobs
+        for job in sorted((jobs.live | jobs.past).values(), key=lambda job: job.age):
+            where = f" on {job.node_id}" if job.id in jobs.live and job.node_id else ""
+            tries = f", tries {job.tries}" if job.spec.command else ""
+            yield f"{job.id}: {job.state}{where}{tries}"
+            if job.id in jobs.past:
+                yield from textwrap.wrap(
+                    cause_words(job.cause), _WIDTH, initial_indent="  ", subsequent_indent="  "
+                )
+
+    def command_exits(self, job, code, evicted=False):
+        """End a job's command with this exit code, by itself or at a drain's deadline."""
+        (lease_id,) = self.cluster.state.jobs[job].leases
+        node_id = self.cluster.state.leases[lease_id].node_id
+        cause = Cause(code=Cause.COMMAND_ENDED, behind=exit_cause(code))
+        if evicted:
+            cause = Cause(code=Cause.DRAIN_DEADLINE_PASSED, node_id=node_id)
+        self.cluster.raylets[node_id].exits[lease_id] = code, cause
+
+    def attach(self, driver, parent, parent_try):
+        """Start a driver on the head for one try of a submitted job, or print the refusal."""
+        try:
+            self.cluster.job(driver, parent=parent, parent_try=parent_try)
+        except Refused as refusal:
+            return [f"refused: {refusal}"]
+        return []
+
+    def slow_exits(self, node, seconds):
+        self.cluster.raylets[node].exit_ms = seconds * 1000
 
     def fate(self, name):
         actor = self.cluster.state.actors.get(name)

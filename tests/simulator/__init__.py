@@ -14,7 +14,7 @@ What it checks:
 - At every step (`safety`): nothing is allocated twice, in the state or as the raylets see it. No
   launch passes a cap, and the provider runs nothing that the log does not count. Everything has a
   live owner. What was acknowledged exists once, and ends only with a cause. No node in use is ended
-  as idle.
+  as idle. A job with retries has just that many, and each try ends whole before the next starts.
 - At a restart and at the end: the live state equals what the log gives, and what its snapshot
   gives.
 - Now and then (`promise`): nothing waits that fits, unless a cap or a hold excuses it. Reasons are

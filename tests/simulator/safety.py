@@ -25,6 +25,12 @@ class Ledger:
         self.actor_specs = {}
         # The leases that ever lent out their CPU.
         self.lenders = set()
+        # By job: how many of its tries were started, and how many were lost.
+        self.tries, self.lost_tries = Counter(), Counter()
+        # The jobs that lost a try in the last batch.
+        self.requeued = set()
+        # By job: the leases of the actors that ended with its last try.
+        self.ending_leases = {}
 
     def asked(self, call):
         self.doomed.update([call.kill_actor.id, call.remove_group, call.end_job.id])
@@ -37,9 +43,11 @@ class Ledger:
 
     def check(self, cluster, events):
         state = cluster.state
+        self.requeued = {e.job_requeued.id for e in events if e.job_requeued.lost_try}
         for event in events:
             kind = event.WhichOneof("kind")
             body = getattr(event, kind)
+            self._follow_tries(state, kind, body, events)
             if kind in ("job_started", "actor_created", "group_created", "instance_launched"):
                 assert (kind, body.id) not in self.created, f"{body.id} was created twice"
                 self.created.add((kind, body.id))
@@ -53,24 +61,64 @@ class Ledger:
                 has_cause = body.id in self.doomed or getattr(self, f"_why_{kind}")(state, body.id)
                 assert has_cause, f"{body.id} ended with no cause: {body.cause}"
 
+    def _follow_tries(self, state, kind, body, events):
+        """Check that a job is tried as often as it may be, and that no two tries overlap."""
+        if kind == "job_started" and body.parent_try:
+            assert body.parent_try > self.lost_tries[body.parent_id], "a lost try started a driver"
+        elif kind == "try_started":
+            job = state.jobs[body.job_id]
+            self.tries[job.id] += 1
+            assert body.try_number == self.tries[job.id] == self.lost_tries[job.id] + 1
+            assert body.try_number <= job.spec.retries + 1, f"{job.id} was tried too often"
+            left = self.ending_leases.pop(job.id, set()) & state.leases.keys()
+            assert not left, f"{job.id} began while the leases {left} of its last try were left"
+        elif kind == "job_requeued":
+            if self.tries[body.id] > self.lost_tries[body.id]:
+                self.lost_tries[body.id] += 1
+                self._check_try_is_over(state, state.jobs[body.id], events)
+        elif kind == "job_ended" and body.cause.code == Cause.NODE_GONE:
+            assert not state.jobs[body.id].spec.retries, f"{body.id} failed with retries left"
+        elif kind == "job_ended" and body.cause.code == Cause.RETRIES_USED_UP:
+            assert self.tries[body.id] == state.jobs[body.id].spec.retries + 1, "retries were left"
+
+    def _check_try_is_over(self, state, job, events):
+        """Check that nothing of a lost try is left, and note the leases that are still ending."""
+        drivers = [each for each in state.jobs.live.values() if each.spec.parent_id == job.id]
+        left = job.owned | {each.id for each in drivers if each.home_id}
+        assert not left, f"{left} outlived a try of {job.id}"
+        revoked = [event.lease_revoked for event in events if event.HasField("lease_revoked")]
+        self.ending_leases[job.id] = {
+            each.id
+            for each in revoked
+            if (lease := state.leases.get(each.id))
+            and (actor := state.actors.get(lease.demand_id))
+            and state.jobs[actor.job_id].spec.parent_id == job.id
+            and each.cause.behind.code == Cause.TRY_LOST
+        }
+
     def _check_it_was_idle(self, raylet):
         if raylet:
             running = raylet.hosted.keys() - raylet.gone_ms.keys()
             assert not (running or raylet.objects), f"{raylet.info.id} was ended as idle, in use"
 
     def _why_job_ended(self, state, id):
+        if state.jobs[id].cause and state.jobs[id].cause.code == Cause.TRY_LOST:
+            return True
         lost = id in self.struck or state.jobs[id].node_id in state.nodes.past
         return lost or id in state.actors.past
 
     def _why_group_removed(self, state, id):
-        return state.groups[id].job_id in state.jobs.past
+        job_id = state.groups[id].job_id
+        return job_id in state.jobs.past or job_id in self.requeued
 
     def _why_actor_died(self, state, id):
         actor = state.actors[id]
         group_id = actor.ask.bundle.group_id if actor.ask.bundle else None
         if group_id and state.groups[group_id].state == "REMOVED":
             return True
-        if actor.job_id != id and actor.job_id in state.jobs.past:
+        if actor.job_id != id and (
+            actor.job_id in state.jobs.past or actor.job_id in self.requeued
+        ):
             return True
         spec = self.actor_specs[id]
         if actor.home_id in state.nodes.past and not spec.detached:
@@ -85,6 +133,9 @@ def check_outside(cluster):
     for table, id in cluster.ledger.promised:
         assert getattr(state, table).get(id), f"{id} was acknowledged, and is lost"
     for raylet in cluster.raylets.values():
+        for lease_id, number in raylet.tries.items():
+            job = state.jobs[raylet.grants[lease_id].demand_id]
+            assert number <= job.tries, f"{job.id} runs a try that the log does not count"
         if len(raylet.hosted) > 1:
             _no_process_shares_its_resources(raylet, cluster.ledger.lenders)
     # Every instance is in the log, so the caps that hold for the log also hold for the bill.

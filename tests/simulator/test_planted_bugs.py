@@ -9,11 +9,12 @@ import pytest
 
 from roost.core import decide
 from roost.core.autoscale import reconcile
-from roost.core.decide import autoscaler_reports, node_reports
+from roost.core.decide import autoscaler_reports, calls, node_reports
 from roost.core.feasibility import deadlocks
 from roost.core.fold import leases
 from roost.core.model.states import InstanceState, LeaseState
 from roost.core.plan import caps
+from roost.core.schedule import endings
 from roost.core.schedule.endings import end_lease
 from roost.core.state.demands import Actor
 from tests.simulator import cluster
@@ -51,7 +52,7 @@ def an_actor_is_given_up_with_restarts_left(patch):
     patch.setattr(Actor, "may_restart", False)
 
 
-@caught_by("allocated twice on", first_seed=189)
+@caught_by("allocated twice on", first_seed=111)
 def a_revoked_lease_is_freed_before_its_process_exits(patch):
     def follow_lease(real, turn, lease, entry):
         if lease.state is LeaseState.REVOKED:
@@ -88,7 +89,7 @@ def any_blocked_holder_means_a_deadlock(patch):
     patch.setattr(deadlocks.DeadlockDetector, "_that_could_run", lambda *arguments: set())
 
 
-@caught_by("ended as idle", first_seed=149)
+@caught_by("ended as idle", first_seed=217)
 def an_idle_drain_does_not_wait_for_objects(patch):
     wrap(patch, node_reports, "follow_drain", lambda real, turn, node, _: real(turn, node, False))
 
@@ -109,9 +110,19 @@ def a_snapshot_forgets_the_last_lease_id(patch):
     wrap(patch, cluster, "capture", capture)
 
 
-@caught_by("was terminated while|the log does not count it")
+@caught_by("was terminated while|the log does not count it", first_seed=472)
 def an_autoscaler_acts_on_a_log_that_it_lags(patch):
     patch.setattr(Autoscaler, "_latest", lambda self, id: self.state.instances.live.get(id))
+
+
+@caught_by("outlived a try", first_seed=112)
+def a_driver_on_another_node_outlives_its_try(patch):
+    patch.setattr(endings, "_end_drivers", lambda *arguments: None)
+
+
+@caught_by("a lost try started a driver", first_seed=344)
+def a_lost_try_may_start_a_driver(patch):
+    patch.setattr(calls, "check_not_lost", lambda *arguments: None)
 
 
 @pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)

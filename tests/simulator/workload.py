@@ -66,6 +66,8 @@ class Workload:
         ("rivals", 1),
         ("request", 1),
         ("submit", 1),
+        ("submit_with_retries", 1.5),
+        ("attach", 2),
         ("end_one", 2),
         ("drain", 1),
         ("join", 0.5),
@@ -162,6 +164,18 @@ class Workload:
 
     def submit(self):
         self._do("submit", self._name("j"), needs=self._needs(), cap=self._cap())
+
+    def submit_with_retries(self):
+        needs, retries = {"CPU": self.random.choice([0.5, 2])}, self.random.choice([1, 1, 2])
+        self._do("submit", self._name("j"), needs=needs, cap=self._cap(), retries=retries)
+
+    def attach(self):
+        """Start a driver for some try of a submitted job, even a lost one, and give it an actor."""
+        jobs = self.cluster.state.jobs.live
+        if id := self._pick(id for id, job in jobs.items() if job.spec.retries and job.tries):
+            number, name = self.random.randint(1, jobs[id].tries), self._name("j")
+            self._do("job", name, parent=id, parent_try=number)
+            self.actor(job=name)
 
     def end_one(self):
         state = self.cluster.state

@@ -146,19 +146,23 @@ class VirtualCluster:
     def crash(self, id):
         self.raylets.pop(id, None)
 
-    def job(self, id, cap=None, parent=""):
+    def job(self, id, cap=None, parent="", parent_try=0, home=None):
+        """Start a driver, on the head unless `home` names another node."""
         if not self.state.jobs.get(id):
-            self.head.drivers.add(id)
-            spec = types.JobSpec(
-                id=id, home_id=self.head.info.id, max_resources=to_cap(cap or {}), parent_id=parent
-            )
+            raylet = self.raylets[home] if home else self.head
+            raylet.drivers.add(id)
+            spec = types.JobSpec(id=id, home_id=raylet.info.id, max_resources=to_cap(cap or {}))
+            spec.parent_id, spec.parent_try = parent, parent_try
             self.call(start_job=spec)
         return id
 
-    def submit(self, id, needs, cap=None):
+    def submit(self, id, needs, cap=None, retries=0, where=None):
         """Submit a job whose command runs until its lease is reported to have exited."""
-        shape, cap = Shape.parse(needs).to_proto(), to_cap(cap or {})
-        self.call(start_job=types.JobSpec(id=id, command=["run"], shape=shape, max_resources=cap))
+        shape, cap = Shape.parse(needs, where).to_proto(), to_cap(cap or {})
+        spec = types.JobSpec(
+            id=id, command=["run"], shape=shape, max_resources=cap, retries=retries
+        )
+        self.call(start_job=spec)
 
     def cancel(self, job):
         self.call(end_job=EndJob(id=job, cancelled=True))

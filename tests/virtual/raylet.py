@@ -56,6 +56,10 @@ class Raylet:
         self.ready_ms = {}
         self.grants = {}
         self.gone_ms = {}
+        # By lease id: the number of the try whose command was run.
+        self.tries = {}
+        # By lease id: the exit code and cause of a command that has ended.
+        self.exits = {}
         # How long the processes of a revoked lease take to exit.
         self.exit_ms = 0
         # It reports, but its notices are late.
@@ -132,6 +136,10 @@ class Raylet:
         report.hosted.extend(self._hosted(id, phase) for id, phase in self.hosted.items())
 
     def _hosted(self, id, phase):
+        if id in self.exits:
+            exit_code, cause = self.exits[id]
+            phase = reports.LEASE_PHASE_EXITED
+            return reports.HostedLease(id=id, phase=phase, exit_code=exit_code, cause=cause)
         if phase == reports.LEASE_PHASE_EXITED and self.grants[id].demand_id in self.crashing:
             cause = Cause(code=Cause.UNRECOGNISED, text="its worker was killed by SIGSEGV")
             return reports.HostedLease(id=id, phase=phase, cause=cause, crashed_early=True)
@@ -162,6 +170,8 @@ class Raylet:
     def _lease(self, lease, now_ms):
         live = lease.state in (notices.LEASE_STATE_GRANTED, notices.LEASE_STATE_RECALLED)
         if lease.node_id == self.info.id:
+            if live and lease.try_number:
+                self.tries[lease.id] = lease.try_number
             if live and lease.id not in self.hosted:
                 self.hosted[lease.id], self.grants[lease.id] = reports.LEASE_PHASE_RUNNING, lease
                 if lease.demand_id in self.crashing:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from roost.config.quantity import parse_quantity
+from roost.core.model.crash_loops import MAX_JOB_RETRIES
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_cap, to_numbers
 from roost.core.model.reasons import Outlook, ReasonCode
@@ -50,6 +51,7 @@ def submit(
     name: str,
     priority: int,
     cap: Sequence[str],
+    retries: int,
     detach: bool,
     json: bool,
 ) -> int:
@@ -59,6 +61,8 @@ def submit(
     """
     if abs(priority) > MAX_PRIORITY:
         raise InvalidInput(f"--priority must lie within {MAX_PRIORITY:,} of zero")
+    if not 0 <= retries <= MAX_JOB_RETRIES:
+        raise InvalidInput(f"--retries must be from 0 to {MAX_JOB_RETRIES:,}, not {retries}")
     max_resources = to_cap(amounts.resources(cap, "--max-resource"))
     client = ControlClient.find()
     request = api.SubmitJobRequest(
@@ -69,6 +73,7 @@ def submit(
         priority=priority,
         working_dir=_current_folder(),
         max_resources=to_numbers(max_resources.items()),
+        retries=retries,
     )
     if detach:
         job = client.submit(request)
@@ -98,7 +103,8 @@ def logs(job_id: str, *, follow: bool, json: bool) -> None:
     if not json:
         job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
         if job.state == JobState.PENDING:
-            note(f"job {job.id} has not started: see `roost why {job.id}`")
+            waits = "waits for its next try" if job.tries else "has not started"
+            note(f"job {job.id} {waits}: see `roost why {job.id}`")
         return
     streams = {False: bytearray(), True: bytearray()}
     job = _read_output(client, job_id, follow, lambda data, stderr: streams[stderr].extend(data))
@@ -123,10 +129,12 @@ def _current_folder() -> str:
         raise InvalidInput("the job would run in the current folder, which was deleted") from None
 
 
-def _wait_until_started(client: ControlClient, job_id: str) -> None:
+def _wait_until_started(client: ControlClient, job_id: str, again: bool = False) -> None:
     """Wait until the job stops waiting, and say why it waits each time that the reason changes."""
     shown, pause_s = "", POLL_S / 4
-    with spinner(f"Job {job_id} is submitted") as say:
+    # `roost logs` follows a job's later tries too, and there Ctrl-C cancels nothing.
+    waiting = "Waiting for the next try" if again else "Waiting; Ctrl-C cancels the job"
+    with spinner(f"Job {job_id} waits" if again else f"Job {job_id} is submitted") as say:
         # Once the job runs, `why` lists only its tasks, whose waits its own output reports.
         while entry := next(
             (found for found in client.why(job_id) if found.kind == DemandKind.JOB), None
@@ -136,11 +144,7 @@ def _wait_until_started(client: ControlClient, job_id: str) -> None:
             elif entry.reason != shown and entry.reason == ReasonCode.NODE_LAUNCHING:
                 note(f"{entry.reason}: {entry.detail}")
             shown = entry.reason
-            say(
-                entry.detail
-                if entry.outlook == Outlook.COMING
-                else "Waiting; Ctrl-C cancels the job"
-            )
+            say(entry.detail if entry.outlook == Outlook.COMING else waiting)
             pause_s = min(pause_s * 1.2, _LONGEST_POLL_S)
             time.sleep(pause_s)
 
@@ -148,12 +152,17 @@ def _wait_until_started(client: ControlClient, job_id: str) -> None:
 def _read_output(
     client: ControlClient, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
 ) -> Job:
-    """Pass each chunk of output to `write`, with whether it is stderr, and return the job."""
+    """Pass each chunk of output to `write`, with whether it is stderr, and return the job.
+
+    Between a job's tries, say why it waits.
+    """
     job = Job()
     for reply in client.read_output(job_id, follow):
         write(reply.data, reply.stderr)
         if reply.HasField("job"):
             job = reply.job
+        elif reply.HasField("requeued_job"):
+            _wait_until_started(client, reply.requeued_job.id, again=True)
     return job
 
 

@@ -33,6 +33,9 @@ def submit(
         list[str] | None,
         Option(metavar="NAME=N", help="A cap on it and all the work it starts; may be repeated."),
     ] = None,
+    retries: Annotated[
+        int, Option(metavar="N", help="How many times to run it again after its node is lost.")
+    ] = 0,
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
     json: Json = False,
 ) -> None:
@@ -45,7 +48,16 @@ def submit(
     shape = jobs.job_shape(cpu, gpu, memory, resource or [])
     cap = max_resource or []
     raise typer.Exit(
-        jobs.submit(command, shape, name=name, priority=priority, cap=cap, detach=detach, json=json)
+        jobs.submit(
+            command,
+            shape,
+            name=name,
+            priority=priority,
+            cap=cap,
+            retries=retries,
+            detach=detach,
+            json=json,
+        )
     )
 
 

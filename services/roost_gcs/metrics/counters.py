@@ -1,4 +1,4 @@
-"""Counts launches, failed launches, and the times to place work and to append, in the GCS leader.
+"""Counts launches, jobs' retries, and the times to place work and to append, in the GCS leader.
 
 The totals are stored in Redis, so that they outlive the leader.
 """
@@ -20,19 +20,21 @@ from roost.system.errors import Unavailable
 
 LAUNCHES = "launches"
 FAILURES = "launch_failures"
+JOB_RETRIES = "job_retries"
 MAX_NODE_TYPES = 50
 OTHER_TYPES = "(other)"
 # If a leader dies, what it counted since it last stored is lost.
 STORE_EVERY_S = 1.0
 
 # By kind of event: the counter that it raises, or None for a placement, and the field that has the
-# node type or the demand's id.
+# node type, the demand's id or the number of a try.
 _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
     {
         "lease_granted": (None, "demand_id"),
         "group_placed": (None, "id"),
         "instance_launched": (LAUNCHES, "node_type"),
         "type_backed_off": (FAILURES, "node_type"),
+        "try_started": (JOB_RETRIES, "try_number"),
     },
     # No counter follows these. The gauges are read from the state.
     ignored="""spec_applied autoscaler_changed node_joined node_refused node_use_changed
@@ -41,7 +43,7 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
         actor_created actor_scheduled actor_started actor_restarting actor_died actor_adopted
         group_created group_removed bundle_freed group_yielded lease_lent lease_recalled
         lease_revoked lease_ended lease_preparing lease_blocked instance_earmarked instance_delayed
-        instance_stopping instance_stop_failed instance_ended launches_deferred""",
+        instance_stopping instance_stop_failed instance_ended job_requeued launches_deferred""",
 )
 
 
@@ -102,8 +104,10 @@ class Counters:
                 key = getattr(getattr(event, kind), key_field)
                 if counter is None:
                     placed[key] += 1
-                else:
+                elif counter != JOB_RETRIES:
                     self._unstored[counter, key] += 1
+                elif key > 1:
+                    self._unstored[counter, ""] += 1
         waits: Counter[tuple[str, int]] = Counter()
         for id, times in placed.items():
             if demand := state.demand(id):

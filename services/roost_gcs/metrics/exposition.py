@@ -15,7 +15,7 @@ from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
-from roost_gcs.metrics.counters import APPEND, FAILURES, LAUNCHES, PLACEMENT, Histogram
+from roost_gcs.metrics.counters import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
 from roost_gcs.metrics.gauges import Gauges
 
 MAX_RESOURCES = 50
@@ -72,6 +72,8 @@ def _demand_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
     for kind in _KINDS:
         placement.add_metric((kind,), *_buckets(PLACEMENT, kind, totals))
     yield placement
+    help_text = "Times that a submitted job's command was run again, after its node was lost."
+    yield CounterMetricFamily(f"roost_{JOB_RETRIES}", help_text, totals.get((JOB_RETRIES, ""), 0))
 
 
 def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:

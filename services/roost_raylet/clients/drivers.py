@@ -112,6 +112,7 @@ class Drivers:
             priority=job.options.priority,
             max_resources=hello.max_resources,
             parent_id=hello.parent_id,
+            parent_try=hello.parent_try,
         )
         started = self._home.leader.call(Call(start_job=spec))
         self._reporter.changed()

@@ -8,9 +8,10 @@ from collections.abc import Callable
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import SHUTDOWN_EXIT_CODES
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
 from roost.state_dir.folder import ADDRESS, TOKEN
 from roost.store.job_output import OUTPUT_CHUNK_BYTES, write_output
 from roost.system.concurrency import backoff_delays
@@ -20,6 +21,9 @@ from roost_raylet.processes.forks import ChildProcess
 
 _TERMINATE_TIMEOUT_S = 3.0
 _COULD_NOT_START_EXIT_CODE = 126
+# A machine that goes down may signal a command before its raylet. For a job with retries, such an
+# exit is reported this late, so that the loss of the node is known first.
+_SHUTDOWN_WAIT_S = 2.0
 
 
 class JobLease(LocalLease):
@@ -32,10 +36,22 @@ class JobLease(LocalLease):
         self._child: ChildProcess | None = None
         # Why the child could not run the command, if it has said so.
         self._start_failure: Cause | None = None
+        # Set once the GCS has started the try, or the lease is stopped before that.
+        self._decided = asyncio.Event()
+        self.on_notice(notice)
         host.home.background.spawn(self._run())
+
+    def on_notice(self, notice: LeaseNotice) -> None:
+        """Let the command start if the notice has a try's number, or else report the lease."""
+        if notice.try_number:
+            self.notice = notice
+            self._decided.set()
+        else:
+            self.host.reporter.urgent()
 
     def stop(self) -> None:
         """Send the command SIGTERM, and SIGKILL if it outlasts the grace period."""
+        self._decided.set()
         if child := self._child:
             forks = self.host.workers.forks
             forks.signal(child, signal.SIGTERM)
@@ -43,6 +59,9 @@ class JobLease(LocalLease):
 
     async def _run(self) -> None:
         """Start the command, store its output, and end the lease with its exit code."""
+        await self._decided.wait()
+        if self.notice.try_number > 1:
+            await self._store_separator()
         if self.stop_cause:
             self.end(_COULD_NOT_START_EXIT_CODE if self.evicted else 0, self.evicted)
             return
@@ -55,8 +74,9 @@ class JobLease(LocalLease):
             return
         os.close(child.tickets_write)
         os.close(child.tickets_read)
-        exits: asyncio.Queue[int] = asyncio.Queue(1)
-        child.on_exit = exits.put_nowait
+        # The exit code, and the eviction if that came first.
+        exits: asyncio.Queue[tuple[int, Cause | None]] = asyncio.Queue(1)
+        child.on_exit = lambda exit_code: exits.put_nowait((exit_code, self.evicted))
         child.link.on_messages = self._on_messages
         child.link.send(self._command())
         # All the output is stored before the exit is reported, which ends `roost submit`.
@@ -64,12 +84,16 @@ class JobLease(LocalLease):
             self._copy_output(child.stdout, stderr=False),
             self._copy_output(child.stderr, stderr=True),
         )
-        exit_code = await exits.get()
+        exit_code, evicted = await exits.get()
         if self._start_failure:
             await self._store_cause(self._start_failure)
         how, _ = self.host.workers.describe_exit(exit_code, killed=bool(self.stop_cause))
-        cause = self.evicted or self._start_failure or Cause(code=Cause.COMMAND_ENDED, behind=how)
-        self.end(exit_code, cause if exit_code else None)
+        if self.notice.job.retries and exit_code in SHUTDOWN_EXIT_CODES and not self.stop_cause:
+            await asyncio.sleep(_SHUTDOWN_WAIT_S)
+            evicted = self.evicted
+        failure = self._start_failure or Cause(code=Cause.COMMAND_ENDED, behind=how)
+        # An evicted command that catches SIGTERM and exits with 0 has not finished its work.
+        self.end(exit_code, evicted or (failure if exit_code else None))
 
     def _command(self) -> p.RunCommand:
         """Return the message that starts the command, with the variables that lead it to this
@@ -79,8 +103,10 @@ class JobLease(LocalLease):
         cluster_variables = {
             ADDRESS.variable: self.notice.node_address,
             TOKEN.variable: self.host.token,
+            JOB_ID_VARIABLE: job.id,
+            JOB_PRIORITY_VARIABLE: str(job.priority),
+            JOB_TRY_VARIABLE: str(self.notice.try_number),
         }
-        cluster_variables |= {JOB_ID_VARIABLE: job.id, JOB_PRIORITY_VARIABLE: str(job.priority)}
         # Python buffers what it writes to a pipe, and `roost logs` would show nothing for long.
         variables = {
             "PYTHONUNBUFFERED": "1",
@@ -108,14 +134,26 @@ class JobLease(LocalLease):
             while data := await reader.read(OUTPUT_CHUNK_BYTES):
                 await self._store_output(data, stderr)
 
+    async def _store_separator(self) -> None:
+        """Add the line that parts this try's output from the last one's, and shuts that one out."""
+        notice = self.notice
+        which = f"try {notice.try_number:,} of {notice.job.retries + 1:,}"
+        line = f"--- roost: {which} starts, as {cause_words(notice.last_loss)}"
+        await self._store_output(f"{line.splitlines()[0]}\n".encode(), stderr=True)
+
     async def _store_cause(self, cause: Cause) -> None:
         """Add to the job's output why its command could not start."""
         await self._store_output(f"{cause_words(cause)}\n".encode(), stderr=True)
 
     async def _store_output(self, data: bytes, stderr: bool) -> None:
         """Append to the job's output, retrying for as long as Redis is away."""
+        store, job_id, try_number = (
+            self.host.cluster_store,
+            self.notice.job.id,
+            self.notice.try_number,
+        )
         for pause_s in backoff_delays():
             with contextlib.suppress(Unavailable):
-                return await write_output(self.host.cluster_store, self.notice.job.id, data, stderr)
+                return await write_output(store, job_id, data, stderr, try_number=try_number)
             await asyncio.sleep(pause_s)
         return None

@@ -79,6 +79,8 @@ class Host:
                 self._grants[lease.demand_id, lease.grant] = lease
             if self._eviction:
                 lease.evict(self._eviction)
+        elif isinstance(lease, JobLease):
+            lease.on_notice(notice)
 
     def on_applied(self, sequence: int) -> None:
         """Note how far the log is applied, and deliver the pushes that waited for that."""

@@ -188,6 +188,18 @@ class Narrator:
                 job, verb + self._end_wait(job), "" if cancelled else cause_words(event.cause)
             )
 
+    def _try_started(self, event: events.TryStarted) -> Iterator[Narration]:
+        number = event.try_number
+        yield StoryLine(self.subjects[event.job_id], f"began try {number:,}", minor=number == 1)
+
+    def _job_requeued(self, event: events.JobRequeued) -> Iterator[Narration]:
+        job = self.subjects[event.id]
+        job.waiting_since_ms = self._now_ms
+        words = "lost its node before it began, and waits again"
+        if event.lost_try:
+            words = f"lost try {event.lost_try:,} of {event.retries + 1:,}, and waits again"
+        yield StoryLine(job, words, cause_words(event.cause))
+
     def _floor_set(self, event: events.FloorSet) -> Iterator[Narration]:
         shapes = [f"{each.count:,} x {Shape.from_proto(each.shape)}" for each in event.shapes]
         words = f"asks for {listed(shapes)}" if shapes else "was withdrawn"
@@ -423,6 +435,8 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "type_backed_off": Narrator._type_backed_off,
         "job_started": Narrator._job_started,
         "job_ended": Narrator._job_ended,
+        "try_started": Narrator._try_started,
+        "job_requeued": Narrator._job_requeued,
         "floor_set": Narrator._floor_set,
         "backlog_changed": Narrator._backlog_changed,
         "backlog_ended": Narrator._backlog_ended,

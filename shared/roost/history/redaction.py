@@ -33,7 +33,8 @@ KEPT = {
     "Awaited": "demand_ids lease_ids untimed task_name paused since_ms",
     "FunctionCount": "name count",
     "NodeInfo": "id address hostname pid head node_type instance_id resources labels versions",
-    "JobSpec": "id namespace home_id home_address shape priority max_resources parent_id",
+    "JobSpec": """id namespace home_id home_address shape priority max_resources parent_id retries
+        parent_try""",
     "ActorSpec": """id job_id home_id class_name name namespace detached shape needs_cpu_to_place
         bundle priority max_restarts awaits_inputs preference submitted_us""",
     "GroupSpec": "id job_id name namespace bundles strategy priority creator_id submitted_us",
@@ -56,13 +57,15 @@ KEPT = {
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
-        launches_deferred instance_delayed work_observed""",
+        launches_deferred instance_delayed try_started job_requeued work_observed""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",
     "NodeUseChanged": "id pinned",
     "DrainStarted": "id cause idle requested deadline_ms",
     "JobEnded": "id state exit_code cause",
+    "TryStarted": "id job_id try_number",
+    "JobRequeued": "id cause lost_try retries lease_ids",
     "FloorSet": "job_id shapes",
     "BacklogChanged": "id home_id task_class wanted name depth functions",
     "WorkObserved": "id title job_id amounts bundle",
@@ -95,7 +98,8 @@ KEPT = {
         stop_failure""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
         passed_since_ms ask fallback""",
-    "JobRecord": "demand spec state sequence created_ms node_id exit_code used_node_ids cause",
+    "JobRecord": """demand spec state sequence created_ms node_id exit_code used_node_ids cause
+        lost_tries try_started lost_lease_ids""",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
         early_crashes restart_at_ms cause""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",

@@ -134,6 +134,7 @@ class Call(_message.Message):
     NUMBER_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
     UNFINISHED_TASKS_FIELD_NUMBER: _builtins.int
+    JOB_TRY_FIELD_NUMBER: _builtins.int
     START_JOB_FIELD_NUMBER: _builtins.int
     END_JOB_FIELD_NUMBER: _builtins.int
     CREATE_ACTOR_FIELD_NUMBER: _builtins.int
@@ -158,6 +159,8 @@ class Call(_message.Message):
     WHY_TASK_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
+    job_try: _builtins.int
+    """For `create_group` and `request_resources`: the try of the owning job that calls, or 0."""
     schedule_actor: _builtins.str
     remove_group: _builtins.str
     get_group: _builtins.str
@@ -232,6 +235,7 @@ class Call(_message.Message):
         number: _builtins.int = ...,
         after: Global___ReportId | None = ...,
         unfinished_tasks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        job_try: _builtins.int = ...,
         start_job: _types_pb2.JobSpec | None = ...,
         end_job: Global___EndJob | None = ...,
         create_actor: _types_pb2.ActorSpec | None = ...,
@@ -257,7 +261,7 @@ class Call(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "identify_node", "why_task"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015

@@ -55,6 +55,10 @@ class Cause(_message.Message):
         """Each has the system's error in `text`."""
         FOLDER_UNUSABLE: Cause._Code.ValueType  # 15
         COMMAND_NOT_RUN: Cause._Code.ValueType  # 16
+        TRY_LOST: Cause._Code.ValueType  # 17
+        """The try of the job that owned it was lost: `behind`."""
+        RETRIES_USED_UP: Cause._Code.ValueType  # 18
+        """`count` is the number of tries, and `behind` is why the last was lost."""
         KILL_REQUESTED: Cause._Code.ValueType  # 20
         """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
         KILLED: Cause._Code.ValueType  # 21
@@ -189,6 +193,10 @@ class Cause(_message.Message):
     """Each has the system's error in `text`."""
     FOLDER_UNUSABLE: Cause.Code.ValueType  # 15
     COMMAND_NOT_RUN: Cause.Code.ValueType  # 16
+    TRY_LOST: Cause.Code.ValueType  # 17
+    """The try of the job that owned it was lost: `behind`."""
+    RETRIES_USED_UP: Cause.Code.ValueType  # 18
+    """`count` is the number of tries, and `behind` is why the last was lost."""
     KILL_REQUESTED: Cause.Code.ValueType  # 20
     """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
     KILLED: Cause.Code.ValueType  # 21

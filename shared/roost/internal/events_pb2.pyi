@@ -87,6 +87,8 @@ class Event(_message.Message):
     JOB_STARTED_FIELD_NUMBER: _builtins.int
     JOB_ENDED_FIELD_NUMBER: _builtins.int
     FLOOR_SET_FIELD_NUMBER: _builtins.int
+    TRY_STARTED_FIELD_NUMBER: _builtins.int
+    JOB_REQUEUED_FIELD_NUMBER: _builtins.int
     BACKLOG_CHANGED_FIELD_NUMBER: _builtins.int
     BACKLOG_ENDED_FIELD_NUMBER: _builtins.int
     REASON_CHANGED_FIELD_NUMBER: _builtins.int
@@ -144,6 +146,10 @@ class Event(_message.Message):
     def job_ended(self) -> Global___JobEnded: ...
     @_builtins.property
     def floor_set(self) -> Global___FloorSet: ...
+    @_builtins.property
+    def try_started(self) -> Global___TryStarted: ...
+    @_builtins.property
+    def job_requeued(self) -> Global___JobRequeued: ...
     @_builtins.property
     def backlog_changed(self) -> Global___BacklogChanged: ...
     @_builtins.property
@@ -227,6 +233,8 @@ class Event(_message.Message):
         job_started: _types_pb2.JobSpec | None = ...,
         job_ended: Global___JobEnded | None = ...,
         floor_set: Global___FloorSet | None = ...,
+        try_started: Global___TryStarted | None = ...,
+        job_requeued: Global___JobRequeued | None = ...,
         backlog_changed: Global___BacklogChanged | None = ...,
         backlog_ended: Global___BacklogEnded | None = ...,
         reason_changed: Global___ReasonChanged | None = ...,
@@ -261,11 +269,11 @@ class Event(_message.Message):
         launches_deferred: Global___LaunchesDeferred | None = ...,
         instance_delayed: Global___Ended | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_ended", b"job_ended", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -449,6 +457,76 @@ class JobEnded(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___JobEnded: _TypeAlias = JobEnded  # noqa: Y015
+
+@_typing.final
+class TryStarted(_message.Message):
+    """The host of a job that has retries may run its command."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    TRY_NUMBER_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """The job's lease."""
+    job_id: _builtins.str
+    try_number: _builtins.int
+    """1 for the first try."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        job_id: _builtins.str = ...,
+        try_number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "job_id", b"job_id", "try_number", b"try_number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TryStarted: _TypeAlias = TryStarted  # noqa: Y015
+
+@_typing.final
+class JobRequeued(_message.Message):
+    """A job has lost its node, and waits for another. The events that end its lease, its drivers and
+    what it owned come before this one.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    LOST_TRY_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    LEASE_IDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    lost_try: _builtins.int
+    """The number of the try that was lost. 0 if none had started there, which uses no retry."""
+    retries: _builtins.int
+    """As in its JobSpec."""
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause: ...
+    @_builtins.property
+    def lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The leases that were revoked with the try. The next one starts when they have ended."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        lost_try: _builtins.int = ...,
+        retries: _builtins.int = ...,
+        lease_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "id", b"id", "lease_ids", b"lease_ids", "lost_try", b"lost_try", "retries", b"retries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobRequeued: _TypeAlias = JobRequeued  # noqa: Y015
 
 @_typing.final
 class FloorSet(_message.Message):

@@ -233,6 +233,8 @@ class LeaseNotice(_message.Message):
     ACTOR_FIELD_NUMBER: _builtins.int
     INCARNATION_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
+    TRY_NUMBER_FIELD_NUMBER: _builtins.int
+    LAST_LOSS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     state: Global___LeaseState.ValueType
     kind: _builtins.str
@@ -246,6 +248,8 @@ class LeaseNotice(_message.Message):
     incarnation: _builtins.int
     """Starts at 1, and rises each time that the actor is placed."""
     environment: _builtins.str
+    try_number: _builtins.int
+    """For a job: the number of its try. The host does not run the command while this is 0."""
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause:
         """Why it was revoked or ended."""
@@ -262,6 +266,10 @@ class LeaseNotice(_message.Message):
     def job(self) -> _types_pb2.JobSpec: ...
     @_builtins.property
     def actor(self) -> _types_pb2.ActorSpec: ...
+    @_builtins.property
+    def last_loss(self) -> _causes_pb2.Cause:
+        """Why the job last lost its node, if it has."""
+
     def __init__(
         self,
         *,
@@ -280,10 +288,12 @@ class LeaseNotice(_message.Message):
         actor: _types_pb2.ActorSpec | None = ...,
         incarnation: _builtins.int = ...,
         environment: _builtins.str = ...,
+        try_number: _builtins.int = ...,
+        last_loss: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "cause", b"cause", "job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "cause", b"cause", "job", b"job", "last_loss", b"last_loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "node_address", b"node_address", "node_id", b"node_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "last_loss", b"last_loss", "node_address", b"node_address", "node_id", b"node_id", "state", b"state", "try_number", b"try_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -422,12 +422,17 @@ class JobRecord(_message.Message):
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     USED_NODE_IDS_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    LOST_TRIES_FIELD_NUMBER: _builtins.int
+    TRY_STARTED_FIELD_NUMBER: _builtins.int
+    LOST_LEASE_IDS_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     sequence: _builtins.int
     created_ms: _builtins.int
     node_id: _builtins.str
     exit_code: _builtins.int
+    lost_tries: _builtins.int
+    try_started: _builtins.bool
     old_detail: _builtins.str
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
@@ -437,6 +442,8 @@ class JobRecord(_message.Message):
     def used_node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause: ...
+    @_builtins.property
+    def lost_lease_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -449,11 +456,14 @@ class JobRecord(_message.Message):
         exit_code: _builtins.int | None = ...,
         used_node_ids: _abc.Iterable[_builtins.str] | None = ...,
         cause: _causes_pb2.Cause | None = ...,
+        lost_tries: _builtins.int = ...,
+        try_started: _builtins.bool = ...,
+        lost_lease_ids: _abc.Iterable[_builtins.int] | None = ...,
         old_detail: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "used_node_ids", b"used_node_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "lost_lease_ids", b"lost_lease_ids", "lost_tries", b"lost_tries", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "try_started", b"try_started", "used_node_ids", b"used_node_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

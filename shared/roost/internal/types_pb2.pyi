@@ -462,6 +462,8 @@ class JobSpec(_message.Message):
     WORKING_DIR_FIELD_NUMBER: _builtins.int
     MAX_RESOURCES_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    PARENT_TRY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     namespace: _builtins.str
@@ -475,6 +477,10 @@ class JobSpec(_message.Message):
     """The job whose command started this driver, or that made this detached actor. While that job
     lasts, its cap covers this one too.
     """
+    retries: _builtins.int
+    """How many times its command may run again after its node is lost."""
+    parent_try: _builtins.int
+    """The number of the parent's try that started this driver, or 0."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -501,10 +507,12 @@ class JobSpec(_message.Message):
         working_dir: _builtins.str = ...,
         max_resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         parent_id: _builtins.str = ...,
+        retries: _builtins.int = ...,
+        parent_try: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "payload", b"payload", "priority", b"priority", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "retries", b"retries", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

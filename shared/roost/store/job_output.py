@@ -18,8 +18,20 @@ _MIN_CHARGED_BYTES = 4096
 
 # Appends a chunk, then deletes other jobs' streams until the total fits the budget. Sizes are upper
 # bounds, and the empty field has their sum. Jobs are ordered by their last write.
+# A chunk's field is `o` or `e`, and then the number of its try if that is not the first. A chunk
+# that follows a later try's is dropped, as it comes from a node that was only cut off. A new try
+# ends the line that the last one left unfinished.
 # KEYS: the job's stream, order, sizes. ARGV: field, data, the budget.
 _WRITE = f"""
+local last = redis.call('XREVRANGE', KEYS[1], '+', '-', 'COUNT', 1)[1]
+if last then
+  local field, data = last[2][1], last[2][2]
+  local last_try, try = tonumber(field:sub(2)) or 1, tonumber(ARGV[1]:sub(2)) or 1
+  if try < last_try then return end
+  if try > last_try and data:byte(-1) ~= 10 then
+    redis.call('XADD', KEYS[1], '*', field, string.char(10))
+  end
+end
 redis.call('XADD', KEYS[1], 'MAXLEN', '~', {MAX_OUTPUT_CHUNKS}, '*', ARGV[1], ARGV[2])
 redis.call('EXPIRE', KEYS[1], {OUTPUT_KEPT_S})
 redis.call('ZADD', KEYS[2], redis.call('HINCRBY', KEYS[3], 'writes', 1), KEYS[1])
@@ -51,9 +63,13 @@ async def write_output(
     data: bytes,
     stderr: bool,
     budget_bytes: int = ALL_OUTPUT_BYTES,
+    try_number: int = 1,
 ) -> None:
     keys = [store.key(name) for name in (f"output:{job_id}", "outputs", "output-sizes")]
-    await store.redis.command("EVAL", _WRITE, 3, *keys, "e" if stderr else "o", data, budget_bytes)
+    field = "e" if stderr else "o"
+    if try_number > 1:
+        field += str(try_number)
+    await store.redis.command("EVAL", _WRITE, 3, *keys, field, data, budget_bytes)
 
 
 async def read_output(
@@ -64,4 +80,4 @@ async def read_output(
     An empty cursor starts at the oldest chunk that is kept.
     """
     entries = await store.redis.read(store.key(f"output:{job_id}"), after or "0", 100, block_ms)
-    return [OutputChunk(entry.id, entry.value, entry.field == b"e") for entry in entries]
+    return [OutputChunk(entry.id, entry.value, entry.field[:1] == b"e") for entry in entries]

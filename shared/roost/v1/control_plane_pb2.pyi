@@ -142,6 +142,7 @@ class SubmitJobRequest(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     WORKING_DIR_FIELD_NUMBER: _builtins.int
     MAX_RESOURCES_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     name: _builtins.str
@@ -150,6 +151,10 @@ class SubmitJobRequest(_message.Message):
     """Higher goes first."""
     working_dir: _builtins.str
     """Where the command runs. The job fails on a node that lacks it. Left empty, it is the raylet's."""
+    retries: _builtins.int
+    """How many times to run the command again after its node is lost, from 0 to 1,000. A command that
+    fails or is cancelled is not run again.
+    """
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -177,10 +182,11 @@ class SubmitJobRequest(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         working_dir: _builtins.str = ...,
         max_resources: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        retries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "name", b"name", "priority", b"priority", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "name", b"name", "priority", b"priority", "retries", b"retries", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -286,6 +292,7 @@ class ReadJobOutputResponse(_message.Message):
     STDERR_FIELD_NUMBER: _builtins.int
     CURSOR_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
+    REQUEUED_JOB_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The output as it was written, so it may end inside a line or a character."""
     stderr: _builtins.bool
@@ -296,6 +303,10 @@ class ReadJobOutputResponse(_message.Message):
     def job(self) -> _status_pb2.Job:
         """Set only in the last message."""
 
+    @_builtins.property
+    def requeued_job(self) -> _status_pb2.Job:
+        """With `follow`, set in a message of its own when the job is seen to wait for its next try."""
+
     def __init__(
         self,
         *,
@@ -303,10 +314,11 @@ class ReadJobOutputResponse(_message.Message):
         stderr: _builtins.bool = ...,
         cursor: _builtins.str = ...,
         job: _status_pb2.Job | None = ...,
+        requeued_job: _status_pb2.Job | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "requeued_job", b"requeued_job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "data", b"data", "job", b"job", "stderr", b"stderr"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "data", b"data", "job", b"job", "requeued_job", b"requeued_job", "stderr", b"stderr"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -323,6 +335,7 @@ class CreateGroupRequest(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     JOB_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    JOB_TRY_FIELD_NUMBER: _builtins.int
     group_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     strategy: _builtins.str
@@ -335,6 +348,8 @@ class CreateGroupRequest(_message.Message):
     """The job that the group ends with. Left empty, the group stays until it is removed."""
     priority: _builtins.int
     """Higher goes first."""
+    job_try: _builtins.int
+    """The ROOST_JOB_TRY of a command that names its own job. The call is refused if that try is lost."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]:
         """One or more, each with some resource."""
@@ -349,10 +364,11 @@ class CreateGroupRequest(_message.Message):
         namespace: _builtins.str = ...,
         job_id: _builtins.str = ...,
         priority: _builtins.int = ...,
+        job_try: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "group_id", b"group_id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "group_id", b"group_id", "job_id", b"job_id", "job_try", b"job_try", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -428,8 +444,11 @@ class RequestResourcesRequest(_message.Message):
 
     JOB_ID_FIELD_NUMBER: _builtins.int
     SHAPES_FIELD_NUMBER: _builtins.int
+    JOB_TRY_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """The job that the request ends with. Left empty, it stays until another such call replaces it."""
+    job_try: _builtins.int
+    """As in CreateGroupRequest."""
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShapeCount]:
         """An empty list withdraws the request."""
@@ -439,10 +458,11 @@ class RequestResourcesRequest(_message.Message):
         *,
         job_id: _builtins.str = ...,
         shapes: _abc.Iterable[Global___ShapeCount] | None = ...,
+        job_try: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "job_try", b"job_try", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -509,6 +509,8 @@ class Job(_message.Message):
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     AGE_S_FIELD_NUMBER: _builtins.int
+    RETRIES_FIELD_NUMBER: _builtins.int
+    TRIES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """As given, or else made from its command or script."""
@@ -519,9 +521,13 @@ class Job(_message.Message):
     exit_code: _builtins.int
     """Negative for the signal that ended the command."""
     detail: _builtins.str
-    """Why it ended."""
+    """Why it ended. Until then, why it last lost its node."""
     age_s: _builtins.float
     """The time since it was submitted or connected."""
+    retries: _builtins.int
+    """How many times its command may run again after its node is lost."""
+    tries: _builtins.int
+    """How many times its command has been started. 0 for a driver."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -537,10 +543,12 @@ class Job(_message.Message):
         exit_code: _builtins.int | None = ...,
         detail: _builtins.str = ...,
         age_s: _builtins.float = ...,
+        retries: _builtins.int = ...,
+        tries: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "exit_code", b"exit_code", "id", b"id", "name", b"name", "node_id", b"node_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "exit_code", b"exit_code", "id", b"id", "name", b"name", "node_id", b"node_id", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

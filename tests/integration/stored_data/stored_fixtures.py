@@ -21,6 +21,7 @@ import redis
 import roost
 from roost import serve
 from roost.core.model.causes import provider_says
+from roost.core.model.quantities import to_amounts
 from roost.core.snapshot import capture
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Proposal, Report
 from roost.protocol import JobOptions
@@ -110,6 +111,11 @@ def write_log(folder):
     cluster.send(Report(autoscaler=AutoscalerReport(observations=[delay], proposal=proposal)))
     snapshot = pack(capture(cluster.state))
     cluster.wait(15)
+    cluster.join("by-hand", to_amounts({"licence": 1}))
+    cluster.submit("tried", {"licence": 1}, retries=1)
+    cluster.wait(1)
+    cluster.crash("by-hand")
+    cluster.wait(7)
 
     stored = b""
     for batch in cluster.log:

@@ -59,5 +59,6 @@ function kind(item) {
 
 function details(item) {
   const exited = item.exit_code && `exit status ${item.exit_code}`;
-  return [item.detail || exited, item.restarts && counted(item.restarts, "restart")];
+  const tries = item.retries && `${item.tries} of ${item.retries + 1} tries used`;
+  return [item.detail || exited, tries, item.restarts && counted(item.restarts, "restart")];
 }

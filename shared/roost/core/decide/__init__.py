@@ -5,8 +5,8 @@ apply their events to the state as they go, and leave it to the caller to store 
 simulator runs the same two functions.
 
 `calls`, `node_reports`, `autoscaler_reports` and `deadlines` each handle one kind of input, helped
-by `malformed`, `demand_limits` and `cut_offs`. `reason_log` logs the reasons that have changed,
-and `notices` works out what the events mean for each raylet.
+by `malformed`, `demand_limits`, `cut_offs` and `job_tries`. `reason_log` logs the reasons that
+have changed, and `notices` works out what the events mean for each raylet.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ from roost.core.decide.autoscaler_reports import on_autoscaler_report
 from roost.core.decide.calls import RefusedWithCause, on_call
 from roost.core.decide.cut_offs import end_cut_off_nodes
 from roost.core.decide.deadlines import on_tick
+from roost.core.decide.job_tries import start_tries
 from roost.core.decide.malformed import check_report
 from roost.core.decide.node_reports import on_node_report
 from roost.core.decide.notices import notices_for
@@ -87,6 +88,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
         on_tick(turn, ticks[-1].disconnected)
         end_cut_off_nodes(turn)
         _end_restart_pauses(turn)
+    start_tries(turn)
     follow_pins(turn)
     schedule(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals, wording_fault)

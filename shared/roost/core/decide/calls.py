@@ -12,6 +12,7 @@ from copy import copy
 from dataclasses import replace
 
 from roost.core.decide.demand_limits import check_demand_limit
+from roost.core.decide.job_tries import check_not_lost, check_retries
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
@@ -74,10 +75,12 @@ def on_call(turn: Turn, call: Call) -> None:
         case "kill_actor":
             _kill_actor(turn, call.kill_actor)
         case "create_group":
+            check_not_lost(turn.state, call.create_group.job_id, call.job_try)
             _create_group(turn, call.create_group)
         case "remove_group":
             _remove_group(turn, call.remove_group)
         case "request_resources":
+            check_not_lost(turn.state, call.request_resources.job_id, call.job_try)
             _request_resources(turn, call.request_resources)
         case "apply_spec":
             _apply_spec(turn, call.apply_spec)
@@ -123,6 +126,8 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
         return
     _check_new_id(state, spec.id)
     shape = Shape.from_proto(spec.shape)
+    check_retries(spec.retries)
+    check_not_lost(state, spec.parent_id, spec.parent_try)
     check_cap(spec.max_resources)
     _check_spelling(state, spec.max_resources)
     _check_under_cap(Ask(shape, shape), spec)

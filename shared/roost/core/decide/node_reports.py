@@ -19,7 +19,7 @@ from roost.core.model.states import ActorState, InstanceState, JobState, LeaseSt
 from roost.core.schedule.drains import follow_drain, request_drain
 from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Backlog, functions_of
+from roost.core.state.demands import Actor, Backlog, Job, functions_of
 from roost.core.state.leader_local import LastHeartbeat
 from roost.core.state.nodes import Lease, Node
 from roost.internal import events_pb2 as events
@@ -264,6 +264,8 @@ def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if preparing != (lease.id in state.preparing):
         turn.emit(Event(lease_preparing=events.LeasePreparing(id=lease.id, preparing=preparing)))
     _follow_awaited(turn, lease, entry)
+    if lease.kind == Job.kind and state.jobs.live[lease.demand_id].spec.retries:
+        state.leader_local.ready_job_leases.add(lease.id)
     if lease.kind == Actor.kind:
         actor = state.actors.live[lease.demand_id]
         if actor.state is ActorState.STARTING and entry.phase not in _NOT_YET_RUNNING:

@@ -12,7 +12,7 @@ from roost.core.explain.cause_words import cause_words
 from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.states import LeaseState, NodeState
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Backlog, Demand
+from roost.core.state.demands import Actor, Backlog, Demand, Job
 from roost.core.state.nodes import Lease
 from roost.core.state.placement import device_shares
 from roost.core.views.waiting_list import entries_of
@@ -41,6 +41,7 @@ _NEWS = for_every_kind(
         "lease_recalled": _News.LEASE,
         "lease_revoked": _News.LEASE,
         "lease_ended": _News.LEASE,
+        "try_started": _News.LEASE,
         "node_joined": _News.NODE,
         "drain_started": _News.NODE,
         "drain_called_off": _News.NODE,
@@ -57,7 +58,7 @@ _NEWS = for_every_kind(
         actor_restarting actor_died actor_adopted group_created group_placed group_removed
         bundle_freed group_yielded lease_lent lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended instance_delayed
-        type_backed_off launches_deferred work_observed""",
+        type_backed_off launches_deferred job_requeued work_observed""",
 )
 _LAST_NEWS = (_News.NODE_DEATH, _News.NODE_REFUSAL)
 _LEASE_STATES = {
@@ -168,6 +169,10 @@ def _lease(state: State, lease: Lease) -> Addressed:
             notice.incarnation = demand.incarnation
         elif isinstance(demand, Backlog):
             notice.environment = demand.environment
+        elif isinstance(demand, Job) and demand.tries > demand.lost_tries:
+            notice.try_number = demand.tries
+            if demand.cause:
+                notice.last_loss.CopyFrom(demand.cause)
     return {lease.node_id, home_id}, whole
 
 

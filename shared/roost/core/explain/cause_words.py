@@ -22,6 +22,8 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.PROCESS_NOT_STARTED: "its process could not start",
     Cause.FOLDER_UNUSABLE: "its folder cannot be used",
     Cause.COMMAND_NOT_RUN: "",
+    Cause.TRY_LOST: "its job's try was lost, as {behind}",
+    Cause.RETRIES_USED_UP: "its retries are used up after {c.count:,} tries",
     # Actors.
     Cause.KILL_REQUESTED: "it was killed",
     Cause.KILLED: "it was killed by kill()",

@@ -104,6 +104,23 @@ def job_ended(state: State, event: events.JobEnded) -> None:
 
 
 @applies
+def try_started(state: State, event: events.TryStarted) -> None:
+    job = state.jobs.live[event.job_id]
+    job.try_started, job.lost_lease_ids = True, ()
+
+
+@applies
+def job_requeued(state: State, event: events.JobRequeued) -> None:
+    """Queue a job that has lost its node. It keeps its age, and so its rank."""
+    job = state.jobs.live[event.id]
+    job.state, job.node_id, job.cause = JobState.PENDING, "", copy_of(event.cause)
+    if event.lost_try:
+        job.lost_tries, job.try_started = event.lost_try, False
+        job.lost_lease_ids = tuple(event.lease_ids)
+    state.requeue(job)
+
+
+@applies
 def floor_set(state: State, event: events.FloorSet) -> None:
     """Replace a job's floor. An event with no shapes only withdraws it."""
     id = Floor.id_of(event.job_id)

@@ -17,6 +17,9 @@ MAX_PROVIDER_TEXT_CHARS = 1000
 MAX_CHAIN_LENGTH = 16
 # More than the fields other than `text` ever take.
 _MAX_FIELD_BYTES = 8000
+# The exit codes of a process that a machine's shutdown ends: SIGTERM or SIGKILL, as its parent
+# sees them and as a shell passes them on.
+SHUTDOWN_EXIT_CODES = (-15, -9, 143, 137)
 
 
 class ActorFailure(StrEnum):

@@ -5,7 +5,7 @@ owns, and then those for the subject itself.
 """
 
 from roost.core.fold.turn import Turn
-from roost.core.model.causes import ActorFailure
+from roost.core.model.causes import SHUTDOWN_EXIT_CODES, ActorFailure, has_code
 from roost.core.model.crash_loops import restart_pause_ms
 from roost.core.model.states import GroupState, InstanceState, JobState, LeaseState
 from roost.core.state.demands import (
@@ -25,6 +25,8 @@ from roost.internal.events_pb2 import Ended, Event, LeaseChanged
 from roost.internal.types_pb2 import BundleRef
 
 _TASKS_DONE = Cause(code=Cause.TASKS_DONE)
+# The causes of a lease that ends because its node is gone or must go.
+_NODE_LOSSES = (Cause.NODE_GONE, Cause.PREEMPTED, Cause.DRAIN_DEADLINE_PASSED, Cause.STOPPED)
 
 
 def revoke_lease(turn: Turn, lease_id: int, cause: Cause | None) -> None:
@@ -63,8 +65,7 @@ def end_lease(
     if isinstance(demand, Actor):
         end_actor(turn, demand, cause, not final, failure, crashed_early)
     elif isinstance(demand, Job):
-        outcome = JobState.SUCCEEDED if exit_code == 0 else JobState.FAILED
-        end_job(turn, demand, outcome, cause, exit_code)
+        _end_command(turn, demand, cause, exit_code)
     group = state.groups.live.get(lease.bundle.group_id) if lease.bundle else None
     if lease.bundle and group:
         _free_if_empty(turn, group, lease.bundle.position)
@@ -151,6 +152,11 @@ def end_node(turn: Turn, node: Node, cause: Cause | None) -> None:
     """
     state = turn.state
     because = Cause(code=Cause.NODE_GONE, subject=node.as_subject(), behind=cause)
+    # Jobs with retries go first, so that each knows which leases were revoked with its drivers.
+    for lease in [state.leases[id] for id in sorted(node.leases)]:
+        job = state.lease_demand(lease.demand_id)
+        if isinstance(job, Job) and job.spec.retries:
+            end_lease(turn, lease, because)
     for id in sorted(node.drivers):
         end_job(turn, state.jobs.live[id], JobState.FAILED, because)
     for id in sorted(node.backlogs):
@@ -183,6 +189,54 @@ def stop_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
     for host in stopped:
         if node := turn.state.nodes.live.get(host.node_id):
             end_node(turn, node, host.cause)
+
+
+def _end_command(turn: Turn, job: Job, cause: Cause | None, exit_code: int | None) -> None:
+    """End the job whose command is gone, or queue it again if it lost its node and may retry."""
+    loss = _node_loss(turn.state.nodes[job.node_id], cause, exit_code) if job.spec.retries else None
+    if loss is None and exit_code == 0:
+        end_job(turn, job, JobState.SUCCEEDED, None, exit_code)
+    elif loss is None:
+        end_job(turn, job, JobState.FAILED, cause, exit_code)
+    elif job.tries > job.spec.retries:
+        _end_drivers(turn, job, Cause(code=Cause.TRY_LOST, behind=loss))
+        used_up = Cause(code=Cause.RETRIES_USED_UP, count=job.tries, behind=loss)
+        end_job(turn, job, JobState.FAILED, used_up, exit_code or None)
+    else:
+        _requeue_job(turn, job, loss)
+
+
+def _node_loss(node: Node, cause: Cause | None, exit_code: int | None) -> Cause | None:
+    """Return how a command's node took it down, or None if the command ended by itself."""
+    if cause and cause.code in _NODE_LOSSES:
+        return cause
+    # A machine that shuts down signals the command as well as the raylet.
+    if exit_code in SHUTDOWN_EXIT_CODES and has_code(node.cause, Cause.PREEMPTED):
+        return Cause(code=Cause.PREEMPTED, node_id=node.id)
+    return None
+
+
+def _requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
+    """End the drivers of a job's try and all that it owns, and have the job wait again."""
+    state = turn.state
+    requeued = events.JobRequeued(id=job.id, cause=loss, retries=job.spec.retries)
+    if job.try_started:
+        revoked_before, because = set(state.revoked), Cause(code=Cause.TRY_LOST, behind=loss)
+        _end_drivers(turn, job, because)
+        for id in sorted(job.owned):
+            _end_demand(turn, state.demand(id), because)
+        requeued.lost_try = job.tries
+        requeued.lease_ids.extend(sorted(state.revoked - revoked_before))
+    _clear_reasons_and_leases(turn, job, loss)
+    turn.emit(Event(job_requeued=requeued))
+
+
+def _end_drivers(turn: Turn, job: Job, cause: Cause) -> None:
+    """End the drivers that a job's command has started, on whichever nodes they attached to."""
+    jobs = turn.state.jobs.live
+    for id in sorted(id for id, each in jobs.items() if each.spec.parent_id == job.id):
+        if (driver := jobs.get(id)) and driver.home_id:
+            end_job(turn, driver, JobState.FAILED, cause)
 
 
 def _end_demand(turn: Turn, demand: Demand | None, cause: Cause) -> None:

@@ -9,11 +9,11 @@ from roost.core.fold.turn import Turn
 from roost.core.model.causes import ActorFailure
 from roost.core.model.phrases import MAX_LISTED
 from roost.core.model.shapes import Shape
-from roost.core.model.states import NodeState
+from roost.core.model.states import JobState, NodeState
 from roost.core.schedule.drains import call_off_drain
-from roost.core.schedule.endings import end_actor, end_backlog
+from roost.core.schedule.endings import end_actor, end_backlog, end_job
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Ask, Backlog, Demand, LeaseDemand
+from roost.core.state.demands import Actor, Ask, Backlog, Demand, Job, LeaseDemand
 from roost.internal import types_pb2 as types
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event
@@ -76,6 +76,9 @@ def _give_up(turn: Turn, demand: Demand, obstacle: Cause) -> None:
         turn.emit(Event(preference_dropped=Ended(id=demand.id, cause=obstacle)))
     elif isinstance(demand, Actor):
         end_actor(turn, demand, cause, failure=ActorFailure.REFUSED)
+    # A job that has lost its node has a cause. Any other job waits, with a reason.
+    elif isinstance(demand, Job) and demand.cause:
+        end_job(turn, demand, JobState.FAILED, cause)
     # Tasks that still run on a draining node may finish there.
     elif isinstance(demand, Backlog) and not demand.leases:
         end_backlog(turn, demand, cause)

@@ -208,7 +208,7 @@ class Job(LeaseDemand):
     created_ms: int
     node_id: str = ""
     exit_code: int | None = None
-    # Why it ended, unless it succeeded.
+    # Why it ended, unless it succeeded. Until then, why it last lost its node.
     cause: Cause | None = None
     # The ids of the demands that end with it.
     owned: set[str] = field(default_factory=set)
@@ -216,6 +216,18 @@ class Job(LeaseDemand):
     used_node_ids: set[str] = field(default_factory=set)
     # What its cap leaves, if it has one.
     allowance: FreeResources | None = None
+    # These three are only for a job that has retries. A lost try is one that used a retry, and the
+    # next does not start before the leases that were revoked with it have ended.
+    lost_tries: int = 0
+    try_started: bool = False
+    lost_lease_ids: tuple[int, ...] = ()
+
+    @property
+    def tries(self) -> int:
+        """How many times its command has been started. With no retries, its lease starts it."""
+        if not self.spec.retries:
+            return 1 if self.spec.command and self.node_id else 0
+        return self.lost_tries + 1 if self.try_started else self.lost_tries
 
     @property
     def accounts(self) -> tuple[str, ...]:

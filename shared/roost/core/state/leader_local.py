@@ -51,6 +51,8 @@ class LeaderLocalState:
     nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
     # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
+    # The ids of the job leases that their hosts have reported, and whose tries may have to start.
+    ready_job_leases: set[int] = field(default_factory=set)
 
     def oldest_us(self, backlog: Backlog) -> int | None:
         """Return when the oldest task of a backlog that has not begun was submitted, if known."""

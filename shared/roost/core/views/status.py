@@ -121,6 +121,8 @@ def job(job: Job, now_ms: int) -> v1.Job:
         exit_code=job.exit_code,
         detail=cause_words(job.cause),
         age_s=_seconds(now_ms - job.created_ms),
+        retries=job.spec.retries,
+        tries=job.tries,
     )
 
 

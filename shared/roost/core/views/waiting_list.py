@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import NamedTuple
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.explain.explainer import Explainer
 from roost.core.explain.task_waits import reason_of_wait
 from roost.core.feasibility.call_cycles import call_cycles
@@ -16,7 +17,7 @@ from roost.core.feasibility.reasons import unqueued_reasons
 from roost.core.feasibility.task_waits import reason_of_task
 from roost.core.model.reasons import Outlook
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Backlog, Demand
+from roost.core.state.demands import Actor, Backlog, Demand, Job
 from roost.core.state.order import (
     rank,
 )
@@ -92,8 +93,16 @@ def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> 
             entry = _entry(reason, reason.since_ms or demand.waiting_since_ms, now_ms)
             entry.id, entry.kind = demand.id, Backlog.kind if reason.task_name else demand.kind
             entry.name, entry.count, entry.job_id = name, count, demand.job_id
+            if isinstance(demand, Job) and demand.lost_tries and demand.unmet:
+                entry.detail = f"{_next_try(demand)} {entry.detail}"
             entries.append(entry)
     return entries
+
+
+def _next_try(job: Job) -> str:
+    """Return the sentence that says which try a job waits for, and why."""
+    which = f"try {job.lost_tries + 1:,} of {job.spec.retries + 1:,}"
+    return f"It waits for {which}, as {cause_words(job.cause)}."
 
 
 def _queued_functions(demand: Demand, reasons: Sequence[LoggedReason]) -> deque[tuple[str, int]]:

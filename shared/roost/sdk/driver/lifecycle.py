@@ -20,7 +20,7 @@ from roost.core.model.quantities import to_cap
 from roost.exceptions import RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.local_cluster.supervisor_process import SupervisorOptions
-from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE
+from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
 from roost.protocol.wire import VERSIONS, printable
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.plain_errors import plain_errors
@@ -279,7 +279,17 @@ def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.At
     name = printable(os.path.basename(sys.argv[0] if sys.argv else "")) or "python"
     parent_id = printable(os.environ.get(JOB_ID_VARIABLE, ""))
     cap = {} if max_resources is None else to_cap(max_resources)
-    return p.Attach("", VERSIONS, name, namespace or new_id(), job, cap, parent_id)
+    return p.Attach(
+        "", VERSIONS, name, namespace or new_id(), job, cap, parent_id, _submitted_try()
+    )
+
+
+def _submitted_try() -> int:
+    """Return the number of the submitted job's try that started this process, or 0."""
+    text = os.environ.get(JOB_TRY_VARIABLE) or "0"
+    if not text.isdecimal() or len(text) > 9:
+        raise ValueError(f"{JOB_TRY_VARIABLE} must be the number of a try, not {text!r}")
+    return int(text)
 
 
 def _submitted_priority() -> int:
