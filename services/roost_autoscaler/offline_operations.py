@@ -1,7 +1,7 @@
 """Operations on a provider that need neither Redis nor a GCS: checking a spec, and stopping all.
 
 The CLI runs each in a process of its own, with `--check` before a spec is used and with
-`--stop-instances` to take a cluster down.
+`--stop-instances` to stop a cluster.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ import contextlib
 from collections.abc import Collection
 
 from roost.core.model.errors import InvalidInput
+from roost.core.model.phrases import listed
 from roost.core.model.spec import ClusterSpec
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
 from roost.state_dir.folder import StateDir
@@ -38,8 +39,10 @@ async def stop_all(spec: ClusterSpec, state_dir: StateDir, host: str) -> None:
         if ids:
             await _report_shutdown(state_dir, ids)
         errors = await asyncio.gather(*(_terminate(provider, id, slots) for id in ids))
-        if failed := [error for error in errors if error]:
-            raise ProviderError(f"{len(failed)} of {len(ids)} are left. {failed[0]}")
+        if failed := {id: error for id, error in zip(ids, errors, strict=True) if error}:
+            first_error, others = next(iter(failed.values())), list(failed)[1:]
+            also = f". Also left: {listed(others)}" if others else ""
+            raise ProviderError(f"{len(failed)} of {len(ids)} are left. {first_error}{also}")
         await guarded(provider.release())
     finally:
         await provider.close()

@@ -53,7 +53,7 @@ def _stop(state_dir: StateDir, starter: Starter, supervisor: Supervisor) -> None
         scripts = process_records.running(state_dir, services.SCRIPT)
         process_records.stop_with_descendants(scripts, GRACE_S)
     try:
-        stop_cluster(state_dir, keep_state=stored_cluster.exists(state_dir))
+        stop_cluster(state_dir, keep_state=stored_cluster.exists(state_dir), unwinding=True)
     except ClusterError as error:
         log(str(error))
         starter.say(f"{WARNING}{error}")

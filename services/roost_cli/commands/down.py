@@ -1,7 +1,7 @@
 """`roost down` stops the state directory's cluster and its instances, and deletes its state."""
 
-from roost.state_dir.folder import ADDRESS, StateDir
-from roost.system.errors import ClusterError
+from roost.local_cluster import process_records, stored_cluster
+from roost.state_dir.folder import StateDir
 from roost_cli.local import lifecycle
 from roost_cli.output.display import show, spinner, text
 from roost_cli.output.messages import print_json, warn
@@ -10,14 +10,8 @@ from roost_cli.output.messages import print_json, warn
 def down(*, json: bool) -> None:
     """Stop the state directory's cluster. Refuse if the environment names another one."""
     state_dir = StateDir.current()
-    lifecycle.check_started_by_up(state_dir)
-    named, own = state_dir.get(ADDRESS), state_dir.stored(ADDRESS)
-    if named != own:
-        raise ClusterError(
-            f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
-            f"{state_dir.path}: run `roost down` where it was started"
-            + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
-        )
+    lifecycle.check_can_stop(state_dir, "roost down")
+    was_stopped = stored_cluster.exists(state_dir) and not process_records.running(state_dir)
     try:
         with spinner("Stopping the cluster"):
             stopped = lifecycle.stop(state_dir)
@@ -26,6 +20,8 @@ def down(*, json: bool) -> None:
         raise
     if json:
         print_json({"stopped": stopped})
+    elif was_stopped:
+        show("Deleted the stopped cluster. No instance that it launched is left.")
     elif stopped:
         show("Stopped the cluster and every instance that it launched.")
     else:

@@ -32,6 +32,7 @@ FIRST_CONTACT_TIMEOUT_S = 2.0
 # How often a command that waits for something asks the cluster again.
 POLL_S = 0.1
 _RETRY_PAUSE_S = 0.1
+_RESUME_OR_DELETE = "resume it with `roost up FILE`, or delete it with `roost down`"
 
 Reply = TypeVar("Reply")
 
@@ -52,6 +53,13 @@ class ControlClient:
         """Connect to the cluster that the environment names, or else the state directory's."""
         state_dir = StateDir.current()
         if (address := state_dir.get(ADDRESS)) is None:
+            from roost.local_cluster import stored_cluster
+
+            if stored_cluster.exists(state_dir) and not state_dir.is_supervised():
+                raise ClusterError(
+                    f"no cluster is running under {state_dir.path}, as the one there is stopped: "
+                    f"{_RESUME_OR_DELETE}"
+                )
             raise ClusterError(
                 f"no cluster is running under {state_dir.path}: start one with `roost up FILE`, "
                 f"or set {ADDRESS.variable} to reach one elsewhere"
@@ -175,8 +183,8 @@ class ControlClient:
             return InvalidInput(error.details())
         if error.code() == grpc.StatusCode.UNAVAILABLE and self._is_stopped():
             return ClusterError(
-                f"no cluster answers at {self.address}, as its processes are gone: resume it with "
-                "`roost up FILE`, or delete it with `roost down`"
+                f"no cluster answers at {self.address}, as its processes are gone: "
+                f"{_RESUME_OR_DELETE}"
             )
         return to_cluster_error(error, self.address, self._state_dir)
 

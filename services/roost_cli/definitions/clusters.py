@@ -140,8 +140,8 @@ def up(
 ) -> None:
     """Start a cluster, and leave it running.
 
-    It returns once the minimum workers have joined. It resumes a cluster that was stopped, as by
-    a reboot.
+    It returns once the minimum workers have joined. It resumes a cluster that was stopped, by
+    `roost stop` or a reboot.
     """
     from roost_cli.commands import up
 
@@ -161,10 +161,22 @@ def up(
 
 
 @app.command(cls=PlainHelp)
-def down(json: Json = False) -> None:
-    """Stop the cluster and every instance that it launched.
+def stop(json: Json = False) -> None:
+    """Stop the cluster and its instances, and keep its state.
 
-    It also deletes the cluster's history, which `roost export` can save first.
+    The next `roost up` resumes it. Unlike `ray stop`, it stops only the cluster that was started
+    under ROOST_HOME. To end one job, use `roost cancel`.
+    """
+    from roost_cli.commands import stop
+
+    stop.stop(json=json)
+
+
+@app.command(cls=PlainHelp)
+def down(json: Json = False) -> None:
+    """Stop the cluster and its instances, and delete its state.
+
+    That includes its history, which `roost export` can save first. `roost stop` keeps it all.
     """
     from roost_cli.commands import down
 

@@ -1,4 +1,4 @@
-"""Starts and stops a cluster on this machine, for `up`, `down`, `run --cluster` and `demo`.
+"""Starts and stops a cluster on this machine, for `up`, `stop`, `down`, `run` and `demo`.
 
 The supervisor runs the services. This module prepares the state directory, and locks it so that
 it never has two clusters.
@@ -19,7 +19,7 @@ from roost.local_cluster.offline_operations import OFFLINE_OPERATION_TIMEOUT_S
 from roost.local_cluster.supervisor_process import SupervisorOptions, SupervisorProcess
 from roost.local_cluster.teardown import GRACE_S, stop_cluster
 from roost.state_dir.first_spec import store_first_spec
-from roost.state_dir.folder import CLUSTER_ID, STOP_COMMAND, StateDir
+from roost.state_dir.folder import ADDRESS, CLUSTER_ID, STOP_COMMAND, StateDir
 from roost.state_dir.format_version import check_format
 from roost.system.errors import ClusterError
 from roost_cli.local.resume import check_resumes
@@ -69,7 +69,7 @@ class LocalCluster:
                 for warning in self._supervisor.stop():
                     warn(warning)
                 if self._supervisor.was_killed:
-                    stop(self.state_dir, keep_state=self.resumed)
+                    stop(self.state_dir, keep_state=self.resumed, unwinding=True)
 
     def wait_until_ready(self) -> None:
         """Return once the head has an address, and raise if a service did not start."""
@@ -127,8 +127,28 @@ def check_started_by_up(state_dir: StateDir) -> None:
     if command := state_dir.get(STOP_COMMAND):
         raise ClusterError(
             f"{state_dir.path} belongs to a cluster that `roost up` did not start: "
-            f"to delete that cluster, run `{command}` where it was started"
+            f"to delete that cluster, run `{command}` where it was started. To keep its state, "
+            "only stop its containers, as `docker compose down` does"
         )
+
+
+def check_can_stop(state_dir: StateDir, command: str) -> None:
+    """Raise if something else runs the state directory's cluster, or the user may mean another."""
+    check_started_by_up(state_dir)
+    named, own = state_dir.get(ADDRESS), state_dir.stored(ADDRESS)
+    if named == own:
+        return
+    if own is None and stored_cluster.exists(state_dir):
+        raise ClusterError(
+            f"{ADDRESS.variable} names a cluster at {named}, and the one under {state_dir.path} is "
+            f"stopped: unset {ADDRESS.variable} if you mean that one, or else run `{command}` "
+            "where the other was started"
+        )
+    raise ClusterError(
+        f"{ADDRESS.variable} names the cluster at {named}, which was not started under "
+        f"{state_dir.path}: run `{command}` where it was started"
+        + (f", or unset {ADDRESS.variable} to stop the one at {own}" if own else "")
+    )
 
 
 def check_none_runs(state_dir: StateDir) -> None:
@@ -138,8 +158,8 @@ def check_none_runs(state_dir: StateDir) -> None:
         raise _already_running(state_dir)
 
 
-def stop(state_dir: StateDir, keep_state: bool = False) -> bool:
-    """Stop the state directory's cluster, and return whether there was one."""
+def stop(state_dir: StateDir, keep_state: bool = False, unwinding: bool = False) -> bool:
+    """Stop the state directory's cluster as `stop_cluster` does. Return whether there was one."""
     if not (
         process_records.running(state_dir)
         or state_dir.stored(CLUSTER_ID)
@@ -148,7 +168,7 @@ def stop(state_dir: StateDir, keep_state: bool = False) -> bool:
         return False
     # The supervisor does the work if it can. What it leaves, if it was killed, is stopped here.
     with _lock(state_dir, _SUPERVISOR_GRACE_S):
-        stop_cluster(state_dir, keep_state)
+        stop_cluster(state_dir, keep_state, unwinding)
     return True
 
 
@@ -186,5 +206,6 @@ def _lock(state_dir: StateDir, wait_s: float) -> Iterator[int]:
 def _already_running(state_dir: StateDir) -> ClusterError:
     return ClusterError(
         f"a cluster is already running under {state_dir.path}: change it with `roost apply`, "
-        "stop it with `roost down`, or set ROOST_HOME to another folder for a second one"
+        "stop it with `roost stop`, delete it with `roost down`, or set ROOST_HOME to another "
+        "folder for a second one"
     )

@@ -1,4 +1,4 @@
-"""The files from which `roost up` resumes a cluster whose processes have gone, as at a reboot.
+"""The files from which `roost up` resumes a cluster whose processes have gone, as after a stop.
 
 The supervisor writes them, and only `roost down` deletes them.
 """

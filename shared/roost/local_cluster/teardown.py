@@ -1,7 +1,7 @@
-"""Stops a local cluster's instances and services, and deletes its state.
+"""Stops a local cluster's instances and services, and deletes or keeps its state.
 
-The supervisor does this as it exits, and `roost down` does it again for what is left. It needs
-only the state directory, so it works whichever processes have died.
+The supervisor does this as it exits, and `roost stop` and `roost down` do it again for what is
+left. It needs only the state directory, so it works whichever processes have died.
 """
 
 import contextlib
@@ -37,10 +37,12 @@ _STOP_ORDER = (
 )
 
 
-def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
+def stop_cluster(state_dir: StateDir, keep_state: bool = False, unwinding: bool = False) -> None:
     """Stop the cluster's instances and services, and delete its state unless `keep_state`.
 
-    Raises if instances may be left. The state is then kept, since a second try needs it.
+    `unwinding` says that this may be a resume that failed. If no autoscaler ran, it then leaves the
+    instances as it found them. Raises if instances may be left. The state is then kept, since a
+    second try needs it.
     """
     processes = process_records.running(state_dir, *_STOP_ORDER)
     # Descendants are found first, as one whose parent has ended cannot be traced to it.
@@ -48,10 +50,9 @@ def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
     try:
         # While the autoscaler runs, it would replace each instance that ends.
         process_records.stop(process_records.running(state_dir, services.AUTOSCALER), GRACE_S)
-        # A resume that failed before its autoscaler ran leaves the instances as it found them.
         had_autoscaler = any(process.role == services.AUTOSCALER for process in processes)
-        if had_autoscaler or (state_dir.spec_file.exists() and not keep_state):
-            _stop_instances(state_dir)
+        if had_autoscaler or (state_dir.spec_file.exists() and not (keep_state and unwinding)):
+            _stop_instances(state_dir, "roost stop" if keep_state else "roost down")
     finally:
         for role in _STOP_ORDER:
             process_records.stop(process_records.running(state_dir, role), GRACE_S)
@@ -69,12 +70,13 @@ def stop_cluster(state_dir: StateDir, keep_state: bool = False) -> None:
     state_dir.forget(FORMAT)
 
 
-def _stop_instances(state_dir: StateDir) -> None:
+def _stop_instances(state_dir: StateDir, command: str) -> None:
+    """Have the provider stop every instance. The error suggests running `command` again."""
     # Services that were started by hand may have had their cluster's id from the environment.
     by_hand = {**os.environ, STATE_DIR_VARIABLE: str(state_dir.path)}
     environment = services.environment(state_dir) if state_dir.stored(CLUSTER_ID) else by_hand
     if cause := run_offline_operation(environment, "--stop-instances"):
-        raise ClusterError(f"some instances may still run, so try `roost down` again: {cause}")
+        raise ClusterError(f"some instances may still run, so try `{command}` again: {cause}")
 
 
 def _delete_state(state_dir: StateDir) -> None:

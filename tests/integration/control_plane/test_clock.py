@@ -60,8 +60,7 @@ def test_timeouts_and_dates_across_jumps_a_failover_and_a_stop(start_cluster, tm
     assert death.time_ms >= change.time_ms
 
     idle_node()
-    supervisor = next(p for p in cluster.processes() if "roost_supervisor" in p.cmdline())
-    supervisor.terminate()
+    assert cluster.json("stop") == {"stopped": True}
     wait_until(lambda: not cluster.processes())
     cluster.up(cluster_file(worker))
     assert told("left the cluster: the cluster was shut down")

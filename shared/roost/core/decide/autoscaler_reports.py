@@ -26,11 +26,14 @@ LONGEST_BACK_OFF_MS = 300_000
 # A launch that was slow to fail would waste that time again, so other types go first for this many
 # times as long as it took.
 AVOIDED_PER_WASTED = 10
+# After its instances were shut down, a cluster whose GCS is still running places work again once an
+# autoscaler reports, or after this long.
+STOPPING_TIMEOUT_MS = 120_000
 
 
 def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
     state, turn.trigger_id = turn.state, "autoscaler"
-    state.leader_local.autoscaler_ms = turn.now_ms
+    state.leader_local.autoscaler_ms, state.leader_local.stopping_until_ms = turn.now_ms, 0
     if not state.autoscaler_up:
         turn.emit(Event(autoscaler_changed=events.AutoscalerChanged(up=True)))
     for observation in report.observations:
@@ -66,6 +69,7 @@ def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
     """Log what the provider says of an instance."""
     match observation.WhichOneof("kind"):
         case "shut_down":
+            turn.state.leader_local.stopping_until_ms = turn.now_ms + STOPPING_TIMEOUT_MS
             stop_instance(turn, instance, Cause(code=Cause.CLUSTER_SHUT_DOWN))
         case "stop_failed":
             if instance.state is InstanceState.STOPPING and instance.stop_failure is None:
@@ -142,7 +146,9 @@ def _is_due(turn: Turn, launch: Launch, headroom: Headroom) -> bool:
     if name not in state.spec.types or len(launch.hosts) != state.spec.types[name].hosts:
         return False
     earmarks = [earmark for host in launch.hosts for earmark in host.earmarks]
-    wanted = not earmarks or _any_waits(state, earmarks) or headroom.owed(name) > 0
+    # While the store is full, a node for waiting work would cost money and be given none of it.
+    has_work = _any_waits(state, earmarks) and state.leader_local.store_full is None
+    wanted = not earmarks or has_work or headroom.owed(name) > 0
     return wanted and headroom.may_launch(name) and not backed_off(state, name, turn.now_ms)
 
 

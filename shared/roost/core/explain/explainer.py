@@ -31,6 +31,7 @@ from roost.core.feasibility.evidence import (
     InputNotReady,
     OverJobLimit,
     ProvedImpossible,
+    StoreIsFull,
     WaitReason,
 )
 from roost.core.model.memo import memoized
@@ -65,6 +66,8 @@ class Explainer:
                 return self._foreseen(code, evidence)
             case ProvedImpossible():
                 return impossible(state, evidence)
+            case StoreIsFull(words):
+                return words
             case HeldForOthers():
                 return held_for_others(evidence, now_ms)
             case OverJobLimit(ask):

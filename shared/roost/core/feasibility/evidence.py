@@ -163,8 +163,16 @@ class BehindRunningCall:
     blocker: Blocker | None
 
 
+@dataclass(eq=False, slots=True)
+class StoreIsFull:
+    """The leader places nothing, since the store is full. Only the store's client has the words."""
+
+    words: Wording
+
+
 Evidence = (
     ProvedImpossible
+    | StoreIsFull
     | Foreseen
     | HeldForOthers
     | OverJobLimit

@@ -20,6 +20,7 @@ from roost.core.feasibility.evidence import (
     OverJobLimit,
     ProvedImpossible,
     ReasonsById,
+    StoreIsFull,
     WaitReason,
 )
 from roost.core.feasibility.forecast_reader import ForecastReader
@@ -34,14 +35,20 @@ from roost.core.plan.job_caps import counts_within_caps
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Ask, BundleKey, Demand, GroupAsk
+from roost.core.state.demands import Actor, Ask, BundleKey, Demand, Group, GroupAsk
 from roost.core.state.nodes import Lease
 
 
 def wait_reasons(state: State, now_ms: int) -> ReasonsById:
     """Return the reasons of what the scheduler has yet to serve, and of what is delayed later."""
     reasons: ReasonsById = {}
-    if state.queues:
+    if words := state.leader_local.store_full:
+        code, full = ReasonCode.STORE_FULL, StoreIsFull(words)
+        for queue in state.queues.values():
+            for demand in queue:
+                times = 1 if isinstance(demand, Group) else demand.unmet
+                reasons[demand.id] = [WaitReason(code, code.outlook, times, full)]
+    elif state.queues:
         _, reasons = forecast_reasons(state, now_ms)
         reasons |= _inside_groups(state, reasons)
         if stuck := _deadlocks(state, reasons):

@@ -35,6 +35,8 @@ class ReviewActions(NamedTuple):
 
 def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActions:
     """Work out the recalls, holds and yielding that the reasons call for, and the next review."""
+    if state.leader_local.withholds_grants(now_ms):
+        return ReviewActions([], [], None, None)
     starving = passed_over(state, reasons)
     holds = list(hold_events(state, reasons, starving, now_ms))
     recalled = list(islice(recalls(state, reasons, starving), MAX_RECALLS))

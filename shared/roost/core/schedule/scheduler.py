@@ -30,6 +30,8 @@ from roost.core.state.placement import open_nodes
 def schedule(turn: Turn) -> None:
     """Grant every lease and place every group that fits, and clear the dirty set."""
     state, turn.trigger_id = turn.state, "scheduler"
+    if state.leader_local.withholds_grants(turn.now_ms):
+        return
     if state.dirty.arrivals:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
     # Placing a group opens its bundles and ends its earmarks, which calls for another round.

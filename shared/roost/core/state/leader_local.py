@@ -7,6 +7,7 @@ learns it again from the next reports.
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from roost.core.model.reasons import Wording
 from roost.core.state.demands import (
     Backlog,
 )
@@ -51,8 +52,17 @@ class LeaderLocalState:
     nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
     # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)
+    # What waiting work is told while the store is full and nothing in it can be freed.
+    store_full: Wording | None = None
+    # Until when the cluster counts as being stopped. Work that moved from an instance to the head
+    # meanwhile would end again with the head, and so use a second restart.
+    stopping_until_ms: int = 0
     # The ids of the job leases that their hosts have reported, and whose tries may have to start.
     ready_job_leases: set[int] = field(default_factory=set)
+
+    def withholds_grants(self, now_ms: int) -> bool:
+        """True if nothing may be placed, as the store is full or the cluster is being stopped."""
+        return self.store_full is not None or now_ms < self.stopping_until_ms
 
     def oldest_us(self, backlog: Backlog) -> int | None:
         """Return when the oldest task of a backlog that has not begun was submitted, if known."""

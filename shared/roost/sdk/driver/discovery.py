@@ -7,6 +7,7 @@ directory, and starts nothing.
 import time
 from collections.abc import Callable
 
+from roost.local_cluster import stored_cluster
 from roost.sdk.client.printing import say
 from roost.sdk.client.session import Session
 from roost.sdk.driver.throwaway_cluster import inherited_state_dir
@@ -40,6 +41,11 @@ def join(named: str, attach: Attach) -> Session | None:
         return attach(named, state_dir.require(TOKEN))
     if session := _wait_for_head(state_dir, attach):
         return session
+    if named and stored_cluster.exists(state_dir):
+        raise Unavailable(
+            f"no cluster was found: {ADDRESS.variable} is not set, and the one in "
+            f"{state_dir.path} is stopped. `roost up FILE` resumes it"
+        )
     if named:
         raise Unavailable(
             f"no cluster was found: {ADDRESS.variable} is not set, "
