@@ -1,0 +1,107 @@
+"""Tests how a home follows an actor. The machines run with no event loop, on mocks of the ports."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from roost import protocol as p
+from roost.core.model.errors import RefusalCode, Refused
+from roost.core.model.states import ActorState
+from roost.internal.calls_pb2 import Answer
+from roost_raylet.home.actor_calls import ActorCalls
+from roost_raylet.home.task_state import PendingTask, TaskState
+from roost_raylet.home.tasks import Tasks
+from roost_raylet.home.withdrawals import Withdrawals
+from roost_raylet.objects.table import ObjectTable
+
+ME, ACTOR = "me@here", "me@here/actor"
+HOST = p.node_ref("host", "there")
+
+
+@pytest.fixture
+def home():
+    """A home with one call that is pushed to the first incarnation of its actor."""
+    peers = mock.Mock(me=ME, **{"death_of.return_value": None})
+    loop = mock.Mock(in_slices=lambda items, handle: handle(items))
+    gcs, values = mock.Mock(), mock.Mock(load=lambda value, then: then(value))
+    objects = ObjectTable(peers, mock.Mock(), values, mock.Mock(), loop)
+    tasks = Tasks(peers, objects, loop)
+    calls = ActorCalls(peers, gcs, objects, tasks, Withdrawals(peers))
+    objects.create(ACTOR)
+    objects.fulfil(ACTOR, p.Value())
+    task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), actor=ACTOR)
+    calls.submit(call := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller", 0))
+    last_callback(gcs.wait_actor)(state(ActorState.ALIVE))
+    assert call.push == (HOST, 1)
+
+    def finish():
+        tasks.on_done(HOST, p.Done(call.queue.id, 1, p.Finished(task.id, [p.Value(b"ok")], 0.0)))
+
+    def fire_timer():
+        _, callback, *arguments = loop.later.call_args.args
+        callback(*arguments)
+
+    return SimpleNamespace(
+        peers=peers,
+        gcs=gcs,
+        calls=calls,
+        call=call,
+        routes=tasks.queues,
+        finish=finish,
+        fire_timer=fire_timer,
+        result=lambda: objects.value_of(task.id),
+    )
+
+
+def last_callback(port_method):
+    return port_method.call_args.args[-1]
+
+
+def state(actor_state):
+    actor = {"state": actor_state, "node_id": "host"}
+    return Answer(actor={"actor": actor, "node_address": "there", "incarnation": 1})
+
+
+def test_a_result_that_the_news_of_a_death_overtook_still_counts(home):
+    last_callback(home.gcs.wait_actor)(state(ActorState.DEAD))
+    home.finish()
+    last_callback(home.peers.request)(p.Ack())
+    assert (home.result().data, home.routes) == (b"ok", {})
+
+
+def test_a_silent_host_delays_a_death_only_until_a_timer(home):
+    last_callback(home.gcs.wait_actor)(state(ActorState.DEAD))
+    assert home.result() is None
+    home.fire_timer()
+    assert (home.result().failure, home.routes) == (p.Failure.ACTOR_DIED, {})
+    # The host's answer may still come, and then changes nothing.
+    last_callback(home.peers.request)(p.Ack())
+
+
+def test_a_crash_fails_a_call_only_once_the_gcs_has_recorded_it(home):
+    home.call.queue.on_lost(p.GrantLost(home.call.queue.id, 1, [home.call.task.id], "it crashed"))
+    assert (home.call.state, home.result()) == (TaskState.LOST, None)
+    last_callback(home.gcs.wait_restarts)(state(ActorState.DEAD))
+    assert home.result().failure is p.Failure.ACTOR_DIED
+
+
+def test_a_route_closes_only_when_it_has_no_calls(home):
+    home.fire_timer()
+    assert home.routes
+    home.finish()
+    home.fire_timer()
+    assert not home.routes
+    home.gcs.wait_actor.return_value.cancel.assert_called_once()
+
+
+def test_a_kill_is_answered_after_the_calls_have_failed(home):
+    results = []
+    home.calls.kill(p.KillActor(ACTOR, restart=False), lambda _: results.append(home.result()))
+    last_callback(home.gcs.call)(state(ActorState.DEAD))
+    assert [result.failure for result in results] == [p.Failure.ACTOR_DIED]
+
+
+def test_calls_fail_when_the_gcs_has_forgotten_their_actor(home):
+    last_callback(home.gcs.wait_actor)(Refused(RefusalCode.NOT_FOUND, "no such actor"))
+    assert (home.result().failure, home.routes) == (p.Failure.ACTOR_DIED, {})
