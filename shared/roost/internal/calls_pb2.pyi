@@ -157,6 +157,7 @@ class Call(_message.Message):
     LIST_NAMED_ACTORS_FIELD_NUMBER: _builtins.int
     IDENTIFY_NODE_FIELD_NUMBER: _builtins.int
     WHY_TASK_FIELD_NUMBER: _builtins.int
+    LIST_OWNERS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
     job_try: _builtins.int
@@ -175,6 +176,8 @@ class Call(_message.Message):
     """Answers `names`: those of the live actors, in every namespace."""
     identify_node: _builtins.str
     """Names the node whose stream this is. It is never answered, so each new leader gets it too."""
+    list_owners: _builtins.str
+    """Takes a node's id. Answers `status`, with the live nodes that may have objects which it made."""
     @_builtins.property
     def after(self) -> Global___ReportId:
         """A report that the leader must read before this call. Calls travel faster than reports, so a
@@ -258,12 +261,13 @@ class Call(_message.Message):
         list_named_actors: _builtins.bool = ...,
         identify_node: _builtins.str = ...,
         why_task: _reports_pb2.TaskWait | None = ...,
+        list_owners: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "identify_node", "why_task"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -114,6 +114,7 @@ class NodeReport(_message.Message):
     OBSTACLE_FIELD_NUMBER: _builtins.int
     TASK_WAITS_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
+    MOVED_FROM_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
@@ -160,6 +161,10 @@ class NodeReport(_message.Message):
     def unreachable(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ids of the nodes that have acknowledged none of its messages for some seconds."""
 
+    @_builtins.property
+    def moved_from(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the nodes that made the objects which were moved here, or of which it keeps a copy."""
+
     def __init__(
         self,
         *,
@@ -177,10 +182,11 @@ class NodeReport(_message.Message):
         obstacle: _builtins.str = ...,
         task_waits: Global___TaskWaits | None = ...,
         unreachable: _abc.Iterable[_builtins.str] | None = ...,
+        moved_from: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015

@@ -76,6 +76,7 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
     """Emit the events for all in which a report differs from the state."""
     heartbeat = turn.state.leader_local.nodes[node.id]
     heartbeat.obstacle = report.obstacle[:MAX_RAYLET_TEXT_CHARS]
+    heartbeat.moved_from = frozenset(report.moved_from)
     if report.HasField("task_waits"):
         heartbeat.task_waits, heartbeat.task_waits_ms = report.task_waits.entries, turn.now_ms
     note_unreachable(turn, node, report.unreachable)

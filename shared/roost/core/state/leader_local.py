@@ -29,6 +29,8 @@ class LastHeartbeat:
     oldest_us: dict[str, int] = field(default_factory=dict)
     # What keeps a draining node from leaving, in the raylet's words.
     obstacle: str = ""
+    # The ids of the nodes whose objects have moved to this one.
+    moved_from: frozenset[str] = frozenset()
     # The entries of `hosted` as they were sent, so that only new ones need be looked at.
     hosted_ids: dict[bytes, int] = field(default_factory=dict)
     # The node's last report without its number, if that led to no event. A repeat can be skipped.
@@ -68,6 +70,11 @@ class LeaderLocalState:
         """Return when the oldest task of a backlog that has not begun was submitted, if known."""
         heartbeat = self.nodes.get(backlog.home_id)
         return heartbeat.oldest_us.get(backlog.id) if heartbeat else None
+
+    def may_own_objects_of(self, node_id: str, creator_id: str) -> bool:
+        """True if a node has objects of that creator, or has yet to report to this leader."""
+        heartbeat = self.nodes.get(node_id)
+        return heartbeat is None or not heartbeat.number or creator_id in heartbeat.moved_from
 
     def of(self, lease: Lease) -> HostedLease:
         """Return what a lease's host last reported of it, or an empty entry."""

@@ -82,6 +82,13 @@ class StateReader:
                 return Answer(
                     status=GetStatusResponse(nodes=[views.node(n, self.now_ms) for n in nodes])
                 )
+            case "list_owners":
+                owners = [
+                    views.node(node, self.now_ms)
+                    for node in state.nodes.live.values()
+                    if state.leader_local.may_own_objects_of(node.id, call.list_owners)
+                ]
+                return Answer(status=GetStatusResponse(nodes=owners))
             case "list_groups":
                 groups = [*state.groups.live.values(), *state.groups.past.values()]
                 return Answer(status=GetStatusResponse(groups=map(views.group, groups)))

@@ -9,6 +9,7 @@ from roost.core.fold.table import HANDLERS
 from roost.core.model.errors import Refused
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
 from roost.internal import reports_pb2 as reports
 from roost.internal.calls_pb2 import Call
@@ -209,3 +210,24 @@ def test_a_detached_actor_does_not_wait_for_inputs_that_died_with_its_home():
     cluster.crash("home")
     cluster.wait(8)
     assert cluster.state.actors.past["a"].cause.code == Cause.OWNER_LOST
+
+
+def test_a_new_leader_lists_as_a_possible_owner_each_node_that_has_yet_to_report():
+    def owners(creator):
+        answer = StateReader(cluster.state, 0).answer(Call(list_owners=creator))
+        return [node.id for node in answer.status.nodes]
+
+    def report_a_move():
+        report = cluster.head.report()
+        report.node.moved_from.append("left")
+        cluster.turn(report)
+
+    cluster = cluster_of()
+    cluster.settle()
+    report_a_move()
+    head = [cluster.head.info.id]
+    assert (owners("left"), owners("crashed")) == (head, [])
+    cluster.restart_gcs()
+    assert (owners("left"), owners("crashed")) == (head, head)
+    report_a_move()
+    assert (owners("left"), owners("crashed")) == (head, [])
