@@ -33,6 +33,7 @@ from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
+from roost_raylet.home.reconstruction import Reconstruction
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.host.lease import HostParts
@@ -47,6 +48,7 @@ from roost_raylet.links.reachability import until_reachable
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.lineage import Lineage
 from roost_raylet.objects.small_values import SmallValues
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
@@ -100,12 +102,17 @@ class RayletNode:
             ObjectStore(machine.folder, machine.store_cap_bytes), peers, reporter, background
         )
         values = SmallValues(blobs.object_store, peers, background)
-        objects = ObjectTable(peers, blobs, values, reporter, background)
+        lineage = Lineage(machine.store_cap_bytes)
+        objects = ObjectTable(peers, blobs, values, reporter, background, lineage)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
         gcs = GcsCallbacks(leader, waits, background)
         calls = ActorCalls(peers, gcs, objects, tasks, withdrawals)
+        blobs.on_lost = objects.on_blobs_lost
+        objects.loss_watchers[backlogs.on_values_lost] = None
+        reconstruction = Reconstruction(peers, objects, tasks, backlogs.submit, calls.submit)
+        objects.on_missing = reconstruction.review_later
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(gcs, objects, actor_backups, withdrawals, reporter, background)
         receiver = TransferReceiver(peers, blobs, objects, creations, background)

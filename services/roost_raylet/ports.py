@@ -129,6 +129,9 @@ class ValueStore(Protocol):
     def keep(self, value: Value) -> Value:
         """Return what to keep in a value's place: itself, a Spilled, or the failure to store it."""
 
+    def size_of(self, value: Value) -> int:
+        """Return the size of a kept value's data."""
+
     def free(self, value: Value) -> None:
         """Give back the space of a value that `keep` returned."""
 

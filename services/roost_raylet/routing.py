@@ -54,10 +54,12 @@ def routes(
             p.Unborrow: objects.on_unborrow,
             p.RequestValue: objects.on_value_requested,
             p.Ready: lambda _, ready: objects.fulfil(ready.id, ready.value),
+            p.ValuesLost: objects.on_values_lost,
             p.Pinned: objects.on_pinned,
             p.Unpin: lambda _, unpin: objects.unpin(unpin.number),
             # Between a blob's owner and the nodes that store it.
             p.BlobCopied: blobs.on_copied,
+            p.CopyLost: blobs.on_copy_lost,
             p.MakePrimaryCopy: lambda _, keep: blobs.make_primary(keep.blob),
             p.DropCopy: lambda _, drop: blobs.drop(drop.blob),
         },

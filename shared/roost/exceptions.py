@@ -213,6 +213,10 @@ class ObjectLostError(RayError):
     """The last copy of an object is gone."""
 
 
+class ObjectReconstructionFailedError(ObjectLostError):
+    """The last copy of an object is gone, and it cannot be made again. The message says why."""
+
+
 class OwnerDiedError(ObjectLostError):
     """The node that owned an object died."""
 
@@ -254,10 +258,6 @@ class LocalRayletDiedError(RayError):
 
 class ObjectFetchTimedOutError(ObjectLostError):
     """Never raised: copying an object between nodes has no time limit."""
-
-
-class ObjectReconstructionFailedError(ObjectLostError):
-    """Never raised: a lost result is not computed again, and raises ObjectLostError."""
 
 
 def __dir__() -> list[str]:

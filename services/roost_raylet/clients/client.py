@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import structlog
+from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
@@ -70,6 +71,10 @@ class Client:
         self._prefix = home.background.new_id()
         # The objects that the process refers to. Each counts once in the object table.
         self._refs: dict[ObjectId, None] = {}
+        # For each object whose value is a blob that the process has been told of: that blob, and
+        # whether the process counts on a copy on this node.
+        self._blobs: dict[ObjectId, tuple[ObjectId, bool]] = {}
+        home.objects.loss_watchers[self._on_values_lost] = None
         self._wait: WorkerWait | None = None
         self._submitter = Submitter(home.tasks, home.objects)
         # The handler for each type of message. `Drivers` and a worker's host add their own.
@@ -79,6 +84,7 @@ class Client:
             p.Put: self._put,
             p.WatchGroup: self._watch_group,
             p.AbandonBlob: lambda message: home.blobs.abandon(message.blob),
+            p.BlobUnreadable: lambda message: home.blobs.verify(message.blob),
             p.AddRef: self._add_ref,
             p.RemoveRefs: self._remove_refs,
             p.Watch: self._watch,
@@ -101,6 +107,7 @@ class Client:
     def leave(self) -> None:
         """Clean up after a process that has ended: its orphans, its references and its drafts."""
         self._submitter.on_gone()
+        self._home.objects.loss_watchers.pop(self._on_values_lost, None)
         referenced, self._refs = list(self._refs), {}
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
@@ -222,6 +229,8 @@ class Client:
             if object_id in self._refs:
                 del self._refs[object_id]
                 referenced.append(object_id)
+                if self._blobs:
+                    self._blobs.pop(object_id, None)
         if self._wait:
             self._wait.unwatch(referenced)
         self._home.objects.remove_refs(referenced)
@@ -231,18 +240,34 @@ class Client:
         on_ready = self._fetch if watch.fetch else self._send_value
         if self._wait:
             self._wait.watch(watch.ids)
+        if (lost := self._home.objects.lost) and (ids := [key for key in watch.ids if key in lost]):
+            self.link.send(p.ValuesLost(ids))
         for object_id in watch.ids:
             try:
                 self._home.objects.when_ready(object_id, on_ready)
             except Exception as error:
                 self._send_fault(object_id, error)
 
+    def _on_values_lost(self, lost: list[ObjectId]) -> None:
+        """Take lost values back from the process, and send it the new ones when they come."""
+        if ids := [object_id for object_id in lost if object_id in self._refs]:
+            self.link.send(p.ValuesLost(ids))
+        for object_id in ids:
+            if told := self._blobs.pop(object_id, None):
+                on_ready = self._fetch if told[1] else self._send_value
+                self._home.objects.when_ready(object_id, on_ready)
+                if self._wait:
+                    self._wait.watch([object_id])
+
     def _send_value(self, object_id: ObjectId, value: Value) -> None:
         try:
             if self._wait:
                 self._wait.unwatch([object_id])
-            if value.blob:
-                value = self._home.blobs.local_value(value) or value
+            if value.blob and object_id in self._refs:
+                local = self._home.blobs.local_value(value)
+                is_fetched = local is not None or self._blobs.get(object_id) == (value.blob, True)
+                self._blobs[object_id] = value.blob, is_fetched
+                value = local or self._elsewhere(value)
             send_ready(self.link, object_id, value)
         except Exception as error:
             self._send_fault(object_id, error)
@@ -256,11 +281,21 @@ class Client:
         if not value.blob or self._home.blobs.has(value.blob):
             self._send_value(object_id, value)
         elif object_id in self._refs:
+            self._blobs[object_id] = value.blob, True
+            # The process learns at once that the object has a value, as the copy may take long.
+            self.link.send(p.Ready(object_id, self._elsewhere(value)))
             self._home.background.spawn(self._copy_and_send(object_id, value))
+
+    def _elsewhere(self, value: Value) -> Value:
+        """Return a value whose blob is not stored here, even if it was written here."""
+        return replace(value, node="") if value.node == self._home.me else value
 
     async def _copy_and_send(self, object_id: ObjectId, value: Value) -> None:
         try:
-            self._send_value(object_id, await self._home.blobs.fetch(value))
+            fetched = await self._home.blobs.fetch(value)
+            # If the value was lost meanwhile, the process gets the new one and not this failure.
+            if self._blobs.get(object_id) == (value.blob, True):
+                self._send_value(object_id, fetched)
         except Exception as error:
             self._send_fault(object_id, error)
 

@@ -5,7 +5,7 @@ task, and given up by leaving it out of the next report. This is the per-task pa
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby, islice
 
 from roost import protocol as p
@@ -125,6 +125,7 @@ class TaskBacklog:
         tasks: Tasks,
         reporter: Reports,
         on_end: Callable[["TaskBacklog"], None],
+        on_input_lost: Callable[[PendingTask], None],
     ) -> None:
         self.id = tasks.loop.new_id()
         self.job = first.job
@@ -141,6 +142,7 @@ class TaskBacklog:
         self._tasks = tasks
         self._reporter = reporter
         self._on_end = on_end
+        self._on_input_lost = on_input_lost
         # The tasks in a crash loop, which want no lease until they are back in the queue.
         self.paused = CrashPauses(self._loop, self._resume)
         self._idle: dict[int, BacklogLease] = {}
@@ -199,7 +201,8 @@ class TaskBacklog:
         if not self.wanted:
             self.name = pending.task.name
         self.wanted += 1
-        self.queue.add(pending)
+        # A rerun is older than all that wait, and other tasks wait for it.
+        self.queue.add(pending, first=pending.remake is not None)
         self._dispatch()
         # This is the first task for which there is no lease, so it waits for the next report.
         if self.queue.count == 1 and self.runnable == len(self.leases) + 1:
@@ -341,7 +344,24 @@ class TaskBacklog:
             else:
                 pending.transition(TaskState.QUEUED)
                 self.queue.add(pending, first=True)
+        self._set_aside(again)
         self._fail(cancelled, lambda _: CANCELLED)
+
+    def review_inputs(self, queued: Sequence[PendingTask]) -> None:
+        """Give up those of these tasks that are queued here and have lost an input."""
+        self._set_aside(queued)
+        self._dispatch()
+
+    def _set_aside(self, tasks: Sequence[PendingTask]) -> None:
+        """Have queued tasks with a lost input wait for it again, so that they want no lease."""
+        for pending in tasks:
+            is_queued = pending.queue is self and pending.state is TaskState.QUEUED
+            if is_queued and self._tasks.has_lost_input(pending):
+                self.queue.remove(pending)
+                self.wanted -= 1
+                pending.queue = None
+                pending.transition(TaskState.WAITING)
+                self._on_input_lost(pending)
 
     def _fail(self, failing: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
         self.wanted -= len(failing)

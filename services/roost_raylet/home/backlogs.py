@@ -28,6 +28,7 @@ class Backlogs:
         self._withdrawals = withdrawals
         self._reporter = reporter
         self._by_class: dict[bytes, TaskBacklog] = {}
+        self._is_review_due = False
 
     def __iter__(self) -> Iterator[TaskBacklog]:
         return iter(list(self._by_class.values()))
@@ -40,6 +41,20 @@ class Backlogs:
         """Admit a task, and add it to its backlog once it has its inputs."""
         if self._tasks.admit(pending):
             self._tasks.await_inputs(pending, self._add)
+
+    def on_values_lost(self, ids: list[p.ObjectId]) -> None:
+        """Take the tasks whose inputs are lost out of their backlogs, in the next turn."""
+        if not self._is_review_due:
+            self._is_review_due = True
+            self._tasks.loop.soon(self._review_inputs)
+
+    def _review_inputs(self) -> None:
+        self._is_review_due = False
+        for backlog in self:
+            self._tasks.loop.in_slices(list(backlog.queue), backlog.review_inputs)
+
+    def _await_inputs(self, pending: PendingTask) -> None:
+        self._tasks.await_inputs(pending, self._add)
 
     def on_lease(self, notice: notices.LeaseNotice, sequence: int) -> None:
         """Apply a notice about a lease. One that is not taken up is left out of the next report."""
@@ -73,7 +88,9 @@ class Backlogs:
 
     def _add(self, pending: PendingTask) -> None:
         if (backlog := self._by_class.get(pending.task.task_class)) is None:
-            backlog = TaskBacklog(pending, self._tasks, self._reporter, self._forget)
+            backlog = TaskBacklog(
+                pending, self._tasks, self._reporter, self._forget, self._await_inputs
+            )
             self._by_class[backlog.key] = self._tasks.queues[backlog.id] = backlog
             self._reporter.backlog_began()
         backlog.add(pending)

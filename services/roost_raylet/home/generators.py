@@ -57,9 +57,9 @@ class Stream:
         return p.item_id(self._task_id, self.count)
 
     def add(self, index: int, value: Value) -> bool:
-        """Append an item. Return False if nobody will read it, or the stream has it already.
+        """Append an item. Return False if nobody will read it, or the stream has had it already.
 
-        A retry yields the same items again from index 0, and those are dropped.
+        A retry yields the same items again from index 0.
         """
         if self._dropped or index != self.count:
             return False

@@ -16,7 +16,7 @@ from roost_raylet.home.generators import Stream
 class TaskState(StrEnum):
     """Where a task is."""
 
-    # It is new, or lacks an input.
+    # It is new, or lacks an input, which may be one that it had and that was lost.
     WAITING = "waiting"
     # It has its inputs, and waits in its queue for a lease, for its actor, or for its turn.
     QUEUED = "queued"
@@ -36,18 +36,31 @@ class TaskState(StrEnum):
 _ENDED = frozenset({TaskState.FAILING, TaskState.FINISHED})
 LEGAL_MOVES: dict[TaskState, frozenset[TaskState]] = {
     TaskState.WAITING: _ENDED | {TaskState.QUEUED},
-    TaskState.QUEUED: _ENDED | {TaskState.PUSHED, TaskState.PAUSED},
+    TaskState.QUEUED: _ENDED | {TaskState.PUSHED, TaskState.PAUSED, TaskState.WAITING},
     TaskState.PUSHED: _ENDED | {TaskState.QUEUED, TaskState.PAUSED, TaskState.LOST},
     TaskState.PAUSED: _ENDED | {TaskState.QUEUED},
     TaskState.LOST: _ENDED,
     TaskState.FAILING: frozenset({TaskState.FINISHED}),
-    # A task runs again when one of its results is lost.
-    TaskState.FINISHED: frozenset({TaskState.WAITING}),
+    # A task that runs again to make a lost result is a new PendingTask.
+    TaskState.FINISHED: frozenset(),
 }
 
 
 class IllegalMove(Exception):
     """The raylet's own code tried a move that LEGAL_MOVES does not have."""
+
+
+class Remake:
+    """The lost objects that a task is expected to make again."""
+
+    __slots__ = ("cause", "ids", "is_rerun")
+
+    def __init__(self, cause: str, is_rerun: bool) -> None:
+        # How the first of them was lost, in words.
+        self.cause = cause
+        # False for a generator that had not finished, and yields its items again as it is retried.
+        self.is_rerun = is_rerun
+        self.ids: dict[ObjectId, None] = {}
 
 
 class PendingTask:
@@ -58,16 +71,19 @@ class PendingTask:
         "caller",
         "cancelled",
         "crashes",
+        "items",
         "job",
         "on_result_freed",
         "push",
         "queue",
+        "remake",
         "retries",
         "siblings",
         "state",
         "stream",
         "submitted_us",
         "task",
+        "yielded",
     )
 
     def __init__(self, task: p.Task, job: p.JobInfo, caller: str, submitted_us: int) -> None:
@@ -87,6 +103,11 @@ class PendingTask:
         # Whether a cancel has come. A task that is PUSHED stays so until its host answers.
         self.cancelled = False
         self.stream: Stream | None = None
+        # How many items its present try has yielded, and for a dynamic generator those items, to
+        # each of which it has a reference.
+        self.yielded = 0
+        self.items: tuple[()] | list[ObjectId] = ()
+        self.remake: Remake | None = None
         # The object of its function or actor, while the task has a reference to that.
         self.callee: ObjectId = ""
         # The unfinished tasks of its submitter, which it leaves when it finishes.
@@ -97,6 +118,11 @@ class PendingTask:
     def ended(self) -> bool:
         """True if the task's outcome is settled, even if its results have yet to get it."""
         return self.state in _ENDED
+
+    @property
+    def is_rerun(self) -> bool:
+        """True if the task had finished, and runs again to make a lost result."""
+        return self.remake is not None and self.remake.is_rerun
 
     def transition(self, state: TaskState, push: tuple[NodeRef, int] | None = None) -> None:
         """Move the task to a state, or raise IllegalMove. PUSHED takes the host and the grant."""

@@ -15,8 +15,9 @@ from msgspec.structs import replace
 from roost import protocol as p
 from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.home.generators import Stream
+from roost_raylet.home.results import Results
 from roost_raylet.home.task_state import PendingTask, TaskQueue, TaskState
-from roost_raylet.home.unread_errors import PRINTED_IF_UNREAD, print_if_never_read, print_to_driver
+from roost_raylet.home.unread_errors import print_to_driver
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import COUNTED_FROM_BYTES, Loop, Network
 
@@ -33,6 +34,7 @@ class Tasks:
         self._peers = peers
         self._objects = objects
         self.loop = loop
+        self._results = Results(peers, objects, loop)
         # The queue of each backlog or actor, by demand id.
         self.queues: dict[str, TaskQueue] = {}
         self._unfinished: dict[ObjectId, PendingTask] = {}
@@ -49,8 +51,15 @@ class Tasks:
         """Return the unfinished tasks, oldest first."""
         return list(self._unfinished.values())
 
+    def get(self, task_id: ObjectId) -> PendingTask | None:
+        """Return the unfinished task with this id, if there is one."""
+        return self._unfinished.get(task_id)
+
     def admit(self, pending: PendingTask) -> bool:
-        """Create a task's results, and add references to what it needs. False if refused."""
+        """Create a task's results, and add references to what it needs. False if refused.
+
+        A rerun has its results already.
+        """
         task = pending.task
         if task.environment:
             self._share_environment(task, task.environment)
@@ -58,10 +67,11 @@ class Tasks:
             self._share_fields(task)
         if task.parent:
             self._children[task.parent][task.id] = None
-        for result_id in task.result_ids():
-            self._objects.create(result_id, pending)
-        if task.yields and task.yields.returns is p.Returns.STREAMING:
-            pending.stream = self._open_stream(pending, task.yields)
+        if not pending.remake:
+            for result_id in task.result_ids():
+                self._objects.create(result_id, pending)
+            if task.yields and task.yields.returns is p.Returns.STREAMING:
+                pending.stream = self._open_stream(pending, task.yields)
         pending.callee = task.code or task.actor
         self._objects.add_refs((pending.callee, *task.refs))
         self._unfinished[task.id] = pending
@@ -92,22 +102,35 @@ class Tasks:
                 self.withdraw(pending, value)
                 return
             missing -= 1
-            if not missing:
-                try:
-                    then(pending)
-                except Exception as error:
-                    self.withdraw(pending, fault(Failure.REFUSED, error))
-                    raise
+            if missing:
+                return
+            if self.has_lost_input(pending):
+                # One that had come was lost while the task waited for the others.
+                self.await_inputs(pending, then)
+                return
+            try:
+                then(pending)
+            except Exception as error:
+                self.withdraw(pending, fault(Failure.REFUSED, error))
+                raise
 
         for input_id in pending.task.inputs:
             if not pending.ended:
                 self._objects.when_ready(input_id, on_ready)
+
+    def has_lost_input(self, pending: PendingTask) -> bool:
+        """True if one of a task's inputs is being made again."""
+        lost = self._objects.lost
+        return bool(lost) and any(input_id in lost for input_id in pending.task.inputs)
 
     def push(
         self, pending: PendingTask, queue: TaskQueue, node: NodeRef, grant: int, sequence: int
     ) -> None:
         """Send a task to the host of a grant."""
         pending.transition(TaskState.PUSHED, (node, grant))
+        if pending.yielded:
+            pending.yielded = 0
+            self._results.forget_items(pending)
         self._objects.send(node, p.Push(queue.id, grant, sequence, pending.task), pending.task.refs)
 
     def finish(self, pending: PendingTask, values: Sequence[Value], ran: bool = True) -> None:
@@ -123,22 +146,7 @@ class Tasks:
             del self._children[task.parent][task.id]
             if not self._children[task.parent]:
                 del self._children[task.parent]
-        if stream := pending.stream:
-            # What a generator raises is its last item, and the task itself succeeds.
-            if ran and values[0].failure is Failure.RAISED:
-                self._print_if_never_read(pending, stream.next_id, values[0])
-                stream.add(stream.count, values[0])
-                values = [Value()]
-            stream.end()
-            pending.stream = None
-        if values and values[0].failure in PRINTED_IF_UNREAD:
-            self._print_if_never_read(pending, task.id, values[0])
-        if task.num_returns == 1:
-            self._objects.fulfil(task.id, values[0])
-        else:
-            for index, result_id in enumerate(task.result_ids()):
-                # A failure stands for all the results from there on.
-                self._objects.fulfil(result_id, values[min(index, len(values) - 1)])
+        self._results.on_finished(pending, values, ran)
         callee, pending.callee = pending.callee, ""
         self._objects.remove_refs((callee, *task.refs) if callee else task.refs)
 
@@ -243,6 +251,8 @@ class Tasks:
     def end_job(self, job_id: str, detail: str) -> None:
         """Fail every unfinished task of a job that has ended."""
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
+        self._objects.lineage.end_job(job_id)
+        self._objects.free_released()
 
         def withdraw(some: Sequence[PendingTask]) -> None:
             for pending in some:
@@ -304,14 +314,12 @@ class Tasks:
         return Stream(task.id, yields, pending, objects, remove_refs, on_full)
 
     def on_yielded(self, host: NodeRef, item: p.Yielded) -> None:
-        """Add an item to its stream, unless it comes from a host that the task has left."""
+        """Take a generator's item, unless it comes from a host that the task has left."""
         pending = self._unfinished.get(item.task)
-        stream = pending.stream if pending and pending.push and pending.push[0] == host else None
-        if not (stream and stream.add(item.index, item.value)):
+        if pending and pending.push and pending.push[0] == host:
+            self._results.on_yielded(pending, item.index, item.value)
+        else:
             self._objects.discard([item.value])
-
-    def _print_if_never_read(self, pending: PendingTask, result_id: ObjectId, error: Value) -> None:
-        print_if_never_read(self._peers, self._objects, pending.job, result_id, error)
 
     def _producer_of(self, result_id: ObjectId) -> PendingTask | None:
         """Return the unfinished task behind a result or a stream's item, if there is one."""

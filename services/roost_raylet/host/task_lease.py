@@ -156,6 +156,9 @@ class TaskLease(WorkerLease):
             if message.blocked:
                 self._lent_cpu = CPU in self.notice.amounts
                 self._take_back(worker)
+        elif type(message) is p.InputLost and message.task in self.unfinished:
+            self._give_back([self.unfinished[message.task]])
+            self._first_began_s = self.host.home.background.now_s()
         elif type(message) is p.LeaseStarted:
             self._worker_ready = True
 

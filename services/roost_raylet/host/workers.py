@@ -82,7 +82,14 @@ class WorkerProcess:
             LineReader(child.stdout, functools.partial(self._forward_output, stderr=False)),
             LineReader(child.stderr, functools.partial(self._forward_output, stderr=True)),
         ]
-        for message_type in (p.LeaseStarted, p.ActorConstructed, p.Finished, p.Blocked, p.Exiting):
+        for message_type in (
+            p.LeaseStarted,
+            p.ActorConstructed,
+            p.Finished,
+            p.InputLost,
+            p.Blocked,
+            p.Exiting,
+        ):
             self._client.handlers[message_type] = self._pass_to_lease
         self._on_messages = child.link.on_messages
         child.link.on_messages = self._read_output_first

@@ -37,6 +37,8 @@ _REBORROW_TIMEOUT_S = 10.0
 # The most blobs that are copied from one node at a time. Each has a few chunks in memory at both
 # ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
+# These say nothing about the file that was to be read.
+_PASSING_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
 _LEAVING = p.Refusal("it is leaving too")
 
 
@@ -58,12 +60,17 @@ class Blobs:
         self._peers = peers
         self._reporter = reporter
         self._background = background
-        self._stored: set[ObjectId] = set()
+        # Called with the blobs of this node's that have lost their last copy, and the cause.
+        self.on_lost: Callable[[list[ObjectId], str], None] = lambda blobs, cause: None
+        # The size that each stored blob's file had when it was written.
+        self._stored: dict[ObjectId, int] = {}
+        # The removals of damaged files, which a new copy of the same blob must wait for.
+        self._removals: dict[ObjectId, asyncio.Future[None]] = {}
         # The blobs that a process has allocated, and has not yet named in a message.
         self._drafts: set[ObjectId] = set()
         # For each blob that this node owns, the nodes that store it.
         self._copies: dict[ObjectId, list[NodeRef]] = {}
-        # For a blob with no copy left: the death that took the last one.
+        # For a blob with no copy left: what took the last one.
         self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         self._pull_limits: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
@@ -130,12 +137,31 @@ class Blobs:
         return pulled if pulled.failure else replace(value, node=self._peers.me)
 
     async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
-        """Yield a stored blob in chunks."""
+        """Yield a stored blob in chunks. Raises OSError, and gives up a copy that is damaged."""
         _reuse_chunk_memory()
-        with _closing(blob_files.open_blob(self.folder, blob)) as file:
-            size_bytes = os.fstat(file.fileno()).st_size
-            while data := await _without_stalling(file, file.read, p.CHUNK_BYTES):
-                yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
+        try:
+            with _closing(blob_files.open_blob(self.folder, blob)) as file:
+                size_bytes = os.fstat(file.fileno()).st_size
+                if size_bytes != self._stored.get(blob):
+                    raise OSError(errno.EIO, "its file has changed")
+                while data := await _without_stalling(file, file.read, p.CHUNK_BYTES):
+                    yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
+        except OSError as error:
+            if error.errno not in _PASSING_ERRNOS:
+                self._give_up_copy(blob)
+            raise
+
+    def verify(self, blob: ObjectId) -> None:
+        """Give up this node's copy of a blob if its file is gone or has changed in size."""
+        size_bytes = blob_files.size_of(self.folder, blob)
+        if size_bytes < 0 or size_bytes != self._stored.get(blob):
+            self._give_up_copy(blob)
+
+    def _give_up_copy(self, blob: ObjectId) -> None:
+        if self.has(blob):
+            removal = self._removals[blob] = self._remove(blob)
+            removal.add_done_callback(lambda _: self._removals.pop(blob, None))
+            self._peers.send_to_owner(blob, p.CopyLost(blob))
 
     async def content(self, value: Value, max_bytes: int) -> bytes | None:
         """Return a blob's bytes: None if it has over `max_bytes`, and empty if it is lost.
@@ -201,6 +227,8 @@ class Blobs:
         blob, sources = value.blob, [value.node]
         # The first miss is usual, as a blob moves when the node that wrote it leaves.
         retry = itertools.chain([0.0], backoff_delays())
+        if removal := self._removals.get(blob):
+            await removal
         try:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))
@@ -212,8 +240,6 @@ class Blobs:
                     return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
         except NodeGone as death:
             return owner_died(str(death))
-        except _FileGone as error:
-            return failed(Failure.OBJECT_LOST, f"the object's file is gone: {error}")
         except OSError as error:
             return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
         self._add(blob)
@@ -222,22 +248,12 @@ class Blobs:
         return value
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
-        """Try each source in turn. Raises _FileGone if every one's file is lost or damaged."""
-        missing = 0
+        """Try each source in turn. One whose file is damaged tells the blob's owner itself."""
         for source in sources:
-            try:
+            with contextlib.suppress(grpc.aio.AioRpcError, ConnectionResetError):
                 async with self._pull_limits.setdefault(source, asyncio.Semaphore(_PULLS_AT_ONCE)):
                     if await self._copy_from(source, blob):
                         return True
-            except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.DATA_LOSS:
-                    missing += 1
-            except ConnectionResetError:
-                missing += 1
-        if missing == len(sources):
-            raise _FileGone(
-                f"it was removed or damaged in the folder of node {p.id_of(sources[0])}"
-            )
         return False
 
     async def _copy_from(self, source: NodeRef, blob: ObjectId) -> bool:
@@ -315,18 +331,30 @@ class Blobs:
         creators = self._peers.creators_owned_by(node)
         for blob in [blob for blob in self._stored if p.owner_of(blob) in creators]:
             self._report_copy(blob)
-        for blob, copies in self._copies.items():
-            if node in copies:
+        self._forget_copies(node, list(self._copies), detail)
+
+    def on_copy_lost(self, node: NodeRef, lost: p.CopyLost) -> None:
+        cause = f"its file was removed or damaged in the folder of node {p.id_of(node)}"
+        self._forget_copies(node, [lost.blob], cause)
+
+    def _forget_copies(self, node: NodeRef, blobs: list[ObjectId], cause: str) -> None:
+        """Forget one node's copies of blobs that this one owns, and report those with no other."""
+        lost = []
+        for blob in blobs:
+            if node in (copies := self._copies.get(blob, [])):
                 copies.remove(node)
-                # The owner is not told when a leaving node hands the primary copy on, so the dead
-                # node may have had it.
+                # The owner is not told when a leaving node hands the primary copy on, so that node
+                # may have had it.
                 if copies:
                     self._peers.send(copies[0], p.MakePrimaryCopy(blob))
                 else:
-                    self._losses[blob] = detail
+                    self._losses[blob] = cause
+                    lost.append(blob)
+        if lost:
+            self.on_lost(lost, cause)
 
     def _add(self, blob: ObjectId) -> None:
-        self._stored.add(blob)
+        self._stored[blob] = blob_files.size_of(self.folder, blob)
         self.object_store.written(blob)
 
     def make_primary(self, blob: ObjectId) -> None:
@@ -336,10 +364,13 @@ class Blobs:
 
     def drop(self, blob: ObjectId) -> None:
         if self.has(blob):
-            self._stored.remove(blob)
-            self.primary_copies.discard(blob)
-            self._reporter.changed()
-            self.object_store.remove(blob)
+            self._remove(blob)
+
+    def _remove(self, blob: ObjectId) -> asyncio.Future[None]:
+        del self._stored[blob]
+        self.primary_copies.discard(blob)
+        self._reporter.changed()
+        return self.object_store.remove(blob)
 
 
 @functools.cache
@@ -374,7 +405,3 @@ async def _without_stalling(file: BinaryIO, action: Callable[[A], T], argument: 
     if os.path.basename(os.path.dirname(file.name)) == blob_files.MEMORY:
         return action(argument)
     return await asyncio.to_thread(action, argument)
-
-
-class _FileGone(Exception):
-    """Something other than Roost removed every copy."""

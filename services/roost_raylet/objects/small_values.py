@@ -11,7 +11,7 @@ from roost_raylet.background import Background
 from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.send_queue import Deferred
-from roost_raylet.objects.spill import Spilled, load
+from roost_raylet.objects.spill import Spilled, load, size_of
 from roost_raylet.objects.store import ObjectStore
 
 
@@ -26,6 +26,7 @@ class SmallValues:
         self.count = object_store.count
         self.uncount = object_store.uncount
         self.free = object_store.free_small
+        self.size_of = size_of
 
     def keep(self, value: Value) -> Value:
         try:

@@ -4,6 +4,9 @@ An entry counts this node's references: its processes, its unfinished tasks, the
 the object, and pins. Another node that has any is a borrower, and counts as one more at the owner.
 When an owner dies, its borrowers borrow again from the receiver of its ownership transfer, which
 has the objects that were handed over.
+
+A large value that loses its last copy is taken back everywhere, and its object waits for another.
+An entry with no reference is one that `lineage` keeps, and has no references to its contents.
 """
 
 import itertools
@@ -15,6 +18,7 @@ import structlog
 
 from roost import protocol as p
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost_raylet.objects.lineage import Lineage
 from roost_raylet.ports import (
     COUNTED_FROM_BYTES,
     SLICE,
@@ -74,8 +78,24 @@ class ObjectTable:
     """The objects that this node has references to. It handles peers' messages about them."""
 
     def __init__(
-        self, peers: Network, blobs: BlobKeeper, values: ValueStore, reporter: Reports, loop: Loop
+        self,
+        peers: Network,
+        blobs: BlobKeeper,
+        values: ValueStore,
+        reporter: Reports,
+        loop: Loop,
+        lineage: Lineage | None = None,
     ) -> None:
+        self.lineage = lineage or Lineage()
+        # The objects that wait for a value in place of a lost one. At the owner each has the cause
+        # in words, which is empty for one that was freed and is needed again.
+        self.lost: dict[ObjectId, str] = {}
+        # Called with each object of this node's that needs a new value.
+        self.on_missing: Callable[[ObjectId], None] = lambda object_id: None
+        # Each is called with the objects whose values have been taken back.
+        self.loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
+        # The object of each blob that this node has had from the start.
+        self._object_of_blob: dict[ObjectId, ObjectId] = {}
         self.lending_watcher: LendingWatcher | None = None
         self._peers = peers
         self._blobs = blobs
@@ -115,7 +135,7 @@ class ObjectTable:
         )
 
     def is_referenced(self, object_id: ObjectId) -> bool:
-        return object_id in self._entries
+        return (entry := self._entries.get(object_id)) is not None and entry.count > 0
 
     def has_value(self, object_id: ObjectId) -> bool:
         return (entry := self._entries.get(object_id)) is not None and entry.value is not None
@@ -142,8 +162,8 @@ class ObjectTable:
         pass to the entries.
         """
         for object_id, value in values.items():
-            if entry := self._entries.get(object_id):
-                entry.count += 1
+            if object_id in self._entries:
+                self.add_refs([object_id])
             else:
                 self.create(object_id)
                 self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
@@ -153,6 +173,7 @@ class ObjectTable:
         for object_id, value in values.items():
             if (entry := self._entries[object_id]).value is None:
                 entry.value, waiters, entry.waiters = value, entry.waiters, None
+                self.lost.pop(object_id, None)
                 if waiters:
                     self._notify(waiters, object_id, value)
             else:
@@ -168,15 +189,40 @@ class ObjectTable:
     def add_refs(self, ids: Iterable[ObjectId]) -> None:
         """Add one reference to each object. The first to another node's object borrows it."""
         for object_id in ids:
-            if entry := self._entries.get(object_id):
+            if (entry := self._entries.get(object_id)) and entry.count:
                 entry.count += 1
-                continue
-            entry = self._entries[object_id] = ObjectEntry(None)
-            if object_id.startswith(self._own_prefix):
-                entry.value = _FREED
+            elif object_id in self.lineage.tracked:
+                self._revive(object_id)
             else:
-                self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
-                self._borrow(object_id)
+                self._add_entry(object_id)
+
+    def _add_entry(self, object_id: ObjectId) -> None:
+        """Add the first reference to an object that another node owns, or that has been freed."""
+        entry = self._entries[object_id] = ObjectEntry(None)
+        if not object_id.startswith(self._own_prefix):
+            self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
+            self._borrow(object_id)
+        elif self.lineage.origin_of(object_id):
+            self.lost[object_id] = ""
+            self.on_missing(object_id)
+        else:
+            entry.value = _FREED
+
+    def _revive(self, first: ObjectId) -> None:
+        """Add the first reference to an object that lineage needs, and to a kept one's contents."""
+        left, revived = [first], []
+        while left:
+            object_id = left.pop()
+            entry = self._entries.get(object_id)
+            if entry is None:
+                self._add_entry(object_id)
+            else:
+                entry.count += 1
+                if entry.count > 1:
+                    continue
+                left += entry.value.refs if entry.value else ()
+            revived.append(object_id)
+        self.lineage.on_referenced(revived)
 
     def remove_refs(self, ids: Iterable[ObjectId]) -> None:
         """Remove one reference from each object. Free those that have none left."""
@@ -187,23 +233,86 @@ class ObjectTable:
             entry.count -= 1
             if entry.count:
                 continue
-            del self._entries[object_id]
-            created_here = object_id.startswith(self._own_prefix)
-            if not created_here:
-                self._forget_foreign(object_id)
-            if not (created_here or self.owns(object_id)):
-                self._peers.send_to_owner(object_id, p.Unborrow(object_id))
-            elif entry.value and entry.value.blob:
-                self._blobs.free(entry.value)
+            if not (object_id in self.lineage.tracked and self._is_kept(object_id, entry)):
+                self._free(object_id, entry)
             if entry.value:
                 left += entry.value.refs
-                self.values.free(entry.value)
             if self.lending_watcher:
                 self.lending_watcher.on_freed(object_id)
             if entry.producer:
                 entry.producer.on_freed()
-            if entry.on_unread and entry.value:
-                entry.on_unread(entry.value)
+            if (on_unread := entry.on_unread) and entry.value:
+                entry.on_unread = None
+                on_unread(entry.value)
+
+    def free_released(self) -> None:
+        """Free the objects that lineage has ceased to keep. Call this after each change to it."""
+        released = self.lineage.released
+        while released:
+            object_id = released.pop()
+            self._free(object_id, self._entries[object_id])
+
+    def _is_kept(self, object_id: ObjectId, entry: ObjectEntry) -> bool:
+        """Tell lineage that an object has no reference left. True if its entry is to stay."""
+        value = entry.value
+        size_bytes = self.values.size_of(value) if value else 0
+        is_kept = self.lineage.on_unreferenced(object_id, value, size_bytes)
+        self.free_released()
+        return is_kept
+
+    def _free(self, object_id: ObjectId, entry: ObjectEntry) -> None:
+        """Remove an entry, and give back its space or its borrow. Its contents are left alone."""
+        del self._entries[object_id]
+        if self.lost:
+            self.lost.pop(object_id, None)
+        created_here = object_id.startswith(self._own_prefix)
+        if not created_here:
+            self._forget_foreign(object_id)
+        if not (created_here or self.owns(object_id)):
+            self._peers.send_to_owner(object_id, p.Unborrow(object_id))
+        elif entry.value and entry.value.blob:
+            self._object_of_blob.pop(entry.value.blob, None)
+            self._blobs.free(entry.value)
+        if entry.value:
+            self.values.free(entry.value)
+
+    def on_blobs_lost(self, blobs: list[ObjectId], cause: str) -> None:
+        """Take back the values whose last copies are gone, as their owner, and ask for new ones."""
+        ids = [self._object_of_blob.pop(blob) for blob in blobs if blob in self._object_of_blob]
+        for node, borrowed in self._borrowed_by.items():
+            if theirs := [object_id for object_id in ids if object_id in borrowed]:
+                self._peers.send(node, p.ValuesLost(theirs))
+        for object_id in ids:
+            if value := self._entries[object_id].value:
+                self._blobs.free(value)
+            self.on_missing(object_id)
+        self._take_back(ids, cause)
+
+    def on_values_lost(self, owner: NodeRef, lost: p.ValuesLost) -> None:
+        """Forget borrowed values that their owner has taken back."""
+        self._take_back([key for key in lost.ids if key in self._entries], "")
+
+    def _take_back(self, ids: list[ObjectId], cause: str) -> None:
+        """Have objects wait for new values, and tell the processes that have the old ones."""
+        ids = [object_id for object_id in ids if object_id not in self.lost]
+        # An object that only lineage keeps has a reference until its new value has come.
+        kept = [object_id for object_id in ids if not self._entries[object_id].count]
+        self.add_refs(kept)
+        contents: list[ObjectId] = []
+        for object_id in ids:
+            entry = self._entries[object_id]
+            self.lost[object_id] = cause
+            if entry.value:
+                contents += entry.value.refs
+                self.values.free(entry.value)
+                entry.value = None
+            if not self.owns(object_id):
+                self.when_ready(object_id, lambda *_: None)
+        for object_id in kept:
+            self.when_ready(object_id, lambda key, _: self.remove_refs([key]))
+        for watcher in list(self.loss_watchers) if ids else ():
+            watcher(ids)
+        self.remove_refs(contents)
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_producer: bool = False) -> None:
         """Give an object its value and notify the waiters, unless it has a value or was freed."""
@@ -212,10 +321,13 @@ class ObjectTable:
         if value.blob and self.owns(object_id):
             if wanted:
                 self._blobs.own(value)
+                self._object_of_blob[value.blob] = object_id
             else:
                 self._blobs.free(value)
         if entry is None or not wanted:
             return
+        if self.lost:
+            self.lost.pop(object_id, None)
         if len(value.data) >= COUNTED_FROM_BYTES:
             value = self.values.keep(value)
         if value.refs:
@@ -384,6 +496,8 @@ class ObjectTable:
             if self.values.send(node, object_id, value) and value.refs:
                 self._pin(node, value.refs)
 
+        if request.id in self.lost:
+            self._peers.send(node, p.ValuesLost([request.id]))
         self.when_ready(request.id, send)
 
     def on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:

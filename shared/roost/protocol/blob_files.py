@@ -86,6 +86,14 @@ def open_blob(folder: Path, blob: ObjectId) -> BufferedReader:
         return path_of(folder, DISK, blob).open("rb")
 
 
+def size_of(folder: Path, blob: ObjectId) -> int:
+    """Return the size of a blob's file, or -1 if there is none."""
+    for tier in (MEMORY, DISK):
+        with contextlib.suppress(OSError):
+            return path_of(folder, tier, blob).stat().st_size
+    return -1
+
+
 def view(folder: Path, blob: ObjectId) -> memoryview:
     """Map a blob, read-only and with no copy. The view stays valid after the blob is removed.
 

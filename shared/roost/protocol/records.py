@@ -77,6 +77,7 @@ class Failure(StrEnum):
     GROUP_REMOVED = "group_removed"
     REFUSED = "refused"
     OBJECT_LOST = "object_lost"
+    NOT_REMADE = "not_remade"
     OWNER_DIED = "owner_died"
     STORE_FULL = "store_full"
     OUT_OF_DISK = "out_of_disk"
@@ -98,6 +99,8 @@ class Value(Record):
     actor_id: str = ""
     # With a failure other than RAISED: the first task that did not run for want of this value.
     needed_by: str = ""
+    # With a blob: the size of its file, or 0 if that is not known.
+    blob_bytes: int = 0
 
 
 def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
@@ -171,7 +174,7 @@ class Returns(StrEnum):
 
     # Objects that reach the caller as they are yielded.
     STREAMING = "streaming"
-    # Objects that the task's one result lists.
+    # Objects that reach the owner as they are yielded, and that the task's one result lists.
     DYNAMIC = "dynamic"
     # The task's `num_returns` results.
     COUNTED = "counted"

@@ -25,6 +25,11 @@ def task_of(item: ObjectId) -> ObjectId:
     return item[:-12]
 
 
+def index_of(item: ObjectId) -> int:
+    """Return an item's position among those that its task yields."""
+    return int(item[-12:], 16) - 1
+
+
 def first_allowance(yields: Yields) -> int:
     """Return how many items a generator may yield before it sends AwaitStreamCapacity."""
     return min(yields.max_unread or WINDOW_ITEMS, WINDOW_ITEMS)

@@ -34,7 +34,7 @@ async def node():
     peers.routes.handlers[p.Done] = tasks.on_done
     task = p.Task(f"{ME}/1", "f", b"", 1, b"", (), (), f"{ME}/code")
     tasks.admit(pending := PendingTask(task, p.JobInfo("job", "", ME, p.JobOptions()), "caller", 0))
-    backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock())
+    backlog = TaskBacklog(pending, tasks, mock.Mock(), mock.Mock(), mock.Mock())
     tasks.queues[backlog.id] = backlog
     backlog.add(pending)
     yield SimpleNamespace(peers=peers, objects=objects, tasks=tasks, backlog=backlog, task=task)

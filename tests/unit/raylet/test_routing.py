@@ -10,9 +10,9 @@ from roost_raylet.node import MachineParts, RayletNode
 
 # What passes only between a raylet and one of its processes. All else needs a route.
 PROCESS_MESSAGES = """
-    AbandonBlob ActorConstructed AddRef Attach Blocked ConstructActor CreateActor Exiting Finished
-    Goodbye Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run RunCommand Stalled
-    StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
+    AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
+    Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
+    RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
 """
 PROCESS_QUESTIONS = "AllocateBlob CallGcs KillActor WhyActor WhyGroup WhyObject"
 

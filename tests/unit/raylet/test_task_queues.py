@@ -41,7 +41,7 @@ async def home():
         return [(push.task.name, push.grant) for push in sent if isinstance(push, p.Push)]
 
     def backlog(*pendings):
-        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made

@@ -42,7 +42,7 @@ async def node(monkeypatch):
         return pending
 
     def backlog(*pendings):
-        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock())
+        made = TaskBacklog(pendings[0], tasks, mock.Mock(), mock.Mock(), mock.Mock())
         for pending in pendings:
             made.add(pending)
         return made

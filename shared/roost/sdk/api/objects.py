@@ -84,9 +84,12 @@ def wait(
     if not isinstance(num_returns, Integral) or not 1 <= num_returns <= len(ids):
         raise ValueError(f"num_returns is {num_returns!r}; it must be from 1 to {len(ids)}")
     indices = _first_ready(session, ids, num_returns, fetch_local) if watched else []
-    if len(indices) < num_returns:
+    # An object that ended the wait may be lost before it is looked at. An untimed wait goes on.
+    while len(indices) < num_returns:
         block(session, ids, WaitCondition(num_returns, fetch_local), timeout_s, lend_cpu=True)
         indices = _first_ready(session, ids, num_returns, fetch_local)
+        if timeout_s is not None:
+            break
     _last_wait.rest = _without(ids, indices), fetch_local
     return [ray_waitables[index] for index in indices], _without(ray_waitables, indices)
 

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost.core.model.escapes import escaped
-from roost.exceptions import GetTimeoutError, RayError, RayTaskError
+from roost.exceptions import GetTimeoutError, ObjectLostError, RayError, RayTaskError
 from roost.protocol import Failure, Raised, Value
 from roost.sdk.client import failures, runtime, values
 from roost.sdk.client.blocking import block
@@ -25,15 +25,26 @@ ERROR_CUT_SHORT = "This error is large, and only this much of it is left"
 # `wait` calls a failed object ready before its large error is here. So the fetch of that gets at
 # least this long, even under `get(timeout=0)`.
 _MIN_ERROR_FETCH_TIMEOUT_S = 1.0
+_MAX_READS_OF_A_BLOB = 3
+
+
+class BeingRemade(Exception):
+    """An object has been lost, and its caller would rather not wait until it is made again."""
+
+    def __init__(self, ref: CountedRef) -> None:
+        self.ref = ref
 
 
 def get_all(
-    refs: Sequence[CountedRef], timeout_s: float | None, lend_cpu: bool = True
+    refs: Sequence[CountedRef],
+    timeout_s: float | None,
+    lend_cpu: bool = True,
+    await_lost: bool = True,
 ) -> list[Any]:
     """Wait for the objects, and return their values in order.
 
     Raises the error of the first that failed, or GetTimeoutError. With `lend_cpu`, a task's CPU may
-    go to other work while it waits.
+    go to other work while it waits. Without `await_lost`, a lost object raises BeingRemade.
     """
     if not refs:
         return []
@@ -42,25 +53,43 @@ def get_all(
     distinct = list(dict.fromkeys(ids))
     if timeout_s != 0:
         session.retry_unstored(distinct)
-    began_s = time.monotonic()
-    block(
-        session,
-        distinct,
-        WaitCondition(len(distinct), fetch=True, or_failure=True),
-        timeout_s,
-        lend_cpu,
-    )
-    found = [session.value_of(object_id, fetch=True) for object_id in ids]
-    for value in found:
-        if value is not None and value.failure:
-            left_s = None if timeout_s is None else began_s + timeout_s - time.monotonic()
-            raise error_of(value, left_s)
-    if missing := sum(value is None for value in found):
-        raise GetTimeoutError(
-            f"{missing} of {len(ids)} objects were not ready after {timeout_s} s; "
-            "roost.why(ref) says whether a task is waiting to run"
-        )
-    return [values.load(session, value) for value in found if value is not None]
+    condition = WaitCondition(len(distinct), fetch=True, or_failure=True, or_loss=not await_lost)
+    began_s, left_s = time.monotonic(), timeout_s
+    unreadable: list[str] = []
+    # A value may be lost between the wait and its reading, and is then waited for again.
+    while True:
+        block(session, distinct, condition, left_s, lend_cpu)
+        found = [session.value_of(object_id, fetch=True) for object_id in ids]
+        if timeout_s is not None:
+            left_s = max(began_s + timeout_s - time.monotonic(), 0)
+        for value in found:
+            if value is not None and value.failure:
+                raise error_of(value, left_s)
+        ready = [value for value in found if value is not None]
+        if len(ready) == len(ids):
+            try:
+                return [values.load(session, value) for value in ready]
+            except values.FileUnreadable as error:
+                _ask_again(session, ids[ready.index(error.value)], error.value, unreadable)
+        elif left_s == 0:
+            raise GetTimeoutError(
+                f"{len(ids) - len(ready)} of {len(ids)} objects were not ready after "
+                f"{timeout_s} s; roost.why(ref) says whether a task is waiting to run"
+            )
+        elif not await_lost:
+            for ref in refs:
+                if session.is_lost(ref._id):
+                    raise BeingRemade(ref)
+
+
+def _ask_again(session: Session, object_id: str, value: Value, unreadable: list[str]) -> None:
+    """Have the home replace a blob that cannot be read. `unreadable` lists the earlier tries."""
+    unreadable.append(value.blob)
+    if unreadable.count(value.blob) > _MAX_READS_OF_A_BLOB:
+        raise ObjectLostError(
+            "the object's file on this node cannot be read, though the node's raylet finds it whole"
+        ) from None
+    session.report_unreadable(object_id, value)
 
 
 def session_of(ref: CountedRef) -> Session:

@@ -77,6 +77,18 @@ class ObjectRef(CountedRef, Generic[T]):
         return _restore, (self._id,)
 
 
+class UncountedRef:
+    """Pickles as an ObjectRef, for an object that this process has no reference to."""
+
+    __slots__ = ("_id",)
+
+    def __init__(self, object_id: ObjectId) -> None:
+        self._id = object_id
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self._id,)
+
+
 @pickled_as("object_ref_v1")
 def _restore(object_id: ObjectId) -> ObjectRef[Any]:
     """Unpickle a reference. It is counted in this process's session, which may connect first."""

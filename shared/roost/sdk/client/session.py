@@ -214,6 +214,8 @@ class Session:
                 known = self._objects[object_id]
                 known.waiters.append(waiter)
                 waiter.objects.append(known)
+                if known.is_lost:
+                    waiter.on_lost()
                 if not (known.fetching if fetch else known.watching):
                     new.append(object_id)
         for start in range(0, len(new), _MAX_IDS_PER_MESSAGE):
@@ -234,6 +236,18 @@ class Session:
                     self._unstored.remove(object_id)
                     known = self._objects[object_id]
                     known.value, known.watching, known.fetching = None, False, False
+
+    def is_lost(self, object_id: ObjectId) -> bool:
+        """True while an object that this process has waited for is being made again."""
+        return self._objects[object_id].is_lost
+
+    def report_unreadable(self, object_id: ObjectId, value: Value) -> None:
+        """Tell the home that a blob's file cannot be read, and have the next wait ask again."""
+        with self._lock:
+            known = self._objects[object_id]
+            if known.value is value:
+                known.value, known.watching, known.fetching = None, False, False
+            self._outbox.append(p.BlobUnreadable(value.blob))
 
     def unwatch(self, waiter: Waiter) -> None:
         with self._lock:
@@ -311,6 +325,8 @@ class Session:
                 elif type(message) is p.Reply:
                     if on_answer := self._questions.pop(message.number, None):
                         call_back(on_answer, message.answer)
+                elif type(message) is p.ValuesLost:
+                    self._on_lost(message.ids)
                 elif type(message) is p.Goodbye:
                     goodbye = message
                     break
@@ -336,7 +352,7 @@ class Session:
                 if value.data != self._last_error:
                     self._last_error = value.data
                 value.data = self._last_error
-            known.value = value
+            known.value, known.is_lost = value, False
             if value.failure is p.Failure.OUT_OF_DISK:
                 self._unstored.add(object_id)
             usable = not value.blob or value.node == self.home
@@ -346,6 +362,15 @@ class Session:
                     waiter.on_ready(value)
                 else:
                     known.waiters.append(waiter)
+
+    def _on_lost(self, ids: list[ObjectId]) -> None:
+        """Forget values that are being made again. The home sends the new ones unasked."""
+        with self._lock:
+            for object_id in ids:
+                if known := self._objects.get(object_id):
+                    known.value, known.is_lost = None, True
+                    for waiter in known.waiters:
+                        waiter.on_lost()
 
     def _end(self, why: str) -> None:
         """Mark the session as over, and wake everything that waits on it."""

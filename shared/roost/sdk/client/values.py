@@ -18,7 +18,6 @@ from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
-from roost import exceptions
 from roost.core.model.escapes import escaped
 from roost.protocol import INLINE_BYTES, AbandonBlob, AllocateBlob, Value, blob_files, id_of
 from roost.sdk.client import failures, stored_pickles
@@ -43,6 +42,13 @@ class _Pickling(threading.local):
 
 
 pickling = _Pickling()
+
+
+class FileUnreadable(Exception):
+    """A blob's file on the home's node has been removed or cut short."""
+
+    def __init__(self, value: Value) -> None:
+        self.value = value
 
 
 class Pickled(NamedTuple):
@@ -125,10 +131,10 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
     if fits and pickled.is_small:
         return Value(pickled.data, refs)
     blob = f"{owner}/{session.prefix}{os.urandom(8).hex()}"
-    value = Value(refs=refs, blob=blob, node=session.home)
     parts = list(_blob_parts([pickled.data, *pickled.buffers]))
+    value = Value(refs=refs, blob=blob, node=session.home, blob_bytes=sum(map(len, parts)))
     try:
-        in_memory = session.ask(AllocateBlob(blob, sum(map(len, parts)))).in_memory
+        in_memory = session.ask(AllocateBlob(blob, value.blob_bytes)).in_memory
         session.transport.write_blob(blob, parts, in_memory)
     except BaseException as error:
         discard(session, [value])
@@ -146,7 +152,10 @@ def discard(session: Session, values: Iterable[Value]) -> None:
 
 
 def load(session: Session, value: Value) -> Any:
-    """Unpickle a value that is not a failure. If it is a blob, the home must store it."""
+    """Unpickle a value that is not a failure. If it is a blob, the home must store it.
+
+    Raises FileUnreadable if that blob's file is gone or has the wrong size.
+    """
     if not value.blob:
         # The object behind an actor's handles has no data.
         try:
@@ -159,10 +168,9 @@ def load(session: Session, value: Value) -> Any:
         content = session.transport.read_blob(value.blob)
     except (FileNotFoundError, ConnectionError):
         session.check_open()
-        raise exceptions.ObjectLostError(
-            "the object's file on this node is gone: its owner or this node has died, or something "
-            "other than Roost removed it"
-        ) from None
+        raise FileUnreadable(value) from None
+    if value.blob_bytes and len(content) != value.blob_bytes:
+        raise FileUnreadable(value)
     data, *buffers = _split_blob(content)
     return stored_pickles.loads(data, buffers=buffers)
 

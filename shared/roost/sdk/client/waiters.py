@@ -11,7 +11,7 @@ from roost.protocol import Value
 class KnownObject:
     """What this process knows of one object that it refers to."""
 
-    __slots__ = ("fetching", "ref_count", "value", "waiters", "watching")
+    __slots__ = ("fetching", "is_lost", "ref_count", "value", "waiters", "watching")
 
     def __init__(self) -> None:
         self.ref_count = 1
@@ -19,6 +19,8 @@ class KnownObject:
         # Whether the home has been asked to send the value, and also to fetch its blob.
         self.watching = False
         self.fetching = False
+        # True from the loss of its value until another has come.
+        self.is_lost = False
         self.waiters: list[Waiter] = []
 
 
@@ -31,6 +33,8 @@ class WaitCondition(NamedTuple):
     fetch: bool
     # If true, one failed object also ends the wait.
     or_failure: bool = False
+    # If true, so does one object that has to be made again.
+    or_loss: bool = False
 
 
 class Waiter:
@@ -56,6 +60,12 @@ class Waiter:
         else:
             self.missing -= 1
         if not self.missing:
+            call_back(self.wake)
+
+    def on_lost(self) -> None:
+        """End the wait, if that is what a lost object does to it."""
+        if self.missing and self.condition.or_loss:
+            self.missing = 0
             call_back(self.wake)
 
 

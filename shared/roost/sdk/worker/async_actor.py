@@ -13,6 +13,7 @@ from typing import NoReturn, cast
 
 from roost import protocol as p
 from roost.sdk.client.blocking import CALL_THREADS
+from roost.sdk.client.fetching import BeingRemade
 from roost.sdk.client.runtime import RunningTask
 from roost.sdk.client.session import Session
 from roost.sdk.worker.executor import PreparedCall, TaskExecutor
@@ -133,6 +134,10 @@ class AsyncActor:
                         generator = result
                         result = GeneratorRunner(self._session, running, task.yields)
                         await result.run_async(generator)
+        except BeingRemade as remade:
+            del self._begun[task.id]
+            executor.postpone(run, running, remade.ref)
+            return
         except BaseException as caught:
             error = caught
         del self._begun[task.id]

@@ -19,7 +19,7 @@ from roost import protocol as p
 from roost.core.model.escapes import escaped
 from roost.sdk.api import calls
 from roost.sdk.client import runtime, stored_pickles, values
-from roost.sdk.client.fetching import error_of, get_all
+from roost.sdk.client.fetching import BeingRemade, error_of, get_all
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import CountedRef, Session
 from roost.sdk.worker import task_errors
@@ -27,6 +27,7 @@ from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.generator_runner import GeneratorRunner
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.output import flush_output, print_error
+from roost.sdk.worker.postponed import PostponedCalls
 
 # The cause of an actor's death goes into the log, so its length is limited.
 _MAX_DETAIL_CHARACTERS = 8000
@@ -39,10 +40,13 @@ PreparedCall = tuple[Any, list[Any], dict[str, Any]]
 class TaskExecutor:
     """Runs this worker's calls. A threaded actor has several threads in it at once."""
 
-    def __init__(self, session: Session, actor: HostedActor, exits: WorkerExit) -> None:
+    def __init__(
+        self, session: Session, actor: HostedActor, exits: WorkerExit, postponed: PostponedCalls
+    ) -> None:
         self._session = session
         self._actor = actor
         self._exits = exits
+        self._postponed = postponed
         # The calls that have been received and have not finished, for a Cancel to find.
         self.unfinished: dict[p.ObjectId, RunningTask] = {}
         # Loaded functions by their digests, the least recently used first.
@@ -77,6 +81,9 @@ class TaskExecutor:
                             running.cancelled = False
                 finally:
                     self._interruptible = None
+        except BeingRemade as remade:
+            self.postpone(run, running, remade.ref)
+            return
         except BaseException as caught:
             error = caught
         self.finish(running, result, error, time.perf_counter() - began_s)
@@ -90,10 +97,24 @@ class TaskExecutor:
         if not process.actor:
             process.environment = running.task.environment
 
-    def prepare(self, run: p.Run) -> PreparedCall:
-        """Load a task's code and arguments. Blocks if an input did not come with the task."""
+    def postpone(self, run: p.Run, running: RunningTask, lost: CountedRef) -> None:
+        """Give back a task whose input is being made again, or set an actor's call aside."""
+        if not process.actor:
+            self.forget(running)
+            self._session.send(p.InputLost(run.task.id))
+            return
+        self._postponed.add(run, lost)
+        if running.cancelled:
+            # The Cancel came before the call was set aside, and so woke nothing.
+            self._postponed.on_cancelled(run.task)
+
+    def prepare(self, run: p.Run, await_lost: bool = False) -> PreparedCall:
+        """Load a task's code and arguments. Blocks if an input did not come with the task.
+
+        Without `await_lost`, an input that has to be made again raises BeingRemade.
+        """
         task = run.task
-        inputs = self._inputs(task, run.values) if task.inputs else []
+        inputs = self._inputs(task, run.values, await_lost) if task.inputs else []
         try:
             packed = pickle.loads(task.arguments) if task.arguments else inputs.pop()
         except stored_pickles.NOT_FOUND:
@@ -116,13 +137,13 @@ class TaskExecutor:
     def build_actor(self, task: p.Task) -> None:
         """Run an actor's constructor on this thread."""
         with self._building(task):
-            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
+            cls, args, kwargs = self._prepare_constructor(task)
             self._actor.instance = cls(*args, **kwargs)
 
     async def build_actor_async(self, task: p.Task) -> None:
         """Run an async actor's constructor, which may itself be async, on its event loop."""
         with self._building(task):
-            cls, args, kwargs = self.prepare(p.Run(task, {}, 0))
+            cls, args, kwargs = self._prepare_constructor(task)
             if inspect.iscoroutinefunction(cls.__init__):
                 self._actor.instance = cls.__new__(cls)
                 await self._actor.instance.__init__(*args, **kwargs)
@@ -146,6 +167,17 @@ class TaskExecutor:
         if self._interruptible and self._interruptible.cancelled:
             self._interruptible = None
             raise KeyboardInterrupt
+
+    def _prepare_constructor(self, task: p.Task) -> PreparedCall:
+        """Load a constructor's arguments. While one is made again, the actor lends out its CPUs."""
+        run = p.Run(task, {}, 0)
+        with contextlib.suppress(BeingRemade):
+            return self.prepare(run)
+        self._session.send(p.Blocked(True))
+        try:
+            return self.prepare(run, await_lost=True)
+        finally:
+            self._session.send(p.Blocked(False))
 
     @contextlib.contextmanager
     def _building(self, task: p.Task) -> Iterator[None]:
@@ -198,7 +230,8 @@ class TaskExecutor:
         elif error is not None:
             value, refs = task_errors.to_value(self._session, task.name, error)
             alive.append(refs)
-            if len(finished.values) < task.num_returns:
+            is_dynamic = task.yields and task.yields.returns is p.Returns.DYNAMIC
+            if is_dynamic or len(finished.values) < task.num_returns:
                 finished.values.append(value)
             finished.retry = bool(task.retry_on) and _is_retried(task, error)
         flush_output()
@@ -212,16 +245,22 @@ class TaskExecutor:
             if self._call_counts[task.digest] >= task.max_calls:
                 os._exit(0)
 
-    def _inputs(self, task: p.Task, at_hand: dict[p.ObjectId, p.Value]) -> list[Any]:
+    def _inputs(
+        self, task: p.Task, at_hand: dict[p.ObjectId, p.Value], await_lost: bool
+    ) -> list[Any]:
         """Return the values of a task's inputs in order, fetching those that are not at hand."""
         found = {}
         for key, value in at_hand.items():
             if value.failure:
                 raise error_of(value)
-            found[key] = values.load(self._session, value)
+            try:
+                found[key] = values.load(self._session, value)
+            except values.FileUnreadable:
+                self._session.send(p.BlobUnreadable(value.blob))
         missing = [key for key in dict.fromkeys(task.inputs) if key not in found]
         refs = [CountedRef(key, self._session) for key in missing]
-        found.update(zip(missing, get_all(refs, None, lend_cpu=False), strict=True))
+        fetched = get_all(refs, None, lend_cpu=False, await_lost=await_lost)
+        found.update(zip(missing, fetched, strict=True))
         return [found[key] for key in task.inputs]
 
     def _load_code(self, task: p.Task) -> Any:

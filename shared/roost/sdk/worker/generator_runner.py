@@ -3,23 +3,22 @@
 import contextlib
 import threading
 from collections.abc import AsyncGenerator, Generator
-from typing import Any
+from typing import Any, cast
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
 from roost.sdk.api.generators import DynamicObjectRefGenerator
 from roost.sdk.client import values
-from roost.sdk.client.refs import ObjectRef, put_pickled, put_value
+from roost.sdk.client.refs import ObjectRef, UncountedRef
 from roost.sdk.client.runtime import RunningTask
 from roost.sdk.client.session import CountedRef, Session
-from roost.sdk.worker import task_errors
 from roost.sdk.worker.output import print_error
 
 
 class GeneratorRunner:
     """One run of a generator. It takes the place of the call's result until that is sent.
 
-    With "streaming", each item is sent as it comes. With "dynamic", each becomes an object, and the
+    With "streaming", each item is sent as it comes. So it is with "dynamic", where the
     task's result lists them. With a number, the items are the task's results.
     """
 
@@ -31,7 +30,6 @@ class GeneratorRunner:
         self._count = 0
         # How many items a stream may yield in all before it has to wait for its reader.
         self._allowed = p.first_allowance(yields)
-        self._refs: list[ObjectRef[Any]] = []
         # The task's first results, and the references in them, which must outlive their message.
         self.results: list[p.Value] = []
         self._alive: list[CountedRef] = []
@@ -72,9 +70,11 @@ class GeneratorRunner:
         """Add the task's own result. Any results that it then still lacks fail with `error`."""
         if self._returns is p.Returns.DYNAMIC:
             if error is not None:
-                value, _alive = task_errors.to_value(self._session, self._task.name, error)
-                self._refs.append(put_value(self._session, value))
-            self._store(DynamicObjectRefGenerator(self._refs))
+                # The error follows the result in its message, and the owner makes it the last item.
+                self._count += 1
+            # The owner has the items, and adds the result's references to them itself.
+            items = [UncountedRef(p.item_id(self._task.id, n)) for n in range(self._count)]
+            self._store(DynamicObjectRefGenerator(cast("list[ObjectRef[Any]]", items)))
         elif self._returns is p.Returns.STREAMING and error is None:
             self._store(None)
 
@@ -109,11 +109,8 @@ class GeneratorRunner:
                 )
         else:
             pickled = values.dump(item, f"item {index} of {task.name}()")
-            if self._returns is p.Returns.DYNAMIC:
-                self._refs.append(put_pickled(session, pickled))
-            else:
-                value = values.store(session, pickled, p.owner_of(task.id))
-                session.send(p.Yielded(task.id, index, value))
+            value = values.store(session, pickled, p.owner_of(task.id))
+            session.send(p.Yielded(task.id, index, value))
         self._count += 1
 
     def _store(self, result: object) -> None:

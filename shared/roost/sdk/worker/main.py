@@ -21,6 +21,7 @@ from roost.sdk.client.transport import Transport
 from roost.sdk.worker.executor import TaskExecutor
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.hosted_actor import HostedActor
+from roost.sdk.worker.postponed import PostponedCalls, Resume
 
 
 def run_worker(
@@ -48,12 +49,13 @@ class Worker:
         self._ticket_pipe = ticket_pipe
         # The last ticket that this worker took from the pipe.
         self._ticket = 0
-        self._inbox: queue.SimpleQueue[p.Message] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[p.Message | Resume] = queue.SimpleQueue()
         self._actor = HostedActor(session)
         self.exits = WorkerExit(
             session, self._actor, lambda: self._inbox.put(p.Exiting(p.ExitKind.EXIT_ACTOR))
         )
-        self._executor = TaskExecutor(session, self._actor, self.exits)
+        self._postponed = PostponedCalls(session, self._inbox.put)
+        self._executor = TaskExecutor(session, self._actor, self.exits, self._postponed)
         self._unfinished = self._executor.unfinished
         # How a call is begun and cancelled. A threaded or async actor replaces these.
         self._begin: Callable[[p.Run, RunningTask], object] = self._executor.execute
@@ -70,6 +72,7 @@ class Worker:
             if running := self._unfinished.get(message.id):
                 running.cancelled = True
                 self._on_cancel(running)
+                self._postponed.on_cancelled(running.task)
             return
         if isinstance(message, p.Run):
             self._unfinished[message.task.id] = RunningTask(message.task)
@@ -82,6 +85,8 @@ class Worker:
             message = self._inbox.get()
             if isinstance(message, p.Run):
                 self._begin_if_ours(message)
+            elif isinstance(message, Resume):
+                self._resume(message)
             elif isinstance(message, p.StartLease):
                 process.assigned = message
                 self._session.send(p.LeaseStarted())
@@ -96,11 +101,17 @@ class Worker:
             # A task's arguments must not stay alive while the worker idles.
             del message
 
+    def _resume(self, resume: Resume) -> None:
+        for run in self._postponed.take(resume):
+            self._begin_if_ours(run)
+
     def _begin_if_ours(self, run: p.Run) -> None:
         """Begin a task, unless the host has taken it back by reading its ticket first."""
         running = self._unfinished.get(run.task.id)
         # A task that was taken back may come again, and `running` is then that later one's.
         if running is None or running.task is not run.task or self._actor.is_exiting:
+            return
+        if self._postponed.by_key and not running.cancelled and self._postponed.join(run):
             return
         if self._ticket < run.ticket:
             self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)

@@ -1,0 +1,30 @@
+"""The messages about large values that have lost their last copy, and about making them again."""
+
+from roost.protocol.records import Message, ObjectId
+
+
+class ValuesLost(Message):
+    """Takes back the values of some objects: from an owner to a borrower, and on to a process.
+
+    A Ready follows for each, with the value that was made again or with a failure.
+    """
+
+    ids: list[ObjectId]
+
+
+class CopyLost(Message):
+    """Tells a blob's owner that the sending node's copy has been removed or damaged."""
+
+    blob: ObjectId
+
+
+class BlobUnreadable(Message):
+    """Tells a process's home that it could not read a blob's file there."""
+
+    blob: ObjectId
+
+
+class InputLost(Message):
+    """Gives a task back to its host unstarted, as one of its inputs has to be made again."""
+
+    task: ObjectId
