@@ -13,12 +13,12 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-recovery test-infra kubernetes promtool simulate chaos bench bench-scale bench-parts
-.PHONY: lint protos lock redis chromium
+.PHONY: help demo test test-recovery test-infra kubernetes promtool simulate simulate-raylet chaos
+.PHONY: bench bench-scale bench-parts lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
@@ -41,8 +41,11 @@ kubernetes: ## Install etcd, Kubernetes and Helm for test-infra, from conda-forg
 promtool: $(VENV)/.roost ## Install promtool for test-infra, from Debian's package
 	@sh scripts/install-promtool.sh
 
-simulate: $(VENV)/.dev ## Run 10,000 seeds of the simulator; ARGS="--seed 7" repeats one
+simulate: $(VENV)/.dev ## Run 10,000 seeds of the core's simulator; ARGS="--seed 7" repeats one
 	$(BIN)/python -m tests.simulator --seeds 10000 --jobs 2 $(ARGS)
+
+simulate-raylet: $(VENV)/.dev ## Run 10,000 seeds of the raylet's simulator; it takes the same ARGS
+	$(BIN)/python -m tests.raylet_simulator --seeds 10000 --jobs 2 $(ARGS)
 
 chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
 	$(BIN)/python -m compileall -q shared services

@@ -4,13 +4,13 @@ import contextlib
 import hashlib
 from collections import Counter
 from random import Random
-from typing import NamedTuple
 
 from roost.core.model.errors import Refused
 from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
 from tests.simulator import promise, safety
 from tests.simulator.cluster import FaultyCluster, Rates
+from tests.simulator.command_line import Outcome
 from tests.simulator.faults import Faults, summary
 from tests.simulator.workload import Workload, draw_head, draw_spec
 from tests.virtual.autoscaler import Autoscaler
@@ -25,15 +25,6 @@ MAX_ROUNDS_TO_REST = 400
 _FRUITLESS_REVIEWS = 3
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
-
-
-class Outcome(NamedTuple):
-    """What a run that passed did."""
-
-    # The SHA-256 of the log's bytes.
-    digest: str
-    # By (heading, name): how often the run reached it.
-    reached: Counter
 
 
 def simulate(seed, trace=None):

@@ -1,0 +1,187 @@
+"""The machines of one run, around one GCS and one network, and the faults that strike them."""
+
+import asyncio
+import itertools
+
+from roost import protocol as p
+from roost.internal.calls_pb2 import DrainNode
+from tests.raylet_simulator.gcs import GCS_HOST, Gcs
+from tests.raylet_simulator.ledger import Ledger
+from tests.raylet_simulator.machine import Machine
+from tests.raylet_simulator.network import Network
+from tests.raylet_simulator.program import Style
+
+
+class Cluster:
+    """A head and a few other machines. Each that goes is replaced, so all work can always run."""
+
+    def __init__(self, world, folder):
+        self.world = world
+        self.folder = folder
+        self.ledger = Ledger(world)
+        self.network = Network(world)
+        self.gcs = Gcs(world, self.network, self.ledger)
+        self.style = Style(self)
+        # The machines that run, and all that ever did.
+        self.machines = []
+        self.all_machines = []
+        self.drivers = []
+        # How many machines are about to be started.
+        self.starting = 0
+        self._node_numbers = itertools.count(1)
+
+    def new_node_id(self):
+        return f"n{next(self._node_numbers):02}"
+
+    def start_machine(self, cpus, is_head=False, address=None):
+        address = address or f"m{len(self.all_machines) + 1}:1"
+        machine = Machine(self, address, cpus, is_head)
+        self.machines.append(machine)
+        self.all_machines.append(machine)
+
+    def replace(self, machine, address=None):
+        """Start another machine like one that is going, unless that has been done."""
+
+        def start():
+            self.starting -= 1
+            self.start_machine(machine.cpus, machine.is_head, address)
+
+        if not machine.is_replaced:
+            machine.is_replaced = True
+            self.starting += 1
+            self.world.loop.call_later(self.world.pick(0.01, 0.1, 0.3), start)
+
+
+class Faults:
+    """Each method is one fault. It returns what it struck, or None if there was nothing to."""
+
+    WEIGHTS = (
+        ("crash_node", 5),
+        ("crash_head", 1),
+        ("declare_live_node_dead", 1.5),
+        ("drain", 2),
+        ("drain_by_deadline", 1.5),
+        ("preempt", 2),
+        ("kill_worker", 3),
+        ("kill_driver", 0.5),
+        ("pause_raylet", 1),
+        ("reset_connections", 2),
+        ("partition", 2),
+        ("isolate", 1),
+        ("long_partition", 0.1),
+        ("gcs_failover", 1),
+    )
+
+    def __init__(self, cluster):
+        self._cluster = cluster
+        self._world = cluster.world
+
+    async def strike(self, count):
+        """Let some faults strike. A few come right after another, while the cluster recovers."""
+        world = self._world
+        names = [name for name, _ in self.WEIGHTS]
+        weights = [weight * world.pick(0.1, 1, 1, 3) for _, weight in self.WEIGHTS]
+        for name in world.random.choices(names, weights, k=count):
+            await asyncio.sleep(world.random.random() * world.pick(0.02, 0.1, 0.3, 0.5))
+            if (struck := getattr(self, name)()) is not None:
+                world.note("faults", name, struck)
+
+    def crash_node(self):
+        return self._crash(self._worker_machine())
+
+    def crash_head(self):
+        return self._crash(next((each for each in self._joined() if each.is_head), None))
+
+    def declare_live_node_dead(self):
+        """Cut a node off from the GCS, which gives up on it. It works on until it hears."""
+        if machine := self._worker_machine():
+            self._cluster.network.partition(machine.address, GCS_HOST, self._world.pick(0.05, 0.4))
+            self._world.loop.call_later(0.02, self._cluster.gcs.time_out, machine.node_id)
+        return machine
+
+    def drain(self, deadline_in_ms=None):
+        if machine := self._worker_machine():
+            drain = DrainNode(id=machine.node_id, deadline_in_ms=deadline_in_ms)
+            self._cluster.gcs.command(drain_node=drain)
+            self._cluster.replace(machine)
+        return machine
+
+    def drain_by_deadline(self):
+        return self._evicts(self.drain(self._world.pick(0, 50, 300)))
+
+    def preempt(self):
+        if machine := self._worker_machine():
+            machine.loop.call_soon(machine.node.departure.preempt, self._world.pick(0.02, 0.2, 0.8))
+            self._cluster.replace(machine)
+        return self._evicts(machine)
+
+    def kill_worker(self):
+        workers = [each for machine in self._joined() for each in machine.forks.workers.values()]
+        if worker := self._any([each for each in workers if not each.loop.is_killed]):
+            worker.crash()
+            return worker.name
+        return None
+
+    def kill_driver(self):
+        if driver := self._any([each for each in self._cluster.drivers if not each.loop.is_killed]):
+            driver.die()
+            return driver.name
+        return None
+
+    def pause_raylet(self):
+        if machine := self._any([each for each in self._joined() if not each.loop.is_stopped]):
+            machine.loop.pause(self._world.pick(0.02, 0.3))
+        return machine
+
+    def reset_connections(self):
+        if machine := self._any(self._joined()):
+            for call in self._cluster.network.calls_of(machine.address):
+                call.reset()
+        return machine
+
+    def partition(self, duration_s=None):
+        if len(joined := self._joined()) < 2:
+            return None
+        pair = [machine.address for machine in self._world.random.sample(joined, 2)]
+        self._cluster.network.partition(*pair, duration_s or self._world.pick(0.05, 0.3, 0.7))
+        return pair
+
+    def isolate(self):
+        if machine := self._any(self._joined()):
+            self._cluster.network.partition(machine.address, None, self._world.pick(0.05, 0.5))
+        return machine
+
+    def long_partition(self):
+        """Keep two nodes apart for so long that the GCS declares one of them dead."""
+        return self.partition(duration_s=9.0)
+
+    def gcs_failover(self):
+        return "" if self._cluster.gcs.fail_over(self._world.pick(0.01, 0.3)) else None
+
+    def _crash(self, machine):
+        if machine:
+            cluster, world = self._cluster, self._world
+            machine.stop()
+            cluster.replace(machine, machine.address if world.chance(0.3) else None)
+            world.loop.call_later(
+                world.pick(0.002, 0.05, 0.2), cluster.gcs.time_out, machine.node_id
+            )
+        return machine
+
+    def _evicts(self, machine):
+        if machine:
+            self._cluster.ledger.evicting.add(p.node_ref(machine.node_id, machine.address))
+        return machine
+
+    def _worker_machine(self):
+        """Return a machine other than the head: most often one with workers and no driver."""
+        homes = [driver.machine for driver in self._cluster.drivers]
+        machines = [each for each in self._joined() if not each.is_head]
+        used = [each for each in machines if each.forks.workers and each not in homes]
+        return self._any(used if used and self._world.chance(0.85) else machines)
+
+    def _joined(self):
+        return [machine for machine in self._cluster.machines if machine.node]
+
+    def _any(self, choices):
+        return self._world.pick(*choices) if choices else None

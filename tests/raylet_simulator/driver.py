@@ -1,0 +1,94 @@
+"""A simulated driver: it attaches, runs a program, gets all that it still refers to, and ends."""
+
+import socket
+
+from roost import protocol as p
+from roost.protocol.wire import VERSIONS
+from roost_raylet.links.client_links import SocketLink
+from tests.raylet_simulator.process import TOKEN, Process, Socket
+from tests.raylet_simulator.program import Program
+
+# With the raylet's own hostname, no node asks the driver for its script's modules.
+_OPTIONS = p.JobOptions(hostname=socket.gethostname())
+
+
+class Driver(Process):
+    """A driver on its home's machine, which it reaches by a unix socket."""
+
+    def __init__(self, machine, name):
+        super().__init__(machine, name)
+        # Done once its program has ended, or it has died.
+        self.finished = self.world.loop.create_future()
+        self._welcomed = self.loop.create_future()
+        self.faults_over = self.loop.create_future()
+        self._lines = set()
+        self.connect()
+        self.send(p.Attach(TOKEN, VERSIONS, name, "", _OPTIONS))
+
+    def connect(self):
+        machine = self.machine
+        self._socket = Socket(machine.loop)
+        self._socket.on_data = lambda data: self.loop.call_later(5e-5, self._on_data, data)
+        machine.local_drivers.append(self)
+        drivers = machine.node.drivers
+        machine.loop.call_soon(lambda: drivers.accept(SocketLink(self._socket)))
+
+    def write(self, data):
+        self._socket.write(data)
+
+    def disconnect(self):
+        self._socket.write(b"")
+
+    def die(self):
+        if not self.loop.is_killed:
+            self.world.say(f"{self.name} exits")
+            self.disconnect()
+            self.loop.kill()
+            self.ledger.on_driver_exit(self)
+            if not self.finished.done():
+                self.finished.set_result(None)
+
+    def on_message(self, message):
+        if type(message) is p.Welcome:
+            assert not self.welcome, f"{self.name} was welcomed twice"
+            self.welcome = message
+            self._welcomed.set_result(None)
+        elif type(message) is p.Goodbye:
+            self.on_dismissed(message.detail)
+        elif type(message) is p.Output and message.source != "roost":
+            for line in message.text.splitlines():
+                assert line not in self._lines, f"{self.name} was sent a line twice: {line}"
+                self._lines.add(line)
+        elif type(message) is p.ShowReason:
+            self.ledger.on_reason(self, message.reason)
+
+    def on_dismissed(self, detail):
+        self.ledger.on_dismissed(self, detail)
+        self.die()
+
+    async def run(self, steps):
+        """Run a program. What it has left is read after the faults, and so meets their losses."""
+        await self._welcomed
+        program, world = Program(self), self.world
+        await program.run(steps)
+        if world.chance(0.1):
+            world.note("work", "exit_with_work_unfinished", self.name)
+            self.die()
+            return
+        await self.faults_over
+        for stream in program.streams:
+            await stream.read(9)
+        # The list grows by the references that are found inside values.
+        for object_id in program.objects:
+            await program.read(object_id)
+        if world.chance(0.5):
+            self.die()
+        else:
+            program.drop_all()
+            self.finished.set_result(None)
+
+    def _on_data(self, data):
+        if data:
+            self.receive(self.decode(data))
+        else:
+            self.on_dismissed("its link closed")

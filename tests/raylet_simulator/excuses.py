@@ -1,0 +1,133 @@
+"""Decides whether the faults of a run explain an error, by the rules that the manual promises.
+
+Where a process cannot see what a raylet did, such as whether a task was on its way to a node that
+died, the doubt counts for the raylet. Calls with unlimited retries leave no such doubt.
+"""
+
+from msgspec import msgpack
+
+from roost import protocol as p
+from roost.protocol import Failure
+
+_CRASHES = (Failure.WORKER_CRASHED, Failure.NODE_DIED)
+_ACTOR_DEATHS = (Failure.ACTOR_DIED, Failure.ACTOR_PREEMPTED, Failure.ACTOR_INIT_FAILED)
+
+
+class Excuses:
+    """The rules for each kind of failure, over the ledger's facts."""
+
+    def __init__(self, ledger):
+        self._ledger = ledger
+
+    @property
+    def any_loss(self):
+        """True if any node has gone without handing everything over."""
+        return not all(self._ledger.gone.values())
+
+    def explain(self, object_id, value):
+        """True if an object may have this failure, of its own or from an input of its call."""
+        if value.failure is Failure.RAISED:
+            name = msgpack.decode(value.data, type=p.Raised).function_name
+            return any(
+                call.task.name == name and self._may_raise(call) for call in self._calls(object_id)
+            )
+        return any(self._may_have(each, value.failure) for each in self._objects(object_id))
+
+    def may_fail(self, call):
+        """True if a call may have failed in any way."""
+        objects = self._objects(call.task.id)
+        return any(each.has_raised for each in self._calls(call.task.id)) or any(
+            self._may_have(object_id, failure) for object_id in objects for failure in Failure
+        )
+
+    def _objects(self, object_id):
+        """Return an object with all that it is made from through calls' inputs."""
+        found = [object_id]
+        for each in found:
+            if call := self._ledger.call_of(each):
+                found += [key for key in call.task.inputs if key not in found]
+        return found
+
+    def _calls(self, object_id):
+        return filter(None, map(self._ledger.call_of, self._objects(object_id)))
+
+    def _may_have(self, object_id, failure):
+        call = self._ledger.call_of(object_id)
+        if failure is Failure.OWNER_DIED:
+            return self._has_lost_its_owner(object_id)
+        if failure is Failure.OBJECT_LOST:
+            return self._may_be_freed_on_its_way(object_id) or self._may_be_lost(object_id)
+        if call is None:
+            return False
+        if failure is Failure.CANCELLED:
+            return self._is_cancelled(call) or self._may_be_freed_on_its_way(object_id)
+        if call.actor is None:
+            return failure in _CRASHES and self._may_be_out_of_tries(call)
+        if failure is Failure.ACTOR_UNAVAILABLE:
+            return bool(call.actor.spec.max_restarts) and self._may_be_out_of_tries(call)
+        return failure in _ACTOR_DEATHS and self._may_be_dead(call.actor)
+
+    def _may_raise(self, call):
+        is_retried = call.task.retry_on and call.raises and not self._could_fail_to_load(call)
+        if is_retried and not self._is_cancelled(call):
+            return call.has_raised and 0 <= call.task.retries < self._most_tries(call)
+        return call.has_raised
+
+    def _could_fail_to_load(self, call):
+        """True if a worker may have found an input or the code gone, which is never retried."""
+        return self.any_loss
+
+    def _has_lost_its_owner(self, object_id):
+        """True if its creator crashed, or handed it over while some other node did."""
+        return p.owner_of(object_id) in self._ledger.gone and self.any_loss
+
+    def _may_be_freed_on_its_way(self, object_id):
+        """True if a node that passed a reference on has crashed, and so may have taken its pin."""
+        ledger = self._ledger
+        return self.any_loss and any(node in ledger.gone for node in ledger.carriers[object_id])
+
+    def _may_be_lost(self, object_id):
+        """True if a large value may have lost its last copy."""
+        ledger = self._ledger
+        return self.any_loss and any(node in ledger.gone for node in ledger.writers[object_id])
+
+    def _is_cancelled(self, call):
+        if call.is_cancelled:
+            return True
+        while call := call.parent:
+            if call.cancels_children:
+                return True
+        return False
+
+    def _may_be_out_of_tries(self, call):
+        has_met_a_fault = call.tries_cut_short or self._unseen_losses(call)
+        return bool(has_met_a_fault) and 0 <= call.task.retries < self._most_tries(call)
+
+    def _most_tries(self, call):
+        """Return how many tries a call's home may have counted."""
+        return call.tries + max(self._unseen_losses(call) - call.tries_lost_with_node, 0)
+
+    def _unseen_losses(self, call):
+        """Return how many faults may have cost a call a try that no worker began."""
+        ledger = self._ledger
+        if call.actor:
+            return self._losses_of(call.actor)
+        # A node that had just died may still have been pushed to.
+        return (
+            len(ledger.gone.keys() | ledger.evicting) + ledger.unseen_crashes - call.losses_before
+        )
+
+    def _losses_of(self, actor):
+        """Return how many incarnations of an actor faults may have ended."""
+        ledger = self._ledger
+        lost = [
+            node for node in actor.hosts.values() if node in ledger.gone or node in ledger.evicting
+        ]
+        return actor.crashes + len(lost) + ledger.unseen_crashes
+
+    def _may_be_dead(self, actor):
+        if actor.is_killed or actor.constructor_raised:
+            return True
+        if 0 <= actor.spec.max_restarts < self._losses_of(actor):
+            return True
+        return self._has_lost_its_owner(actor.id) or self._may_be_freed_on_its_way(actor.id)

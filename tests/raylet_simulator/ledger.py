@@ -1,0 +1,239 @@
+"""What really happened in a run, as the processes and the faults tell it, and the checks on that.
+
+It reads no raylet's state. Each value that a process reads is checked here, and each error that it
+gets must be one that `excuses` can trace to a fault.
+"""
+
+from collections import defaultdict
+
+from roost import protocol as p
+from roost.core.model.reasons import Outlook
+from roost.core.model.states import DemandKind
+from tests.raylet_simulator.excuses import Excuses
+
+
+class CallRecord:
+    """A task or an actor's call: what it is to do, and what has become of it."""
+
+    def __init__(self, caller, task, nested, actor):
+        self.caller = caller
+        self.parent = caller.call
+        self.task = task
+        # The references inside its arguments.
+        self.nested = nested
+        self.actor = actor
+        # The size of each result or item.
+        self.sizes = []
+        self.duration_s = 0.0
+        # How many steps of a program it takes.
+        self.steps = 0
+        # How many of its first tries raise, and how many crash.
+        self.raises = self.crashes = 0
+        # Its place among all the calls of the run, and how many nodes had gone by then.
+        self.number = self.nodes_gone_before = self.losses_before = 0
+        self.tries = 0
+        # The tries that ended with their worker, and of those the ones that ended with their node.
+        self.tries_cut_short = self.tries_lost_with_node = 0
+        self.has_raised = self.is_cancelled = self.cancels_children = False
+        self.was_sent_to_worker = self.was_said_not_to_wait = False
+
+    def __str__(self):
+        return f"{self.task.name}() {self.task.id}"
+
+
+class ActorRecord:
+    """An actor, and the faults that have struck it."""
+
+    def __init__(self, creator, task, spec, retries):
+        self.id = task.id
+        self.creator = creator
+        self.task = task
+        self.spec = spec
+        self.retries = retries
+        # The node of each of its leases, by the lease's id.
+        self.hosts = {}
+        # Its workers' crashes, and the kills that let it restart.
+        self.crashes = 0
+        self.is_killed = self.constructor_raised = False
+        self.starts = 0
+
+
+class Ledger:
+    """The facts of one run. Its `on_` methods record one each, and fail if it may not be."""
+
+    def __init__(self, world):
+        self.world = world
+        self.calls = {}
+        self.actors = {}
+        # The object that each process waits for.
+        self.waits = {}
+        # By node that has gone: True if it had handed over all that others need.
+        self.gone = {}
+        # The nodes that were told to leave by a deadline, at which they end their work.
+        self.evicting = set()
+        # The crashes of workers that had yet to begin anything. Each may cost some call a try.
+        self.unseen_crashes = 0
+        # By object: the nodes that wrote a blob for it, and those that passed it on to others.
+        self.writers = defaultdict(set)
+        self.carriers = defaultdict(set)
+        self.excuses = Excuses(self)
+        self._results = {}
+        self._ended_jobs = set()
+        self._originals = {}
+        self._last_reports = {}
+        self._actors_by_demand = {}
+        self._outcomes = {}
+        self._last_begun = {}
+
+    def call_of(self, object_id):
+        """Return the call that makes a result or a stream's item, or None for a put."""
+        return self._results.get(object_id) or self.calls.get(p.task_of(object_id))
+
+    def is_from_an_actor(self, object_id):
+        call = self.call_of(object_id)
+        return bool(call and call.actor)
+
+    def counts(self, process):
+        """True unless a process is doomed. One that is may be told anything as its world ends."""
+        job_id = process.welcome.job.id
+        if actor := getattr(process, "actor", None):
+            job_id = actor.spec.job_id
+        return process.home not in self.gone and job_id not in self._ended_jobs
+
+    def add_call(self, call):
+        call.number, call.nodes_gone_before = len(self.calls), len(self.gone)
+        call.losses_before = self.unseen_crashes
+        self.calls[call.task.id] = call
+        self._results.update(dict.fromkeys(call.task.result_ids(), call))
+        for ref in call.task.refs:
+            self.carriers[ref].add(call.caller.home)
+
+    def add_actor(self, actor):
+        self.actors[actor.id] = self._actors_by_demand[actor.spec.id] = actor
+
+    def on_stored(self, process, object_id, refs, is_blob):
+        if is_blob:
+            self.writers[object_id].add(process.home)
+        for ref in refs:
+            self.carriers[ref] |= {process.home, p.owner_of(object_id)}
+
+    def on_sent_to_worker(self, call):
+        if not call.was_sent_to_worker:
+            assert not call.was_said_not_to_wait, f"{call} waited with no reason"
+        call.was_sent_to_worker = True
+
+    def on_constructing(self, worker, construct):
+        actor = worker.actor
+        actor.starts += 1
+        limit = actor.spec.max_restarts
+        assert limit < 0 or actor.starts <= limit + 1, f"{actor.id} started too often"
+        self._originals.update({copy: key for key, copy in construct.copies.items()})
+        if construct.restarted:
+            self.world.note("states", "actor_restarted", actor.id)
+        if construct.copies:
+            self.world.note("states", "actor_built_from_backup", actor.id)
+
+    def on_begun(self, worker, call):
+        """Record that a worker has begun a call, and return which try this is."""
+        call.tries += 1
+        self.world.say(f"{worker.name} on {worker.node} begins try {call.tries} of {call}")
+        retries = call.task.retries
+        assert retries < 0 or call.tries <= retries + 1, f"{call} ran more often than it may"
+        if call.tries > 1:
+            self.world.note("states", "call_ran_again", call)
+        if call.actor:
+            # A worker's calls keep their order across its tasks, so the worker is the caller.
+            last = self._last_begun.get((worker, call.caller), call)
+            assert last.number <= call.number, f"{call} ran out of order, after {last}"
+            self._last_begun[worker, call.caller] = call
+        return call.tries
+
+    def on_content(self, process, object_id, content):
+        expected = self._originals.get(object_id, object_id)
+        assert content.id == expected, f"{object_id} has the wrong value, that of {content.id}"
+        self._on_outcome(process, object_id, content.attempt)
+
+    def on_failure(self, process, object_id, value):
+        if not self.counts(process):
+            return
+        object_id = self._originals.get(object_id, object_id)
+        self.world.note("errors excused", value.failure.name, object_id)
+        assert self.excuses.explain(object_id, value), (
+            f"{process.name} got {value.failure.name} for {self.call_of(object_id) or object_id}, "
+            f"which no fault explains: {value.data[:200]}"
+        )
+        self._on_outcome(process, object_id, value.failure)
+
+    def on_stream_end(self, process, call, count):
+        self.world.note("states", "stream_read_to_its_end", call)
+        if self.counts(process):
+            assert count == len(call.sizes), f"the stream of {call} ended after {count} items"
+
+    def on_why(self, process, call, reason):
+        if reason:
+            self.on_reason(process, reason)
+        elif self.counts(process) and p.owner_of(call.task.id) not in self.gone:
+            call.was_said_not_to_wait = True
+
+    def on_reason(self, process, reason):
+        self.world.note("reasons", reason.reason)
+        if self.counts(process) and reason.reason != "NODE_UNREACHABLE":
+            assert reason.outlook != Outlook.STUCK, f"work that can run was called stuck: {reason}"
+
+    def on_worker_exit(self, worker):
+        self.waits.pop(worker, None)
+        if worker.call:
+            worker.call.tries_cut_short += 1
+            worker.call.tries_lost_with_node += worker.machine.loop.is_killed
+
+    def on_driver_exit(self, driver):
+        self.waits.pop(driver, None)
+        if driver.welcome:
+            self._ended_jobs.add(driver.welcome.job.id)
+
+    def on_dismissed(self, driver, detail):
+        if driver.welcome and self.counts(driver):
+            raise AssertionError(f"{driver.name} was dismissed with no cause: {detail}")
+
+    def on_report(self, report):
+        node = p.node_ref(report.info.id, report.info.address)
+        self._last_reports[node] = report
+        if report.leaving:
+            self.on_stopped(node)
+
+    def on_stopped(self, node):
+        """Record that a node runs no more. The GCS may yet hear that it left in good order."""
+        self.gone.setdefault(node, False)
+
+    def on_decision(self, decision):
+        for node_id in sorted(decision.notices):
+            for notice in decision.notices[node_id].notices:
+                lease = notice.lease
+                if lease.kind == DemandKind.ACTOR:
+                    node = p.node_ref(lease.node_id, lease.node_address)
+                    self._actors_by_demand[lease.demand_id].hosts[lease.id] = node
+        for event in decision.events:
+            if event.HasField("node_died"):
+                self._on_declared_dead(event.node_died)
+
+    def check_all_ran(self, drivers):
+        """Check that each call of a driver that is still there has run, or had a cause not to."""
+        for call in self.calls.values():
+            if call.caller in drivers and not call.tries:
+                assert self.excuses.may_fail(call), f"{call} never ran"
+
+    def _on_declared_dead(self, death):
+        node = next(node for node in self._last_reports if p.id_of(node) == death.id)
+        report, code = self._last_reports[node], death.cause.Code.Name(death.cause.code)
+        was_told_to_go = code not in ("SILENT", "DISCONNECTED", "UNREACHABLE", "CUT_OFF")
+        is_clean = was_told_to_go and not (report.has_objects or report.pinned)
+        self.gone[node] = is_clean
+        self.world.note("states", f"node_{code.lower()}", node)
+        if is_clean:
+            self.world.note("states", "handover_completed", node)
+
+    def _on_outcome(self, process, object_id, outcome):
+        """Check that all agree on how a call ended. Only a lost node can give it a second end."""
+        if self.counts(process) and self._outcomes.setdefault(object_id, outcome) != outcome:
+            first = self._outcomes[object_id]
+            assert self.excuses.any_loss, f"{object_id} ended twice: as {first} and as {outcome}"

@@ -1,0 +1,245 @@
+"""A simulated worker, which follows the SDK's: tickets, inputs, results, generators and cancels.
+
+What a call does was chosen when it was submitted, and is in its record in the ledger.
+"""
+
+import asyncio
+import os
+import signal
+
+from msgspec import msgpack
+
+from roost import protocol as p
+from roost.protocol import tickets
+from tests.raylet_simulator.process import Process, Size
+from tests.raylet_simulator.program import Program
+from tests.raylet_simulator.world import Mailbox
+
+
+class _Raised(Exception):
+    """The user's code raised, or an input had failed."""
+
+    def __init__(self, is_retried=False):
+        self.is_retried = is_retried
+
+
+class Worker(Process):
+    """One child of the fork server. It runs tasks in turn, or is one incarnation of an actor."""
+
+    def __init__(self, machine, socket, ticket_pipe, output, on_exit):
+        super().__init__(machine, f"w{next(machine.world.numbers)}")
+        self.node = p.node_ref(machine.node_id, machine.address)
+        # The two ends of its stdout.
+        self.output = output
+        self.actor = None
+        self.tasks_finished = 0
+        self.lends_cpu = True
+        self._socket = socket
+        self._ticket_pipe = ticket_pipe
+        self._ticket = 0
+        self._on_exit = on_exit
+        self._inbox = Mailbox()
+        self._cancelled = set()
+        self._loaded_code = set()
+        self._is_interruptible = False
+        # An actor's state: the references that it keeps from one call to the next.
+        self._state = None
+        self._started_s = self.world.now_s + self.world.pick(0.002, 0.002, 0.03)
+        socket.on_data = self._on_data
+        self._serving = self.loop.start(self._serve())
+
+    def write(self, data):
+        if not self.loop.is_killed:
+            self._socket.write(data)
+
+    def die(self, exit_code=-signal.SIGKILL):
+        if not self.loop.is_killed:
+            self.world.say(f"{self.name} exits with {exit_code}")
+            self._socket.write(b"")
+            self.loop.kill()
+            self.ledger.on_worker_exit(self)
+            self._on_exit(exit_code)
+
+    def crash(self):
+        """Die by a fault, which an actor's callers may then be told of."""
+        if self.actor:
+            self.actor.crashes += 1
+        elif not self.welcome or not self.tasks_finished:
+            self.ledger.unseen_crashes += 1
+        self.die(1)
+
+    def on_message(self, message):
+        if type(message) is p.Welcome:
+            self.welcome = message
+        elif type(message) is p.Goodbye:
+            raise AssertionError(f"{self.name} was dismissed: {message.detail}")
+        elif type(message) is p.Cancel:
+            self._cancelled.add(message.id)
+            if self._is_interruptible and self.call.task.id == message.id:
+                self._is_interruptible = False
+                self._serving.cancel()
+        else:
+            if type(message) is p.Run:
+                self._cancelled.discard(message.task.id)
+            self._inbox.put(message)
+
+    def _on_data(self, data):
+        if not data:
+            self.loop.call_soon(self.die, 1)
+            return
+        messages = self.decode(data)
+        for message in messages:
+            if type(message) is p.Run:
+                self.ledger.on_sent_to_worker(self.ledger.calls[message.task.id])
+        self.loop.call_at(max(self._started_s, self.world.now_s + 5e-5), self.receive, messages)
+
+    async def _serve(self):
+        while not self.loop.is_killed:
+            message = await self._inbox.get()
+            if type(message) is p.StartLease:
+                self.send(p.LeaseStarted())
+            elif type(message) is p.ConstructActor:
+                await self._construct(message)
+            elif type(message) is p.RetireActor:
+                self.send(p.Exiting(p.ExitKind.EXIT_ACTOR))
+                self.die(0)
+            elif type(message) is p.Run and self._takes_ticket(message.ticket):
+                await self._execute(message)
+
+    def _takes_ticket(self, ticket):
+        if self._ticket < ticket:
+            self._ticket = max(tickets.take(self._ticket_pipe, 1), default=self._ticket)
+        return ticket in (0, self._ticket)
+
+    async def _construct(self, construct):
+        task = construct.constructor.task
+        self.actor, self.lends_cpu = self.ledger.actors[task.id], False
+        self.ledger.on_constructing(self, construct)
+        self._state = Program(self, may_wait=False)
+        try:
+            await self._fetch([construct.copies.get(key, key) for key in (task.code, *task.inputs)])
+        except _Raised:
+            self.actor.constructor_raised = True
+            self.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, "an input failed"))
+            self.die(1)
+        else:
+            self.send(p.ActorConstructed(task.name))
+
+    async def _execute(self, run):
+        task, began_s = run.task, self.world.now_s
+        call = self.call = self.ledger.calls[task.id]
+        attempt = self.ledger.on_begun(self, call)
+        program, finished = self._state or Program(self), p.Finished(task.id, [], 0.0)
+        try:
+            if task.id not in self._cancelled:
+                await self._prepare(run)
+                program.take(call.nested)
+                await self._call(call, attempt, program, finished.values)
+        except asyncio.CancelledError:
+            self._serving.uncancel()
+        except _Raised as error:
+            call.has_raised = True
+            raised = p.Raised(task.name, f"{task.name}() raised", "", b"")
+            finished.values = [p.Value(msgpack.encode(raised), failure=p.Failure.RAISED)]
+            finished.retry = error.is_retried
+        if task.id in self._cancelled:
+            self.send(*(p.AbandonBlob(value.blob) for value in finished.values if value.blob))
+            finished.values, finished.retry = [p.CANCELLED] * task.num_returns, False
+        finished.duration_s = self.world.now_s - began_s
+        self.call = None
+        self.tasks_finished += 1
+        self.send(finished)
+        if not self.actor:
+            program.drop_all()
+
+    async def _prepare(self, run):
+        """Load a call's inputs, fetching those that did not come with it, and then its code."""
+        task = run.task
+        # The home makes arguments that are past its cap the last input.
+        inputs = task.inputs if task.arguments else task.inputs[:-1]
+        for key in inputs:
+            if (value := run.values.get(key)) is not None:
+                if value.failure:
+                    self.ledger.on_failure(self, key, value)
+                if not await self.load(key, value):
+                    raise _Raised
+        await self._fetch([key for key in inputs if key not in run.values])
+        if not task.arguments and (key := task.inputs[-1]) not in run.values:
+            self.add_ref(key)
+            value = await self.wait(key, fetch=True, lend_cpu=False)
+            self.drop([key])
+            if value.failure:
+                raise _Raised
+        if task.code and task.code not in self._loaded_code:
+            await self._fetch([task.code])
+            self._loaded_code.add(task.code)
+
+    async def _fetch(self, ids):
+        for object_id in ids:
+            self.add_ref(object_id)
+            self.watch(object_id, fetch=True)
+        try:
+            for object_id in ids:
+                if not await self.get(object_id, lend_cpu=False):
+                    raise _Raised
+        finally:
+            self.drop(ids)
+
+    async def _call(self, call, attempt, program, results):
+        """Run a call's own code, and append its results."""
+        task, world = call.task, self.world
+        if task.id in self._cancelled:
+            return
+        self._is_interruptible = not self.actor
+        try:
+            if call.duration_s:
+                await asyncio.sleep(call.duration_s)
+            # A detached actor has a job of its own, which these programs know nothing of.
+            if not (self.actor and self.actor.spec.detached):
+                await program.run(call.steps)
+            if task.yields:
+                await self._generate(call, attempt, program)
+            await self._fail_as_planned(call, attempt)
+        finally:
+            self._is_interruptible = False
+        if world.chance(0.1):
+            self._print(f"{self.name} {task.name} {attempt}")
+        sizes = [Size.TINY] if task.yields else call.sizes
+        for result_id, size in zip(task.result_ids(), sizes, strict=False):
+            results.append(await self.store(result_id, size, self._returned(program), attempt))
+
+    async def _generate(self, call, attempt, program):
+        task = call.task
+        allowed = p.first_allowance(task.yields)
+        for index, size in enumerate(call.sizes):
+            if self.world.chance(0.3):
+                await self._fail_as_planned(call, attempt)
+                await asyncio.sleep(call.duration_s / 2)
+            item = p.item_id(task.id, index)
+            value = await self.store(item, size, self._returned(program), attempt)
+            self.send(p.Yielded(task.id, index, value))
+            if index + 1 >= allowed:
+                question = p.AwaitStreamCapacity(task.id, index + 1, task.name, True)
+                allowed = (await self.ask(question)).max_items
+            if task.id in self._cancelled:
+                return
+
+    async def _fail_as_planned(self, call, attempt):
+        if attempt <= call.crashes:
+            self.world.note("faults", "call_crashes", call)
+            self.crash()
+            await self.loop.create_future()
+        if attempt <= call.raises:
+            self.world.note("faults", "call_raises", call)
+            raise _Raised(is_retried=bool(call.task.retry_on))
+
+    def _returned(self, program):
+        """Return the references that a result holds. A call that ran a program always has some."""
+        if self.call.steps and program.objects:
+            return (program.objects[-1],)
+        return program.some_refs()
+
+    def _print(self, line):
+        if not self.loop.is_killed:
+            os.write(self.output[1], f"{line}\n".encode())
+            self.machine.loop.call_soon(self.machine.loop.on_readable, self.output[0])
