@@ -5,6 +5,7 @@ import itertools
 
 from roost import protocol as p
 from roost.internal.calls_pb2 import DrainNode
+from roost.system.concurrency import wait_for_event
 from tests.raylet_simulator.gcs import GCS_HOST, Gcs
 from tests.raylet_simulator.ledger import Ledger
 from tests.raylet_simulator.machine import Machine
@@ -74,17 +75,40 @@ class Faults:
 
     def __init__(self, cluster):
         self._cluster = cluster
-        self._world = cluster.world
+        self._world = world = cluster.world
+        self._names = [name for name, _ in self.WEIGHTS]
+        self._weights = [weight * world.pick(0.1, 1, 1, 3) for _, weight in self.WEIGHTS]
+        # The two ends of the message at which the next fault strikes, if it does at one.
+        self._ends = ()
+
+    def strike_now(self):
+        (name,) = self._world.random.choices(self._names, self._weights)
+        if (struck := getattr(self, name)()) is not None:
+            self._world.note("faults", name, struck)
+        self._ends = ()
 
     async def strike(self, count):
-        """Let some faults strike. A few come right after another, while the cluster recovers."""
+        """Let some faults strike, each at a random time or just as some message is sent."""
         world = self._world
-        names = [name for name, _ in self.WEIGHTS]
-        weights = [weight * world.pick(0.1, 1, 1, 3) for _, weight in self.WEIGHTS]
-        for name in world.random.choices(names, weights, k=count):
-            await asyncio.sleep(world.random.random() * world.pick(0.02, 0.1, 0.3, 0.5))
-            if (struck := getattr(self, name)()) is not None:
-                world.note("faults", name, struck)
+        for _ in range(count):
+            if world.chance(0.6):
+                await self._until_a_message()
+            else:
+                await asyncio.sleep(world.random.random() * world.pick(0.02, 0.1, 0.3))
+            self.strike_now()
+
+    async def _until_a_message(self):
+        """Wait a while for a message of a few kinds. Rare kinds are as likely as common ones."""
+        network, sent, is_chosen = self._cluster.network, asyncio.Event(), {}
+
+        def on_message(kind, ends):
+            if is_chosen.setdefault(kind, self._world.chance(0.2)):
+                self._ends = ends
+                sent.set()
+
+        network.on_message = on_message
+        await wait_for_event(sent, 0.25)
+        network.on_message = None
 
     def crash_node(self):
         return self._crash(self._worker_machine())
@@ -181,7 +205,9 @@ class Faults:
         return self._any(used if used and self._world.chance(0.85) else machines)
 
     def _joined(self):
-        return [machine for machine in self._cluster.machines if machine.node]
+        """Return the machines that have joined: those at the message's ends, if there was one."""
+        joined = [machine for machine in self._cluster.machines if machine.node]
+        return [machine for machine in joined if machine.address in self._ends] or joined
 
     def _any(self, choices):
         return self._world.pick(*choices) if choices else None

@@ -19,8 +19,10 @@ class Driver(Process):
         super().__init__(machine, name)
         # Done once its program has ended, or it has died.
         self.finished = self.world.loop.create_future()
+        # The same for the first half of its program. The second begins when `resumed` is done.
+        self.paused = self.world.loop.create_future()
+        self.resumed = self.loop.create_future()
         self._welcomed = self.loop.create_future()
-        self.faults_over = self.loop.create_future()
         self._lines = set()
         self.connect()
         self.send(p.Attach(TOKEN, VERSIONS, name, "", _OPTIONS))
@@ -45,8 +47,9 @@ class Driver(Process):
             self.disconnect()
             self.loop.kill()
             self.ledger.on_driver_exit(self)
-            if not self.finished.done():
-                self.finished.set_result(None)
+            for future in (self.paused, self.finished):
+                if not future.done():
+                    future.set_result(None)
 
     def on_message(self, message):
         if type(message) is p.Welcome:
@@ -67,15 +70,19 @@ class Driver(Process):
         self.die()
 
     async def run(self, steps):
-        """Run a program. What it has left is read after the faults, and so meets their losses."""
+        """Run a program in two halves. Between them, a fault can strike finished results."""
         await self._welcomed
         program, world = Program(self), self.world
         await program.run(steps)
+        for object_id in program.objects if world.chance(0.6) else ():
+            await self.wait(object_id, fetch=False)
+        self.paused.set_result(None)
+        await self.resumed
+        await program.run(world.pick(0, steps // 2))
         if world.chance(0.1):
             world.note("work", "exit_with_work_unfinished", self.name)
             self.die()
             return
-        await self.faults_over
         for stream in program.streams:
             await stream.read(9)
         # The list grows by the references that are found inside values.

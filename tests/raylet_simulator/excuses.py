@@ -56,7 +56,11 @@ class Excuses:
         if failure is Failure.OWNER_DIED:
             return self._has_lost_its_owner(object_id)
         if failure is Failure.OBJECT_LOST:
-            return self._may_be_freed_on_its_way(object_id) or self._may_be_lost(object_id)
+            return self._may_be_freed_on_its_way(object_id)
+        if failure is Failure.NOT_REMADE:
+            return self._may_be_lost(object_id) and any(
+                map(self._may_not_be_remade, self._objects(object_id))
+            )
         if call is None:
             return False
         if failure is Failure.CANCELLED:
@@ -68,14 +72,27 @@ class Excuses:
         return failure in _ACTOR_DEATHS and self._may_be_dead(call.actor)
 
     def _may_raise(self, call):
-        is_retried = call.task.retry_on and call.raises and not self._could_fail_to_load(call)
+        is_retried = call.task.retry_on and not call.has_lacked_an_input
         if is_retried and not self._is_cancelled(call):
             return call.has_raised and 0 <= call.task.retries < self._most_tries(call)
         return call.has_raised
 
-    def _could_fail_to_load(self, call):
-        """True if a worker may have found an input or the code gone, which is never retried."""
-        return self.any_loss
+    def _may_not_be_remade(self, object_id):
+        """True if an object that is lost, or that a lost one is made from, may be gone for good."""
+        call = self._ledger.call_of(object_id)
+        if self._has_lost_its_owner(object_id) or self._may_be_freed_on_its_way(object_id):
+            return True
+        # A value that no run can replace is kept for as long as a lost one may need it.
+        if call is None or not call.task.retries:
+            return self._may_be_lost(object_id)
+        if not self._ledger.writers[object_id]:
+            return False
+        if self._is_cancelled(call):
+            return True
+        if call.actor and (call.actor.is_unreferenced or self._may_be_dead(call.actor)):
+            return True
+        # One of the nodes that have gone took the value, and cost no try by that.
+        return 0 <= call.task.retries < max(self._most_tries(call) - 1, call.tries)
 
     def _has_lost_its_owner(self, object_id):
         """True if its creator crashed, or handed it over while some other node did."""
@@ -127,6 +144,9 @@ class Excuses:
 
     def _may_be_dead(self, actor):
         if actor.is_killed or actor.constructor_raised:
+            return True
+        # Lineage keeps no actor alive, so a call that runs again may find its handles dead.
+        if actor.is_unreferenced and actor.may_be_needed_again:
             return True
         if 0 <= actor.spec.max_restarts < self._losses_of(actor):
             return True

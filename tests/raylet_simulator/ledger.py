@@ -9,6 +9,7 @@ from collections import defaultdict
 from roost import protocol as p
 from roost.core.model.reasons import Outlook
 from roost.core.model.states import DemandKind
+from roost.internal.causes_pb2 import Cause
 from tests.raylet_simulator.excuses import Excuses
 
 
@@ -31,10 +32,12 @@ class CallRecord:
         self.raises = self.crashes = 0
         # Its place among all the calls of the run, and how many nodes had gone by then.
         self.number = self.nodes_gone_before = self.losses_before = 0
-        self.tries = 0
+        # The tries that workers have begun, and those that got as far as the call's own code.
+        self.tries = self.runs = 0
         # The tries that ended with their worker, and of those the ones that ended with their node.
         self.tries_cut_short = self.tries_lost_with_node = 0
-        self.has_raised = self.is_cancelled = self.cancels_children = False
+        self.has_raised = self.has_lacked_an_input = False
+        self.is_cancelled = self.cancels_children = False
         self.was_sent_to_worker = self.was_said_not_to_wait = False
 
     def __str__(self):
@@ -56,6 +59,8 @@ class ActorRecord:
         self.crashes = 0
         self.is_killed = self.constructor_raised = False
         self.starts = 0
+        # True once the GCS has ended it, as no handle was left, and if a call ran again after that.
+        self.is_unreferenced = self.may_be_needed_again = False
 
 
 class Ledger:
@@ -133,20 +138,26 @@ class Ledger:
         if construct.copies:
             self.world.note("states", "actor_built_from_backup", actor.id)
 
-    def on_begun(self, worker, call):
-        """Record that a worker has begun a call, and return which try this is."""
-        call.tries += 1
-        self.world.say(f"{worker.name} on {worker.node} begins try {call.tries} of {call}")
+    def on_running(self, worker, call, task):
+        """Record that a call's own code begins to run, and return which run this is."""
+        call.runs += 1
+        self.world.say(f"{worker.name} on {worker.node} begins run {call.runs} of {call}")
         retries = call.task.retries
-        assert retries < 0 or call.tries <= retries + 1, f"{call} ran more often than it may"
-        if call.tries > 1:
+        assert retries < 0 or call.runs <= retries + 1, f"{call} ran more often than it may"
+        if call.runs > 1:
             self.world.note("states", "call_ran_again", call)
-        if call.actor:
+            for actor in self.actors.values():
+                actor.may_be_needed_again |= self.excuses.any_loss
+        if not task.ordered:
+            # Only a call that makes a lost result again leaves its place in its caller's order.
+            assert self.excuses.any_loss, f"{call} was made again, though nothing was lost"
+            self.world.note("states", "actor_call_remade" if call.actor else "task_remade", call)
+        elif call.actor:
             # A worker's calls keep their order across its tasks, so the worker is the caller.
             last = self._last_begun.get((worker, call.caller), call)
             assert last.number <= call.number, f"{call} ran out of order, after {last}"
             self._last_begun[worker, call.caller] = call
-        return call.tries
+        return call.runs
 
     def on_content(self, process, object_id, content):
         expected = self._originals.get(object_id, object_id)
@@ -215,6 +226,8 @@ class Ledger:
         for event in decision.events:
             if event.HasField("node_died"):
                 self._on_declared_dead(event.node_died)
+            elif event.actor_died.cause.code == Cause.NO_HANDLE_LEFT:
+                self._actors_by_demand[event.actor_died.id].is_unreferenced = True
 
     def check_all_ran(self, drivers):
         """Check that each call of a driver that is still there has run, or had a cause not to."""

@@ -26,6 +26,8 @@ class Network:
         self.calls = {}
         # The chance that a message is much later than is usual on its link.
         self.late_rate = 0.0
+        # Called with the kind of each message between raylets, and the two addresses.
+        self.on_message = None
         self._latencies_s = {}
         # Each partition is a pair of hosts, or one host with None for all the others.
         self._partitions = []
@@ -218,6 +220,8 @@ class Call:
             if type(message) is not Reply:
                 kind = type(message.question if type(message) is AskQuestion else message)
                 world.reached["messages between raylets", kind.__name__] += 1
+                if self._network.on_message:
+                    self._network.on_message(kind, wire.ends)
             if world.trace:
                 world.say(f"    {wire.ends[0]} > {wire.ends[1]} {message}")
 

@@ -19,7 +19,14 @@ from tests.raylet_simulator.world import Loop
 TOKEN = "token"
 BLOB_BYTES = 2000
 _LEND_AFTER_S = 0.002
-_FILE_GONE = p.failed(p.Failure.OBJECT_LOST, "its reader found no file")
+_MAX_READS_OF_A_BLOB = 4
+
+
+class BeingRemade(Exception):
+    """An object has been lost, and its reader would rather not wait until it is made again."""
+
+    def __init__(self, object_id):
+        self.object_id = object_id
 
 
 class Size(Enum):
@@ -90,12 +97,12 @@ class Socket:
 class _Known:
     """An object that the process refers to."""
 
-    __slots__ = ("count", "is_fetching", "is_watching", "value")
+    __slots__ = ("count", "is_fetching", "is_lost", "is_watching", "value")
 
     def __init__(self):
         self.count = 1
         self.value = None
-        self.is_watching = self.is_fetching = False
+        self.is_watching = self.is_fetching = self.is_lost = False
 
 
 class Process:
@@ -132,6 +139,9 @@ class Process:
         """Handle a message that is neither a value nor an answer."""
         raise NotImplementedError
 
+    def on_value(self, object_id):
+        """Note that an object which the process refers to has got a value."""
+
     def decode(self, data):
         messages = self._unpacker.feed(data)
         for message in messages if self.world.trace else ():
@@ -144,6 +154,8 @@ class Process:
                 return
             if type(message) is p.Ready:
                 self._on_ready(message.id, message.value)
+            elif type(message) is p.ValuesLost:
+                self._on_lost(message.ids)
             elif type(message) is p.Reply:
                 on_answer = self._answers.pop(message.number, None)
                 assert on_answer, f"{self.name} got a second answer to a question: {message}"
@@ -196,8 +208,11 @@ class Process:
             return None
         return value
 
-    async def wait(self, object_id, fetch, lend_cpu=True):
-        """Return an object's value once it has one. With `fetch`, its blob is then at the home."""
+    async def wait(self, object_id, fetch, lend_cpu=True, or_loss_of=()):
+        """Return an object's value once it has one. With `fetch`, its blob is then at the home.
+
+        Raises BeingRemade if one of `or_loss_of` is lost first.
+        """
         if (value := self.value_of(object_id, fetch)) is not None:
             return value
         self.watch(object_id, fetch)
@@ -216,6 +231,9 @@ class Process:
         self.ledger.waits[self] = object_id
         try:
             while (value := self.value_of(object_id, fetch)) is None:
+                for key in or_loss_of:
+                    if self._known[key].is_lost:
+                        raise BeingRemade(key)
                 self._woken = self.loop.create_future()
                 await self._woken
             return value
@@ -232,16 +250,25 @@ class Process:
             known.is_watching = True
             known.is_fetching = known.is_fetching or fetch
 
-    async def get(self, object_id, lend_cpu=True):
+    async def get(self, object_id, lend_cpu=True, or_loss_of=()):
         """Return an object's content, or None if it has failed. The ledger judges either."""
-        return await self.load(object_id, await self.wait(object_id, True, lend_cpu))
+        for _ in range(_MAX_READS_OF_A_BLOB):
+            value = await self.wait(object_id, True, lend_cpu, or_loss_of)
+            if value.failure:
+                return None
+            if content := await self.load(object_id, value):
+                return content
+            if (known := self._known[object_id]).value is value:
+                known.value, known.is_watching, known.is_fetching = None, False, False
+        assert not self.ledger.counts(self), f"{self.name} never finds the file of {object_id}"
+        return None
 
     async def load(self, object_id, value):
-        if value.failure:
-            return None
+        """Return a value's content. If its file is gone, tell the home and return None."""
         data = await self.read_blob(value.blob) if value.blob else value.data
         if data is None:
-            self.ledger.on_failure(self, object_id, _FILE_GONE)
+            self.world.note("states", "blob_unreadable", object_id)
+            self.send(p.BlobUnreadable(value.blob))
             return None
         content = _decode(data)
         self.ledger.on_content(self, object_id, content)
@@ -260,7 +287,7 @@ class Process:
         except asyncio.CancelledError:
             self.send(p.AbandonBlob(blob))
             raise
-        return p.Value(refs=refs, blob=blob, node=self.home)
+        return p.Value(refs=refs, blob=blob, node=self.home, blob_bytes=len(data))
 
     async def read_blob(self, blob):
         """Return a blob that the home stores, or None if it is gone."""
@@ -281,9 +308,20 @@ class Process:
         if value.failure:
             self.ledger.on_failure(self, object_id, value)
         if self.value_of(object_id, fetch=True) is None:
-            known.value = value
-            if self._woken and not self._woken.done():
-                self._woken.set_result(None)
+            known.value, known.is_lost = value, False
+            self._wake()
+            self.on_value(object_id)
+
+    def _on_lost(self, ids):
+        for object_id in ids:
+            if known := self._known.get(object_id):
+                self.world.note("states", "value_taken_back", object_id)
+                known.value, known.is_lost = None, True
+        self._wake()
+
+    def _wake(self):
+        if self._woken and not self._woken.done():
+            self._woken.set_result(None)
 
     def _remove_dropped(self):
         dropped, self._dropped, removed = self._dropped, [], []

@@ -21,11 +21,11 @@ STEPS = (
     ("task", 10, False),
     ("put", 2, False),
     ("drop", 4, False),
-    ("create_actor", 1.5, False),
+    ("create_actor", 1, False),
     ("call_actor", 7, False),
-    ("kill_actor", 0.5, False),
-    ("cancel", 1, False),
-    ("why", 1.5, False),
+    ("kill_actor", 1, False),
+    ("cancel", 1.5, False),
+    ("why", 2, False),
     ("sleep", 3, False),
     ("get", 5, True),
     ("wait", 3, True),
@@ -137,6 +137,7 @@ class Program:
 
     async def cancel(self):
         if self.objects and (call := self.ledger.call_of(object_id := self._recent(self.objects))):
+            await asyncio.sleep(self.world.pick(0, 0.01, 0.04))
             force, recursive = self.world.chance(0.4) and not call.actor, self.world.chance(0.5)
             self.world.note("work", "force_cancel" if force else "cancel", call)
             call.is_cancelled = True
@@ -320,7 +321,7 @@ class Style:
         self.crash_rate = world.pick(0, 0, 0.2)
         self._blob_rate = world.pick(0.1, 0.5, 0.9)
         self._placing_rate = world.pick(0, 0.4, 0.9)
-        self._nested_left = world.pick(0, 1, 2, 4)
+        self._nested_left = world.pick(0, 2, 2, 4)
         self._actors_left = world.pick(0, 1, 1, 2)
 
     def size(self):

@@ -55,20 +55,24 @@ async def _run_programs(cluster):
         home = cluster.machines[0] if world.chance(0.6) else world.pick(*cluster.machines)
         driver = Driver(home, f"driver{number}")
         cluster.drivers.append(driver)
-        driver.loop.start(driver.run(world.pick(4, 8, 8, 14) // count))
-    await Faults(cluster).strike(world.pick(0, 1, 1, 2, 2, 3, 5))
+        driver.loop.start(driver.run(world.pick(4, 8, 8, 12) // count))
+    faults = Faults(cluster)
+    await faults.strike(world.pick(0, 0, 1, 1, 2))
+    await _wait_for(cluster, [driver.paused for driver in cluster.drivers])
+    if world.chance(0.6):
+        faults.strike_now()
+        await asyncio.sleep(world.pick(0, 0.01, 0.1))
     for driver in cluster.drivers:
-        driver.faults_over.set_result(None)
-    try:
-        async with asyncio.timeout(_HANG_TIMEOUT_S):
-            for driver in cluster.drivers:
-                await driver.finished
-    except TimeoutError:
-        ledger = cluster.ledger
-        waits = [
-            f"{each.name} for {ledger.call_of(key) or key}" for each, key in ledger.waits.items()
-        ]
-        raise AssertionError(f"a wait never ends: {', '.join(waits)}") from None
+        driver.resumed.set_result(None)
+    await faults.strike(world.pick(0, 0, 1, 2))
+    await _wait_for(cluster, [driver.finished for driver in cluster.drivers])
+
+
+async def _wait_for(cluster, futures):
+    _, unfinished = await asyncio.wait(futures, timeout=_HANG_TIMEOUT_S)
+    ledger = cluster.ledger
+    waits = [f"{each.name} for {ledger.call_of(key) or key}" for each, key in ledger.waits.items()]
+    assert not unfinished, f"a wait never ends: {', '.join(waits)}"
 
 
 async def _come_to_rest(cluster):

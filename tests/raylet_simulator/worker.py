@@ -11,7 +11,7 @@ from msgspec import msgpack
 
 from roost import protocol as p
 from roost.protocol import tickets
-from tests.raylet_simulator.process import Process, Size
+from tests.raylet_simulator.process import BeingRemade, Process, Size
 from tests.raylet_simulator.program import Program
 from tests.raylet_simulator.world import Mailbox
 
@@ -19,8 +19,8 @@ from tests.raylet_simulator.world import Mailbox
 class _Raised(Exception):
     """The user's code raised, or an input had failed."""
 
-    def __init__(self, is_retried=False):
-        self.is_retried = is_retried
+    def __init__(self, is_planned=False):
+        self.is_planned = is_planned
 
 
 class Worker(Process):
@@ -41,6 +41,8 @@ class Worker(Process):
         self._inbox = Mailbox()
         self._cancelled = set()
         self._loaded_code = set()
+        # By caller: the input that is being made again, and the calls that wait for it.
+        self._set_aside = {}
         self._is_interruptible = False
         # An actor's state: the references that it keeps from one call to the next.
         self._state = None
@@ -78,10 +80,18 @@ class Worker(Process):
             if self._is_interruptible and self.call.task.id == message.id:
                 self._is_interruptible = False
                 self._serving.cancel()
+            for key, (_, runs) in self._set_aside.items():
+                if any(run.task.id == message.id for run in runs):
+                    self._inbox.put(key)
         else:
             if type(message) is p.Run:
                 self._cancelled.discard(message.task.id)
             self._inbox.put(message)
+
+    def on_value(self, object_id):
+        for key, (lost, _) in self._set_aside.items():
+            if lost == object_id:
+                self._inbox.put(key)
 
     def _on_data(self, data):
         if not data:
@@ -103,8 +113,33 @@ class Worker(Process):
             elif type(message) is p.RetireActor:
                 self.send(p.Exiting(p.ExitKind.EXIT_ACTOR))
                 self.die(0)
-            elif type(message) is p.Run and self._takes_ticket(message.ticket):
-                await self._execute(message)
+            elif type(message) is p.Run:
+                await self._begin(message)
+            elif type(message) is str and message in self._set_aside:
+                lost, runs = self._set_aside.pop(message)
+                for run in runs:
+                    await self._begin(run)
+                self.drop([lost])
+
+    async def _begin(self, run):
+        earlier = self._set_aside.get(_caller_of(run.task))
+        if earlier and run.task.id not in self._cancelled:
+            earlier[1].append(run)
+        elif self._takes_ticket(run.ticket):
+            await self._execute(run)
+
+    def _postpone(self, run, lost):
+        """Give back a task whose input is being made again, or set an actor's call aside."""
+        self.world.note("states", "call_set_aside" if self.actor else "task_given_back", self.call)
+        self.call.tries -= 1
+        self.call = None
+        if not self.actor:
+            self.send(p.InputLost(run.task.id))
+            return
+        self.add_ref(lost)
+        self._set_aside[key := _caller_of(run.task)] = lost, [run]
+        if run.task.id in self._cancelled:
+            self._inbox.put(key)
 
     def _takes_ticket(self, ticket):
         if self._ticket < ticket:
@@ -116,8 +151,15 @@ class Worker(Process):
         self.actor, self.lends_cpu = self.ledger.actors[task.id], False
         self.ledger.on_constructing(self, construct)
         self._state = Program(self, may_wait=False)
+        needed = [construct.copies.get(key, key) for key in (task.code, *task.inputs)]
         try:
-            await self._fetch([construct.copies.get(key, key) for key in (task.code, *task.inputs)])
+            try:
+                await self._fetch(needed, await_lost=False)
+            except BeingRemade:
+                self.world.note("states", "constructor_awaits_lost_input", task.id)
+                self.send(p.Blocked(True))
+                await self._fetch(needed)
+                self.send(p.Blocked(False))
         except _Raised:
             self.actor.constructor_raised = True
             self.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, "an input failed"))
@@ -128,20 +170,25 @@ class Worker(Process):
     async def _execute(self, run):
         task, began_s = run.task, self.world.now_s
         call = self.call = self.ledger.calls[task.id]
-        attempt = self.ledger.on_begun(self, call)
+        call.tries += 1
         program, finished = self._state or Program(self), p.Finished(task.id, [], 0.0)
         try:
             if task.id not in self._cancelled:
                 await self._prepare(run)
+                attempt = self.ledger.on_running(self, call, task)
                 program.take(call.nested)
                 await self._call(call, attempt, program, finished.values)
+        except BeingRemade as remade:
+            self._postpone(run, remade.object_id)
+            return
         except asyncio.CancelledError:
             self._serving.uncancel()
         except _Raised as error:
             call.has_raised = True
+            call.has_lacked_an_input |= not error.is_planned
             raised = p.Raised(task.name, f"{task.name}() raised", "", b"")
             finished.values = [p.Value(msgpack.encode(raised), failure=p.Failure.RAISED)]
-            finished.retry = error.is_retried
+            finished.retry = error.is_planned and bool(task.retry_on)
         if task.id in self._cancelled:
             self.send(*(p.AbandonBlob(value.blob) for value in finished.values if value.blob))
             finished.values, finished.retry = [p.CANCELLED] * task.num_returns, False
@@ -157,13 +204,15 @@ class Worker(Process):
         task = run.task
         # The home makes arguments that are past its cap the last input.
         inputs = task.inputs if task.arguments else task.inputs[:-1]
+        missing = []
         for key in inputs:
-            if (value := run.values.get(key)) is not None:
-                if value.failure:
-                    self.ledger.on_failure(self, key, value)
-                if not await self.load(key, value):
-                    raise _Raised
-        await self._fetch([key for key in inputs if key not in run.values])
+            value = run.values.get(key)
+            if value and value.failure:
+                self.ledger.on_failure(self, key, value)
+                raise _Raised
+            if not (value and await self.load(key, value)):
+                missing.append(key)
+        await self._fetch(missing, await_lost=False)
         if not task.arguments and (key := task.inputs[-1]) not in run.values:
             self.add_ref(key)
             value = await self.wait(key, fetch=True, lend_cpu=False)
@@ -174,13 +223,13 @@ class Worker(Process):
             await self._fetch([task.code])
             self._loaded_code.add(task.code)
 
-    async def _fetch(self, ids):
+    async def _fetch(self, ids, await_lost=True):
         for object_id in ids:
             self.add_ref(object_id)
             self.watch(object_id, fetch=True)
         try:
             for object_id in ids:
-                if not await self.get(object_id, lend_cpu=False):
+                if not await self.get(object_id, False, () if await_lost else ids):
                     raise _Raised
         finally:
             self.drop(ids)
@@ -231,7 +280,7 @@ class Worker(Process):
             await self.loop.create_future()
         if attempt <= call.raises:
             self.world.note("faults", "call_raises", call)
-            raise _Raised(is_retried=bool(call.task.retry_on))
+            raise _Raised(is_planned=True)
 
     def _returned(self, program):
         """Return the references that a result holds. A call that ran a program always has some."""
@@ -243,3 +292,8 @@ class Worker(Process):
         if not self.loop.is_killed:
             os.write(self.output[1], f"{line}\n".encode())
             self.machine.loop.call_soon(self.machine.loop.on_readable, self.output[0])
+
+
+def _caller_of(task):
+    """Return a key that is equal for the calls of an actor that must keep their order."""
+    return task.id[:-12] if task.ordered else task.id
