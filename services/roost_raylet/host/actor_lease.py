@@ -100,6 +100,11 @@ class ActorLease(WorkerLease):
         if type(message) is p.Finished:
             self._has_answered = True
             self._on_finished(message)
+        elif type(message) is p.Blocked and not self.exited:
+            # Its constructor waits for a lost input, and making that again may need these CPUs.
+            blocked, starting = reports.LEASE_PHASE_BLOCKED, reports.LEASE_PHASE_STARTING
+            self.status.phase = blocked if message.blocked else starting
+            self.host.reporter.urgent()
         elif type(message) is p.ActorConstructed and self.worker:
             self.worker.title = message.title
             self._constructed.set()

@@ -32,7 +32,12 @@ from roost.internal.types_pb2 import NodeInfo
 _HOME_GAVE_UP = Cause(code=Cause.HOME_GAVE_UP)
 _PROCESS_GONE = Cause(code=Cause.PROCESS_GONE)
 _PREEMPTED = Cause(code=Cause.PREEMPTED)
-_NOT_YET_RUNNING = (reports.LEASE_PHASE_PREPARING, reports.LEASE_PHASE_STARTING)
+# An actor is blocked only before its constructor has begun.
+_NOT_YET_RUNNING = (
+    reports.LEASE_PHASE_PREPARING,
+    reports.LEASE_PHASE_STARTING,
+    reports.LEASE_PHASE_BLOCKED,
+)
 
 
 def on_node_report(turn: Turn, report: NodeReport) -> None:
@@ -271,7 +276,7 @@ def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
         actor = state.actors.live[lease.demand_id]
         if actor.state is ActorState.STARTING and entry.phase not in _NOT_YET_RUNNING:
             turn.emit(Event(actor_started=events.Subject(id=actor.id)))
-    elif lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED) and lease.cpu:
+    if lease.lent != (entry.phase == reports.LEASE_PHASE_BLOCKED) and lease.cpu:
         turn.emit(Event(lease_lent=events.LeaseLent(id=lease.id, lent=not lease.lent)))
 
 
