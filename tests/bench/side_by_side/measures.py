@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tests.bench.side_by_side.trial import (
     SLOT,
     autoscaled,
+    four_nodes,
     no_cluster,
     one_node,
     three_more_nodes,
@@ -27,6 +28,7 @@ OBJECT_BYTES = 100 * 10**6
 PAGE_BYTES = 4096
 SHORT_S, LONG_S = 0.001, 1.0
 TIMEOUT_S = 120
+PIPELINE_BLOCKS, BLOCK_BYTES, STAGE_S = 36, 8 * 10**6, 0.2
 # Ray's autoscaler wakes every 5 s, and its health checks come every 3 s.
 AUTOSCALER_PERIOD_S, HEALTH_CHECK_PERIOD_S = 5, 3
 
@@ -222,6 +224,25 @@ def node_frozen(trial):
 
 
 @measure(
+    four_nodes,
+    Row("pipeline of 3 stages over 36 blocks of 8 MB", "s"),
+    Row("that pipeline, with one of 3 nodes killed halfway", "s", at_most=0.5),
+)
+def pipeline(trial):
+    """Time a pipeline from its first task to its checked results: undisturbed, and with a kill.
+
+    The kill comes when half of the middle stage has finished. A first run, which is not timed,
+    starts every worker and has it import numpy.
+    """
+    seconds_of_pipeline(trial, victim=None)
+    whole_s = seconds_of_pipeline(trial, victim=None)
+    time.sleep(trial.seconds(phase(trial) * HEALTH_CHECK_PERIOD_S))
+    nodes = trial.api.nodes()
+    victim = next(node["NodeID"] for node in nodes if node["Resources"].get("CPU"))
+    return [whole_s, seconds_of_pipeline(trial, victim)]
+
+
+@measure(
     no_cluster,
     Row("planning 1,000 demands on 100 nodes", "ms", at_most=0.1),
     Row("those plans: nodes launched"),
@@ -312,6 +333,36 @@ def median_once_warm(trial, sample):
 def phase(trial):
     """Return where in a timer's period to begin. The golden ratio spreads the rounds evenly."""
     return trial.round * 0.618 % 1
+
+
+def seconds_of_pipeline(trial, victim):
+    """Run the pipeline with default options. Each task sleeps, as the nodes share two real CPUs."""
+    import numpy
+
+    api, stage_s = trial.api, trial.seconds(STAGE_S)
+    blocks, length = max(trial.count(PIPELINE_BLOCKS), 6), trial.count(BLOCK_BYTES // 8)
+
+    @api.remote
+    def load(number):
+        time.sleep(stage_s)
+        return numpy.full(length, number)
+
+    @api.remote
+    def double(block):
+        time.sleep(stage_s)
+        return block * 2
+
+    total = api.remote(lambda block: int(block.sum()))
+    started = time.perf_counter()
+    middle = [double.remote(load.remote(number)) for number in range(blocks)]
+    last = [double.remote(block) for block in middle]
+    api.wait(middle, num_returns=blocks // 2, fetch_local=False, timeout=TIMEOUT_S)
+    if victim:
+        os.kill(trial.raylet_pids[victim], signal.SIGKILL)
+    del middle
+    totals = api.get([total.remote(block) for block in last], timeout=TIMEOUT_S)
+    assert totals == [4 * number * length for number in range(blocks)]
+    return time.perf_counter() - started
 
 
 def seconds_to_move(trial, signal_number):

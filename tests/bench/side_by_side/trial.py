@@ -69,6 +69,13 @@ def three_more_nodes(trial):
     three_nodes(trial)
 
 
+def four_nodes(trial):
+    """Start a zero-CPU head for the driver, and three nodes with two CPUs each."""
+    trial.import_system()
+    trial.raylet_pids = trial.clusters.start_fixed([{"CPU": 2}] * 3)
+    trial.warm_up()
+
+
 def autoscaled(trial):
     """Start a zero-CPU head.
 
