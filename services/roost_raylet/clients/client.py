@@ -294,8 +294,13 @@ class Client:
         try:
             fetched = await self._home.blobs.fetch(value)
             # If the value was lost meanwhile, the process gets the new one and not this failure.
-            if self._blobs.get(object_id) == (value.blob, True):
+            if self._blobs.get(object_id) != (value.blob, True):
+                return
+            if fetched.failure:
                 self._send_value(object_id, fetched)
+            else:
+                # The copy may have been dropped since it arrived, as at its owner's death.
+                self._fetch(object_id, value)
         except Exception as error:
             self._send_fault(object_id, error)
 
