@@ -118,7 +118,7 @@ class Autoscaler:
         """Rebuild the state from the whole log. Raise `Unavailable` unless a GCS leads.
 
         Acting on part of the log would terminate the instances that the rest of it accounts for. So
-        would acting on a log whose end Redis has lost, and no GCS leads on such a log.
+        would acting on a log whose end Redis has lost, and no leader is named until that is healed.
         """
         self._state = state = await self._log.start()
         await self._log.catch_up(state, block_ms=0 if state.sequence else 1000)
@@ -129,11 +129,13 @@ class Autoscaler:
     async def _catch_up(self) -> bool:
         """Wait until the state has all that the log has now, and return whether it does.
 
-        The answer is also False while no GCS leads, as the log may then have lost its end.
+        The answer is also False unless a GCS leads both before and after the log's end is read, as
+        Redis may otherwise have lost data, or be only partly healed.
         """
         folded = self._state.sequence
         try:
             async with asyncio.timeout(_CATCH_UP_TIMEOUT_S):
+                await leader_address(self._store)
                 end = await self._log.end()
                 await leader_address(self._store)
                 while self._state.sequence < end:

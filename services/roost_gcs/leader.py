@@ -23,17 +23,19 @@ from roost.internal.calls_pb2 import Answer, Call, ReportId
 from roost.internal.events_pb2 import Batch, Event
 from roost.internal.reports_pb2 import Report
 from roost.store.cluster_store import ClusterStore
-from roost.store.data_loss import HighWaterMark
+from roost.store.data_loss import HighWaterMark, check_log_reaches
 from roost.store.leadership import LEADERSHIP_MS, Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.system.concurrency import first_to_end
 from roost_gcs.inbox import Inbox
+from roost_gcs.log_copy import KeptBatch, LogCopy
 from roost_gcs.metrics.counters import Counters
 from roost_gcs.node_connections import NodeConnections
 from roost_gcs.report_intake import ReportIntake
 from roost_gcs.retention import Retention
+from roost_gcs.roll_call import position_of
 from roost_gcs.snapshotter import Snapshotter
 from roost_gcs.waiting_calls import Caller, OpenCall, WaitingCalls
 
@@ -83,27 +85,29 @@ class Leader:
 
     Only the loop changes the state, and others read it through `read`: while an append is under
     way, the state is ahead of the log.
+
+    Appends and renewals go through `unbroken`, the connection on which the election was won. So a
+    leader that wakes from a pause writes nothing to a Redis that has come back with its old epoch.
     """
 
     def __init__(
         self,
         store: ClusterStore,
-        state: State,
+        unbroken: ClusterStore,
+        copy: LogCopy,
         leadership: Leadership,
         mark: HighWaterMark,
         retention: Retention,
     ) -> None:
-        self._store, self._state, self._leadership, self._high_water_mark = (
-            store,
-            state,
-            leadership,
-            mark,
-        )
-        self._log = Log(store)
+        self._unbroken, self._log, self._copy = unbroken, Log(unbroken), copy
+        self._leadership, self._high_water_mark = leadership, mark
+        self._state = state = copy.state
         cluster_clock.advance_to(state.time_ms)
         # When this leader took over. It is None once a batch in the log has its epoch.
-        self._took_over_ms: int | None = cluster_clock.now_ms()
-        self._snapshotter = Snapshotter(self._log, leadership.epoch, retention)
+        self._took_over_ms: int | None = None
+        if copy.position.epoch != leadership.epoch:
+            self._took_over_ms = cluster_clock.now_ms()
+        self._snapshotter = Snapshotter(Log(store), leadership.epoch, retention)
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.counters = Counters(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
@@ -215,7 +219,7 @@ class Leader:
             calls += [item for item in items if isinstance(item, OpenCall)]
             reports = [item for item in items if isinstance(item, Report)]
             tick, self._tick_due = self._tick_due, None
-            await self._check_nothing_is_lost(reports)
+            reports = await self._reports_on_log(reports)
             if reads := [item for item in items if isinstance(item, _ReadRequest)]:
                 # Reads go before the turn, as the state already has all that any client was told.
                 _run_reads(StateReader(self._state, cluster_clock.now_ms()), reads)
@@ -228,18 +232,24 @@ class Leader:
                 await self._review_now()
             if self._state.sequence != sequence:
                 await self._snapshotter.after_append(self._state, self._log_bytes)
-            self._high_water_mark.advance_to(self._state.sequence)
+            self._high_water_mark.advance_to(self._copy.position)
 
-    async def _check_nothing_is_lost(self, reports: list[Report]) -> None:
-        """Stop leading if a raylet has applied a batch that this leader lacks.
+    async def _reports_on_log(self, reports: list[Report]) -> list[Report]:
+        """Return the reports, less those of raylets that have applied a superseded batch.
 
-        Either Redis has lost data, which even a new GCS learns in this way, or another GCS leads.
+        Such a raylet means other leases by the same numbers, and ends by itself. If one has applied
+        a newer batch than this leader's last, Redis has lost data or another GCS leads, so this
+        raises `Fenced`.
         """
-        applied = max((report.node.applied_sequence for report in reports), default=0)
-        # The end of the log in Redis tells the two cases apart.
-        if applied > self._state.sequence:
-            await self._high_water_mark.check(await self._log.end(), applied)
-            raise Fenced("another GCS has added to the log")
+        end, on_log = self._copy.position, []
+        for report in reports:
+            applied = position_of(report.node, end)
+            if applied > end:
+                await check_log_reaches(self._unbroken, applied)
+                raise Fenced("a raylet has applied a batch that this GCS lacks")
+            if not (report.node.applied_epoch and self._copy.supersedes(applied)):
+                on_log.append(report)
+        return on_log
 
     async def _take_turn(
         self, calls: list[OpenCall], reports: list[Report], tick: Tick | None
@@ -276,9 +286,7 @@ class Leader:
         The state object is updated in place, as the leader's other parts share it.
         """
         self._snapshotter.abandon()
-        stored = await self._log.start()
-        await self._log.catch_up(stored)
-        vars(self._state).update(vars(stored))
+        vars(self._state).update(vars(await self._copy.refolded()))
 
     async def _append_empty_batch_if_due(self) -> None:
         """Append a batch with no events to record a new leader, or a jump of the wall clock.
@@ -349,9 +357,11 @@ class Leader:
             events=decision.events,
         )
         started_s = time.monotonic()
+        kept = self._copy.unconfirmed = KeptBatch.of(batch, batch.SerializeToString())
         self._log_bytes = await self._log.append(batch, decision.notices, decision.dead)
+        self._copy.add(kept)
         self.counters.appended(decision.events, time.monotonic() - started_s)
-        self._high_water_mark.advance_to(batch.sequence)
+        self._high_water_mark.advance_to(kept.position)
         for event in decision.events:
             if event.WhichOneof("kind") in _LOGGED_EVENTS:
                 self._log_event(event, batch.sequence)
@@ -373,7 +383,10 @@ class Leader:
         """Renew the leadership a few times a second, each time having the loop check deadlines."""
         # Ticks stop when Redis does, so that its outage is not taken for the nodes' silence.
         while await renew_leadership(
-            self._store, self._leadership, _leadership_lifetime_ms(self._state)
+            self._unbroken,
+            self._leadership,
+            leadership_lifetime_ms(self._state),
+            self._copy.position.sequence,
         ):
             # Ticks also stop while reports lie unread, as their nodes would look silent too.
             if not self._intake.is_behind:
@@ -393,7 +406,7 @@ class Leader:
             await self._inbox.put([_ReviewRequest()])
 
 
-def _leadership_lifetime_ms(state: State) -> int:
+def leadership_lifetime_ms(state: State) -> int:
     """Return how long the leader key must live to outlast the longest possible turn.
 
     That is one in which every lease ends or every node fills. If the key expired meanwhile, a

@@ -73,7 +73,7 @@ class ReportIntake:
     def _is_unknown_node_ahead_of_log(self, report: Report) -> bool:
         """True if a node that never joined claims to be ahead of the log, and is not believed.
 
-        A node that is ahead of the log shows that Redis has lost data, which stops the cluster.
+        A node that is ahead of the log shows that Redis has lost data, which ends the term.
         After Redis comes back empty every real node is unknown, so unknown nodes are believed until
         a node that the log knows has been heard.
         """

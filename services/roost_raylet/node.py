@@ -87,7 +87,7 @@ class RayletNode:
         self.info = info
         self.joined = False
         self._machine = machine
-        self._applied_sequence = 0
+        self._applied_sequence = self._applied_epoch = 0
         # Why the GCS declared this node dead, once it has.
         self._death: str | None = None
         # The address of the other node, if a broken link between the two caused that death.
@@ -209,7 +209,7 @@ class RayletNode:
         # Workers are ended last, since the end of a job's leases has only now made them idle.
         for job in ended:
             self._workers.end_job(job.id)
-        self._applied_sequence = batch.sequence
+        self._applied_sequence, self._applied_epoch = batch.sequence, batch.epoch
         self._host.on_applied(batch.sequence)
 
     def _apply_notice(self, notice: Notice, sequence: int) -> None:
@@ -257,6 +257,7 @@ class RayletNode:
         report = NodeReport(
             info=self.info,
             applied_sequence=self._applied_sequence,
+            applied_epoch=self._applied_epoch,
             hosted=self._host.describe(),
             backlogs=[backlog.describe() for backlog in backlogs],
             kept_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],

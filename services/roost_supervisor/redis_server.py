@@ -55,8 +55,12 @@ class RedisServer:
         self._port = free_port(host, earlier.port or 0)
         self._password = earlier.password or os.urandom(24).hex()
         self.command = [find_program(), str(self._folder / "redis.conf")]
+        self._state_dir = state_dir
+        self._write_settings()
+
+    def _write_settings(self) -> None:
         settings = (
-            f"bind {host}",
+            f"bind {self._host}",
             f"port {self._port}",
             f"requirepass {self._password}",
             f"dir ./{REDIS_FOLDER}",
@@ -65,7 +69,8 @@ class RedisServer:
             'save ""',
             "set-proc-title no",
         )
-        state_dir.write(f"{REDIS_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
+        self._state_dir.folder(REDIS_FOLDER)
+        self._state_dir.write(f"{REDIS_FOLDER}/redis.conf", "\n".join(settings).encode() + b"\n")
 
     @property
     def url(self) -> str:
@@ -74,10 +79,13 @@ class RedisServer:
     def waits_for_space(self) -> bool:
         """True while the disk is too full for Redis to restart. Call it before each restart.
 
-        Until it returns False, a `DiskFullServer` has the port and tells clients the cause.
+        Until it returns False, a `DiskFullServer` has the port and tells clients the cause. If
+        Redis' folder has been deleted it is made again, so that a GCS can store its state there.
         """
         from roost_supervisor.full_disk import DiskFullServer, lack_of_space
 
+        if not (self._folder / "redis.conf").exists():
+            self._write_settings()
         problem = lack_of_space(self._folder)
         if problem and not self._disk_full_server:
             self._disk_full_server = DiskFullServer(self._host, self._port, problem)

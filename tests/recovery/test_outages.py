@@ -16,7 +16,6 @@ from roost.core.decide.calls import on_call
 from roost.core.model.errors import Refused
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NO_FILE
-from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import JobSpec
 from roost.state_dir.folder import StateDir
@@ -24,6 +23,7 @@ from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import take_leadership
 from roost_gcs.leader import Leader
+from roost_gcs.log_copy import LogCopy
 from roost_gcs.retention import Retention
 from tests.support.driving import cluster_of
 from tests.support.waiting import wait_until
@@ -154,8 +154,8 @@ async def test_a_fault_in_describing_an_event_does_not_end_the_term(
 
 async def _leading(redis_url, folder):
     store = await ClusterStore.connect(redis_url, "test")
-    leadership, mark = await take_leadership(store, "here"), HighWaterMark(store, StateDir(folder))
-    leader = Leader(store, State(), leadership, mark, Retention())
+    leadership, mark = await take_leadership(store, "here"), HighWaterMark("test", StateDir(folder))
+    leader = Leader(store, store, LogCopy(), leadership, mark, Retention())
     running = asyncio.create_task(leader.run(NO_FILE))
     try:
         yield leader

@@ -12,6 +12,7 @@ from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.state_dir.folder import StateDir
 from roost.store.cluster_store import ClusterStore
 from roost.store.log import Log
+from roost.store.positions import Position, Standing
 from roost.system.clock import wall_ms
 from roost.system.errors import Unavailable
 
@@ -26,10 +27,15 @@ class LiveLog:
         self._end = self._run(stored_log.end())
         if not self._end:
             raise Unavailable(_EMPTY)
-        self.last_ms = wall_ms()
+        self.last_ms, self.position = wall_ms(), Position()
         # The log's times do not go back when the clock does.
         for last in self._run(stored_log.read(self._end - 1))[:1]:
             self.last_ms = max(self.last_ms, last.time_ms)
+            self.position = Position(last.epoch, last.sequence)
+
+    def has_reached(self, position: Position) -> bool:
+        """True unless Redis has lost the batch at a position."""
+        return self._run(self._log.standing(position)) is Standing.ON_LOG
 
     @property
     def first_ms(self) -> int:

@@ -27,6 +27,7 @@ from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.internal.calls_pb2 import Refusal
 from roost.store.log_errors import Trimmed
+from roost.store.positions import Position
 from roost.system.errors import ClusterError
 from roost.system.log_setup import configure_logging
 from roost.v1.control_plane_pb2 import (
@@ -54,6 +55,8 @@ class HistoryReader:
     def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
         self._open_log = partial(open_log, runner, gcs_pid)
         self._states, self._timeline = StateCache(), Timeline()
+        # Where the log ended at the last question, which is as far as those two have folded.
+        self._position = Position()
         self._statuses_answered = 0
         self._preparing = self._prepare()
 
@@ -62,6 +65,7 @@ class HistoryReader:
         refusal = Refusal()
         try:
             with self._open_log() as live:
+                self._drop_what_is_superseded(live)
                 for reply in self._replies(live, kind, body):
                     yield frame(FrameKind.REPLY, reply.SerializeToString())
         except Exception as error:
@@ -77,6 +81,14 @@ class HistoryReader:
 
     def close(self) -> None:
         self._preparing.close()
+
+    def _drop_what_is_superseded(self, live: LiveLog) -> None:
+        """Start afresh if Redis has lost batches that were folded for earlier questions."""
+        if not live.has_reached(self._position):
+            self._preparing.close()
+            self._states, self._timeline = StateCache(), Timeline()
+            self._preparing = self._prepare()
+        self._position = live.position
 
     def _replies(self, live: LiveLog, kind: FrameKind, body: bytes) -> Iterator[Message]:
         """Yield the replies to one question. Only an export has more than one."""

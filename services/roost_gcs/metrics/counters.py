@@ -90,6 +90,8 @@ class Counters:
         self._unstored: Totals = defaultdict(float)
         self._totals: Totals | None = None
         self._is_stored = True
+        # The totals that were last stored, and so may have been shown.
+        self.shown: Totals = {}
         self._storing = asyncio.Lock()
 
     def appended(self, events: Iterable[Event], took_s: float) -> None:
@@ -132,6 +134,7 @@ class Counters:
             if not self._is_stored:
                 await store_totals(self._store, self._epoch, self._totals)
                 self._is_stored = True
+            self.shown = self._totals
             return self._totals
 
     def _add_unstored(self, old: Totals) -> Totals:

@@ -49,7 +49,8 @@ KEPT = {
     "CauseSubject": "id kind head",
     "MemoryShortage": "worker_mib used_mib limit_mib threshold variable",
     "JobCapExcess": "resource needed allowed",
-    "Batch": "format sequence epoch time_ms events clock_offset_ms",
+    "Batch": "format sequence epoch time_ms events clock_offset_ms store_healed skipped_leases",
+    "StoreHealed": "last_kept_ms history_lost",
     "Event": """trigger_id spec_applied autoscaler_changed node_joined node_refused node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
         backlog_ended reason_changed preference_dropped hold_started hold_ended actor_created

@@ -19,7 +19,7 @@ from roost.history.log_source import LogSource, fold_until, out_of_range, resolv
 from roost.history.narrator import Narrator
 from roost.history.story_lines import CLUSTER, Narration, RoutineStep, StoryLine, waiting_line
 from roost.history.subjects import StorySubject, Subjects, find
-from roost.internal.events_pb2 import Batch, LoggedReason
+from roost.internal.events_pb2 import Batch, LoggedReason, StoreHealed
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetHistoryResponse
 from roost.v1.history_pb2 import HistoryEvent
 
@@ -48,7 +48,9 @@ def history(source: LogSource, request: GetHistoryRequest) -> GetHistoryResponse
     for batch in source.batches(max(state.sequence - 1, 0)):
         if batch.time_ms > until_ms:
             break
-        if epoch not in (None, batch.epoch):
+        if batch.HasField("store_healed") and batch.sequence > state.sequence:
+            story.add(batch, "store_healed", _healed_line(batch.store_healed))
+        elif epoch not in (None, batch.epoch):
             story.add(batch, "leader_changed", StoryLine(CLUSTER, "has a new GCS leader"))
         epoch = batch.epoch
         if batch.sequence > state.sequence:
@@ -56,6 +58,17 @@ def history(source: LogSource, request: GetHistoryRequest) -> GetHistoryResponse
                 story.add(batch, kind, narration)
     events, omitted = story.finish()
     return GetHistoryResponse(events=events, omitted=omitted, kept_since_ms=source.first_ms)
+
+
+def _healed_line(healed: StoreHealed) -> StoryLine:
+    """Return the line that marks where Redis lost data."""
+    lost = "had come back empty"
+    if healed.last_kept_ms:
+        lost = f"had lost what was written after {iso_time(healed.last_kept_ms)}"
+    history = "The history is whole"
+    if healed.history_lost:
+        history = "The history has a gap: all before its first line is gone"
+    return StoryLine(CLUSTER, f"healed its store, as Redis {lost}", history)
 
 
 def _span(source: LogSource, request: GetHistoryRequest) -> tuple[int, int]:

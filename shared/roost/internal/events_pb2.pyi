@@ -38,6 +38,8 @@ class Batch(_message.Message):
     TIME_MS_FIELD_NUMBER: _builtins.int
     EVENTS_FIELD_NUMBER: _builtins.int
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
+    STORE_HEALED_FIELD_NUMBER: _builtins.int
+    SKIPPED_LEASES_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     """Each batch's is one more than the last."""
@@ -47,9 +49,15 @@ class Batch(_message.Message):
     """The date: the leader's wall clock, or the previous batch's date if that is later."""
     clock_offset_ms: _builtins.int
     """The date less the cluster's steady clock. Every time inside an event is on the steady clock."""
+    skipped_leases: _builtins.int
+    """How many lease ids are left unused, as a leader whose last batches are lost may have used them."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___Event]:
-        """Empty in a batch that only dates a change of leader, or a jump of the wall clock."""
+        """Empty in a batch that only dates a change of leader, a heal, or a jump of the wall clock."""
+
+    @_builtins.property
+    def store_healed(self) -> Global___StoreHealed:
+        """Set in the first batch after a GCS has stored again what Redis had lost."""
 
     def __init__(
         self,
@@ -60,14 +68,42 @@ class Batch(_message.Message):
         time_ms: _builtins.int = ...,
         events: _abc.Iterable[Global___Event] | None = ...,
         clock_offset_ms: _builtins.int = ...,
+        store_healed: Global___StoreHealed | None = ...,
+        skipped_leases: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["store_healed", b"store_healed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock_offset_ms", b"clock_offset_ms", "epoch", b"epoch", "events", b"events", "format", b"format", "sequence", b"sequence", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock_offset_ms", b"clock_offset_ms", "epoch", b"epoch", "events", b"events", "format", b"format", "sequence", b"sequence", "skipped_leases", b"skipped_leases", "store_healed", b"store_healed", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Batch: _TypeAlias = Batch  # noqa: Y015
+
+@_typing.final
+class StoreHealed(_message.Message):
+    """What Redis had lost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAST_KEPT_MS_FIELD_NUMBER: _builtins.int
+    HISTORY_LOST_FIELD_NUMBER: _builtins.int
+    last_kept_ms: _builtins.int
+    """The date of the last batch that Redis still had, or 0 if it had none."""
+    history_lost: _builtins.bool
+    """True if the GCS's copy did not reach back that far, so the log begins again at a snapshot."""
+    def __init__(
+        self,
+        *,
+        last_kept_ms: _builtins.int = ...,
+        history_lost: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["history_lost", b"history_lost", "last_kept_ms", b"last_kept_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreHealed: _TypeAlias = StoreHealed  # noqa: Y015
 
 @_typing.final
 class Event(_message.Message):

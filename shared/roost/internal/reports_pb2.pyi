@@ -103,6 +103,7 @@ class NodeReport(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     NUMBER_FIELD_NUMBER: _builtins.int
     APPLIED_SEQUENCE_FIELD_NUMBER: _builtins.int
+    APPLIED_EPOCH_FIELD_NUMBER: _builtins.int
     HOSTED_FIELD_NUMBER: _builtins.int
     BACKLOGS_FIELD_NUMBER: _builtins.int
     KEPT_LEASES_FIELD_NUMBER: _builtins.int
@@ -119,6 +120,8 @@ class NodeReport(_message.Message):
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
     """The sequence of the last NodeBatch applied. The report says nothing about later grants or jobs."""
+    applied_epoch: _builtins.int
+    """The epoch of that NodeBatch. With the sequence, it shows whether Redis has lost data."""
     has_objects: _builtins.bool
     """True if it owns or stores an object or actor that is still needed, and has yet to hand it over.
     That does not stop a drain from starting, but the drain waits for it.
@@ -171,6 +174,7 @@ class NodeReport(_message.Message):
         info: _types_pb2.NodeInfo | None = ...,
         number: _builtins.int = ...,
         applied_sequence: _builtins.int = ...,
+        applied_epoch: _builtins.int = ...,
         hosted: _abc.Iterable[Global___HostedLease] | None = ...,
         backlogs: _abc.Iterable[Global___Backlog] | None = ...,
         kept_leases: _abc.Iterable[_builtins.int] | None = ...,
@@ -186,7 +190,11 @@ class NodeReport(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+<<<<<<< HEAD
     _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+=======
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+>>>>>>> 7b076a5 (Heal a Redis that comes back empty or behind)
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015

@@ -2,6 +2,7 @@
 
 `cluster_store` is the handle that the other modules take. It reaches Redis through `connection`,
 `sentinels`, `redis_client` and `redis_url`. `log`, `leadership`, `actor_backups`, `job_output`,
-`malformed_reports`, `metric_totals` and `service_list` each look after their own keys. `data_loss`,
-`outages` and `log_errors` detect and describe what can go wrong. Nothing here decides anything.
+`malformed_reports`, `metric_totals` and `service_list` each look after their own keys. `positions`
+and `data_loss` detect that Redis has lost data, and `healing` stores it again. `outages` and
+`log_errors` describe what can go wrong. Nothing here decides anything.
 """

@@ -6,16 +6,21 @@ modules of the store take a `ClusterStore`, and each looks after its own keys.
 """
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator
 from typing import Self
 
 import structlog
 
-from roost.internal.notices_pb2 import NodeBatch
+from roost.core.model.states import NodeState
+from roost.internal.causes_pb2 import Cause
+from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import Report
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
-from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry
+from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry, UnbrokenConnection
 from roost.store.format_1 import migrate_report
+from roost.store.log_errors import Superseded
+from roost.store.positions import Continuity, Position
 from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError, Unavailable
 
@@ -37,6 +42,11 @@ def parse_report(data: bytes) -> Report:
     if not report.format:
         migrate_report(report)
     return report
+
+
+def _notices_position(data: bytes) -> Position:
+    batch = NodeBatch.FromString(data)
+    return Position(batch.epoch, batch.sequence)
 
 
 class ClusterStore:
@@ -65,6 +75,12 @@ class ClusterStore:
         """Connect to the cluster that the environment or the state directory names."""
         cluster_id = state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
         return await cls.connect(state_dir.require(REDIS_URL), cluster_id)
+
+    def unbroken(self) -> Self:
+        """Return a handle on the same data through an `UnbrokenConnection`. Close it after use."""
+        store = copy.copy(self)
+        store.redis = UnbrokenConnection(self.redis)
+        return store
 
     async def close(self) -> None:
         await self.redis.close()
@@ -101,26 +117,39 @@ class ClusterStore:
     async def follow_node(self, node_id: str) -> AsyncIterator[NodeBatch]:
         """Yield every notice for one raylet, in order.
 
-        Only this reader trims the node's stream, so it has no gaps.
+        Only this reader trims the node's stream, so it has no gaps. If the node has acted on a
+        batch that the cluster has gone on without, it is told that it is dead.
         """
         name, untrimmed = f"node:{node_id}", 0
-        async for entries in self.follow(name, 0):
-            for entry in entries:
-                yield NodeBatch.FromString(entry.value)
-            untrimmed += len(entries)
-            if untrimmed >= TRIM_EVERY_ENTRIES:
-                try:
-                    await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
-                except Unavailable:
-                    continue
-                untrimmed = 0
+        continuity = Continuity(self.redis, self.key("log"), _notices_position, Position())
+        try:
+            async for entries in self.follow(name, 0, continuity):
+                for entry in entries:
+                    yield NodeBatch.FromString(entry.value)
+                untrimmed += len(entries)
+                if untrimmed >= TRIM_EVERY_ENTRIES:
+                    try:
+                        await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
+                    except Unavailable:
+                        continue
+                    untrimmed = 0
+        except Superseded:
+            death = NodeNotice(id=node_id, state=NodeState.DEAD, cause=Cause(code=Cause.FORGOTTEN))
+            yield NodeBatch(notices=[Notice(node=death)])
 
-    async def follow(self, name: str, after: int) -> AsyncIterator[list[StreamEntry]]:
-        """Yield pages of the entries after a sequence number, waiting while Redis is away."""
+    async def follow(
+        self, name: str, after: int, continuity: Continuity | None = None
+    ) -> AsyncIterator[list[StreamEntry]]:
+        """Yield pages of the entries after a sequence number, waiting while Redis is away.
+
+        With `continuity` it also waits while Redis is behind, and raises `Superseded`.
+        """
         stream, last, retry = self.key(name), f"{after}-0", None
         while True:
             try:
                 entries = await self.redis.read(stream, last, PAGE_ENTRIES, BLOCK_MS)
+                if continuity and not await continuity.accepts(entries):
+                    raise Unavailable("it has lost batches that this process has read")
             except Unavailable as error:
                 if retry is None:
                     log.warning("waiting for Redis", error=str(error))

@@ -3,6 +3,7 @@
 `ClusterStore` has one `RedisConnection`, and every other module of the store goes through it.
 """
 
+import asyncio
 from typing import Any, NamedTuple
 
 import structlog
@@ -10,6 +11,7 @@ import structlog
 from roost.store.redis_client import RedisClient, Word
 from roost.store.redis_url import RedisUrl
 from roost.store.sentinels import Sentinels
+from roost.system.errors import Unavailable
 
 COMMAND_TIMEOUT_S = 10.0
 BLOCK_MS = 5000
@@ -47,9 +49,7 @@ class RedisConnection:
 
     async def command(self, *arguments: Word, timeout_s: float = COMMAND_TIMEOUT_S) -> Any:
         """Run one command. After `Unavailable`, a write may or may not have been stored."""
-        client = (
-            await self._target.client() if isinstance(self._target, Sentinels) else self._target
-        )
+        client = await self._master()
         return await client.command(arguments, timeout_s)
 
     async def read(
@@ -65,3 +65,33 @@ class RedisConnection:
 
     async def close(self) -> None:
         await self._target.close()
+
+    async def _master(self) -> RedisClient:
+        return await self._target.client() if isinstance(self._target, Sentinels) else self._target
+
+
+class UnbrokenConnection(RedisConnection):
+    """One connection to a pool's master, which takes one command at a time and is never reopened.
+
+    A pool reconnects in silence, perhaps to a Redis that has restarted or been replaced, and has
+    lost data. Every command that succeeds here has reached the same process as the first.
+    """
+
+    def __init__(self, pool: RedisConnection) -> None:
+        self.url, self._target = pool.url, pool._target
+        self._first_master: RedisClient | None = None
+        self._client: RedisClient | None = None
+        self._turn = asyncio.Lock()
+
+    async def command(self, *arguments: Word, timeout_s: float = COMMAND_TIMEOUT_S) -> Any:
+        async with self._turn:
+            master = await self._master()
+            if self._client is None:
+                self._first_master, self._client = master, master.single()
+            if master is not self._first_master:
+                raise Unavailable(f"Redis at {self._client.endpoint} is no longer the master")
+            return await self._client.command(arguments, timeout_s)
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()

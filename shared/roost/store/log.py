@@ -21,13 +21,16 @@ from roost.store.cluster_store import PAGE_ENTRIES, ClusterStore
 from roost.store.connection import StreamEntry
 from roost.store.format_1 import migrate_batch, migrate_snapshot
 from roost.store.log_errors import Fenced, Trimmed
+from roost.store.positions import Continuity, Position, Standing, standing
 from roost.system.clock import cluster_clock
-from roost.system.errors import ClusterError
+from roost.system.errors import ClusterError, Unavailable
 
 LOG_FORMAT = 2
 DEAD_NODE_STREAM_KEPT_S = 3600
 
 _NOT_LEADER = "this GCS is no longer the leader"
+# The first line of a script that `Log.write` runs.
+FENCE = f"if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end"
 # Appends a batch and its notices. Lua does not roll back, so every check comes before any write.
 # KEYS: epoch, log, its bytes, node streams. ARGV: the leader's epoch, sequence, batch, then for
 # each node its notices and how long to keep its stream (0 is for ever).
@@ -35,7 +38,7 @@ _APPEND = f"""
 local id = ARGV[2] .. '-0'
 local stored = redis.call('XRANGE', KEYS[2], id, id)[1]
 if stored and stored[2][2] == ARGV[3] then return redis.call('INCRBY', KEYS[3], 0) end
-if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+{FENCE}
 local function last(key)
   local entry = redis.call('XREVRANGE', key, '+', '-', 'COUNT', 1)[1]
   return entry and tonumber(string.match(entry[1], '^%d+')) or 0
@@ -52,9 +55,14 @@ for i = 4, #KEYS do
 end
 return redis.call('INCRBY', KEYS[3], #ARGV[3])
 """
-# KEYS: epoch, snapshots, the snapshot. ARGV: the leader's epoch, sequence, info, snapshot.
+# A Redis that has come back behind may still have this leader's epoch, and must not get a snapshot
+# that lies past its log's end.
+# KEYS: epoch, snapshots, the snapshot, log. ARGV: the leader's epoch, sequence, info, snapshot.
 _STORE_SNAPSHOT = f"""
-if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+{FENCE}
+if not redis.call('XRANGE', KEYS[4], ARGV[2], '+', 'COUNT', 1)[1] then
+  return 'the log does not reach ' .. ARGV[2]
+end
 if redis.call('SET', KEYS[3], ARGV[4], 'NX') then
   redis.call('XADD', KEYS[2], ARGV[2] .. '-0', 'b', ARGV[3])
 end
@@ -64,7 +72,7 @@ return 0
 # shows where it ends.
 # KEYS: epoch, log, snapshots, each snapshot to drop. ARGV: the leader's epoch, the base's sequence.
 _TRIM = f"""
-if redis.call('GET', KEYS[1]) ~= ARGV[1] then return '{_NOT_LEADER}' end
+{FENCE}
 for i = 4, #KEYS do redis.call('UNLINK', KEYS[i]) end
 redis.call('XTRIM', KEYS[3], 'MINID', ARGV[2] .. '-0')
 return redis.call('XTRIM', KEYS[2], 'MINID', ARGV[2] .. '-0')
@@ -92,14 +100,15 @@ class Log:
         """
         values: list[bytes | int] = [batch.sequence, batch.SerializeToString()]
         for node_id, node_batch in notices.items():
+            node_batch.epoch = batch.epoch
             kept_s = DEAD_NODE_STREAM_KEPT_S if node_id in dead else 0
             values += [node_batch.SerializeToString(), kept_s]
         names = ["log", "log-bytes", *(f"node:{id}" for id in notices)]
-        return await self._write(_APPEND, batch.epoch, names, values)
+        return await self.write(_APPEND, batch.epoch, names, values)
 
     async def store_snapshot(self, epoch: int, info: SnapshotInfo, packed: bytes) -> None:
-        names = ["snapshots", f"snapshot:{info.sequence}"]
-        await self._write(
+        names = ["snapshots", f"snapshot:{info.sequence}", "log"]
+        await self.write(
             _STORE_SNAPSHOT, epoch, names, [info.sequence, info.SerializeToString(), packed]
         )
 
@@ -107,7 +116,7 @@ class Log:
         """Drop all that is older than a snapshot."""
         older = (each for each in await self.snapshots() if each.sequence < base.sequence)
         names = ["log", "snapshots", *(f"snapshot:{each.sequence}" for each in older)]
-        await self._write(_TRIM, epoch, names, [base.sequence])
+        await self.write(_TRIM, epoch, names, [base.sequence])
 
     async def read(self, after: int, block_ms: int = 0) -> list[Batch]:
         """Return the next page of batches, waiting up to `block_ms` for the first.
@@ -119,9 +128,29 @@ class Log:
         )
         return _parse_page(entries, after)
 
+    async def stored_batches(self, after: int, block_ms: int = 0) -> list[bytes]:
+        """Return the next page of batches as they are stored, whether or not any were trimmed."""
+        entries = await self._store.redis.read(
+            self._store.key("log"), f"{after}-0", PAGE_ENTRIES, block_ms
+        )
+        return [entry.value for entry in entries]
+
+    async def standing(self, position: Position, stored_batch: bytes = b"") -> Standing:
+        return await standing(self._store.redis, self._store.key("log"), position, stored_batch)
+
     async def follow(self, after: int) -> AsyncIterator[list[Batch]]:
-        """Yield page after page of batches for ever, waiting for Redis while it is away."""
-        async for entries in self._store.follow("log", after):
+        """Yield page after page of batches for ever, waiting while Redis is away or behind.
+
+        Raises `Trimmed` if the next batch is gone, or the last one has been superseded.
+        """
+        redis, key, position = self._store.redis, self._store.key("log"), Position()
+        if after:
+            entries = await redis.command("XRANGE", key, after, after)
+            if not entries and await self.end() < after:
+                raise Unavailable(f"Redis has lost batch {after}")
+            position = Position.of(entries[0][1][1]) if entries else position
+        continuity = Continuity(redis, key, Position.of, position)
+        async for entries in self._store.follow("log", after, continuity):
             batches = _parse_page(entries, after)
             yield batches
             after = batches[-1].sequence
@@ -130,6 +159,12 @@ class Log:
         """Return the oldest batch that is kept: the first of all, or the oldest snapshot's."""
         entries = await self._store.redis.read(self._store.key("log"), "0", 1)
         return parse_batch(entries[0].value) if entries else None
+
+    async def last(self) -> Batch | None:
+        entries = await self._store.redis.command(
+            "XREVRANGE", self._store.key("log"), "+", "-", "COUNT", 1
+        )
+        return parse_batch(entries[0][1][1]) if entries else None
 
     async def end(self) -> int:
         """Return the sequence number of the last batch, or 0 if the log is empty."""
@@ -152,10 +187,15 @@ class Log:
         return [SnapshotInfo.FromString(pair[1]) for _, pair in entries]
 
     async def snapshot(self, sequence: int) -> Snapshot:
-        packed = await self._store.redis.command("GET", self._store.key(f"snapshot:{sequence}"))
+        return await asyncio.to_thread(unpack, await self.packed_snapshot(sequence))
+
+    async def packed_snapshot(self, sequence: int) -> bytes:
+        packed: bytes | None = await self._store.redis.command(
+            "GET", self._store.key(f"snapshot:{sequence}")
+        )
         if packed is None:
             raise Trimmed(f"the snapshot at {sequence} is no longer kept")
-        return await asyncio.to_thread(unpack, packed)
+        return packed
 
     async def start(self, by_ms: int | None = None) -> State:
         """Return the state to fold from: the last snapshot's, or the last one's as of `by_ms`.
@@ -177,7 +217,7 @@ class Log:
                 apply_batch(state, batch)
             block_ms = 0
 
-    async def _write(
+    async def write(
         self, script: str, epoch: int, names: list[str], values: list[bytes | int]
     ) -> int:
         """Run a fenced script. A script refuses by returning text, which is raised as `Fenced`."""

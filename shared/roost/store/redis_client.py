@@ -7,6 +7,7 @@ safe to show.
 import asyncio
 import contextlib
 import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -31,10 +32,19 @@ Word = str | bytes | int
 
 
 class RedisClient:
-    """A pool of connections to one server, on which every command has a deadline."""
+    """A pool of connections to one server, on which every command has a deadline.
 
-    def __init__(self, url: RedisUrl, endpoint: Endpoint, sentinel: bool = False) -> None:
+    With `connects_once`, any command that needs a second connection fails.
+    """
+
+    def __init__(
+        self, url: RedisUrl, endpoint: Endpoint, sentinel: bool = False, connects_once: bool = False
+    ) -> None:
         self.endpoint = endpoint
+        self._url = url
+        self._has_connected = False
+        # The clients that `single` has made, which are closed with this one.
+        self._singles: weakref.WeakSet[RedisClient] = weakref.WeakSet()
         self._is_sentinel = sentinel
         self._kind = "Sentinel" if sentinel else "Redis"
         self._title = f"{self._kind} at {endpoint}"
@@ -50,6 +60,7 @@ class RedisClient:
             socket_timeout=None,
             socket_connect_timeout=None,
             max_connections=_MAX_CONNECTIONS,
+            redis_connect_func=self._connect_once if connects_once else None,
         )
         # Replies stay as the protocol has them, whatever the library's version makes of them.
         self._redis.response_callbacks.clear()
@@ -75,6 +86,13 @@ class RedisClient:
         self._has_answered = True
         return reply
 
+    def single(self) -> "RedisClient":
+        """Return a client of the same server that connects only once."""
+        client = RedisClient(self._url, self.endpoint, connects_once=True)
+        client._has_answered = self._has_answered
+        self._singles.add(client)
+        return client
+
     async def listen(self, channel: str, on_message: Callable[[], None]) -> None:
         """Call `on_message` for each message on a channel, until the subscription fails."""
         with contextlib.suppress(exceptions.RedisError, OSError):
@@ -89,7 +107,15 @@ class RedisClient:
         for deadline in self._deadlines:
             if not deadline.expired():
                 deadline.reschedule(0)
+        for client in list(self._singles):
+            await client.close()
         await self._drop_idle_connections()
+
+    async def _connect_once(self, connection: Any) -> None:
+        if self._has_connected:
+            raise exceptions.ConnectionError("the connection was lost")
+        self._has_connected = True
+        await connection.on_connect()
 
     async def _drop_idle_connections(self) -> None:
         with contextlib.suppress(TimeoutError, OSError, exceptions.RedisError):

@@ -69,18 +69,27 @@ async def announce(
                 await store.redis.command("ZREM", key, *entries)
 
 
+async def replica_addresses(store: ClusterStore) -> set[str]:
+    """Return the addresses of the live GCS replicas."""
+    return {each.address for each in await _live_entries(store) if each.role == GCS_ROLE}
+
+
+async def _live_entries(store: ClusterStore) -> list[Service]:
+    entries = await store.redis.command(
+        "EVAL", _LIST_OR_REFRESH, 1, store.key("services"), _ENTRY_LIFETIME_MS
+    )
+    return [Service.FromString(entry) for entry in entries]
+
+
 async def list_services(store: ClusterStore, leader: str) -> list[Service]:
     """Return Redis and the live services. `leader` is the GCS leader's address."""
     redis = Service(role="redis", address=store.redis.address)
     with contextlib.suppress(Unavailable):  # A managed Redis may forbid INFO.
         if pid := re.search(rb"process_id:(\d+)", await store.redis.command("INFO", "server")):
             redis.pid = int(pid[1])
-    entries = await store.redis.command(
-        "EVAL", _LIST_OR_REFRESH, 1, store.key("services"), _ENTRY_LIFETIME_MS
-    )
     # Entries come oldest first, so each process is left with its newest.
     newest = {}
-    for service in map(Service.FromString, entries):
+    for service in await _live_entries(store):
         newest[service.role, service.address, service.hostname, service.pid] = service
     services = list(newest.values())
     for service in services:

@@ -56,6 +56,9 @@ class Clock:
         read_us, base_us, counter, process = reading.split()
         if reading == earlier or process == self._process:
             return
+        if earlier and int(read_us) < int(earlier.split()[0]):
+            # Redis has come back behind. A leader that lives stores a later reading soon.
+            return
         if earlier:
             self.changed_s = time.monotonic()
         if counter == self._counter:

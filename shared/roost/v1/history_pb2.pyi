@@ -69,7 +69,9 @@ class HistoryEvent(_message.Message):
     time_ms: _builtins.int
     """Since the Unix epoch."""
     kind: _builtins.str
-    """As in `Event`, or `tasks_ran`, `leader_changed` or `already_there`. An open set."""
+    """As in `Event`, or `tasks_ran`, `leader_changed`, `store_healed` or `already_there`.
+    An open set.
+    """
     subject: _builtins.str
     """The id and name of the demand, node or instance that it is chiefly about."""
     name: _builtins.str

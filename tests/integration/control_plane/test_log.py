@@ -33,7 +33,7 @@ async def test_one_append_reaches_the_log_and_the_nodes(store):
     leader = await take_leadership(store, "here")
     await Log(store).append(batch(1, leader.epoch), {"n": NodeBatch(sequence=1)})
     assert await Log(store).read(0) == [batch(1, leader.epoch)]
-    assert await anext(store.follow_node("n")) == NodeBatch(sequence=1)
+    assert await anext(store.follow_node("n")) == NodeBatch(sequence=1, epoch=1)
 
 
 async def test_repeating_a_stored_batch_writes_nothing(store):

@@ -15,18 +15,21 @@ from roost.internal.calls_pb2 import Call, Floor
 from roost.internal.events_pb2 import Batch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
 from roost.local_cluster import process_records
-from roost.state_dir.folder import CLUSTER_ID, StateDir
+from roost.state_dir.folder import CLUSTER_ID, LOG_MARK, StateDir
 from roost.store.cluster_store import ClusterStore
-from roost.store.data_loss import HighWaterMark, LostData
+from roost.store.data_loss import HighWaterMark
 from roost.store.job_output import read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
 from roost.store.log_errors import Fenced, Trimmed
+from roost.store.positions import Position
 from roost.system.errors import ClusterError
 from roost_gcs.leader import Leader
+from roost_gcs.log_copy import LogCopy
 from roost_gcs.retention import Retention
 from roost_gcs.snapshotter import Snapshotter
 from roost_gcs.waiting_calls import Caller
+from roost_supervisor.stored_log import check_is_whole
 from tests.support.control_client import Control, cluster_file, shape
 from tests.support.waiting import wait_until
 
@@ -97,19 +100,21 @@ async def test_a_replaced_leader_neither_stores_nor_trims(store):
 
 async def test_a_snapshot_from_a_later_format_is_refused(store):
     epoch = (await take_leadership(store, "here")).epoch
+    await Log(store).append(Batch(sequence=1, epoch=epoch), {})
     later = pack(Snapshot(format=SNAPSHOT_FORMAT + 1))
     await Log(store).store_snapshot(epoch, SnapshotInfo(sequence=1), later)
     with pytest.raises(ClusterError, match="this Roost reads up to"):
         await Log(store).start()
 
 
-async def test_a_new_gcs_knows_from_its_state_dir_that_the_log_was_longer(store, tmp_path):
+@pytest.mark.parametrize("mark", ["test 9", "test 9 1"], ids=["without an epoch", "with one"])
+async def test_a_state_dir_shows_that_the_log_was_longer(store, redis_url, tmp_path, mark):
     (state_dir := StateDir(tmp_path)).store(CLUSTER_ID, "test")
-    HighWaterMark(store, state_dir).advance_to(9)
+    state_dir.store(LOG_MARK, mark)
     await lead(store, Retention(), 8)
-    with pytest.raises(LostData, match="ends at 8, and had reached 9"):
-        await HighWaterMark(store, state_dir).check_redis()
-    assert await take_leadership(store, "one that does not know") is None
+    with pytest.raises(ClusterError, match="ends at 8, and had reached 9"):
+        await asyncio.to_thread(check_is_whole, state_dir, redis_url)
+    assert await take_leadership(store, "one that does not know", Position(1, 8)) is None
     with pytest.raises(ClusterError, match="Redis has lost data"):
         await leader_address(store)
 
@@ -129,9 +134,9 @@ async def test_a_slow_snapshot_and_a_full_inbox_do_not_cost_the_lead(store, tmp_
     monkeypatch.setattr("roost_gcs.snapshotter.pack", slow_pack)
     leadership, mark = (
         await take_leadership(store, "here"),
-        HighWaterMark(store, StateDir(tmp_path)),
+        HighWaterMark("test", StateDir(tmp_path)),
     )
-    leader = Leader(store, State(), leadership, mark, Retention(size_bytes=4096))
+    leader = Leader(store, store, LogCopy(), leadership, mark, Retention(size_bytes=4096))
     tasks = [asyncio.create_task(each) for each in (leader.run(NO_FILE), flood())]
     try:
         assert await asyncio.to_thread(begun.wait, 30)

@@ -43,6 +43,7 @@ def open_stored_batch(state: State, batch: Batch) -> None:
     """Move the state on to a batch from the log, without applying its events."""
     open_batch(state, batch.sequence, batch.time_ms - batch.clock_offset_ms)
     date_batch(state, batch.time_ms)
+    state.last_lease += batch.skipped_leases
 
 
 def date_batch(state: State, date_ms: int) -> None:
