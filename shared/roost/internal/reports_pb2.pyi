@@ -190,11 +190,7 @@ class NodeReport(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-<<<<<<< HEAD
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
-=======
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
->>>>>>> 7b076a5 (Heal a Redis that comes back empty or behind)
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015
