@@ -237,6 +237,7 @@ class TaskWait(_message.Message):
     LEASE_ID_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     CONSTRUCTOR_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """In a report, an entry stands for `count` tasks or calls of one function, and describes the
     oldest. `id` is their actor's or backlog's, or else their job's.
@@ -254,6 +255,8 @@ class TaskWait(_message.Message):
     """The lease that it runs under or is queued on, if that lease's process is blocked."""
     constructor: _builtins.bool
     """True for an actor's constructor, and `id` is that actor's."""
+    lost: _builtins.str
+    """If it makes a lost result again, or needs one: which, and how that was lost, in words."""
     @_builtins.property
     def reason(self) -> _events_pb2.LoggedReason:
         """The reason as far as a raylet can tell. It applies unless the GCS finds a better one."""
@@ -272,10 +275,11 @@ class TaskWait(_message.Message):
         lease_id: _builtins.int = ...,
         reason: _events_pb2.LoggedReason | None = ...,
         constructor: _builtins.bool = ...,
+        lost: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["constructor", b"constructor", "count", b"count", "demand_id", b"demand_id", "id", b"id", "input", b"input", "job_id", b"job_id", "lease_id", b"lease_id", "name", b"name", "place", b"place", "reason", b"reason", "waited_ms", b"waited_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["constructor", b"constructor", "count", b"count", "demand_id", b"demand_id", "id", b"id", "input", b"input", "job_id", b"job_id", "lease_id", b"lease_id", "lost", b"lost", "name", b"name", "place", b"place", "reason", b"reason", "waited_ms", b"waited_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -43,10 +43,11 @@ class ReasonCode(StrEnum):
     STARTING = "STARTING"
     WAITING_FOR_GROUP = "WAITING_FOR_GROUP"
     WAITING_FOR_INPUT = "WAITING_FOR_INPUT"
+    RECONSTRUCTING = "RECONSTRUCTING"
 
     @property
     def outlook(self) -> Outlook:
-        """The code's usual outlook. A WAITING_FOR reason takes that of what it awaits, if known."""
+        """The code's usual outlook. One that waits for other work takes that work's, if known."""
         return _OUTLOOKS[self]
 
 
@@ -75,6 +76,7 @@ _OUTLOOKS = {
     ReasonCode.NODE_LAUNCHING: Outlook.COMING,
     ReasonCode.PREPARING_ENV: Outlook.COMING,
     ReasonCode.STARTING: Outlook.COMING,
+    ReasonCode.RECONSTRUCTING: Outlook.COMING,
 }
 
 

@@ -143,7 +143,7 @@ def _reported_entries(
     cycles = call_cycles(state)
     for wait, since_ms in sorted(waits, key=lambda each: each.since_ms):
         actor = state.actors.live.get(wait.id)
-        if wait.constructor and not (actor and actor.awaits_inputs):
+        if wait.constructor and not (actor and (actor.awaits_inputs or wait.lost)):
             continue
         found = reason_of_task(state, wait, reasons, cycles)
         if reason := reason_of_wait(wait, explainer.explain(found) if found else None):
