@@ -49,6 +49,7 @@ from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.lineage import Lineage
+from roost_raylet.objects.owners import Owners
 from roost_raylet.objects.small_values import SmallValues
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import ObjectTable
@@ -98,12 +99,12 @@ class RayletNode:
         )
         me, leader = p.node_ref(info.id, info.address), machine.leader
         self.peers = peers = Peers(me, machine.token, leader, background)
-        self.blobs = blobs = Blobs(
-            ObjectStore(machine.folder, machine.store_cap_bytes), peers, reporter, background
-        )
-        values = SmallValues(blobs.object_store, peers, background)
+        owners = Owners(peers, background)
+        object_store = ObjectStore(machine.folder, machine.store_cap_bytes)
+        self.blobs = blobs = Blobs(object_store, peers, owners, reporter, background)
+        values = SmallValues(object_store, peers, background)
         lineage = Lineage(machine.store_cap_bytes)
-        objects = ObjectTable(peers, blobs, values, reporter, background, lineage)
+        objects = ObjectTable(peers, blobs, values, reporter, background, lineage, owners)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
@@ -115,7 +116,6 @@ class RayletNode:
         objects.on_missing = reconstruction.review_later
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(gcs, objects, actor_backups, withdrawals, reporter, background)
-        receiver = TransferReceiver(peers, blobs, objects, creations, background)
         locator = WaitLocator(peers, objects, creations, background)
         why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(
@@ -154,6 +154,11 @@ class RayletNode:
                 machine.gpu_ids,
             )
         )
+        self._transfer = OwnershipTransfer(peers, objects, blobs, creations)
+        self._receiver = receiver = TransferReceiver(
+            home, gcs, lambda: bool(self.drivers.job_ids), info.head
+        )
+        owners.listeners += [blobs, objects, receiver]
         self.departure = Departure(
             home, self._host, peers, machine.forks, reporter, self._start_handover
         )
@@ -229,14 +234,10 @@ class RayletNode:
 
     def _on_node(self, notice: NodeNotice) -> None:
         """Apply a change in the state of this node or of another."""
-        receiver = (
-            p.node_ref(notice.receiver_id, notice.receiver_address) if notice.receiver_id else ""
-        )
-        self.peers.transfer_receiver = receiver
         if notice.id != self.info.id:
             if notice.state == NodeState.DEAD:
                 self.peers.record_death(
-                    p.node_ref(notice.id, notice.address), cause_words(notice.cause), receiver
+                    p.node_ref(notice.id, notice.address), cause_words(notice.cause)
                 )
         elif notice.state == NodeState.DEAD:
             self._death, self._cut_off_from = cause_words(notice.cause), notice.cut_off_from
@@ -247,9 +248,10 @@ class RayletNode:
             self._reporter.urgent()
 
     def _start_handover(self) -> Handover:
-        home, peers = self._home, self.peers
-        transfer = OwnershipTransfer(peers, home.leader, home.objects, home.creations)
-        return Handover(transfer, peers, home.blobs, home.objects, self._reporter, home.background)
+        home = self._home
+        return Handover(
+            self._transfer, self.peers, home.blobs, home.objects, self._reporter, home.background
+        )
 
     def _make_report(self) -> NodeReport:
         """Return the node's whole state, as the GCS needs it."""
@@ -262,6 +264,7 @@ class RayletNode:
             backlogs=[backlog.describe() for backlog in backlogs],
             kept_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
             drivers=self.drivers.job_ids,
+            moved_from=self._receiver.creator_ids(),
             unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )
         self._wait_scanner.describe(report)

@@ -60,21 +60,16 @@ class Network(Protocol):
     def send(self, node: NodeRef, message: Message) -> None:
         """Send a message, which arrives once and in order unless either end dies."""
 
-    def send_to_owner(self, object_id: ObjectId, message: Message) -> None: ...
-
     def request(
         self, node: NodeRef, question: p.Question[A], then: Callable[[A | None], None]
     ) -> None:
         """Ask a question. In a later turn `then` gets the answer, or None if none will come."""
 
-    def request_owner(
-        self, object_id: ObjectId, question: p.Question[A], then: Callable[[A | None], None]
-    ) -> None:
-        """Ask an object's owner as `request` does. If that dies first, ask the next owner."""
+    def list_owners(self, creator: NodeRef, then: Callable[[list[NodeRef]], None]) -> None:
+        """In a later turn `then` gets the nodes that the GCS says may own a creator's objects."""
 
-    def owner_of(self, object_id: ObjectId) -> NodeRef: ...
-
-    def creators_owned_by(self, node: NodeRef) -> set[NodeRef]: ...
+    def announce_death(self, node: NodeRef, dead: NodeRef) -> None:
+        """Tell a node of a death, ahead of this node's next message."""
 
     def death_of(self, node: NodeRef) -> str | None: ...
 
@@ -146,8 +141,6 @@ class BlobKeeper(Protocol):
     """The copies of the large values that this node owns. `Blobs` is the real one."""
 
     def own(self, value: Value) -> None: ...
-
-    def take_ownership(self, value: Value) -> None: ...
 
     def free(self, value: Value) -> None: ...
 

@@ -53,8 +53,9 @@ def routes(
             p.Borrow: objects.on_borrow,
             p.Unborrow: objects.on_unborrow,
             p.RequestValue: objects.on_value_requested,
-            p.Ready: lambda _, ready: objects.fulfil(ready.id, ready.value),
+            p.Ready: objects.on_ready,
             p.ValuesLost: objects.on_values_lost,
+            p.Moved: objects.on_moved,
             p.Pinned: objects.on_pinned,
             p.Unpin: lambda _, unpin: objects.unpin(unpin.number),
             # Between a blob's owner and the nodes that store it.
@@ -70,22 +71,24 @@ def routes(
             p.FindCopies: blobs.find_copies,
             p.MeasureBlob: blobs.measure,
             p.TakePrimaryCopy: blobs.take_primary_copy,
-            p.TransferUpdate: receiver.on_update,
+            p.DescribeRole: receiver.describe_role,
+            p.TakeOwnership: receiver.take_ownership,
+            p.ConfirmMoves: receiver.confirm_moves,
+            p.FindOwner: _awaited(objects.owners.find_owner),
             p.GetProgress: host.answer_progress,
             p.LocateObject: locator.answer,
             p.LocateActor: locator.answer,
             p.TraceObjects: home.worker_waits.answer,
         },
         death_steps=(
-            # First take over what the dead node transferred. Every later step removes references,
-            # and must not free an object that is about to become this node's.
+            # First take over the dead node's objects of which this node has a copy, and begin to
+            # look for the owners of the rest. Every later step removes references, and must know
+            # who is to free an object.
             receiver.on_death,
+            objects.owners.on_death,
             # Then correct where the copies are, so that whoever a later step wakes or frees is not
-            # sent to the dead node. This also reports each copy to its new owner ahead of the
-            # Borrows and Unborrows below.
+            # sent to the dead node.
             blobs.on_death,
-            # Then borrow again, or fail what has no owner left. A task that fails below removes its
-            # references, and its Unborrow must come after the Borrow.
             objects.on_death,
             # Only then retry or fail the work that was pushed there. A retry is pushed at once,
             # and pins its references at their present owners.

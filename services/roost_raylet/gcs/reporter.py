@@ -45,6 +45,8 @@ class Reporter:
         self._backlog_report_number = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
+        # Set once the next report to be made has been sent.
+        self._next_sent = asyncio.Event()
         self._redis_away = False
         self._stored_at_s = self._now_s()
 
@@ -61,6 +63,11 @@ class Reporter:
         """Ask for a report at once, for a rare change that other work waits on."""
         self._changed.set()
         self._urgent.set()
+
+    async def report_now(self) -> None:
+        """Return once a report of the present state has been stored, or Redis has been missed."""
+        self.urgent()
+        await self._next_sent.wait()
 
     def order_after_backlogs(self, call: Call) -> Call:
         """Mark a call so that the GCS first reads the report of the newest backlog.
@@ -82,9 +89,11 @@ class Reporter:
             self._changed.clear()
             self._urgent.clear()
             began_s = self._cpu_s()
+            sent, self._next_sent = self._next_sent, asyncio.Event()
             report = self._make_report()
             pause_s = min(_PAUSE_PER_COST * (self._cpu_s() - began_s), HEARTBEAT_S)
             await self.send(report)
+            sent.set()
             await asyncio.sleep(max(pause_s, _URGENT_COALESCE_S))
             await wait_for_event(self._urgent, _COALESCE_S)
             await wait_for_event(self._changed, HEARTBEAT_S - _COALESCE_S)

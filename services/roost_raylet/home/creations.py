@@ -36,7 +36,16 @@ class OwnedActor:
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
         self.ended = False
+        # True from its move to this node until the GCS has logged that.
+        self.is_being_adopted = False
+        # The wait for its next start or its death.
+        self.wait: Cancellable | None = None
         self._gcs = gcs
+
+    @property
+    def can_move(self) -> bool:
+        """True once the GCS has this node as the actor's home, so that another may replace it."""
+        return self.created and not self.is_being_adopted
 
     def as_transferred(self) -> p.TransferredActor:
         return p.TransferredActor(self.request, self.job, self.refs)
@@ -99,16 +108,24 @@ class Creations:
         self._gcs.call(call, partial(self._on_created, actor))
         self._reporter.changed()
 
-    def take_ownership(self, transferred: p.TransferredActor) -> None:
-        """Become the owner of an actor that a node transferred before it left."""
+    def take_ownership(self, transferred: p.TransferredActor) -> OwnedActor:
+        """Become the owner of an actor that a leaving node has moved here."""
         request = transferred.request
         actor = self.actors[request.actor] = OwnedActor(request, transferred.job, self._gcs)
-        actor.refs, actor.created = transferred.refs, True
+        actor.refs, actor.created, actor.is_being_adopted = transferred.refs, True, True
         actor.spec.submitted_us = self._loop.now_us()
         actor.spec.awaits_inputs = bool(actor.refs and request.inputs)
         self._objects.set_producer(request.actor, actor)
         self._objects.add_refs(actor.refs)
         self._follow(actor)
+        return actor
+
+    def let_go(self, actor_id: ObjectId) -> None:
+        """Stop following an actor that another node has taken over, unless it has ended since."""
+        if actor := self.actors.get(actor_id):
+            if actor.wait:
+                actor.wait.cancel()
+            self._release(actor)
 
     def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
         """Create an object that gets its value when a group is placed, or fails on its removal."""
@@ -167,7 +184,7 @@ class Creations:
         """Begin to follow an actor that the GCS has logged."""
         if actor.spec.awaits_inputs:
             self._schedule_when_ready(actor)
-        self._gcs.wait_actor(actor.spec.id, 0, partial(self._on_state, actor))
+        actor.wait = self._gcs.wait_actor(actor.spec.id, 0, partial(self._on_state, actor))
 
     def _on_state(self, actor: OwnedActor, answer: calls.Answer | Refused) -> None:
         """Take the news that an actor has started or died."""
@@ -182,7 +199,8 @@ class Creations:
             if spec.detached:
                 self._release(actor)
                 return
-        self._gcs.wait_actor(spec.id, answer.actor.incarnation, partial(self._on_state, actor))
+        on_state = partial(self._on_state, actor)
+        actor.wait = self._gcs.wait_actor(spec.id, answer.actor.incarnation, on_state)
 
     def _release(self, actor: OwnedActor) -> None:
         """Forget an actor that needs no owner any more."""
@@ -199,9 +217,9 @@ class Creations:
 
         def on_ready(input_id: ObjectId, value: Value) -> None:
             missing.remove(input_id)
-            if missing:
+            if missing or self.actors.get(actor.request.actor) is not actor:
                 return
-            if needs_backup(actor.spec) and actor.refs and not actor.ended:
+            if needs_backup(actor.spec) and actor.refs:
                 self._objects.add_refs([constructor])
                 self._actor_backups.start_storing(actor.spec, constructor, actor.job, on_stored)
             else:

@@ -15,6 +15,7 @@ _WORDS = {
     NotRemade.NO_CALL_RETRIES: "{name}() is an actor's method with max_task_retries=0",
     NotRemade.CALL_RETRIES_USED: "{name}() has used all its max_task_retries",
     NotRemade.PUT: "it came from put(), or is a large argument, so no task makes it",
+    NotRemade.HANDED_OVER: "its first owner has left the cluster, and its lineage with that",
     NotRemade.EVICTED: "its lineage was evicted, as its owner had reached the cap on lineage",
     NotRemade.CANCELLED: "{name}() was cancelled",
     NotRemade.JOB_ENDED: "the job of {name}() has ended",

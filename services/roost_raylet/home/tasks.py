@@ -187,9 +187,9 @@ class Tasks:
             self.fail(pending, failure)
 
     def cancel(self, cancel: p.Cancel) -> None:
-        """Cancel the task behind an object, through its owner and, if it is pushed, its host."""
-        if not self._objects.owns(cancel.id):
-            self._peers.send_to_owner(cancel.id, cancel)
+        """Cancel the task behind an object, through its home and, if it is pushed, its host."""
+        if (home := p.owner_of(cancel.id)) != self._peers.me:
+            self._peers.send(home, cancel)
             return
         if (pending := self._producer_of(cancel.id)) is None:
             return
@@ -212,8 +212,8 @@ class Tasks:
         self, request: p.ForceCancel, reply: Callable[[p.Ack | p.Refusal], None]
     ) -> None:
         """Cancel a task by killing its worker. This is refused for an actor's call."""
-        if not self._objects.owns(request.id):
-            self._peers.request_owner(request.id, request, lambda answer: reply(answer or p.Ack()))
+        if (home := p.owner_of(request.id)) != self._peers.me:
+            self._peers.request(home, request, lambda answer: reply(answer or p.Ack()))
         elif (pending := self._producer_of(request.id)) and pending.task.actor:
             detail = (
                 f"force=True cannot cancel {pending.task.name}(), which is a call of an "
@@ -229,9 +229,8 @@ class Tasks:
     ) -> None:
         """Reply once a generator may yield more. If its stream is gone, it may at once."""
         whole_window = p.StreamCapacity(request.index + p.WINDOW_ITEMS)
-        if not self._objects.owns(request.task):
-            owner = p.owner_of(request.task)
-            self._peers.request(owner, request, lambda answer: reply(answer or whole_window))
+        if (home := p.owner_of(request.task)) != self._peers.me:
+            self._peers.request(home, request, lambda answer: reply(answer or whole_window))
         elif (pending := self._unfinished.get(request.task)) and pending.stream:
             pending.stream.await_capacity(request.index, reply)
         else:

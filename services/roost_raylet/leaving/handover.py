@@ -1,7 +1,7 @@
 """Hands over what a leaving node has that others need, for the length of one drain.
 
-It keeps the ownership transfer up to date at the head, and moves each primary copy of a blob to a
-node that stays. `Departure` starts it, and reports its progress to the GCS.
+It moves the objects and actors that the node owns, and then each primary copy of a blob, to nodes
+that stay. `Departure` starts it, and reports its progress to the GCS.
 """
 
 import asyncio
@@ -15,11 +15,13 @@ from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.core.model.states import NodeState
 from roost.protocol import NodeRef, ObjectId
+from roost.v1.status_pb2 import Node
 from roost_raylet.background import Background
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.leaving.ownership_transfer import HandoverFailed, OwnershipTransfer
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.owner_search import NO_OWNER
 from roost_raylet.objects.table import ObjectTable
 
 POLL_S = 0.02
@@ -54,7 +56,7 @@ class Handover:
         self._background = background
         self._attempting = asyncio.Lock()
         # The GCS is asked for the other nodes only if they are needed, and once in each try.
-        self._listing: asyncio.Task[list[NodeRef]] | None = None
+        self._listing: asyncio.Task[list[Node]] | None = None
         self._task = background.spawn(self._keep_trying())
         blobs.leaving = True
 
@@ -74,13 +76,12 @@ class Handover:
     @property
     def obstacle(self) -> str:
         """Why more time for copying would not complete the handover, or "" if it would."""
-        return self.failure or (_UNREADY if self._transfer.unready else "")
+        return self.failure or (_UNREADY if self._transfer.has_unready else "")
 
     def cancel(self) -> None:
-        """Stop, and withdraw the ownership transfer, as the node is staying."""
+        """Stop, as the node is staying. What has moved stays where it is."""
         self._task.cancel()
         self._blobs.leaving = False
-        self._transfer.revoke()
 
     async def finish(self) -> None:
         """Return once nothing is left that can be handed over."""
@@ -100,7 +101,7 @@ class Handover:
             await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
 
     async def _attempt(self) -> None:
-        """Update the ownership transfer and move every blob that is due, and set `failure`."""
+        """Move every object, actor and blob that is due, and set `failure`."""
         failures: list[str] = []
 
         async def move_each(blobs: Iterator[ObjectId]) -> None:
@@ -113,10 +114,10 @@ class Handover:
         async with self._attempting:
             self._listing = None
             try:
-                await self._transfer.update()
+                await self._transfer.update(self._others)
             except HandoverFailed as failure:
                 failures.append(str(failure))
-            if due := list(self._blobs_to_move()):
+            if due := sorted(self._blobs_to_move()):
                 blobs = iter(due)
                 await asyncio.gather(*(move_each(blobs) for _ in range(_BLOBS_AT_ONCE)))
         if failures and not self.failure:
@@ -124,50 +125,51 @@ class Handover:
         self.failure = failures[0] if failures else ""
 
     def _blobs_to_move(self) -> Iterator[ObjectId]:
-        """Yield the primary copies here, less this node's own blobs that no other needs."""
-        needed, owns = self._transfer.blobs, self._objects.owns
-        return (blob for blob in self._blobs.primary_copies if blob in needed or not owns(blob))
+        """Yield the primary copies here, less those of the objects that this node still owns."""
+        return (blob for blob in self._blobs.primary_copies if not self._objects.owns(blob))
 
     async def _move_blob(self, blob: ObjectId) -> None:
         """Offer a blob to one node after another. Raises HandoverFailed if none takes it."""
-        peers, refusal = self._peers, ""
-        tried = {"", peers.me}
+        refusal, tried = "", {NO_OWNER, self._peers.me}
         async for node in self._candidates(blob):
             if node not in tried and blob in self._blobs.primary_copies:
                 tried.add(node)
                 if not (cause := await self._offer(blob, node)):
                     self._blobs.primary_copies.discard(blob)
-                if not refusal or node == peers.transfer_receiver:
-                    refusal = cause
+                refusal = refusal or cause
             if blob not in self._blobs.primary_copies:
                 return
         raise HandoverFailed(f"no node took a large object: {refusal or 'no other node is left'}")
 
     async def _candidates(self, blob: ObjectId) -> AsyncIterator[NodeRef]:
-        """Yield the nodes to offer a blob to: those with a copy, its owner, the head, others."""
-        peers = self._peers
-        with contextlib.suppress(NodeGone):
-            found = await peers.ask_owner(blob, p.FindCopies(blob))
-            if isinstance(found, p.BlobCopies):
-                for node in found.nodes:
-                    yield node
-        yield peers.owner_of(blob)
-        yield peers.transfer_receiver
-        self._listing = self._listing or self._background.spawn(self._list_others())
-        others = await asyncio.shield(self._listing)
-        random = self._background.surroundings.random
-        for node in random.sample(others, min(len(others), _OTHERS_TRIED)):
+        """Yield the nodes to offer a blob to: its owner, those with a copy, and others.
+
+        The owner comes first, as no other node's crash then takes the object.
+        """
+        # The owner must have handled the message that named this blob, or it would refuse a copy.
+        await self._blobs.sync_owner(blob)
+        yield self._objects.owners.owner_of(blob)
+        found = await self._blobs.copies_at_owner(blob)
+        for node in found.nodes if isinstance(found, p.BlobCopies) else ():
+            yield node
+        for node in await self._others():
             yield node
 
-    async def _list_others(self) -> list[NodeRef]:
-        """Return the worker nodes that are staying, or none if the GCS is away."""
+    async def _others(self) -> list[NodeRef]:
+        """Return a few of the workers that are staying, and then the head."""
+        self._listing = self._listing or self._background.spawn(self._list_staying())
+        nodes = await asyncio.shield(self._listing)
+        workers = [node for node in nodes if not node.head]
+        chosen = self._background.surroundings.random.sample(
+            workers, min(len(workers), _OTHERS_TRIED)
+        )
+        return [p.node_ref(n.id, n.address) for n in (*chosen, *(n for n in nodes if n.head))]
+
+    async def _list_staying(self) -> list[Node]:
+        """Return the other nodes that are staying, or none if the GCS is away."""
         with contextlib.suppress(Refused, TimeoutError):
-            nodes = await self._peers.list_nodes()
-            return [
-                p.node_ref(n.id, n.address)
-                for n in nodes
-                if n.state == NodeState.ALIVE and not n.head
-            ]
+            nodes, my_id = await self._peers.list_nodes(), p.id_of(self._peers.me)
+            return [node for node in nodes if node.state == NodeState.ALIVE and node.id != my_id]
         return []
 
     async def _offer(self, blob: ObjectId, node: NodeRef) -> str:

@@ -1,173 +1,244 @@
-"""Copies the objects and actors that a leaving node owns, and that others need, to the head.
+"""Moves the objects and actors that a leaving node owns, and that others need, to those others.
 
-The head is the transfer's *receiver*, and becomes their owner only when this node has gone. Until
-then objects are still lent and freed here, so each change is sent on as a TransferUpdate. The GCS
-is told too, so that it does not kill the actors with this node.
+An object goes to one of its borrowers, its *receiver*, which owns it from the moment that it
+answers. The leaving node is then a borrower like any other, and sends the rest on to the receiver.
+It may go once nobody borrows from it. So a drain that is called off has nothing to undo, and a
+receiver that leaves in its turn does just the same.
 """
 
 import asyncio
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Awaitable, Callable, Container, Iterator
+from functools import partial
 
 from roost import protocol as p
-from roost.internal.calls_pb2 import AdoptActors, Answer, Call
-from roost.protocol import NodeRef, ObjectId
-from roost.rpc.leader_client import LeaderClient
-from roost_raylet.gcs.waits import ignore_refusal
-from roost_raylet.home.creations import Creations
+from roost.protocol import NodeRef, ObjectId, Value
+from roost_raylet.background import called_back
+from roost_raylet.home.creations import Creations, OwnedActor
 from roost_raylet.links.peers import NodeGone, Peers
+from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load, size_of
 from roost_raylet.objects.table import ObjectTable
+from roost_raylet.ports import SLICE
 
-_BATCH_OBJECTS = 5000
 _BATCH_BYTES = 4 * 2**20
-_UPDATE_TIMEOUT_S = 30.0
+_DESCRIBE_TIMEOUT_S = 2.0
+
+# Returns some nodes that are staying, the head last.
+ListOthers = Callable[[], Awaitable[list[NodeRef]]]
 
 
 class HandoverFailed(Exception):
     """No node took something that must be handed over. The message says why."""
 
 
+def by_preference(roles: dict[NodeRef, p.NodeRole]) -> list[NodeRef]:
+    """Return borrowers in the order in which they are offered what they borrow.
+
+    A driver's home comes first, as it lives as long as the job. Among equals the head comes last,
+    as it has the most work that is unrelated to the object.
+    """
+    return sorted(roles, key=lambda node: (not roles[node].has_drivers, roles[node].is_head, node))
+
+
 class OwnershipTransfer:
-    """What has been sent to the receiver, and what has yet to be. It is a LendingWatcher."""
+    """The moves that this node has begun. It outlasts a drain, as a move cannot be taken back."""
 
     def __init__(
-        self, peers: Peers, leader: LeaderClient, objects: ObjectTable, creations: Creations
+        self, peers: Peers, objects: ObjectTable, blobs: Blobs, creations: Creations
     ) -> None:
+        # True if the last update left an object that another node needs, for want of a value.
+        self.has_unready = False
         self._peers = peers
-        self._leader = leader
         self._objects = objects
+        self._blobs = blobs
         self._creations = creations
-        # The blobs of the objects that have been sent.
-        self.blobs: set[ObjectId] = set()
-        # The objects that others need, but that had no value when last looked at.
-        self.unready: set[ObjectId] = set()
-        # Empty until the receiver has been sent something, and again after a failure.
-        self._receiver: NodeRef = ""
-        self._unsent: set[ObjectId] = set()
-        # The objects that have been sent, each with its blob if it has one.
-        self._sent: dict[ObjectId, ObjectId] = {}
-        self._freed: list[ObjectId] = []
-        self._actors: set[ObjectId] = set()
-        # For each actor, the receiver that the GCS was told of.
-        self._adopted: dict[ObjectId, NodeRef] = {}
-        self._adoption: asyncio.Future[Answer] | None = None
-        self._sending = False
-        objects.lending_watcher = self
-        self.on_lent(objects.lent_out())
+        # The objects and actors that a node has been offered, until it answers.
+        self._offered: set[ObjectId] = set()
+        # How many nodes have yet to answer a ConfirmMoves.
+        self._unconfirmed = 0
 
     @property
     def is_complete(self) -> bool:
-        """True once the head has all that others need. Objects with no value yet are ignored.
+        """True once other nodes need nothing of this one, but for objects with no value yet."""
+        if self._offered or self._unconfirmed or self._creations.actors:
+            return False
+        return all(self._is_unready(key) for ids in self._objects.lent.values() for key in ids)
 
-        An object may be lent or freed after the last update was made. So this is false again as
-        soon as one more is needed, and while an update is on its way.
-        """
-        return (
-            not (self._unsent or self._sending)
-            and self._receiver in ("", self._peers.transfer_receiver)
-            and not any(map(self._objects.has_value, self.unready))
-            and self._creations.actors.keys() <= self._actors
-            and (self._adoption is None or self._adoption.done())
-        )
-
-    def on_lent(self, ids: Iterable[ObjectId]) -> None:
-        self._unsent.update(key for key in ids if key not in self._sent and self._objects.owns(key))
-
-    def on_freed(self, object_id: ObjectId) -> None:
-        self._unsent.discard(object_id)
-        self.unready.discard(object_id)
-        if object_id in self._sent:
-            self.blobs.discard(self._sent.pop(object_id))
-            self._freed.append(object_id)
-
-    async def update(self) -> None:
-        """Bring the receiver's copy up to date. Raises HandoverFailed."""
-        if self._receiver not in ("", self._peers.transfer_receiver):
-            self._start_over()
-        self.on_lent(filter(self._objects.has_value, self.unready))
-        self._sending = True
+    async def update(self, list_others: ListOthers) -> None:
+        """Move all that can be moved. Raises HandoverFailed if no node took some of it."""
         try:
-            while batch := self._next_batch():
-                await self._send(batch)
-        except HandoverFailed:
-            self._start_over()
-            raise
+            await self._move_all(list_others)
         finally:
-            self._sending = False
-        if new := [key for key in self._actors if self._adopted.get(key) != self._receiver]:
-            self._adopted |= dict.fromkeys(new, self._receiver)
-            self._adoption = self._adopt(self._receiver, new)
+            lent = self._objects.lent.values()
+            self.has_unready = any(self._is_unready(key) for ids in lent for key in ids)
 
-    def revoke(self) -> None:
-        """Withdraw the transfer, as the node is staying."""
-        self._objects.lending_watcher = None
-        if receiver := self._peers.transfer_receiver:
-            # No question has the number 0, so its reply is dropped.
-            self._peers.send(
-                receiver, p.AskQuestion(0, p.TransferUpdate(self._peers.me, reset=True))
-            )
-        if adopted := self._adopted.keys() & self._creations.actors.keys():
-            self._adopt(self._peers.me, adopted)
+    async def _move_all(self, list_others: ListOthers) -> None:
+        actors = [actor for actor in self._creations.actors.values() if actor.can_move]
+        lent = self._objects.lent
+        due = {node: list(ids) for node, ids in lent.items() if any(map(self._is_due, ids))}
+        handles = [actor.request.actor for actor in actors]
+        if not (due or actors):
+            return
+        # Why each node that was tried took no more.
+        refusals: dict[NodeRef, str] = {}
+        # An actor that is not detached ends with its job, so only its job's home cannot fail it.
+        for home in sorted({_home_of(actor) for actor in actors} - {"", self._peers.me}):
+            ids = [actor.request.actor for actor in actors if _home_of(actor) == home]
+            await self._move(home, ids, refusals)
+        for node in by_preference(await self._roles_of(list(due), refusals)):
+            await self._move(node, due[node], refusals)
+        left = list(filter(self._is_due, [*handles, *(key for ids in due.values() for key in ids)]))
+        for node in await list_others() if left else ():
+            await self._move(node, left, refusals)
+        if any(map(self._is_due, left)):
+            cause = next(iter(refusals.values()), "no other node is left")
+            raise HandoverFailed(f"no node took its objects: {cause}")
 
-    def _next_batch(self) -> p.TransferUpdate | None:
-        """Return the next update to send, and count it as sent. None if nothing has changed."""
-        owned = self._creations.actors
-        batch = p.TransferUpdate(self._peers.me, reset=not self._receiver)
-        batch.freed, self._freed = self._freed, []
-        batch.ended = list(self._actors - owned.keys())
-        self._actors -= set(batch.ended)
-        for key in owned.keys() - self._actors:
-            if owned[key].created:
-                self._actors.add(key)
-                actor = owned[key].as_transferred()
-                batch.actors.append(actor)
-                self.on_lent([key, *actor.refs])
+    def _is_unready(self, key: ObjectId) -> bool:
+        return self._objects.owns(key) and not self._objects.has_value(key)
+
+    def _is_due(self, key: ObjectId) -> bool:
+        """True if this node owns an object or an actor, and could offer it now."""
+        if key in self._offered:
+            return False
+        if actor := self._creations.actors.get(key):
+            return actor.can_move
+        objects = self._objects
+        return objects.is_referenced(key) and objects.owns(key) and objects.has_value(key)
+
+    async def _roles_of(
+        self, nodes: list[NodeRef], refusals: dict[NodeRef, str]
+    ) -> dict[NodeRef, p.NodeRole]:
+        """Return the role of each of these nodes that answers soon."""
+        roles: dict[NodeRef, p.NodeRole] = {}
+
+        async def ask(node: NodeRef) -> None:
+            with contextlib.suppress(NodeGone, TimeoutError):
+                async with asyncio.timeout(_DESCRIBE_TIMEOUT_S):
+                    roles[node] = await self._peers.ask(node, p.DescribeRole())
+                    return
+            refusals[node] = f"node {p.id_of(node)} does not answer"
+
+        await asyncio.gather(*map(ask, nodes))
+        return roles
+
+    async def _move(self, node: NodeRef, ids: list[ObjectId], refusals: dict[NodeRef, str]) -> None:
+        """Offer a node those of these ids that are still due, in batches, until it refuses."""
+        left = iter(ids)
+        while node not in refusals and (batch := self._next_batch(left)):
+            if cause := await self._offer(node, batch):
+                refusals[node] = cause
+
+    def _next_batch(self, ids: Iterator[ObjectId]) -> list[ObjectId]:
+        """Return the next ids that are due, with the objects that others reach only through them.
+
+        Any of those that do not fit are borrowed by the receiver, and so move in a later attempt.
+        """
+        batch: dict[ObjectId, None] = {}
+        inner: list[ObjectId] = []
         size_bytes = 0
-        while self._unsent and len(batch.values) < _BATCH_OBJECTS and size_bytes < _BATCH_BYTES:
-            key = self._unsent.pop()
+        while len(batch) < SLICE and size_bytes < _BATCH_BYTES:
+            if not (key := inner.pop() if inner else next(ids, "")):
+                break
+            if key in batch or not self._is_due(key):
+                continue
+            batch[key] = None
             if value := self._objects.value_of(key):
-                self.unready.discard(key)
-                batch.values[key], self._sent[key] = value, value.blob
-                self.blobs.add(value.blob)
-                self.on_lent(value.refs)
                 size_bytes += size_of(value)
-            elif self._objects.is_referenced(key):
-                self.unready.add(key)
-        return batch if batch.values or batch.actors or batch.freed or batch.ended else None
+            inner += filter(self._is_only_inner, self._refs_of(key))
+        return list(batch)
 
-    async def _send(self, batch: p.TransferUpdate) -> None:
-        """Send one update, and wait for the receiver to accept it. Raises HandoverFailed."""
-        self._receiver = self._peers.transfer_receiver
-        if not self._receiver:
-            raise HandoverFailed("the cluster has no head to take its objects")
-        # What the batch refers to must live until the receiver has borrowed it, which is when it
-        # answers.
-        refs = batch.refs()
-        self._objects.add_refs(refs)
-        try:
-            values = await load([*batch.values.values()])
-            batch.values = dict(zip(batch.values, values, strict=True))
-            async with asyncio.timeout(_UPDATE_TIMEOUT_S):
-                answer = await self._peers.ask(self._receiver, batch)
-        except (NodeGone, TimeoutError) as error:
-            answer = p.Refusal(str(error) or "it does not answer")
-        finally:
-            self._objects.remove_refs(refs)
-        if isinstance(answer, p.Refusal):
-            raise HandoverFailed(f"the head did not take its objects: {answer.detail}")
+    def _is_only_inner(self, key: ObjectId) -> bool:
+        """True if no node has a better claim to an object than the one that gets what holds it."""
+        lent = self._objects.lent.values()
+        return key not in self._creations.actors and not any(key in ids for ids in lent)
 
-    def _start_over(self) -> None:
-        """Count everything as unsent, after a failure or when another head has taken over."""
-        self._unsent.update(self._sent)
-        self._receiver, self._sent, self._freed, self._actors = "", {}, [], set()
+    def _refs_of(self, key: ObjectId) -> tuple[ObjectId, ...]:
+        """Return the objects that a value contains, or that an actor is built from."""
+        if actor := self._creations.actors.get(key):
+            return actor.refs
+        return value.refs if (value := self._objects.value_of(key)) else ()
 
-    def _adopt(self, home: NodeRef, actors: Iterable[ObjectId]) -> asyncio.Future[Answer]:
-        """Tell the GCS that `home` owns these actors.
+    async def _offer(self, node: NodeRef, batch: list[ObjectId]) -> str:
+        """Ask a node to take over a batch. Return why it did not, or "" if it did."""
+        objects, actors = self._objects, self._creations.actors
+        kept = {key: value for key in batch if (value := objects.value_of(key))}
+        loaded = dict(zip(kept, await load([*kept.values()]), strict=True))
+        # Some may have been freed while the values were read from disk.
+        batch = list(filter(self._is_due, batch))
+        values = {key: loaded[key] for key in batch if key in loaded and objects.owns(key)}
+        values = {key: value for key, value in values.items() if objects.value_of(key) is kept[key]}
+        offer = p.TakeOwnership(
+            self._peers.me,
+            values,
+            {each.blob: self._blobs.copies_of(each.blob) for each in values.values() if each.blob},
+            [actors[key].as_transferred() for key in batch if key in actors],
+        )
+        # Both nodes count themselves the owner until the answer is here, so neither may free
+        # anything. This node has these references, and the receiver counts it as a borrower.
+        objects.add_refs([*values, *offer.refs()])
+        self._offered.update(batch)
 
-        The leaving node makes this call, and not the head, so that it follows the actors' creation
-        on one stream to the GCS.
+        def ask(then: Callable[[str], None]) -> None:
+            self._peers.request(node, offer, partial(self._on_answer, node, offer, batch, then))
+
+        return await called_back(ask)
+
+    def _on_answer(
+        self,
+        node: NodeRef,
+        offer: p.TakeOwnership,
+        batch: list[ObjectId],
+        then: Callable[[str], None],
+        answer: p.Ack | p.Refusal | None,
+    ) -> None:
+        """Conclude an offer. This runs even if the drain was called off meanwhile.
+
+        It must run as the answer arrives, since the receiver's next message may be a Moved.
         """
-        adopt = AdoptActors(home_id=p.id_of(home), actor_ids=map(p.hex_of, actors))
-        adoption = self._leader.call(Call(adopt_actors=adopt))
-        adoption.add_done_callback(ignore_refusal)
-        return adoption
+        self._offered.difference_update(batch)
+        try:
+            if isinstance(answer, p.Ack):
+                self._let_go(node, offer)
+                then("")
+            elif answer:
+                then(answer.detail)
+            else:
+                then(self._peers.death_of(node) or f"node {p.id_of(node)} does not answer")
+        finally:
+            self._objects.remove_refs([*offer.values, *offer.refs()])
+
+    def _let_go(self, receiver: NodeRef, offer: p.TakeOwnership) -> None:
+        """Stop owning what a node has taken over, and tell the others that have any of it."""
+        objects = self._objects
+        if refs := offer.refs():
+            objects.pin(receiver, tuple(refs))
+        for actor in offer.actors:
+            self._creations.let_go(actor.request.actor)
+        told = {node: _among(offer.values, ids) for node, ids in objects.lent.items()}
+        for blob in offer.copies:
+            for node in self._blobs.let_go(blob, receiver):
+                told.setdefault(node, []).append(blob)
+        objects.let_go(offer.values, receiver)
+        for node, ids in told.items():
+            if ids and node not in (receiver, self._peers.me):
+                self._peers.send(node, p.Moved(ids, receiver))
+                self._confirm(node)
+        self._confirm(receiver)
+
+    def _confirm(self, node: NodeRef) -> None:
+        def on_answer(_: p.Ack | None) -> None:
+            self._unconfirmed -= 1
+
+        self._unconfirmed += 1
+        self._peers.request(node, p.ConfirmMoves(), on_answer)
+
+
+def _home_of(actor: OwnedActor) -> NodeRef:
+    """Return the home of the job that an actor ends with, or "" if that job has no driver."""
+    return "" if actor.spec.detached else actor.job.home
+
+
+def _among(values: dict[ObjectId, Value], ids: Container[ObjectId]) -> list[ObjectId]:
+    return [key for key in values if key in ids]

@@ -1,122 +1,176 @@
-"""Keeps the ownership transfers of leaving nodes, and applies each when its node has gone.
+"""Takes over the objects and actors of a node that is leaving, on a node that stays.
 
-Every raylet has a receiver, but only the head's is sent anything. Until a leaving node has gone it
-stays the owner, so a drain that is cancelled has nothing to undo.
+A moved object cannot be made again, as its lineage stays behind. So its new owner copies its blob,
+and the two share one fate. Every driver's home that refers to the object copies the value too, and
+takes it over if the owner dies. A crash of one job's node therefore takes nothing from another job.
 """
 
 import asyncio
-import contextlib
-from dataclasses import dataclass, field
+from collections import deque
+from collections.abc import Callable, Sequence
 
 from roost import protocol as p
 from roost.core.model.errors import Refused
-from roost.core.model.states import NodeState
-from roost.protocol import NodeRef, ObjectId, Value, blob_files
-from roost.system.concurrency import backoff_delays
-from roost_raylet.background import Background
-from roost_raylet.home.creations import Creations
-from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.awaiting import refs_synced
-from roost_raylet.objects.blobs import Blobs
-from roost_raylet.objects.table import ObjectTable
+from roost.internal.calls_pb2 import AdoptActors, Answer, Call
+from roost.protocol import Failure, NodeRef, ObjectId, Value
+from roost.system.concurrency import wait_for_event
+from roost_raylet.clients.client import HomeParts
+from roost_raylet.objects.blobs import LEAVING
+from roost_raylet.ports import Gcs
 
-
-@dataclass
-class _PendingTransfer:
-    """What one leaving node has sent. This node has a reference to all that it refers to."""
-
-    # The values as the store keeps them, which may be Spilled.
-    values: dict[ObjectId, Value] = field(default_factory=dict)
-    actors: dict[ObjectId, p.TransferredActor] = field(default_factory=dict)
+_COPIES_AT_ONCE = 4
+# A leaving node waits so long for the copies here. They go on without it.
+_COPIES_TIMEOUT_S = 30.0
 
 
 class TransferReceiver:
-    """Answers TransferUpdate, and on a node's death takes over its objects and actors."""
+    """Answers a leaving node's questions, and keeps copies of moved objects. An OwnerListener."""
 
     def __init__(
-        self,
-        peers: Peers,
-        blobs: Blobs,
-        objects: ObjectTable,
-        creations: Creations,
-        background: Background,
+        self, home: HomeParts, gcs: Gcs, has_drivers: Callable[[], bool], is_head: bool
     ) -> None:
-        self._peers = peers
-        self._blobs = blobs
-        self._objects = objects
-        self._creations = creations
-        self._background = background
-        self._transfers: dict[NodeRef, _PendingTransfer] = {}
+        self._home = home
+        self._objects = home.objects
+        self._owners = home.objects.owners
+        self._gcs = gcs
+        self._has_drivers = has_drivers
+        self._is_head = is_head
+        # The actors of which the GCS has yet to log that this node is their home.
+        self._adoptions = _Unfinished()
+        # The objects whose value or blob is on its way here. Each has a reference until then.
+        self._copies = _Unfinished()
+        self._blobs_to_copy: deque[tuple[ObjectId, Value]] = deque()
+        self._copiers = 0
 
-    async def on_update(self, update: p.TransferUpdate) -> p.Ack | p.Refusal:
-        """Apply a change to a pending transfer, and answer once the owners count its references."""
-        if self._peers.death_of(update.node):
-            return p.Ack()
-        if update.reset and (earlier := self._transfers.pop(update.node, None)):
-            self._discard(earlier)
-        transfer = self._transfers.setdefault(update.node, _PendingTransfer())
-        self._discard(
-            _PendingTransfer(
-                {key: transfer.values.pop(key) for key in update.freed if key in transfer.values},
-                {key: transfer.actors.pop(key) for key in update.ended if key in transfer.actors},
-            )
-        )
-        for actor in update.actors:
-            self._objects.add_refs(actor.refs)
-            transfer.actors[actor.request.actor] = actor
-        try:
-            for object_id, value in update.values.items():
-                transfer.values[object_id] = self._blobs.object_store.keep_small(value)
-                self._objects.add_refs(value.refs)
-        except OSError as error:
-            failure = blob_files.not_stored(error, p.id_of(self._peers.me), self._blobs.folder)
-            return p.Refusal(failure.data.decode())
-        await refs_synced(self._objects, update.refs())
+    def creator_ids(self) -> list[str]:
+        """Return the ids of the nodes whose objects this one owns, or would take over."""
+        return [p.id_of(node) for node in self._owners.creators(not self._has_drivers())]
+
+    async def describe_role(self, question: p.DescribeRole) -> p.NodeRole:
+        return p.NodeRole(self._has_drivers(), self._is_head)
+
+    async def take_ownership(self, offer: p.TakeOwnership) -> p.Ack | p.Refusal:
+        """Become the owner of all that is offered, or of none of it.
+
+        Nothing is awaited, so the answer is ahead of any message that this node sends as the owner.
+        """
+        home, objects = self._home, self._objects
+        # Two leaving nodes could otherwise hand an object back and forth.
+        if home.blobs.leaving or objects.is_dead(offer.node):
+            return LEAVING
+        kept: dict[ObjectId, Value] = {}
+        for key, value in offer.values.items():
+            kept[key] = objects.values.keep(value)
+            if kept[key].failure is not value.failure:
+                refusal = p.Refusal(kept.pop(key).data.decode())
+                for each in kept.values():
+                    objects.values.free(each)
+                return refusal
+        for blob, nodes in offer.copies.items():
+            home.blobs.take_ownership(blob, nodes)
+        objects.take_ownership(kept, offer.node)
+        self._copy([key for key, value in kept.items() if value.blob])
+        if offer.actors:
+            self._adopt(offer.actors)
         return p.Ack()
 
+    async def confirm_moves(self, question: p.ConfirmMoves) -> p.Ack:
+        """Answer once this node needs nothing more of one that has moved objects."""
+        await self._adoptions.none_left.wait()
+        await wait_for_event(self._copies.none_left, _COPIES_TIMEOUT_S)
+        # All nodes report on one stream. So by the time that the GCS ends the leaving node, and
+        # others search for its objects, the GCS lists this node for them.
+        await self._home.reporter.report_now()
+        return p.Ack()
+
+    def on_owner_changed(self, ids: Sequence[ObjectId]) -> None:
+        if self._has_drivers():
+            self._copy([key for key in ids if self._objects.is_referenced(key)])
+
+    def on_owner_lost(self, ids: Sequence[ObjectId], death: str) -> None:
+        pass
+
     def on_death(self, node: NodeRef, detail: str) -> None:
-        """Become the owner of what a dead node had transferred."""
-        if (transfer := self._transfers.pop(node, None)) is None:
-            return
-        if transfer.values and self._peers.owner_of(next(iter(transfer.values))) == self._peers.me:
-            values, transfer.values = transfer.values, {}
-            self._objects.take_ownership(values)
-            reborrowing = self._background.spawn(self._await_reborrowing(node, list(values)))
-            self._blobs.reborrow_waits[node] = reborrowing
-            reborrowing.add_done_callback(lambda _: self._blobs.reborrow_waits.pop(node))
-        for actor in transfer.actors.values():
-            self._creations.take_ownership(actor)
-        self._discard(transfer)
+        """Take over each object that had moved to a dead node, and whose whole value is here.
 
-    async def _await_reborrowing(self, node: NodeRef, taken_over: list[ObjectId]) -> None:
-        """Keep the objects that were taken over until every node has borrowed again.
-
-        Otherwise the first node to borrow one could drop it before the others have borrowed, and it
-        would be freed under them.
+        Several nodes may do so. A value never changes, so each then serves its own borrowers.
         """
+        blobs = self._home.blobs
+        for key in self._owners.moved_to(node):
+            value = self._objects.value_of(key)
+            if value is None or value.failure not in (None, Failure.RAISED):
+                continue
+            if value.blob:
+                if not blobs.has(value.blob):
+                    continue
+                blobs.take_ownership(value.blob, [])
+                blobs.make_primary(value.blob)
+            self._objects.become_owner(key, value)
+            self._home.reporter.urgent()
 
-        async def await_node(other: NodeRef) -> None:
-            # The GCS's notice may reach that node after the Ping. With the death sent first, the
-            # answer comes behind all its new Borrows and BlobCopieds.
-            self._peers.announce_death(other, node)
-            with contextlib.suppress(NodeGone):
-                await self._peers.ask(other, p.Ping())
+    def _adopt(self, actors: list[p.TransferredActor]) -> None:
+        """Become the owner of some actors, and tell the GCS, which ends them with their home.
 
-        await asyncio.gather(*map(await_node, await self._live_nodes()))
-        self._background.in_slices(taken_over, self._objects.remove_refs)
+        This node makes the call, and moves no actor on before it is answered. So the calls of one
+        receiver after another reach the GCS in their order.
+        """
+        creations = self._home.creations
+        owned = [creations.take_ownership(actor) for actor in actors]
 
-    async def _live_nodes(self) -> list[NodeRef]:
-        retry = backoff_delays()
-        while True:
-            with contextlib.suppress(Refused, TimeoutError):
-                nodes = await self._peers.list_nodes()
-                return [p.node_ref(n.id, n.address) for n in nodes if n.state != NodeState.DEAD]
-            await asyncio.sleep(next(retry))
+        def on_answer(_: Answer | Refused) -> None:
+            for actor in owned:
+                actor.is_being_adopted = False
+            self._adoptions.add(-1)
 
-    def _discard(self, transfer: _PendingTransfer) -> None:
-        """Give back the space and the references that a transfer, or a part of one, takes."""
-        for value in transfer.values.values():
-            self._blobs.object_store.free_small(value)
-            self._objects.remove_refs(value.refs)
-        for actor in transfer.actors.values():
-            self._objects.remove_refs(actor.refs)
+        adopt = AdoptActors(
+            home_id=p.id_of(self._home.me), actor_ids=[actor.spec.id for actor in owned]
+        )
+        self._adoptions.add(1)
+        self._gcs.call(Call(adopt_actors=adopt), on_answer)
+
+    def _copy(self, ids: list[ObjectId]) -> None:
+        """Fetch the values of these objects, and their blobs, as far as there is space."""
+        self._objects.add_refs(ids)
+        self._copies.add(len(ids))
+        for key in ids:
+            self._objects.when_ready(key, self._on_value)
+
+    def _on_value(self, key: ObjectId, value: Value) -> None:
+        if not value.blob or self._home.blobs.has(value.blob):
+            self._on_copied(key)
+            return
+        self._blobs_to_copy.append((key, value))
+        if self._copiers < _COPIES_AT_ONCE:
+            self._copiers += 1
+            self._home.background.spawn(self._copy_blobs())
+
+    async def _copy_blobs(self) -> None:
+        try:
+            while self._blobs_to_copy:
+                key, value = self._blobs_to_copy.popleft()
+                try:
+                    await self._home.blobs.fetch(value)
+                finally:
+                    self._on_copied(key)
+        finally:
+            self._copiers -= 1
+
+    def _on_copied(self, key: ObjectId) -> None:
+        self._copies.add(-1)
+        self._objects.remove_refs([key])
+
+
+class _Unfinished:
+    """A count of work in progress, whose end can be awaited."""
+
+    def __init__(self) -> None:
+        self.none_left = asyncio.Event()
+        self.none_left.set()
+        self._count = 0
+
+    def add(self, change: int) -> None:
+        self._count += change
+        if self._count:
+            self.none_left.clear()
+        else:
+            self.none_left.set()

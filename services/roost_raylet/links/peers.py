@@ -2,7 +2,7 @@
 
 Nothing above this module has to think about a broken connection. A peer that cannot be reached is
 named in this node's reports, and the GCS then declares one of the two dead. This module also
-remembers the dead, and which node took over their objects.
+remembers the dead.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ from roost.core.model.errors import Refused
 from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2 import Frame
-from roost.protocol import Message, NodeRef, ObjectId
+from roost.protocol import Message, NodeRef
 from roost.rpc.channels import token_metadata
 from roost.rpc.leader_client import LeaderClient
 from roost.v1.status_pb2 import Node
@@ -57,12 +57,11 @@ class PeerFault(NodeGone):
 class _Death:
     """What this node remembers of another's death."""
 
-    def __init__(self, node: NodeRef, cause: str, receiver: NodeRef, reached: bool) -> None:
+    def __init__(self, node: NodeRef, cause: str, reached: bool) -> None:
         # True if any of this node's messages may have got there.
         self.reached = reached
-        self.message = p.NodeDied(node, cause, receiver)
+        self.message = p.NodeDied(node, cause)
         self.detail = f"node {p.id_of(node)} died: {cause}"
-        self.receiver_is_told = False
 
 
 @dataclass
@@ -89,8 +88,6 @@ class Peers:
         self, me: NodeRef, token: str, leader: LeaderClient, background: Background
     ) -> None:
         self.me = me
-        # The head as last heard of, which takes what a leaving node hands over. Empty if it died.
-        self.transfer_receiver: NodeRef = ""
         # The peers that have acknowledged nothing for some seconds.
         self.unreachable: set[NodeRef] = set()
         self.metadata = token_metadata(token)
@@ -102,8 +99,6 @@ class Peers:
         self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
         self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
-        # The nodes that dead ones transferred ownership to. Each was a head, so this stays small.
-        self._receivers: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         # By number: the node that was asked, and what takes its answer.
         self._questions: dict[int, tuple[NodeRef, Callable[[p.Answer | NodeGone], None]]] = {}
@@ -119,9 +114,7 @@ class Peers:
         self.routes = routes
         routes.handlers[p.AskQuestion] = self._on_question
         routes.handlers[p.Reply] = self._on_reply
-        routes.handlers[p.NodeDied] = lambda _, died: self.record_death(
-            died.node, died.cause, died.receiver
-        )
+        routes.handlers[p.NodeDied] = lambda _, died: self.record_death(died.node, died.cause)
         routes.answerers[p.Ping] = _pong
 
     def death_of(self, node: NodeRef) -> str | None:
@@ -132,34 +125,20 @@ class Peers:
         """True if a dead node surely got none of this node's messages."""
         return dead in self._deaths and not self._deaths[dead].reached
 
-    def owner_of(self, object_id: ObjectId) -> NodeRef:
-        """Return the node that an object's id names, or once that is dead, its receiver if any."""
-        creator = p.owner_of(object_id)
-        death = self._deaths.get(creator)
-        if death and death.message.receiver:
-            return death.message.receiver
-        return creator
-
-    def creators_owned_by(self, node: NodeRef) -> set[NodeRef]:
-        """Return the nodes named in the ids of what a node owned: itself, and any it succeeded."""
-        if node not in self._receivers:
-            return {node}
-        return {node} | {
-            dead for dead, death in self._deaths.items() if death.message.receiver == node
-        }
-
     def announce_death(self, node: NodeRef, dead: NodeRef) -> None:
         """Tell a node of a death, as this node's next message may overtake the GCS's notice."""
         self.send(node, self._deaths[dead].message)
 
-    def send_to_owner(self, object_id: ObjectId, message: Message) -> None:
-        self.send(self._informed_owner_of(object_id), message)
+    def list_owners(self, creator: NodeRef, then: Callable[[list[NodeRef]], None]) -> None:
+        """Ask the GCS which live nodes may own objects that a node made, however long it takes."""
 
-    async def ask_owner(self, object_id: ObjectId, question: p.Question[A]) -> A:
-        """Ask an object's owner. If that dies first, ask the receiver of its ownership transfer."""
-        with contextlib.suppress(NodeGone):
-            return await self.ask(self._informed_owner_of(object_id), question)
-        return await self.ask(self._informed_owner_of(object_id), question)
+        async def ask() -> None:
+            nodes: Sequence[Node] = ()
+            with contextlib.suppress(Refused):
+                nodes = (await self._leader.call(Call(list_owners=p.id_of(creator)))).status.nodes
+            then([p.node_ref(node.id, node.address) for node in nodes])
+
+        self._background.spawn(ask())
 
     async def list_nodes(self) -> Sequence[Node]:
         """Return the nodes that the GCS knows. Raises Refused, or TimeoutError while it is away."""
@@ -226,19 +205,6 @@ class Peers:
         else:
             self._ask(next(self._numbers), node, question, on_answer)
 
-    def request_owner(
-        self, object_id: ObjectId, question: p.Question[A], then: Callable[[A | None], None]
-    ) -> None:
-        """Ask an object's owner as `request` does. If that dies first, ask the next owner."""
-
-        def on_answer(answer: A | None) -> None:
-            if answer is None:
-                self.request(self._informed_owner_of(object_id), question, then)
-            else:
-                then(answer)
-
-        self.request(self._informed_owner_of(object_id), question, on_answer)
-
     async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         """Serve one Deliver stream. An earlier one from that sender may still be open."""
         if sender in self._deaths:
@@ -249,17 +215,14 @@ class Peers:
             async for acknowledgement in acknowledgements:
                 yield acknowledgement
 
-    def record_death(self, node: NodeRef, cause: str, receiver: NodeRef = "") -> None:
+    def record_death(self, node: NodeRef, cause: str) -> None:
         """Record a node's death, fail the questions that wait for it, and run the death steps."""
         if node in self._deaths or node == self.me:
             return
-        if node == self.transfer_receiver:
-            self.transfer_receiver = ""
         outbound = self._outbound.pop(node, None)
         reached = outbound is not None and outbound.offset > 0
-        death = self._deaths[node] = _Death(node, cause, receiver, reached)
+        death = self._deaths[node] = _Death(node, cause, reached)
         detail = death.detail
-        self._receivers.add(receiver)
         if len(self._deaths) > _MAX_DEATHS_KEPT:
             self._deaths.popitem(last=False)
         self._inbound.pop(node, None)
@@ -280,19 +243,6 @@ class Peers:
         self._stopped = True
         for outbound in self._outbound.values():
             outbound.link.close()
-
-    def _informed_owner_of(self, object_id: ObjectId) -> NodeRef:
-        """Return an object's owner, having told it of the death that made it the owner.
-
-        A receiver may hear from a borrower before the GCS's notice reaches it, and would not yet
-        know the object. So the borrower sends that news first, on the same link.
-        """
-        creator = p.owner_of(object_id)
-        death = self._deaths.get(creator)
-        if death and death.message.receiver and not death.receiver_is_told:
-            death.receiver_is_told = True
-            self.announce_death(death.message.receiver, creator)
-        return self.owner_of(object_id)
 
     def _ask(
         self,
@@ -363,8 +313,8 @@ class Peers:
         """Ask the GCS about the nodes that do not answer, and record the deaths that it knows of.
 
         A node that died before this one joined is in no notice, yet a reference to one of its
-        objects can still arrive. The sender's pin lasts until this finds the head, which is asked
-        instead.
+        objects can still arrive. The sender's pin lasts until this node knows of the death, and has
+        found the present owner.
 
         One listing serves all nodes that were suspected before it. An earlier one could lack a new
         node.
@@ -378,14 +328,12 @@ class Peers:
     def _record_deaths(self, suspects: set[NodeRef], nodes: Sequence[Node]) -> None:
         """Record the death of each suspect that a listing lacks or shows as dead."""
         by_id = {node.id: node for node in nodes}
-        heads = (p.node_ref(n.id, n.address) for n in nodes if n.head and n.state != NodeState.DEAD)
-        receiver = next(heads, "")
         for node in sorted(suspects):
             found = by_id.get(p.id_of(node))
             if found is None:
-                self.record_death(node, "it is no longer in the cluster", receiver)
+                self.record_death(node, "it is no longer in the cluster")
             elif found.state == NodeState.DEAD:
-                self.record_death(node, found.detail, receiver)
+                self.record_death(node, found.detail)
             elif node in self.unreachable:
                 log.warning("cannot reach a node that the GCS holds to be alive", node=node)
 

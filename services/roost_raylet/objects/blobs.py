@@ -2,7 +2,8 @@
 
 A blob's owner knows every copy, and drops them all when its object is freed. One copy is the
 *primary*, at first the one on the node that wrote it. A node must hand its primary copies on before
-it leaves. If it dies, the owner makes the next copy the primary.
+it leaves. If it dies, the owner makes the next copy the primary. When the owner changes, each node
+with a copy reports that to the new one.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import errno
 import functools
 import itertools
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from typing import BinaryIO, TypeVar
 from weakref import WeakValueDictionary
 
@@ -22,10 +23,12 @@ from roost import protocol as p
 from roost.internal.raylet_pb2 import BlobChunk
 from roost.protocol import Failure, NodeRef, ObjectId, Value, blob_files, failed
 from roost.system.concurrency import backoff_delays
-from roost_raylet.background import Background
+from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.machine.folder import restore
+from roost_raylet.objects.owner_search import NO_OWNER
+from roost_raylet.objects.owners import Owners
 from roost_raylet.objects.spill import Spilled
 from roost_raylet.objects.store import ObjectStore
 from roost_raylet.objects.table import owner_died
@@ -33,20 +36,26 @@ from roost_raylet.objects.table import owner_died
 A = TypeVar("A")
 T = TypeVar("T")
 
-_REBORROW_TIMEOUT_S = 10.0
+# A reader gives up on a blob that has moved on this often while it was asked for.
+_MAX_OWNERS_ASKED = 16
 # The most blobs that are copied from one node at a time. Each has a few chunks in memory at both
 # ends, outside the store's cap.
 _PULLS_AT_ONCE = 8
 # These say nothing about the file that was to be read.
 _PASSING_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
-_LEAVING = p.Refusal("it is leaving too")
+LEAVING = p.Refusal("it is leaving too")
 
 
 class Blobs:
     """The blobs that this node stores, and for those that it owns, where their copies are."""
 
     def __init__(
-        self, object_store: ObjectStore, peers: Peers, reporter: Reporter, background: Background
+        self,
+        object_store: ObjectStore,
+        peers: Peers,
+        owners: Owners,
+        reporter: Reporter,
+        background: Background,
     ) -> None:
         self.folder = object_store.folder
         self.object_store = object_store
@@ -54,9 +63,7 @@ class Blobs:
         # others.
         self.primary_copies: set[ObjectId] = set()
         self.leaving = False
-        # By dead node whose objects this one took over: a task that ends when every live node has
-        # reported its references and copies.
-        self.reborrow_waits: dict[NodeRef, asyncio.Task[None]] = {}
+        self._owners = owners
         self._peers = peers
         self._reporter = reporter
         self._background = background
@@ -99,18 +106,41 @@ class Blobs:
         self.make_primary(blob)
         if self._peers.death_of(p.owner_of(blob)):
             self.drop(blob)
+        elif not self._owners.owns(blob):
+            self._owners.add(blob)
 
     def own(self, value: Value) -> None:
         """Start tracking the copies of a blob whose object this node owns."""
         self._copies[value.blob] = [value.node]
 
-    def take_ownership(self, value: Value) -> None:
-        """Start tracking a transferred blob. Nodes report copies as they hear of the death."""
-        self._copies[value.blob] = []
+    def take_ownership(self, blob: ObjectId, nodes: Sequence[NodeRef]) -> None:
+        """Start tracking a blob that has moved here. Other nodes with copies report them later."""
+        peers = self._peers
+        self._owners.set_owner(blob, peers.me)
+        known = [*self._copies.get(blob, ()), *nodes, *([peers.me] if self.has(blob) else [])]
+        self._copies[blob] = list(dict.fromkeys(known))
+        for node in nodes:
+            if death := peers.death_of(node):
+                self._background.soon(self._forget_copies, node, [blob], death)
+
+    def copies_of(self, blob: ObjectId) -> list[NodeRef]:
+        """Return the nodes that store a blob which this node owns."""
+        return list(self._copies[blob])
+
+    def let_go(self, blob: ObjectId, receiver: NodeRef) -> list[NodeRef]:
+        """Stop tracking a blob that another node has taken over, and return where it is stored."""
+        self._losses.pop(blob, None)
+        self._owners.remove(blob)
+        if self.has(blob):
+            self._owners.set_owner(blob, receiver)
+            self._peers.send(receiver, p.BlobCopied(blob))
+        return self._copies.pop(blob, [])
 
     def free(self, value: Value) -> None:
         """Tell every node that stores a blob to drop it."""
         self._losses.pop(value.blob, None)
+        if value.blob in self._copies:
+            self._owners.remove(value.blob)
         for node in self._copies.pop(value.blob, [value.node]):
             self._peers.send(node, p.DropCopy(value.blob))
 
@@ -159,9 +189,9 @@ class Blobs:
 
     def _give_up_copy(self, blob: ObjectId) -> None:
         if self.has(blob):
+            self._owners.send(blob, p.CopyLost(blob))
             removal = self._removals[blob] = self._remove(blob)
             removal.add_done_callback(lambda _: self._removals.pop(blob, None))
-            self._peers.send_to_owner(blob, p.CopyLost(blob))
 
     async def content(self, value: Value, max_bytes: int) -> bytes | None:
         """Return a blob's bytes: None if it has over `max_bytes`, and empty if it is lost.
@@ -232,20 +262,51 @@ class Blobs:
         try:
             while not await self._copy_from_any(sources, blob):
                 await asyncio.sleep(next(retry))
-                found = await self._peers.ask_owner(blob, p.FindCopies(blob))
+                found = await self.copies_at_owner(blob)
                 if isinstance(found, p.Refusal):
                     return owner_died(found.detail)
                 if not (sources := list(found.nodes)):
                     cause = found.loss or self._peers.death_of(value.node) or "it was freed"
                     return failed(Failure.OBJECT_LOST, f"the object's last copy is gone: {cause}")
-        except NodeGone as death:
-            return owner_died(str(death))
         except OSError as error:
             return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
         self._add(blob)
-        if cause_of_death := self._report_copy(blob):
-            return owner_died(cause_of_death)
+        if blob in self._copies:
+            self.on_copied(self._peers.me, p.BlobCopied(blob))
+        elif owner := self._owners.add(blob):
+            self._peers.send(owner, p.BlobCopied(blob))
+        else:
+            # The copy is dropped if no owner is found, which must not happen under its reader.
+            await self.sync_owner(blob, lead=sources[0])
+            if not self.has(blob):
+                return owner_died(self._peers.death_of(p.owner_of(blob)) or "it was freed")
         return value
+
+    async def sync_owner(self, blob: ObjectId, lead: NodeRef = NO_OWNER) -> None:
+        """Return when a stored blob's owner has handled all that this node has sent it."""
+
+        def start(then: Callable[[None], None]) -> None:
+            self._owners.sync([blob], lambda: then(None), lead)
+
+        await called_back(start)
+
+    async def copies_at_owner(self, blob: ObjectId) -> p.BlobCopies | p.Refusal:
+        """Find a blob's owner, and ask it for the copies. A refusal says how the last one died."""
+        owner, death = self._owners.owner_of(blob), ""
+        for _ in range(_MAX_OWNERS_ASKED):
+            if owner:
+                try:
+                    found = await self._peers.ask(owner, p.FindCopies(blob))
+                    if isinstance(found, p.BlobCopies):
+                        return found
+                except NodeGone as error:
+                    death = str(error)
+            owner = await called_back(functools.partial(self._owners.finder.find, blob))
+            if blob in self._copies:
+                owner = self._peers.me
+            elif not owner:
+                break
+        return p.Refusal(death) if death else p.BlobCopies(())
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
         """Try each source in turn. One whose file is damaged tells the blob's owner itself."""
@@ -274,23 +335,11 @@ class Blobs:
             chunks.cancel()
         return True
 
-    def _report_copy(self, blob: ObjectId) -> str | None:
-        """Tell a blob's owner of the copy here. If the owner is dead, drop it and return why."""
-        if death := self._peers.death_of(self._peers.owner_of(blob)):
-            self.drop(blob)
-        else:
-            self._peers.send_to_owner(blob, p.BlobCopied(blob))
-        return death
-
     async def find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
         """Answer a reader that did not find a blob where it looked."""
-        blob, creator = question.blob, p.owner_of(question.blob)
-        # Just after a transfer, a reader may ask before the nodes with copies have reported them.
-        # So "no copy is left" is said only once every node has answered.
-        if self._copies.get(blob) == [] and (reborrowing := self.reborrow_waits.get(creator)):
-            await asyncio.wait([reborrowing], timeout=_REBORROW_TIMEOUT_S)
-        if blob not in self._copies and (death := self._peers.death_of(creator)):
-            return p.Refusal(death)
+        blob = question.blob
+        if blob not in self._copies and self._owners.has_handed_over:
+            return p.Refusal("it may have moved")
         return p.BlobCopies(tuple(self._copies.get(blob, ())), self._losses.get(blob, ""))
 
     async def measure(self, question: p.MeasureBlob) -> p.BlobSize:
@@ -303,34 +352,40 @@ class Blobs:
         # Two leaving nodes could hand a blob to each other, and both go. So a leaving node refuses,
         # here and again after the copy. One that accepted before its drain hands the blob on.
         if self.leaving:
-            return _LEAVING
+            return LEAVING
         value = await self.fetch(Value(blob=request.blob, node=request.source))
         if value.failure:
             return p.Refusal(value.data.decode())
         # The leaving node may go as soon as it has this answer, and a reader then asks the owner
         # where the blob is. So the owner must have handled BlobCopied first.
-        with contextlib.suppress(NodeGone):
-            await self._peers.ask_owner(request.blob, p.Ping())
+        await self.sync_owner(request.blob, lead=request.source)
         if self.leaving:
-            return _LEAVING
+            return LEAVING
         self.make_primary(request.blob)
         return p.Ack()
 
     def on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
         """Record a new copy, as its owner. A copy of a blob that was freed meanwhile is dropped."""
         if (copies := self._copies.get(copied.blob)) is None:
-            self._peers.send(node, p.DropCopy(copied.blob))
+            if self._owners.has_handed_over:
+                self._peers.send(node, p.Moved([copied.blob], NO_OWNER))
+            else:
+                self._peers.send(node, p.DropCopy(copied.blob))
             return
         if not copies:
             self._peers.send(node, p.MakePrimaryCopy(copied.blob))
         if node not in copies:
             copies.append(node)
 
+    def on_owner_changed(self, ids: Sequence[ObjectId]) -> None:
+        for blob in filter(self.has, ids):
+            self._owners.send(blob, p.BlobCopied(blob))
+
+    def on_owner_lost(self, ids: Sequence[ObjectId], death: str) -> None:
+        for blob in ids:
+            self.drop(blob)
+
     def on_death(self, node: NodeRef, detail: str) -> None:
-        """Report this node's copies to their new owner, and forget the dead node's copies."""
-        creators = self._peers.creators_owned_by(node)
-        for blob in [blob for blob in self._stored if p.owner_of(blob) in creators]:
-            self._report_copy(blob)
         self._forget_copies(node, list(self._copies), detail)
 
     def on_copy_lost(self, node: NodeRef, lost: p.CopyLost) -> None:
@@ -363,11 +418,14 @@ class Blobs:
             self._reporter.changed()
 
     def drop(self, blob: ObjectId) -> None:
-        if self.has(blob):
+        """Delete a copy, unless this node has taken the blob over from an owner that died."""
+        if self.has(blob) and blob not in self._copies:
             self._remove(blob)
 
     def _remove(self, blob: ObjectId) -> asyncio.Future[None]:
         del self._stored[blob]
+        if blob not in self._copies:
+            self._owners.remove(blob)
         self.primary_copies.discard(blob)
         self._reporter.changed()
         return self.object_store.remove(blob)

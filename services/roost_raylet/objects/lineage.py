@@ -34,6 +34,7 @@ class NotRemade(Enum):
     NO_CALL_RETRIES = auto()
     CALL_RETRIES_USED = auto()
     PUT = auto()
+    HANDED_OVER = auto()
     EVICTED = auto()
     CANCELLED = auto()
     JOB_ENDED = auto()

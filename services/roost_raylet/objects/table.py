@@ -2,8 +2,8 @@
 
 An entry counts this node's references: its processes, its unfinished tasks, the values that contain
 the object, and pins. Another node that has any is a borrower, and counts as one more at the owner.
-When an owner dies, its borrowers borrow again from the receiver of its ownership transfer, which
-has the objects that were handed over.
+`owners` knows which node that is. When it changes, as its node leaves, a borrower borrows from the
+new owner, and only then stops borrowing from the former one.
 
 A large value that loses its last copy is taken back everywhere, and its object waits for another.
 An entry with no reference is one that `lineage` keeps, and has no references to its contents.
@@ -11,14 +11,16 @@ An entry with no reference is one that `lineage` keeps, and has no references to
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import structlog
 
 from roost import protocol as p
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
-from roost_raylet.objects.lineage import Lineage
+from roost_raylet.objects.lineage import FinalResult, Lineage, NotRemade, TaskRecord
+from roost_raylet.objects.owner_search import NO_OWNER
+from roost_raylet.objects.owners import Owners
 from roost_raylet.ports import (
     COUNTED_FROM_BYTES,
     SLICE,
@@ -49,16 +51,6 @@ class Producer(Protocol):
         """Called when the last reference to the object is gone."""
 
 
-class LendingWatcher(Protocol):
-    """Follows which objects other nodes need, while this node is leaving."""
-
-    def on_lent(self, ids: Iterable[ObjectId]) -> None:
-        """Called when another node has references to these objects, or is about to."""
-
-    def on_freed(self, object_id: ObjectId) -> None:
-        """Called when the last reference to an object is gone."""
-
-
 class ObjectEntry:
     """One object's reference count, and its value or those who wait for it."""
 
@@ -85,7 +77,10 @@ class ObjectTable:
         reporter: Reports,
         loop: Loop,
         lineage: Lineage | None = None,
+        owners: Owners | None = None,
     ) -> None:
+        self.owners = owners or Owners(peers, loop)
+        self.owns = self.owners.owns
         self.lineage = lineage or Lineage()
         # The objects that wait for a value in place of a lost one. At the owner each has the cause
         # in words, which is empty for one that was freed and is needed again.
@@ -94,9 +89,8 @@ class ObjectTable:
         self.on_missing: Callable[[ObjectId], None] = lambda object_id: None
         # Each is called with the objects whose values have been taken back.
         self.loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
-        # The object of each blob that this node has had from the start.
+        # The object of each blob that this node owns.
         self._object_of_blob: dict[ObjectId, ObjectId] = {}
-        self.lending_watcher: LendingWatcher | None = None
         self._peers = peers
         self._blobs = blobs
         self.values = values
@@ -104,10 +98,8 @@ class ObjectTable:
         self._loop = loop
         self._own_prefix = f"{peers.me}/"
         self._entries: dict[ObjectId, ObjectEntry] = {}
-        # The entries whose ids name another node, by that node.
-        self._foreign_by_creator: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
         # The objects that each other node borrows from this one.
-        self._borrowed_by: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
+        self.lent: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
         # By number: the node that was sent these references, until it answers with Unpin.
         self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
         self._numbers = itertools.count(1)
@@ -116,23 +108,11 @@ class ObjectTable:
     @property
     def needed_elsewhere(self) -> bool:
         """True if another node borrows from this one, or a reference is on its way there."""
-        return bool(self._pins) or any(self._borrowed_by.values())
+        return bool(self._pins) or any(self.lent.values())
 
     @property
     def has_pins(self) -> bool:
         return bool(self._pins)
-
-    def lent_out(self) -> Iterable[ObjectId]:
-        """Return the objects that other nodes borrow, or that are pinned. One may come up twice."""
-        pinned = (refs for _, refs in self._pins.values())
-        return itertools.chain(*self._borrowed_by.values(), *pinned)
-
-    def owns(self, object_id: ObjectId) -> bool:
-        """True if this node created the object, or took it over from a node that has died."""
-        return (
-            object_id.startswith(self._own_prefix)
-            or self._peers.owner_of(object_id) == self._peers.me
-        )
 
     def is_referenced(self, object_id: ObjectId) -> bool:
         return (entry := self._entries.get(object_id)) is not None and entry.count > 0
@@ -155,32 +135,60 @@ class ObjectTable:
         """Add an object that has no value yet, with one reference, which is the caller's."""
         self._entries[object_id] = ObjectEntry(producer)
 
-    def take_ownership(self, values: dict[ObjectId, Value]) -> None:
-        """Become the owner of transferred objects, with one reference to each.
+    def take_ownership(self, values: dict[ObjectId, Value], giver: NodeRef) -> None:
+        """Become the owner of objects that a leaving node has moved here, and lend them to it.
 
-        The caller has counted the values in the store and added references to their contents. Both
-        pass to the entries.
+        The caller has counted the values in the store, which passes to the entries.
         """
-        for object_id, value in values.items():
-            if object_id in self._entries:
+        for object_id in values:
+            if object_id in self.lent[giver]:
+                former = self.owners.owner_of(object_id)
+            elif object_id in self._entries or object_id in self.lineage.tracked:
                 self.add_refs([object_id])
+                former = self.owners.owner_of(object_id)
             else:
                 self.create(object_id)
-                self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
-            if value.blob:
-                self._blobs.take_ownership(value)
-        # Only with every entry in place may a reference be removed, or a waiter run.
+                former = NO_OWNER
+            self.lent[giver][object_id] = None
+            if former not in (NO_OWNER, self._peers.me):
+                self._peers.send(former, p.Unborrow(object_id))
+            self.become_owner(object_id, values[object_id])
+        # Only with every entry in place may a reference be added or removed, or a waiter run.
+        replaced: list[ObjectId] = []
         for object_id, value in values.items():
-            if (entry := self._entries[object_id]).value is None:
-                entry.value, waiters, entry.waiters = value, entry.waiters, None
-                self.lost.pop(object_id, None)
-                if waiters:
-                    self._notify(waiters, object_id, value)
-            else:
-                # What it had as a borrower may be the failure to store that value.
-                earlier, entry.value = entry.value, value
+            self.add_refs(value.refs)
+            entry = self._entries[object_id]
+            # What it had as a borrower may be the failure to store that value.
+            earlier, entry.value = entry.value, value
+            self.lost.pop(object_id, None)
+            if earlier:
                 self.values.free(earlier)
-                self.remove_refs(earlier.refs)
+                replaced += earlier.refs
+            if waiters := entry.waiters:
+                entry.waiters = None
+                self._notify(waiters, object_id, value)
+        self.remove_refs(replaced)
+
+    def become_owner(self, object_id: ObjectId, value: Value) -> None:
+        """Record that this node owns a moved object that it has an entry for."""
+        self.owners.set_owner(object_id, self._peers.me)
+        if value.blob:
+            self._object_of_blob[value.blob] = object_id
+            if self._entries[object_id].count:
+                self.lineage.add_final(object_id, FinalResult(NotRemade.HANDED_OVER))
+
+    def let_go(self, values: dict[ObjectId, Value], receiver: NodeRef) -> None:
+        """Become a borrower of objects that another node has taken over, and has lent to this."""
+        self.owners.hand_over(list(values), receiver)
+        for object_id, value in values.items():
+            entry = self._entries[object_id]
+            entry.producer = entry.on_unread = None
+            self._object_of_blob.pop(value.blob, None)
+            self.lineage.disown(object_id)
+            if self.lost.pop(object_id, None) is not None and entry.waiters is not None:
+                # Its last copy was lost while the offer was on its way.
+                self._peers.send(receiver, p.RequestValue(object_id))
+        self.free_released()
 
     def set_producer(self, object_id: ObjectId, producer: Producer) -> None:
         if entry := self._entries.get(object_id):
@@ -199,14 +207,18 @@ class ObjectTable:
     def _add_entry(self, object_id: ObjectId) -> None:
         """Add the first reference to an object that another node owns, or that has been freed."""
         entry = self._entries[object_id] = ObjectEntry(None)
-        if not object_id.startswith(self._own_prefix):
-            self._foreign_by_creator[p.owner_of(object_id)][object_id] = None
-            self._borrow(object_id)
-        elif self.lineage.origin_of(object_id):
+        origin = self.lineage.origin_of(object_id)
+        is_own = object_id.startswith(self._own_prefix)
+        if is_own and self.owners.has_handed_over:
+            # Only an object that was never moved still has a record here.
+            is_own = isinstance(origin, TaskRecord)
+        if is_own and origin:
             self.lost[object_id] = ""
             self.on_missing(object_id)
-        else:
+        elif is_own:
             entry.value = _FREED
+        elif owner := self.owners.add(object_id):
+            self._peers.send(owner, p.Borrow(object_id))
 
     def _revive(self, first: ObjectId) -> None:
         """Add the first reference to an object that lineage needs, and to a kept one's contents."""
@@ -237,8 +249,6 @@ class ObjectTable:
                 self._free(object_id, entry)
             if entry.value:
                 left += entry.value.refs
-            if self.lending_watcher:
-                self.lending_watcher.on_freed(object_id)
             if entry.producer:
                 entry.producer.on_freed()
             if (on_unread := entry.on_unread) and entry.value:
@@ -265,11 +275,13 @@ class ObjectTable:
         del self._entries[object_id]
         if self.lost:
             self.lost.pop(object_id, None)
-        created_here = object_id.startswith(self._own_prefix)
-        if not created_here:
-            self._forget_foreign(object_id)
-        if not (created_here or self.owns(object_id)):
-            self._peers.send_to_owner(object_id, p.Unborrow(object_id))
+        if object_id.startswith(self._own_prefix) and object_id not in self.owners.moved:
+            owner = self._peers.me
+        else:
+            owner = self.owners.remove(object_id)
+        if owner != self._peers.me:
+            if owner:
+                self._peers.send(owner, p.Unborrow(object_id))
         elif entry.value and entry.value.blob:
             self._object_of_blob.pop(entry.value.blob, None)
             self._blobs.free(entry.value)
@@ -279,7 +291,7 @@ class ObjectTable:
     def on_blobs_lost(self, blobs: list[ObjectId], cause: str) -> None:
         """Take back the values whose last copies are gone, as their owner, and ask for new ones."""
         ids = [self._object_of_blob.pop(blob) for blob in blobs if blob in self._object_of_blob]
-        for node, borrowed in self._borrowed_by.items():
+        for node, borrowed in self.lent.items():
             if theirs := [object_id for object_id in ids if object_id in borrowed]:
                 self._peers.send(node, p.ValuesLost(theirs))
         for object_id in ids:
@@ -290,7 +302,8 @@ class ObjectTable:
 
     def on_values_lost(self, owner: NodeRef, lost: p.ValuesLost) -> None:
         """Forget borrowed values that their owner has taken back."""
-        self._take_back([key for key in lost.ids if key in self._entries], "")
+        ids = [key for key in lost.ids if key in self._entries]
+        self._take_back([key for key in ids if self.owners.owner_of(key) == owner], "")
 
     def _take_back(self, ids: list[ObjectId], cause: str) -> None:
         """Have objects wait for new values, and tell the processes that have the old ones."""
@@ -318,14 +331,26 @@ class ObjectTable:
         """Give an object its value and notify the waiters, unless it has a value or was freed."""
         entry = self._entries.get(object_id)
         wanted = entry is not None and entry.value is None
-        if value.blob and self.owns(object_id):
+        if value.blob:
+            # A task that runs again may make a result that has moved to another node since.
+            wanted = wanted and self.owns(object_id)
             if wanted:
                 self._blobs.own(value)
                 self._object_of_blob[value.blob] = object_id
             else:
                 self._blobs.free(value)
-        if entry is None or not wanted:
-            return
+        if entry is not None and wanted:
+            self._set_value(object_id, entry, value, keep_producer)
+
+    def on_ready(self, node: NodeRef, ready: p.Ready) -> None:
+        """Take the value of a borrowed object. It may come from two nodes, if its owner changed."""
+        entry = self._entries.get(ready.id)
+        if entry is not None and entry.value is None and not self.owns(ready.id):
+            self._set_value(ready.id, entry, ready.value, False)
+
+    def _set_value(
+        self, object_id: ObjectId, entry: ObjectEntry, value: Value, keep_producer: bool
+    ) -> None:
         if self.lost:
             self.lost.pop(object_id, None)
         if len(value.data) >= COUNTED_FROM_BYTES:
@@ -364,7 +389,7 @@ class ObjectTable:
         if entry.waiters is None:
             entry.waiters = []
             if not self.owns(object_id):
-                self._peers.send_to_owner(object_id, p.RequestValue(object_id))
+                self.owners.send(object_id, p.RequestValue(object_id))
         entry.waiters.append(on_ready)
 
     def when_loaded(self, object_id: ObjectId, then: Callable[[Value], None]) -> None:
@@ -390,7 +415,7 @@ class ObjectTable:
         """
         self._peers.send(node, message)
         if refs:
-            self._pin(node, refs)
+            self.pin(node, refs)
 
     def is_dead(self, node: NodeRef) -> bool:
         return self._peers.death_of(node) is not None
@@ -401,52 +426,29 @@ class ObjectTable:
 
     def sync_refs(self, refs: Iterable[ObjectId], then: Callable[[], None]) -> None:
         """Call `then` once these objects' owners have handled all that this node has sent them."""
-        by_owner = {self._peers.owner_of(ref): ref for ref in refs}
-        by_owner.pop(self._peers.me, None)
-        unanswered = len(by_owner)
+        self.owners.sync(list(refs), then)
 
-        def on_answer(_: p.Ack | None) -> None:
-            nonlocal unanswered
-            unanswered -= 1
-            if not unanswered:
-                then()
-
-        if not by_owner:
-            then()
-        for ref in by_owner.values():
-            self._peers.request_owner(ref, p.Ping(), on_answer)
-
-    def _pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
+    def pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
+        """Keep references that a node has been sent, until it has borrowed them."""
         if not self._peers.death_of(node):
             self.add_refs(refs)
             number = next(self._numbers)
             self._pins[number] = node, refs
             self._peers.send(node, p.Pinned(number, refs))
-            if self.lending_watcher and node != self._peers.me:
-                self.lending_watcher.on_lent(refs)
 
-    def _borrow(self, object_id: ObjectId) -> None:
-        """Borrow an object whose id names another node. Fail it if no live node owns it.
+    def on_owner_changed(self, ids: Sequence[ObjectId]) -> None:
+        """Borrow objects from their new owner, and ask again for the values that are awaited."""
+        for object_id in ids:
+            if entry := self._entries.get(object_id):
+                self.owners.send(object_id, p.Borrow(object_id))
+                if entry.waiters is not None:
+                    self.owners.send(object_id, p.RequestValue(object_id))
 
-        If this node took over from the dead owner, a transferred object has its value by now. So
-        one that has none was not transferred, and fails too.
-        """
-        peers = self._peers
-        owner = peers.owner_of(object_id)
-        if owner == peers.me or peers.death_of(owner):
-            death = peers.death_of(owner) or peers.death_of(p.owner_of(object_id))
-            self.fulfil(object_id, owner_died(death or ""))
-            return
-        peers.send_to_owner(object_id, p.Borrow(object_id))
-        if self._entries[object_id].waiters:
-            peers.send_to_owner(object_id, p.RequestValue(object_id))
-
-    def _forget_foreign(self, object_id: ObjectId) -> None:
-        node = p.owner_of(object_id)
-        ids = self._foreign_by_creator[node]
-        ids.pop(object_id, None)
-        if not ids:
-            del self._foreign_by_creator[node]
+    def on_owner_lost(self, ids: Sequence[ObjectId], death: str) -> None:
+        """Fail the objects that no live node owns, unless their values are here already."""
+        failure = owner_died(death) if death else _FREED
+        for object_id in ids:
+            self.fulfil(object_id, failure)
 
     def _notify(self, waiters: list[OnReady], object_id: ObjectId, value: Value) -> None:
         """Call an object's waiters, through a queue.
@@ -475,27 +477,47 @@ class ObjectTable:
             self._to_notify.popleft()
 
     def on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
-        self.add_refs([borrow.id])
-        self._borrowed_by[node][borrow.id] = None
-        if self.lending_watcher:
-            self.lending_watcher.on_lent([borrow.id])
+        """Count a borrower. If the object has moved away, send the borrower on as well."""
+        object_id = borrow.id
+        if object_id in self._entries or object_id.startswith(self._own_prefix):
+            if object_id not in self.lent[node]:
+                self.add_refs([object_id])
+                self.lent[node][object_id] = None
+            if not self.owns(object_id):
+                self._peers.send(node, p.Moved([object_id], self.owners.owner_of(object_id)))
+        else:
+            self._peers.send(node, p.Moved([object_id], NO_OWNER))
         self._reporter.changed()
 
     def on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
-        # A node that is sorting out an owner's death may send Unborrow before it has sent Borrow
-        # here.
-        if unborrow.id in self._borrowed_by[node]:
-            del self._borrowed_by[node][unborrow.id]
+        # A Borrow is not counted if this node has nothing of a moved object any more.
+        if unborrow.id in self.lent[node]:
+            del self.lent[node][unborrow.id]
             self.remove_refs([unborrow.id])
             self._reporter.changed()
+
+    def on_moved(self, node: NodeRef, moved: p.Moved) -> None:
+        """Turn to the new owner of some ids, and stop borrowing from the sender once it counts."""
+        ids = [key for key in self.owners.on_moved(node, moved) if key in self._entries]
+
+        def unborrow() -> None:
+            for object_id in ids:
+                # The object may have come back to that node, or this one borrowed it afresh.
+                if not (object_id in self._entries and self.owners.owner_of(object_id) == node):
+                    self._peers.send(node, p.Unborrow(object_id))
+
+        self.owners.sync(ids, unborrow)
 
     def on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
         """Send a borrower an object's value once there is one, and pin what it refers to."""
 
         def send(object_id: ObjectId, value: Value) -> None:
             if self.values.send(node, object_id, value) and value.refs:
-                self._pin(node, value.refs)
+                self.pin(node, value.refs)
 
+        if request.id not in self.lent[node]:
+            # The borrower has been sent on, and asks again at the owner.
+            return
         if request.id in self.lost:
             self._peers.send(node, p.ValuesLost([request.id]))
         self.when_ready(request.id, send)
@@ -503,11 +525,11 @@ class ObjectTable:
     def on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
         """Send Unpin once the owners have handled the Borrows that the pinned message caused."""
         # A Borrow for the sender itself is ahead of the Unpin on the same link.
-        owner_of = self._peers.owner_of
+        owner_of = self.owners.owner_of
         others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
         unpin = p.Unpin(pinned.number)
         if others and node != self._peers.me:
-            self.sync_refs(others, lambda: self._peers.send(node, unpin))
+            self.owners.sync(others, lambda: self._peers.send(node, unpin), lead=node)
         else:
             self._peers.send(node, unpin)
 
@@ -515,21 +537,13 @@ class ObjectTable:
         self.remove_refs(self._pins.pop(number)[1])
 
     def on_death(self, node: NodeRef, detail: str) -> None:
-        """Borrow again what a dead node owned, and remove the references that it had here."""
-        # A Borrow or Unborrow may have been lost with the owner, so no count is carried over. Each
-        # node states again what it refers to.
-        borrowed: list[ObjectId] = []
-        for creator in sorted(self._peers.creators_owned_by(node)):
-            borrowed += self._foreign_by_creator.get(creator, ())
-        for object_id in borrowed:
-            if object_id in self._entries:
-                self._borrow(object_id)
-        self._loop.in_slices(list(self._borrowed_by.pop(node, ())), self.remove_refs)
+        """Remove the references that a dead node had here."""
+        self._loop.in_slices(list(self.lent.pop(node, ())), self.remove_refs)
         for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
             self.unpin(number)
         self._reporter.changed()
 
 
 def owner_died(detail: str) -> Value:
-    """Return the failure for an object whose owner died without transferring it."""
+    """Return the failure for an object whose owner died without handing it over."""
     return failed(Failure.OWNER_DIED, f"the object's owner is gone: {detail}")

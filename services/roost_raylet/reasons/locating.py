@@ -53,7 +53,10 @@ class WaitLocator:
         if self._objects.has_value(object_id):
             return TaskWait()
         if not self._objects.owns(object_id):
-            return await self._ask_owner(self._peers.owner_of(object_id), p.LocateObject(object_id))
+            if owner := self._objects.owners.owner_of(object_id):
+                return await self._ask_owner(owner, p.LocateObject(object_id))
+            search = "The node that made it is gone or leaving, so its owner is being looked for."
+            return _wait_with(_reason(ReasonCode.PLANNING, Wording(search)))
         producer = self._objects.producer_of(object_id)
         if isinstance(producer, GroupWait):
             return TaskWait(demand_id=producer.group_id)
@@ -63,8 +66,8 @@ class WaitLocator:
 
     async def locate_actor(self, actor: ObjectId) -> TaskWait:
         """Locate an actor: at an input that its constructor lacks, or else at its own demand."""
-        owner = self._peers.owner_of(actor)
-        if owner != self._peers.me and not self._peers.death_of(owner):
+        owner = self._objects.owners.owner_of(actor)
+        if owner and owner != self._peers.me and not self._peers.death_of(owner):
             return await self._ask_owner(owner, p.LocateActor(actor))
         owned = self._creations.actors.get(actor)
         if owned:

@@ -177,8 +177,8 @@ class WorkerWaits:
             by_owner: defaultdict[NodeRef, dict[int, list[ObjectId]]] = defaultdict(dict)
             for index, trace in enumerate(traces):
                 for object_id in sorted(trace.elsewhere)[: p.MAX_AWAITED_IDS]:
-                    owner = self._peers.owner_of(object_id)
-                    by_owner[owner].setdefault(index, []).append(object_id)
+                    if owner := self._objects.owners.owner_of(object_id):
+                        by_owner[owner].setdefault(index, []).append(object_id)
                 trace.elsewhere.clear()
             if not by_owner:
                 break

@@ -142,8 +142,6 @@ class NodeNotice(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     REFUSAL_WORDS_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
-    RECEIVER_ID_FIELD_NUMBER: _builtins.int
-    RECEIVER_ADDRESS_FIELD_NUMBER: _builtins.int
     DEADLINE_IN_MS_FIELD_NUMBER: _builtins.int
     IDLE_FIELD_NUMBER: _builtins.int
     CUT_OFF_FROM_FIELD_NUMBER: _builtins.int
@@ -155,9 +153,6 @@ class NodeNotice(_message.Message):
     field, so it keeps its number.
     """
     address: _builtins.str
-    receiver_id: _builtins.str
-    """The head, which receives what a leaving node hands over. Empty while the head is dead."""
-    receiver_address: _builtins.str
     deadline_in_ms: _builtins.int
     """The rest is for DRAINING. When this time is up the raylet ends its workers, and leaves."""
     idle: _builtins.bool
@@ -178,15 +173,13 @@ class NodeNotice(_message.Message):
         cause: _causes_pb2.Cause | None = ...,
         refusal_words: _builtins.str = ...,
         address: _builtins.str = ...,
-        receiver_id: _builtins.str = ...,
-        receiver_address: _builtins.str = ...,
         deadline_in_ms: _builtins.int | None = ...,
         idle: _builtins.bool = ...,
         cut_off_from: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "cause", b"cause", "deadline_in_ms", b"deadline_in_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "id", b"id", "idle", b"idle", "receiver_address", b"receiver_address", "receiver_id", b"receiver_id", "refusal_words", b"refusal_words", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms", "address", b"address", "cause", b"cause", "cut_off_from", b"cut_off_from", "deadline_in_ms", b"deadline_in_ms", "id", b"id", "idle", b"idle", "refusal_words", b"refusal_words", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_in_ms: _TypeAlias = _typing.Literal["deadline_in_ms"]  # noqa: Y015
     _WhichOneofArgType__deadline_in_ms: _TypeAlias = _typing.Literal["_deadline_in_ms", b"_deadline_in_ms"]  # noqa: Y015

@@ -79,10 +79,16 @@ class TransferredActor(Record):
     refs: tuple[ObjectId, ...]
 
 
+class Moved(Message):
+    """Tells a node that the sender does not own some of the objects or blobs that it has."""
+
+    ids: list[ObjectId]
+    # The node that the sender takes for their owner. Empty if it knows of none.
+    owner: NodeRef
+
+
 class NodeDied(Message):
     """Passes on a node's death, ahead of messages that make sense only to one who knows of it."""
 
     node: NodeRef
     cause: str
-    # The node that owns whatever the dead one had transferred. Empty if there is none.
-    receiver: NodeRef

@@ -232,7 +232,7 @@ class BlobCopies(Answer):
 
 
 class FindCopies(Question[BlobCopies | Refusal]):
-    """Ask a blob's owner for its copies. A refusal says how an owner died without passing it on."""
+    """Ask a blob's owner for its copies. A node that may have moved the blob away refuses."""
 
     blob: ObjectId
 
@@ -256,21 +256,45 @@ class TakePrimaryCopy(Question[Ack | Refusal]):
     source: NodeRef
 
 
-class TransferUpdate(Question[Ack | Refusal]):
-    """Change what the receiver of an ownership transfer takes over once `node` has gone."""
+class OwnerFound(Answer):
+    """Which of some objects or blobs a node has taken over, and who it thinks owns the others."""
+
+    owned: list[ObjectId]
+    leads: list[NodeRef]
+
+
+class FindOwner(Question[OwnerFound]):
+    """Ask a node about objects or blobs that their creator does not own any more."""
+
+    ids: list[ObjectId]
+
+
+class NodeRole(Answer):
+    """What a leaving node chooses among its borrowers by."""
+
+    has_drivers: bool
+    is_head: bool
+
+
+class DescribeRole(Question[NodeRole]):
+    """Ask a borrower how well it would do as an owner."""
+
+
+class ConfirmMoves(Question[Ack]):
+    """Ask a node to answer once it has acted on the sender's moves, so that the sender may go."""
+
+
+class TakeOwnership(Question[Ack | Refusal]):
+    """Ask a node to own some objects and actors from now on, in place of `node`, which leaves."""
 
     node: NodeRef
-    # The receiver first forgets all earlier updates from that node.
-    reset: bool
-    # The objects and actors to take out of the transfer.
-    freed: list[ObjectId] = field(default_factory=list)
-    ended: list[ObjectId] = field(default_factory=list)
-    # The objects and actors to add to it.
-    values: dict[ObjectId, Value] = field(default_factory=dict)
-    actors: list[TransferredActor] = field(default_factory=list)
+    values: dict[ObjectId, Value]
+    # The nodes that store each of the values' blobs.
+    copies: dict[ObjectId, list[NodeRef]]
+    actors: list[TransferredActor]
 
     def refs(self) -> list[ObjectId]:
-        """Return the objects that the added values and actors refer to."""
+        """Return the objects that the values and actors refer to."""
         added: list[Value | TransferredActor] = [*self.values.values(), *self.actors]
         return [ref for each in added for ref in each.refs]
 

@@ -42,7 +42,7 @@ def address_of(node: NodeRef) -> str:
 
 
 def owner_of(object_id: ObjectId) -> NodeRef:
-    """Return the node that created an object. After its death, ask `Peers.owner_of` instead."""
+    """Return the node that created an object. It owns it too, unless it has handed it over."""
     return object_id.rpartition("/")[0]
 
 

@@ -137,8 +137,6 @@ def _node(state: State, id: str, everyone: bool) -> Addressed:
         notice.idle = node.drain.idle
         if node.drain.deadline_ms is not None:
             notice.deadline_in_ms = max(node.drain.deadline_ms - state.time_ms, 0)
-    if head := state.head():
-        notice.receiver_id, notice.receiver_address = head.id, head.info.address
     return [id, *(state.nodes.live if everyone else ())], Notice(node=notice)
 
 
