@@ -21,6 +21,11 @@ class Excuses:
 
     @property
     def any_loss(self):
+        """True if a value may have been lost, with its node or with its file."""
+        return self._any_crash or bool(self._ledger.lost_files)
+
+    @property
+    def _any_crash(self):
         """True if any node has gone without handing everything over."""
         return not all(self._ledger.gone.values())
 
@@ -87,26 +92,30 @@ class Excuses:
             return self._may_be_lost(object_id)
         if not self._ledger.writers[object_id]:
             return False
-        if self._is_cancelled(call):
+        # A generator that raises may have yielded fewer items than in an earlier run.
+        if self._is_cancelled(call) or (call.task.yields and call.has_raised):
             return True
         if call.actor and (call.actor.is_unreferenced or self._may_be_dead(call.actor)):
             return True
         # One of the nodes that have gone took the value, and cost no try by that.
-        return 0 <= call.task.retries < max(self._most_tries(call) - 1, call.tries)
+        took_value = 0 if self._ledger.lost_files else 1
+        return 0 <= call.task.retries < max(self._most_tries(call) - took_value, call.tries)
 
     def _has_lost_its_owner(self, object_id):
         """True if its creator crashed, or handed it over while some other node did."""
-        return p.owner_of(object_id) in self._ledger.gone and self.any_loss
+        return p.owner_of(object_id) in self._ledger.gone and self._any_crash
 
     def _may_be_freed_on_its_way(self, object_id):
         """True if a node that passed a reference on has crashed, and so may have taken its pin."""
         ledger = self._ledger
-        return self.any_loss and any(node in ledger.gone for node in ledger.carriers[object_id])
+        return self._any_crash and any(node in ledger.gone for node in ledger.carriers[object_id])
 
     def _may_be_lost(self, object_id):
         """True if a large value may have lost its last copy."""
         ledger = self._ledger
-        return self.any_loss and any(node in ledger.gone for node in ledger.writers[object_id])
+        if object_id in ledger.lost_files:
+            return True
+        return self._any_crash and any(node in ledger.gone for node in ledger.writers[object_id])
 
     def _is_cancelled(self, call):
         if call.is_cancelled:

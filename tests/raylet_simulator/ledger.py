@@ -81,6 +81,8 @@ class Ledger:
         # By object: the nodes that wrote a blob for it, and those that passed it on to others.
         self.writers = defaultdict(set)
         self.carriers = defaultdict(set)
+        # The objects that have had a file removed.
+        self.lost_files = set()
         self.excuses = Excuses(self)
         self._results = {}
         self._ended_jobs = set()
@@ -208,6 +210,9 @@ class Ledger:
 
     def on_report(self, report):
         node = p.node_ref(report.info.id, report.info.address)
+        if report.leaving and node in self._last_reports:
+            # A task that was unfinished at the deadline may end too late to be handed over.
+            report.pinned |= self._last_reports[node].pinned
         self._last_reports[node] = report
         if report.leaving:
             self.on_stopped(node)

@@ -51,6 +51,11 @@ class Content(Struct, array_like=True):
 _decode = msgpack.Decoder(Content).decode
 
 
+def id_in_blob(data):
+    """Return the id of the object that a blob's file is for, or None if it is not yet written."""
+    return _decode(data).id if data.strip(b"\0") else None
+
+
 class Socket:
     """The raylet's end of a unix socket. The process at the other end sets `on_data`."""
 

@@ -16,22 +16,6 @@ from roost.internal import types_pb2 as types
 from tests.raylet_simulator.ledger import ActorRecord, CallRecord
 from tests.raylet_simulator.process import Size
 
-# Each step with its weight, and whether it may wait for other work.
-STEPS = (
-    ("task", 10, False),
-    ("put", 2, False),
-    ("drop", 4, False),
-    ("create_actor", 1, False),
-    ("call_actor", 7, False),
-    ("kill_actor", 1, False),
-    ("cancel", 1.5, False),
-    ("why", 2, False),
-    ("sleep", 3, False),
-    ("get", 5, True),
-    ("wait", 3, True),
-    ("generate", 2, True),
-    ("read_stream", 2, True),
-)
 _MAX_DEPTH = 2
 _ONE_CPU = types.Shape(amounts={CPU: ONE})
 
@@ -100,6 +84,10 @@ class Program:
             stream.drop()
             self.streams.remove(stream)
 
+    async def generate_dynamic(self):
+        retries = self.world.pick(*self.style.retries)
+        await self._submit(self._task_class(), retries, None, p.Yields(p.Returns.DYNAMIC))
+
     async def read_stream(self):
         if self.streams:
             await self.world.pick(*self.streams).read(self.world.pick(1, 2, 9))
@@ -118,6 +106,8 @@ class Program:
             await self.read(self._recent(self.objects))
 
     async def read(self, object_id):
+        if self.world.chance(0.15):
+            await self._ask_why(object_id)
         content = await self.process.get(object_id)
         if content and not (self.process.call and self.ledger.is_from_an_actor(object_id)):
             self.take(ref for ref in content.refs if ref not in self.objects + self.actors)
@@ -131,7 +121,11 @@ class Program:
         await asyncio.sleep(self.world.pick(0.001, 0.02, 0.15))
 
     async def why(self):
-        if self.objects and (call := self.ledger.call_of(object_id := self._recent(self.objects))):
+        if self.objects:
+            await self._ask_why(self._recent(self.objects))
+
+    async def _ask_why(self, object_id):
+        if call := self.ledger.call_of(object_id):
             answer = await self.process.ask(p.WhyObject(object_id))
             self.ledger.on_why(self.process, call, answer.reason)
 
@@ -215,10 +209,11 @@ class Program:
         call = CallRecord(process, task, nested, actor)
         self._plan(call)
         self.ledger.add_call(call)
-        world.note("work", ("actor_" if actor else "") + ("stream" if yields else "call"), call)
+        kind = yields.returns.value if yields else "call"
+        world.note("work", f"actor_{kind}" if actor else kind, call)
         for result_id in task.result_ids():
             process.add_first_ref(result_id)
-        if yields:
+        if yields and yields.returns is p.Returns.STREAMING:
             process.add_first_ref(p.stream_id(task_id))
         else:
             self.objects += task.result_ids()
@@ -302,47 +297,3 @@ class _StreamReader:
     def drop(self):
         task_id = self._call.task.id
         self._process.drop([task_id, p.stream_id(task_id), self._next])
-
-
-class Style:
-    """What the programs of one seed tend to do. Each dwells on some steps and leaves others out."""
-
-    def __init__(self, cluster):
-        self._cluster = cluster
-        self._world = world = cluster.world
-        weights = {name: weight * world.pick(0.05, 1, 1, 3) for name, weight, _ in STEPS}
-        self.steps = list(weights), list(weights.values())
-        without_waits = [name for name, _, waits in STEPS if not waits and name != "kill_actor"]
-        self.steps_without_waits = without_waits, [weights[name] for name in without_waits]
-        self.retries = world.pick((0, 1, 3, -1), (3, -1), (-1,), (0, 1))
-        self.input_rate = world.pick(0.2, 0.6, 0.9)
-        self.nesting_rate = world.pick(0, 0.3, 0.7)
-        self.raise_rate = world.pick(0, 0, 0.2)
-        self.crash_rate = world.pick(0, 0, 0.2)
-        self._blob_rate = world.pick(0.1, 0.5, 0.9)
-        self._placing_rate = world.pick(0, 0.4, 0.9)
-        self._nested_left = world.pick(0, 2, 2, 4)
-        self._actors_left = world.pick(0, 1, 1, 2)
-
-    def size(self):
-        if self._world.chance(self._blob_rate):
-            return Size.BLOB
-        return self._world.pick(Size.TINY, Size.TINY, Size.SMALL)
-
-    def preference(self):
-        """Return where work would like to run. Left alone, it all goes to one node."""
-        machines = self._cluster.machines
-        if machines and self._world.chance(self._placing_rate):
-            return types.Preference(node_id=self._world.pick(*machines).node_id)
-        return None
-
-    def may_nest(self):
-        """True if one more call may run a program of its own."""
-        if self._nested_left and self._world.chance(0.5):
-            self._nested_left -= 1
-            return True
-        return False
-
-    def may_create_actor(self):
-        self._actors_left -= 1
-        return self._actors_left >= 0

@@ -9,8 +9,9 @@ from pathlib import Path
 from roost import protocol as p
 from roost.internal.calls_pb2 import KillActor
 from roost.internal.causes_pb2 import Cause
-from tests.raylet_simulator.cluster import Cluster, Faults
+from tests.raylet_simulator.cluster import Cluster
 from tests.raylet_simulator.driver import Driver
+from tests.raylet_simulator.faults import Faults
 from tests.raylet_simulator.leftovers import leftover
 from tests.raylet_simulator.world import World
 from tests.simulator.command_line import Outcome
@@ -59,7 +60,7 @@ async def _run_programs(cluster):
     faults = Faults(cluster)
     await faults.strike(world.pick(0, 0, 1, 1, 2))
     await _wait_for(cluster, [driver.paused for driver in cluster.drivers])
-    if world.chance(0.6):
+    if world.chance(0.5) or cluster.style.theme in ("lineage", "handover"):
         faults.strike_now()
         await asyncio.sleep(world.pick(0, 0.01, 0.1))
     for driver in cluster.drivers:

@@ -8,6 +8,7 @@ import os
 import signal
 
 from msgspec import msgpack
+from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.protocol import tickets
@@ -44,6 +45,8 @@ class Worker(Process):
         # By caller: the input that is being made again, and the calls that wait for it.
         self._set_aside = {}
         self._is_interruptible = False
+        # How many items the present call has yielded.
+        self._yielded = 0
         # An actor's state: the references that it keeps from one call to the next.
         self._state = None
         self._started_s = self.world.now_s + self.world.pick(0.002, 0.002, 0.03)
@@ -187,7 +190,7 @@ class Worker(Process):
             call.has_raised = True
             call.has_lacked_an_input |= not error.is_planned
             raised = p.Raised(task.name, f"{task.name}() raised", "", b"")
-            finished.values = [p.Value(msgpack.encode(raised), failure=p.Failure.RAISED)]
+            finished.values.append(p.Value(msgpack.encode(raised), failure=p.Failure.RAISED))
             finished.retry = error.is_planned and bool(task.retry_on)
         if task.id in self._cancelled:
             self.send(*(p.AbandonBlob(value.blob) for value in finished.values if value.blob))
@@ -239,7 +242,7 @@ class Worker(Process):
         task, world = call.task, self.world
         if task.id in self._cancelled:
             return
-        self._is_interruptible = not self.actor
+        self._is_interruptible, self._yielded = not self.actor, 0
         try:
             if call.duration_s:
                 await asyncio.sleep(call.duration_s)
@@ -249,13 +252,26 @@ class Worker(Process):
             if task.yields:
                 await self._generate(call, attempt, program)
             await self._fail_as_planned(call, attempt)
+        except _Raised:
+            if _is_dynamic(task):
+                # The error follows the result, and the owner makes it the last item.
+                results.append(await self._list_items(task, self._yielded + 1, attempt))
+            raise
         finally:
             self._is_interruptible = False
         if world.chance(0.1):
             self._print(f"{self.name} {task.name} {attempt}")
+        if _is_dynamic(task):
+            results.append(await self._list_items(task, self._yielded, attempt))
+            return
         sizes = [Size.TINY] if task.yields else call.sizes
         for result_id, size in zip(task.result_ids(), sizes, strict=False):
             results.append(await self.store(result_id, size, self._returned(program), attempt))
+
+    async def _list_items(self, task, count, attempt):
+        """Return a dynamic generator's result. Its owner adds the references to the items."""
+        items = tuple(p.item_id(task.id, index) for index in range(count))
+        return replace(await self.store(task.id, Size.TINY, items, attempt), refs=())
 
     async def _generate(self, call, attempt, program):
         task = call.task
@@ -267,6 +283,7 @@ class Worker(Process):
             item = p.item_id(task.id, index)
             value = await self.store(item, size, self._returned(program), attempt)
             self.send(p.Yielded(task.id, index, value))
+            self._yielded += 1
             if index + 1 >= allowed:
                 question = p.AwaitStreamCapacity(task.id, index + 1, task.name, True)
                 allowed = (await self.ask(question)).max_items
@@ -292,6 +309,10 @@ class Worker(Process):
         if not self.loop.is_killed:
             os.write(self.output[1], f"{line}\n".encode())
             self.machine.loop.call_soon(self.machine.loop.on_readable, self.output[0])
+
+
+def _is_dynamic(task):
+    return task.yields and task.yields.returns is p.Returns.DYNAMIC
 
 
 def _caller_of(task):
