@@ -31,6 +31,7 @@ from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.system.concurrency import first_to_end
 from roost_gcs.inbox import Inbox
 from roost_gcs.log_copy import KeptBatch, LogCopy
+from roost_gcs.memory.keeper import MemoryKeeper
 from roost_gcs.metrics.counters import Counters
 from roost_gcs.node_connections import NodeConnections
 from roost_gcs.report_intake import ReportIntake
@@ -108,6 +109,9 @@ class Leader:
         if copy.position.epoch != leadership.epoch:
             self._took_over_ms = cluster_clock.now_ms()
         self._snapshotter = Snapshotter(Log(store), leadership.epoch, retention)
+        self._memory = MemoryKeeper(
+            store, state, leadership.epoch, retention.size_bytes, self._snapshotter.limit_history
+        )
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.counters = Counters(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
@@ -128,6 +132,7 @@ class Leader:
             if not self._state.sequence:
                 first = Call(apply_spec=first_spec.to_proto())
                 await self._append(decide(self._state, [first], cluster_clock.now_ms()))
+            await self._memory.check()
             self._review_due.set()
             await first_to_end(
                 self._loop(),
@@ -135,6 +140,7 @@ class Leader:
                 self._tick(),
                 self._schedule_reviews(),
                 self.counters.run(),
+                self._memory.run(),
             )
         finally:
             self._snapshotter.abandon()
@@ -146,13 +152,14 @@ class Leader:
     async def submit(self, caller: Caller, calls: Sequence[Call]) -> None:
         """Queue a raylet's calls, each once the report that it must follow has been read.
 
-        It waits while the inbox is full, so the caller must cancel it when `ended` is done.
+        It waits while the inbox or Redis is full, so cancel it when `ended` is done.
         """
         for call in calls:
             if call.identify_node:
                 self._connections.stream_opened(caller, call.identify_node)
             if self._is_unread(call.after):
                 await self._wait_for_report(call.after)
+        await self._memory.wait_to_admit(calls)
         await self._inbox.put_calls(
             [OpenCall(call, caller) for call in calls if not call.identify_node]
         )
@@ -179,6 +186,7 @@ class Leader:
         """Decide one call that does not wait for anything, and return its answer or raise
         `Refused`.
         """
+        self._memory.admit(call)
         future: asyncio.Future[Answer] = asyncio.get_running_loop().create_future()
 
         def resolve(answer: Answer) -> None:
@@ -220,6 +228,8 @@ class Leader:
             reports = [item for item in items if isinstance(item, Report)]
             tick, self._tick_due = self._tick_due, None
             reports = await self._reports_on_log(reports)
+            if self._memory.update_state():
+                self._review_due.set()
             if reads := [item for item in items if isinstance(item, _ReadRequest)]:
                 # Reads go before the turn, as the state already has all that any client was told.
                 _run_reads(StateReader(self._state, cluster_clock.now_ms()), reads)
@@ -230,7 +240,8 @@ class Leader:
                 await self._append_empty_batch_if_due()
             if any(isinstance(item, _ReviewRequest) for item in items):
                 await self._review_now()
-            if self._state.sequence != sequence:
+            # A lower budget for the history can make a snapshot due with no append.
+            if self._state.sequence != sequence or (tick and self._log_bytes):
                 await self._snapshotter.after_append(self._state, self._log_bytes)
             self._high_water_mark.advance_to(self._copy.position)
 
@@ -287,6 +298,7 @@ class Leader:
         """
         self._snapshotter.abandon()
         vars(self._state).update(vars(await self._copy.refolded()))
+        self._memory.update_state()
 
     async def _append_empty_batch_if_due(self) -> None:
         """Append a batch with no events to record a new leader, or a jump of the wall clock.

@@ -50,6 +50,10 @@ class Snapshotter:
             if len(state.leases) + len(state.actors.live) < _FEW_RECORDS:
                 await taking
 
+    def limit_history(self, size_bytes: int) -> None:
+        """Keep this much history from now on, in place of the size that the retention had."""
+        self._retention = self._retention._replace(size_bytes=size_bytes)
+
     def abandon(self) -> None:
         """Cancel the snapshot that is being taken, if any."""
         if self._taking:

@@ -1,7 +1,6 @@
 """Tests one of each quick kind of fault, on one cluster that trims its log."""
 
 import random
-import sys
 
 import pytest
 
@@ -9,6 +8,7 @@ from tests.chaos import checks
 from tests.chaos.faults import FAULTS
 from tests.chaos.loss import lose_data
 from tests.chaos.rig import SMALL_HISTORY, Rig
+from tests.support.control_client import shape
 from tests.support.waiting import wait_until
 
 QUICK = [
@@ -43,16 +43,11 @@ def test_nothing_is_lost_or_doubled(rig, name):
     checks.after_fault(rig)
 
 
-def test_everyone_is_told_that_redis_is_full(rig):
+def test_work_says_that_redis_is_full_and_can_be_cancelled(rig):
     with rig.redis.full():
-        # Until its next write fails, the leader rightly answers.
-        wait_until(lambda: rig.control.status() is None)
-        new_driver = rig.cluster.spawn(sys.executable, "-c", "import roost; roost.init('auto')")
-        commands = [rig.cluster.spawn_roost(name) for name in ("status", "why")]
-        for process in (*commands, new_driver):
-            said = process.communicate()[1]
-            assert "is full" in said, said
-        wait_until(lambda: all("is full" in driver.said() for driver in rig.drivers))
+        job = rig.control.SubmitJob(command=["true"], shape=shape(nowhere=1)).job
+        wait_until(lambda: "is full" in rig.cluster.roost("why", job.id).stdout)
+        assert rig.cluster.json("cancel", job.id)["state"] == "CANCELLED"
     checks.after_fault(rig)
 
 

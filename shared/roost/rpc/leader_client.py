@@ -23,7 +23,7 @@ from roost.rpc.message_limits import in_batches, size_problem
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
-from roost.store.outages import NoLeader, Outage, gcs_down, store_away
+from roost.store.outages import NoLeader, Outage, gcs_down, memory_full, store_away
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
 from roost.v1 import control_plane_pb2
@@ -81,6 +81,9 @@ class LeaderClient:
     def outage(self) -> Outage:
         """Why the GCS does not answer, for a caller that has found that it does not."""
         if self._channel and self._redis_failed_since_s is None:
+            # A leader stops reading calls once it has taken on all that a full Redis allows.
+            if self._store.was_full:
+                return memory_full(f"Redis at {self._store.redis.address}")
             return gcs_down()
         return self._outage
 

@@ -31,7 +31,32 @@ PAGE_ENTRIES = 500
 # More than thousands of nodes send during one long turn of the leader.
 REPORTS_PAGE_ENTRIES = 5000
 TRIM_EVERY_ENTRIES = 200
+# The reader of a stream also trims it once it has read this much.
+_TRIM_EVERY_BYTES = 32 * 1024
 _CONNECT_TIMEOUT_S = 5.0
+
+# The name of the hash in which the leader stores the `Budgets` of `memory`.
+BUDGETS_KEY = "budgets"
+# A line of Lua after which a script's writes succeed even in a full Redis, so whoever uses it must
+# bound them. Redis refuses a script for lack of memory only until its first write, and deleting a
+# key that is never set counts as one. The flag `allow-oom` says the same, but Redis 6.2 lacks it.
+WRITE_EVEN_IF_FULL = "redis.call('DEL', KEYS[1] .. ':never-set')"
+
+# Adds a report, and drops the oldest if the stream would exceed its budget with reports of this
+# size. One huge report does not drop all of the others'. In a full Redis it replaces the sender's
+# last one. Returns its id, and 1 if Redis is full.
+# KEYS: reports, budgets. ARGV: the report, the id of the sender's last one.
+_SEND_REPORT = f"""
+local budget, kept = redis.call('HGET', KEYS[2], 'reports_bytes'), {MAX_REPORTS}
+if budget then
+  local size = math.min(math.max(#ARGV[1], 512), 16384)
+  kept = math.min(math.max(math.floor(budget / size), 32), kept)
+end
+local id = redis.pcall('XADD', KEYS[1], 'MAXLEN', '~', kept, '*', 'b', ARGV[1])
+if type(id) == 'string' then return {{id, 0}} end
+redis.call('XDEL', KEYS[1], ARGV[2])
+return {{redis.call('XADD', KEYS[1], 'MAXLEN', '~', kept, '*', 'b', ARGV[1]), 1}}
+"""
 
 log = structlog.get_logger()
 
@@ -49,6 +74,12 @@ def _notices_position(data: bytes) -> Position:
     return Position(batch.epoch, batch.sequence)
 
 
+def _weight_bytes(entries: list[StreamEntry]) -> int:
+    """Return the size of some entries, counted so that `TRIM_EVERY_ENTRIES` always make a trim."""
+    least_bytes = _TRIM_EVERY_BYTES // TRIM_EVERY_ENTRIES + 1
+    return sum(max(len(entry.value), least_bytes) for entry in entries)
+
+
 class ClusterStore:
     """A connection to Redis, and the id of the cluster whose keys it uses.
 
@@ -58,6 +89,9 @@ class ClusterStore:
     def __init__(self, url: str, cluster_id: str) -> None:
         self.cluster_id = cluster_id
         self.redis = RedisConnection(url)
+        # Whether Redis was full when this process last sent a report.
+        self.was_full = False
+        self._last_report_id = b"0-0"
 
     @classmethod
     async def connect(cls, url: str, cluster_id: str) -> Self:
@@ -90,11 +124,13 @@ class ClusterStore:
         return f"roost:{{{self.cluster_id}}}:{name}"
 
     async def send_report(self, report: Report) -> None:
+        """Store a report for the leader, even if Redis is full."""
         report.format = REPORT_FORMAT
-        body = report.SerializeToString()
-        await self.redis.command(
-            "XADD", self.key("reports"), "MAXLEN", "~", MAX_REPORTS, "*", "b", body
+        keys, body = (self.key("reports"), self.key(BUDGETS_KEY)), report.SerializeToString()
+        self._last_report_id, was_full = await self.redis.command(
+            "EVAL", _SEND_REPORT, 2, *keys, body, self._last_report_id
         )
+        self.was_full = bool(was_full)
 
     async def report_entries(self) -> AsyncIterator[list[StreamEntry]]:
         """Yield pages of reports: those that are stored, then new ones as they come.
@@ -109,15 +145,15 @@ class ClusterStore:
             block_ms = 0 if len(entries) == REPORTS_PAGE_ENTRIES else BLOCK_MS
             if not entries:
                 continue
-            after, untrimmed = entries[-1].id, untrimmed + len(entries)
-            if untrimmed >= TRIM_EVERY_ENTRIES:
+            after, untrimmed = entries[-1].id, untrimmed + _weight_bytes(entries)
+            if untrimmed >= _TRIM_EVERY_BYTES:
                 await self.redis.command("XTRIM", stream, "MINID", after)
                 untrimmed = 0
 
     async def follow_node(self, node_id: str) -> AsyncIterator[NodeBatch]:
         """Yield every notice for one raylet, in order.
 
-        Only this reader trims the node's stream, so it has no gaps. If the node has acted on a
+        Only this reader trims a live node's stream, so it has no gaps. If the node has acted on a
         batch that the cluster has gone on without, it is told that it is dead.
         """
         name, untrimmed = f"node:{node_id}", 0
@@ -126,8 +162,8 @@ class ClusterStore:
             async for entries in self.follow(name, 0, continuity):
                 for entry in entries:
                     yield NodeBatch.FromString(entry.value)
-                untrimmed += len(entries)
-                if untrimmed >= TRIM_EVERY_ENTRIES:
+                untrimmed += _weight_bytes(entries)
+                if untrimmed >= _TRIM_EVERY_BYTES:
                     try:
                         await self.redis.command("XTRIM", self.key(name), "MINID", entries[-1].id)
                     except Unavailable:
@@ -136,6 +172,10 @@ class ClusterStore:
         except Superseded:
             death = NodeNotice(id=node_id, state=NodeState.DEAD, cause=Cause(code=Cause.FORGOTTEN))
             yield NodeBatch(notices=[Notice(node=death)])
+
+    async def drop_notices(self, dead_node_id: str) -> None:
+        """Delete a dead node's notices but for the last, which tells it that it is dead."""
+        await self.redis.command("XTRIM", self.key(f"node:{dead_node_id}"), "MAXLEN", 1)
 
     async def follow(
         self, name: str, after: int, continuity: Continuity | None = None

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping
 
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.snapshot_pb2 import SnapshotInfo
-from roost.store.cluster_store import ClusterStore
+from roost.store.cluster_store import WRITE_EVEN_IF_FULL, ClusterStore
 from roost.store.leadership import IS_BEFORE_NEEDED
 from roost.store.log import DEAD_NODE_STREAM_KEPT_S, FENCE, Log
 from roost.store.positions import Position
@@ -19,12 +19,15 @@ _CHECKED_LIFETIME_MS = 10_000
 
 # KEYS: the replica's answer, needed, healer, lost. ARGV: its position, the answer's lifetime.
 _ANSWER = f"""{IS_BEFORE_NEEDED}
+{WRITE_EVEN_IF_FULL}
 redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
 if redis.call('EXISTS', KEYS[2]) == 1 and not is_before_needed(ARGV[1], KEYS[2]) then
   redis.call('SET', KEYS[3], ARGV[1], 'PX', ARGV[2])
   redis.call('DEL', KEYS[4])
 end
 """
+# KEYS: checked. ARGV: its lifetime.
+_NOTE_CHECKED = f"{WRITE_EVEN_IF_FULL}\nredis.call('SET', KEYS[1], 1, 'PX', ARGV[1])"
 # KEYS: epoch, each key to delete. ARGV: the leader's epoch.
 _DELETE = f"""{FENCE}
 for i = 2, #KEYS do redis.call('UNLINK', KEYS[i]) end
@@ -107,7 +110,7 @@ async def answered(store: ClusterStore, addresses: Collection[str]) -> set[str]:
 
 async def note_checked(store: ClusterStore) -> None:
     """Record that the log was found whole while no process of the cluster ran."""
-    await store.redis.command("SET", store.key("checked"), 1, "PX", _CHECKED_LIFETIME_MS)
+    await store.redis.command("EVAL", _NOTE_CHECKED, 1, store.key("checked"), _CHECKED_LIFETIME_MS)
 
 
 async def was_checked(store: ClusterStore) -> bool:

@@ -9,7 +9,7 @@ replica that has reached it can be elected.
 import time
 from typing import Any, NamedTuple
 
-from roost.store.cluster_store import ClusterStore
+from roost.store.cluster_store import WRITE_EVEN_IF_FULL, ClusterStore
 from roost.store.outages import gcs_down, store_lost_data
 from roost.store.positions import Position
 from roost.system.clock import cluster_clock
@@ -174,8 +174,8 @@ async def leader_address(store: ClusterStore) -> str:
         raise store_lost_data(lost.decode())
     if needed:
         raise gcs_down("no GCS leads until one has stored again what Redis lost")
-    # This writes nothing, but a Redis that is full or read-only refuses it, and so says why.
-    await store.redis.command("SET", store.key("never-set"), "", "XX")
+    # This writes nothing, but a Redis that is read-only or cannot save refuses it, and so says why.
+    await store.redis.command("DEL", store.key("never-set"))
     raise gcs_down()
 
 
@@ -209,6 +209,8 @@ async def declared_loss(store: ClusterStore) -> str:
 
 
 async def _run_script(store: ClusterStore, script: str, *values: str | int) -> Any:
+    """Run a script on the keys of `_Keys`. They have a fixed size, so Redis may be full."""
+    script = f"{WRITE_EVEN_IF_FULL}\n{script}"
     return await store.redis.command("EVAL", script, len(_Keys._fields), *_keys(store), *values)
 
 

@@ -17,7 +17,7 @@ from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Batch
 from roost.internal.notices_pb2 import NodeBatch
 from roost.internal.snapshot_pb2 import Snapshot, SnapshotInfo
-from roost.store.cluster_store import PAGE_ENTRIES, ClusterStore
+from roost.store.cluster_store import PAGE_ENTRIES, WRITE_EVEN_IF_FULL, ClusterStore
 from roost.store.connection import StreamEntry
 from roost.store.format_1 import migrate_batch, migrate_snapshot
 from roost.store.log_errors import Fenced, Trimmed
@@ -220,7 +220,12 @@ class Log:
     async def write(
         self, script: str, epoch: int, names: list[str], values: list[bytes | int]
     ) -> int:
-        """Run a fenced script. A script refuses by returning text, which is raised as `Fenced`."""
+        """Run a fenced script. A script refuses by returning text, which is raised as `Fenced`.
+
+        It writes even to a full Redis. The leader bounds that, by trimming the history and by
+        taking on little new work.
+        """
+        script = f"{WRITE_EVEN_IF_FULL}\n{script}"
         keys = [self._store.key(name) for name in ("epoch", *names)]
         reply = await self._store.redis.command("EVAL", script, len(keys), *keys, epoch, *values)
         if isinstance(reply, bytes):

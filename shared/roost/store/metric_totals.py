@@ -4,15 +4,16 @@ import json
 
 import structlog
 
-from roost.store.cluster_store import ClusterStore
+from roost.store.cluster_store import WRITE_EVEN_IF_FULL, ClusterStore
 from roost.store.log_errors import Fenced
 
 # Maps a metric's name, followed by its labels' values, to the count so far.
 Totals = dict[tuple[str, ...], float]
 
 # KEYS: epoch, totals. ARGV: the leader's epoch, totals.
-_STORE_TOTALS = """
+_STORE_TOTALS = f"""
 if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
+{WRITE_EVEN_IF_FULL}
 redis.call('SET', KEYS[2], ARGV[2])
 return 1
 """

@@ -27,6 +27,10 @@ class NoLeader(Outage):
     """No GCS leads, though Redis works, so a GCS may take over at any moment."""
 
 
+class MemoryFull(Outage):
+    """Redis is at its `maxmemory`."""
+
+
 def gcs_down(detail: str = "the GCS does not answer") -> NoLeader:
     fix = "start a GCS with `roost gcs`. If one runs, see its log, and that it can be reached"
     return NoLeader(ReasonCode.GCS_DOWN, detail, fix)
@@ -42,9 +46,12 @@ def store_lost_data(detail: str) -> Outage:
     return Outage(ReasonCode.STORE_AWAY, detail, fix)
 
 
-def memory_full(redis: str) -> Outage:
-    fix = "raise its maxmemory, or free some of it. Waiting work then goes on"
-    return Outage(ReasonCode.STORE_FULL, f"{redis} is full", fix)
+def memory_full(redis: str) -> MemoryFull:
+    fix = (
+        "raise its maxmemory, delete other programs' keys, or kill detached actors that are not "
+        "needed, whose backups it holds. Waiting work then goes on"
+    )
+    return MemoryFull(ReasonCode.STORE_FULL, f"{redis} is full", fix)
 
 
 def disk_full(redis: str, folder: str = "") -> Outage:

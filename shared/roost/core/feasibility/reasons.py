@@ -124,6 +124,10 @@ def unqueued_reasons(state: State, demand: Demand) -> list[WaitReason]:
     """
     if not isinstance(demand, Actor):
         return []
+    if demand.awaits_inputs and (words := state.leader_local.store_full):
+        # Its backup, which counts as an input, cannot be stored.
+        code = ReasonCode.STORE_FULL
+        return [WaitReason(code, code.outlook, 1, StoreIsFull(words))]
     if demand.awaits_inputs:
         code = ReasonCode.WAITING_FOR_INPUT
         return [WaitReason(code, code.outlook, 1, InputNotReady())]
