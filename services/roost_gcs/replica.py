@@ -14,6 +14,7 @@ import structlog
 from roost.core.model.errors import RefusalCode, Refused
 from roost.state_dir.first_spec import first_spec
 from roost.state_dir.folder import StateDir
+from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
 from roost.store.leadership import Leadership, needed_position, resign
@@ -123,6 +124,9 @@ class GcsReplica:
         skips_leases = roll_call is not None and not roll_call.has_heard_every_node(copy.state)
         healer = Healer(unbroken, copy, leadership)
         if await needed_position(unbroken):
+            if copy.unconfirmed:
+                # Redis may have stored it, and a follower may have read it, before the loss.
+                copy.fold_in(copy.unconfirmed.data)
             await healer.heal(skips_leases)
         elif not has_all:
             raise Fenced("Redis has lost data")
@@ -130,6 +134,7 @@ class GcsReplica:
             await healer.record(None, skips_leases)
         copy.unconfirmed = None
         if roll_call:
+            await ActorBackupStore(unbroken).expect_again()
             stored = await load_totals(unbroken)
             if (totals := _highest(self._totals, stored)) != stored:
                 await store_totals(unbroken, leadership.epoch, totals)

@@ -271,6 +271,13 @@ class BackupLink:
     async def delete(self, actor_id):
         (await self._backups()).pop(actor_id, None)
 
+    async def epoch(self):
+        await self._backups()
+        return 1
+
+    async def may_come_back(self):
+        return False
+
     async def _backups(self):
         await asyncio.sleep(self._gcs.network.delay_s(self._ends))
         if self._gcs.network.is_cut(self._ends):

@@ -190,6 +190,8 @@ class ActorLease(WorkerLease):
                 # The actor must not count as running before its backup is stored. The object behind
                 # its handles has no value until then.
                 await ready(objects, constructor.task.id)
+                if self.notice.actor.max_restarts:
+                    self.host.home.actor_backups.track(self.demand_id)
             # The owner drops the arguments when it hears that the actor is alive, and the actor may
             # have kept one. So the owners must first count this node's references.
             await refs_synced(objects, value.refs)

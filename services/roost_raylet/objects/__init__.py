@@ -5,5 +5,5 @@ coroutines use through `awaiting`. `owners` knows which node owns each object, a
 finds that out. `lineage` remembers how results were made. `blobs` keeps large values and copies
 them between nodes, and `small_values` does so for the rest. `store` decides between memory and
 disk, and `spill` writes small values there. `actor_backups` keeps in Redis the objects that an
-actor is built from.
+actor is built from, and `backup_copies` stores them again if Redis loses them.
 """

@@ -1,7 +1,8 @@
 """Keeps a copy in Redis of the objects that an actor is built from, in case their owner dies.
 
 The actor's owner stores the backup. A host that finds the originals lost makes new objects of its
-own from it. It is deleted once the actor is dead or has used its last restart.
+own from it. It is deleted once the actor is dead or has used its last restart. Until then
+`backup_copies` keeps it on this node too, in case Redis loses it.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.states import ActorState
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import ObjectId, Value
+from roost.protocol.blob_files import DISK
 from roost.store.actor_backups import ALL_BACKUPS_BYTES, ActorBackupStore
 from roost.system.concurrency import backoff_delays
 from roost.system.errors import ClusterError
@@ -25,6 +27,7 @@ from roost_raylet.background import Background
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.awaiting import refs_synced
+from roost_raylet.objects.backup_copies import BackupCopies
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load
 from roost_raylet.objects.table import ObjectTable
@@ -65,6 +68,7 @@ class ActorBackups:
         self._blobs = blobs
         self._objects = objects
         self._background = background
+        self._copies = BackupCopies(backup_store, blobs.folder / DISK, background)
         self._tracked_ids: set[str] = set()
         self._storing = asyncio.Semaphore(_STORED_AT_ONCE)
 
@@ -78,7 +82,9 @@ class ActorBackups:
         """Back up an actor that the GCS has logged. If that fails, tell the driver and go on."""
         try:
             async with self._storing:
-                await self._write(spec, msgpack.encode(await self._collect(constructor)))
+                data = msgpack.encode(await self._collect(constructor))
+                await self._write(spec, data)
+                self._copies.add(spec.id, spec.max_restarts, data)
         except Exception as error:
             # Even a fault of the raylet's own must not keep the actor from starting.
             is_fault = not isinstance(error, _NotStored)
@@ -93,7 +99,7 @@ class ActorBackups:
                 # The script may end as soon as the actor answers.
                 with contextlib.suppress(NodeGone):
                     await self._peers.ask(job.home, p.Ping())
-        self._track(spec.id)
+        self.track(spec.id)
 
     async def restore(self, actor_id: str, created: list[ObjectId]) -> dict[ObjectId, ObjectId]:
         """Make a new object for each one in an actor's backup, and return the new id by the old.
@@ -116,7 +122,7 @@ class ActorBackups:
         return copies
 
     async def sweep(self) -> NoReturn:
-        """Keep deleting the backups that are not needed any more. Only the head runs this.
+        """Keep deleting the backups that are not needed, and copy the rest. Only the head does.
 
         The node that stored a backup may die before it deletes it, or halfway through storing it. A
         backup is listed before its first byte is written, so the head finds both.
@@ -124,7 +130,7 @@ class ActorBackups:
         while True:
             with contextlib.suppress(ClusterError):
                 for actor_id in await self._backup_store.actor_ids():
-                    self._track(actor_id)
+                    self.track(actor_id)
             await asyncio.sleep(_SWEEP_EVERY_S)
 
     async def _collect(self, constructor: ObjectId) -> ActorBackup:
@@ -192,27 +198,40 @@ class ActorBackups:
             raise
 
     async def _read(self, actor_id: str) -> ActorBackup:
+        """Return a backup, waiting for one that another node may be about to store again."""
         retry = backoff_delays()
         while True:
             with contextlib.suppress(ClusterError):
-                data = await self._backup_store.read(actor_id)
-                return msgpack.decode(data, type=ActorBackup) if data else {}
+                data = self._copies.read(actor_id)
+                may_come_back = not data and await self._backup_store.may_come_back()
+                if data := data or await self._backup_store.read(actor_id):
+                    return msgpack.decode(data, type=ActorBackup)
+                if not may_come_back:
+                    return {}
             await asyncio.sleep(next(retry))
 
-    def _track(self, actor_id: str) -> None:
-        """Delete an actor's backup in the background, once it will not be needed."""
+    def track(self, actor_id: str) -> None:
+        """Keep a copy of an actor's backup until it will not be needed, and then delete both."""
 
-        async def delete_when_unneeded() -> None:
-            # After a failure, the next sweep takes it up again.
-            with contextlib.suppress(ClusterError, Refused):
-                if (max_restarts := await self._backup_store.max_restarts(actor_id)) is not None:
-                    await self._until_last_start(actor_id, max_restarts)
-                    await self._backup_store.delete(actor_id)
+        def on_end(_: object) -> None:
+            self._tracked_ids.remove(actor_id)
+            self._copies.drop(actor_id)
 
         if actor_id not in self._tracked_ids:
             self._tracked_ids.add(actor_id)
-            following = self._background.spawn(delete_when_unneeded())
-            following.add_done_callback(lambda _: self._tracked_ids.remove(actor_id))
+            self._background.spawn(self._delete_when_unneeded(actor_id)).add_done_callback(on_end)
+
+    async def _delete_when_unneeded(self, actor_id: str) -> None:
+        # After a failure, the next sweep takes it up again.
+        with contextlib.suppress(ClusterError, Refused):
+            max_restarts = self._copies.max_restarts(actor_id)
+            if max_restarts is None:
+                max_restarts = await self._backup_store.max_restarts(actor_id)
+            if max_restarts is not None:
+                self._copies.add(actor_id, max_restarts)
+                await self._until_last_start(actor_id, max_restarts)
+                self._copies.drop(actor_id)
+                await self._backup_store.delete(actor_id)
 
     async def _until_last_start(self, actor_id: str, max_restarts: int) -> None:
         """Return when the actor is dead or has used its last restart."""

@@ -5,6 +5,7 @@ contains them. The keys call a backup a "spare".
 """
 
 from roost.store.cluster_store import ClusterStore
+from roost.store.leadership import stored_epoch
 
 ALL_BACKUPS_BYTES = 256 * 2**20
 # Each backup counts as at least this much of the budget, which bounds their number too.
@@ -13,6 +14,8 @@ _MIN_CHARGED_BYTES = 32 * 1024
 # must be able to renew its key meanwhile.
 _CHUNK_BYTES = 2**20
 _FULL, _RESERVED = 0, 1
+# After an election at which Redis may have lost data, nodes have this long to store backups again.
+_STORE_AGAIN_TIMEOUT_MS = 10_000
 
 # Every script takes KEYS: the backup, the hash of sizes. ARGV: the actor's id, then as stated. The
 # empty field of the sizes has their sum. A backup is whole once it has the field `chunks`.
@@ -25,8 +28,12 @@ if size then
 end
 """
 # Replaces any earlier backup with an empty one, if the budget allows. ARGV: size, budget,
-# max_restarts.
-_RESERVE = f"""{_DELETE}
+# max_restarts. One of the same size stays, as two nodes may be storing the same backup again.
+_RESERVE = f"""
+if redis.call('HGET', KEYS[2], ARGV[1]) == ARGV[2] and redis.call('EXISTS', KEYS[1]) == 1 then
+  return {_RESERVED}
+end
+{_DELETE}
 if (redis.call('HGET', KEYS[2], '') or 0) + ARGV[2] > tonumber(ARGV[3]) then return {_FULL} end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
 redis.call('HINCRBY', KEYS[2], '', ARGV[2])
@@ -91,6 +98,21 @@ class ActorBackupStore:
 
     async def delete(self, actor_id: str) -> None:
         await self._run_script(_DELETE, actor_id)
+
+    async def epoch(self) -> int:
+        """Return the leader's epoch, which changes whenever Redis may have lost backups."""
+        return await stored_epoch(self._store)
+
+    async def expect_again(self) -> None:
+        """Note, as a new leader, that nodes may be about to store lost backups again."""
+        key = self._store.key("spares-expected")
+        await self._store.redis.command("SET", key, 1, "PX", _STORE_AGAIN_TIMEOUT_MS)
+
+    async def may_come_back(self) -> bool:
+        """True if a missing backup may be stored again: no GCS leads, or one has just said so."""
+        keys = map(self._store.key, ("leader", "needed", "spares-expected"))
+        leader, needed, expected = await self._store.redis.command("MGET", *keys)
+        return not leader or bool(needed or expected)
 
     async def _read_field(self, actor_id: str, field: str | int) -> bytes | None:
         key = self._store.key(f"spare:{actor_id}")
