@@ -24,6 +24,7 @@ class Faults:
         (name,) = self._world.random.choices(*self._cluster.style.faults)
         if (struck := getattr(self, name)()) is not None:
             self._world.note("faults", name, struck)
+            self._cluster.ledger.disturbed_s = self._world.now_s
         self._ends = ()
 
     async def strike(self, count):

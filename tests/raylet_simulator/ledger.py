@@ -12,6 +12,9 @@ from roost.core.model.states import DemandKind
 from roost.internal.causes_pb2 import Cause
 from tests.raylet_simulator.excuses import Excuses
 
+# A host may take this long to read a call's spilled values for its worker, or to hear of its exit.
+_SENDING_S = 0.03
+
 
 class CallRecord:
     """A task or an actor's call: what it is to do, and what has become of it."""
@@ -38,7 +41,9 @@ class CallRecord:
         self.tries_cut_short = self.tries_lost_with_node = 0
         self.has_raised = self.has_lacked_an_input = False
         self.is_cancelled = self.cancels_children = False
-        self.was_sent_to_worker = self.was_said_not_to_wait = False
+        self.was_sent_to_worker = False
+        # When `why` first answered that it does not wait.
+        self.said_not_to_wait_s = None
 
     def __str__(self):
         return f"{self.task.name}() {self.task.id}"
@@ -83,6 +88,8 @@ class Ledger:
         self.carriers = defaultdict(set)
         # The objects that have had a file removed.
         self.lost_files = set()
+        # When a worker last exited, or a fault last struck or held a raylet up.
+        self.disturbed_s = -1.0
         self.excuses = Excuses(self)
         self._results = {}
         self._ended_jobs = set()
@@ -125,8 +132,10 @@ class Ledger:
             self.carriers[ref] |= {process.home, p.owner_of(object_id)}
 
     def on_sent_to_worker(self, call):
-        if not call.was_sent_to_worker:
-            assert not call.was_said_not_to_wait, f"{call} waited with no reason"
+        """Check that a call which was said not to wait was then on its way to a worker."""
+        said_s = call.said_not_to_wait_s
+        if said_s and not call.was_sent_to_worker and self.disturbed_s < said_s - _SENDING_S:
+            assert self.world.now_s < said_s + _SENDING_S, f"{call} waited with no reason"
         call.was_sent_to_worker = True
 
     def on_constructing(self, worker, construct):
@@ -186,7 +195,7 @@ class Ledger:
         if reason:
             self.on_reason(process, reason)
         elif self.counts(process) and p.owner_of(call.task.id) not in self.gone:
-            call.was_said_not_to_wait = True
+            call.said_not_to_wait_s = call.said_not_to_wait_s or self.world.now_s
 
     def on_reason(self, process, reason):
         self.world.note("reasons", reason.reason)
@@ -195,6 +204,7 @@ class Ledger:
 
     def on_worker_exit(self, worker):
         self.waits.pop(worker, None)
+        self.disturbed_s = self.world.now_s
         if worker.call:
             worker.call.tries_cut_short += 1
             worker.call.tries_lost_with_node += worker.machine.loop.is_killed

@@ -47,8 +47,8 @@ class Worker(Process):
         self._is_interruptible = False
         # How many items the present call has yielded.
         self._yielded = 0
-        # An actor's state: the references that it keeps from one call to the next.
-        self._state = None
+        # An actor's state: the references that it keeps, each with the number of their call.
+        self._kept = []
         self._started_s = self.world.now_s + self.world.pick(0.002, 0.002, 0.03)
         socket.on_data = self._on_data
         self._serving = self.loop.start(self._serve())
@@ -153,7 +153,6 @@ class Worker(Process):
         task = construct.constructor.task
         self.actor, self.lends_cpu = self.ledger.actors[task.id], False
         self.ledger.on_constructing(self, construct)
-        self._state = Program(self, may_wait=False)
         needed = [construct.copies.get(key, key) for key in (task.code, *task.inputs)]
         try:
             try:
@@ -174,12 +173,12 @@ class Worker(Process):
         task, began_s = run.task, self.world.now_s
         call = self.call = self.ledger.calls[task.id]
         call.tries += 1
-        program, finished = self._state or Program(self), p.Finished(task.id, [], 0.0)
+        program, finished = Program(self, may_wait=not self.actor), p.Finished(task.id, [], 0.0)
         try:
             if task.id not in self._cancelled:
                 await self._prepare(run)
                 attempt = self.ledger.on_running(self, call, task)
-                program.take(call.nested)
+                program.take([*call.nested, *self._kept_for(call)])
                 await self._call(call, attempt, program, finished.values)
         except BeingRemade as remade:
             self._postpone(run, remade.object_id)
@@ -199,8 +198,14 @@ class Worker(Process):
         self.call = None
         self.tasks_finished += 1
         self.send(finished)
-        if not self.actor:
-            program.drop_all()
+        if self.actor and program.objects and self.world.chance(0.5):
+            self._kept.append((call.number, program.objects.pop()))
+        program.drop_all()
+
+    def _kept_for(self, call):
+        """Return the kept references that a call may use, which cannot lead to its own result."""
+        is_from_a_driver = not call.parent
+        return [key for number, key in self._kept if is_from_a_driver and number < call.number]
 
     async def _prepare(self, run):
         """Load a call's inputs, fetching those that did not come with it, and then its code."""
