@@ -10,24 +10,27 @@ from tests.chaos.rig import STEADY_WORKERS
 from tests.support.waiting import wait_until
 
 RECOVERY_TIMEOUT_S = 90.0
-_POLL_S = 0.2
+_POLL_S = 0.1
 
 
 def after_fault(rig):
     """Wait until the cluster has recovered, and check that nothing was lost or done twice."""
     since_s = time.monotonic()
+    rig.ask_for_a_round()
     until_none(lambda: _stalled(rig, since_s))
     until_none(lambda: _not_running(rig))
     until_none(lambda: _stray_raylets(rig))
     for driver in rig.drivers:
         driver.may_end = False
     _nothing_went_wrong(rig)
+    _tries_follow_lost_nodes(rig)
     wait_until(lambda: _live_state_is_the_fold(rig), RECOVERY_TIMEOUT_S)
 
 
 def at_rest(rig):
     """Stop the load, and check that only detached work is left, on the fewest nodes."""
     rig.api.stop(RECOVERY_TIMEOUT_S)
+    rig.control.CancelJob(job_id=rig.job.name)
     for driver in rig.drivers:
         driver.process.kill()
     until_none(lambda: _left_over(rig))
@@ -39,6 +42,18 @@ def at_rest(rig):
         if job := rig.witness.state.jobs.get(id):
             ran = job.state == "SUCCEEDED" and runs[id] == 1
             assert ran or (job.state == "FAILED" and "node" in cause_words(job.cause)), job
+
+
+def work_checked(rig):
+    """Return how much of each kind of work the load has done and checked so far."""
+    journal = rig.journal
+    return Counter(
+        {
+            "rounds of tasks were right": journal.count("round"),
+            "runs of actor calls were in order": journal.count("call"),
+            "tries of the submitted job followed a lost one": journal.count("try") - 1,
+        }
+    )
 
 
 def until_none(problems):
@@ -61,6 +76,11 @@ def _stalled(rig, since_s):
             rig.status()
             driver.restart()
     due = [("round", rig.api), *((kind, d) for kind in ("round", "call") for d in rig.drivers)]
+    due.append(("call", rig.job))
+    job = rig.witness.current().jobs[rig.job.name]
+    assert job.id in rig.witness.state.jobs.live, (
+        f"the submitted job ended: {cause_words(job.cause)}"
+    )
     return [
         f"{source.name} has finished no {kind}"
         for kind, source in due
@@ -72,6 +92,17 @@ def _nothing_went_wrong(rig):
     assert not rig.journal["wrong"], list(rig.journal["wrong"])
     twice = [id for id, count in Counter(rig.api.runs.read_text().split()).items() if count > 1]
     assert not twice, f"these jobs ran twice: {twice}"
+
+
+def _tries_follow_lost_nodes(rig):
+    """Check that each try of the submitted job ran once, and was the last unless its node died."""
+    tries = rig.job.tries()
+    assert rig.journal.count("try") <= len(rig.job.tries()), "a try ran twice"
+    state = rig.witness.current()
+    last = state.jobs[rig.job.name].tries
+    assert max(tries) <= last, f"the log counts {last} tries, and these ran: {tries}"
+    needless = [n for n, node_id in tries.items() if n < last and node_id in state.nodes.live]
+    assert not needless, f"the tries {needless} were given up, though their nodes live"
 
 
 def _not_running(rig):

@@ -1,8 +1,10 @@
 """A driver that keeps tasks, actors and groups going: `driver.py NAME JOURNAL`.
 
-All its work may be retried without limit, so it fails only if it loses its own job.
+All its work may be retried without limit, so it fails only if it loses its own job. The one that
+is named `submitted` is the command of a job with retries.
 """
 
+import contextlib
 import fcntl
 import itertools
 import os
@@ -13,12 +15,15 @@ import traceback
 import uuid
 
 import journal
+import pace
 
 import roost
 import roost.cloudpickle
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-PAUSE_S = 0.25
+REST_S = 1.5
+CALLS_REST_S = 0.25
+CALLS_AT_ONCE = 3
 ROUNDS_PER_REPLACEMENT = 6
 NAME, JOURNAL = sys.argv[1:]
 FOR_EVER = {"max_restarts": -1, "max_task_retries": -1}
@@ -59,10 +64,14 @@ class Counter:
 
     def __init__(self, role):
         self.lock = lock_gpu() if roost.get_gpu_ids() else None
-        self.incarnation, self.count = uuid.uuid4().hex, 0
+        self.incarnation, self.count, self.last_number = uuid.uuid4().hex, 0, None
         note("worker", f"{NAME} {role}", pid=os.getpid())
 
-    def next(self):
+    def next(self, number=None):
+        """Count a call. One with a number must follow the last that this incarnation had."""
+        if self.last_number is not None and number != self.last_number + 1:
+            note("wrong", f"an actor of {NAME} had call {number} after call {self.last_number}")
+        self.last_number = number
         self.count += 1
         return self.incarnation, self.count
 
@@ -72,17 +81,18 @@ def call_an_actor(counter):
 
     Actor calls need no decision of the GCS, so these go on while the GCS or Redis is down.
     """
-    counts, current = {}, None
+    counts, current, numbers = {}, None, itertools.count()
     while True:
         began_s = time.monotonic()
-        incarnation, count = roost.get(counter.next.remote())
-        if count != counts.get(incarnation, 0) + 1:
-            note("wrong", f"call {counts.get(incarnation, 0) + 1} to an actor counted {count}")
-        if incarnation != current and incarnation in counts:
-            note("wrong", "an actor answered after it had been replaced")
-        counts[incarnation], current = count, incarnation
+        calls = [counter.next.remote(next(numbers)) for _ in range(CALLS_AT_ONCE)]
+        for incarnation, count in roost.get(calls):
+            if count != counts.get(incarnation, 0) + 1:
+                note("wrong", f"call {counts.get(incarnation, 0) + 1} to an actor counted {count}")
+            if incarnation != current and incarnation in counts:
+                note("wrong", "an actor answered after it had been replaced")
+            counts[incarnation], current = count, incarnation
         note("call", NAME, began_s=began_s)
-        time.sleep(PAUSE_S)
+        pace.rest(JOURNAL, began_s, CALLS_REST_S)
 
 
 def run_tasks(number):
@@ -126,7 +136,28 @@ def go_round():
         if number % ROUNDS_PER_REPLACEMENT == 3:
             run_in_a_group()
         note("round", NAME, began_s=began_s)
-        time.sleep(PAUSE_S)
+        pace.rest(JOURNAL, began_s, REST_S)
+
+
+def be_a_try():
+    """Run as a try of the submitted job. The actor's name is free only if the last is over."""
+    while not roost.is_initialized():
+        # A try may start just before an outage, and a job that fails is not run again.
+        with contextlib.suppress(ConnectionError):
+            roost.init(namespace=NAME)
+        time.sleep(0.1)
+    note("try", int(os.environ["ROOST_JOB_TRY"]), node=roost.get_runtime_context().get_node_id())
+    call_an_actor(Counter.options(name="one-for-each-try").remote("actor"))
+
+
+def be_a_driver():
+    roost.init(namespace=NAME)
+    in_a_thread(call_an_actor, Counter.options(num_gpus=1).remote("actor"))
+    go_round()
+
+
+def in_a_thread(function, *arguments):
+    threading.Thread(target=function, args=arguments, daemon=True).start()
 
 
 def end(failure):
@@ -136,8 +167,8 @@ def end(failure):
 
 if __name__ == "__main__":
     roost.cloudpickle.register_pickle_by_value(journal)
-    roost.init(namespace=NAME)
     threading.excepthook = end
-    restartable = Counter.options(num_gpus=1).remote("actor")
-    threading.Thread(target=call_an_actor, args=[restartable], daemon=True).start()
-    go_round()
+    if NAME == "submitted":
+        be_a_try()
+    else:
+        be_a_driver()

@@ -135,6 +135,27 @@ def pause_head_until_dead(rig, chance):
     _until(lambda: all(driver.process.poll() is not None for driver in rig.drivers))
 
 
+def _node_of_job(rig):
+    """Return the number of the submitted job's try and its node, once that try has got going."""
+
+    def running():
+        state = rig.witness.current()
+        job = state.jobs[rig.job.name]
+        if job.node_id and rig.job.tries().get(job.tries) == job.node_id:
+            return job.tries, state.nodes[job.node_id]
+        return None
+
+    return _until(running)
+
+
+@fault(3)
+def kill_node_of_job(rig, chance):
+    """Kill the submitted job's node, and check that the job runs again on another."""
+    number, node = _node_of_job(rig)
+    rig.signal(node.info.pid, signal.SIGKILL)
+    _until(lambda: max(rig.job.tries()) > number)
+
+
 @fault(9)
 def kill_worker(rig, chance):
     rig.signal(_worker(rig, chance), signal.SIGKILL)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 
 def note(path, kind, subject, **fields):
@@ -20,12 +20,22 @@ class Journal:
         path.touch()
         self._read_bytes = 0
         self._notes = defaultdict(dict)
+        self._counts = Counter()
 
     def note(self, kind, subject, **fields):
         note(self.path, kind, subject, **fields)
 
     def __getitem__(self, kind):
         """Return, by subject, the latest entry of this kind that the file has so far."""
+        self._read_on()
+        return dict(self._notes[kind])
+
+    def count(self, kind):
+        """Return how many entries of this kind the file has so far."""
+        self._read_on()
+        return self._counts[kind]
+
+    def _read_on(self):
         with self.path.open("rb") as file:
             file.seek(self._read_bytes)
             for line in file:
@@ -34,4 +44,4 @@ class Journal:
                 self._read_bytes += len(line)
                 entry = json.loads(line)
                 self._notes[entry["kind"]][entry["subject"]] = entry
-        return dict(self._notes[kind])
+                self._counts[entry["kind"]] += 1

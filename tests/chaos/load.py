@@ -1,4 +1,4 @@
-"""The load: two drivers, and a client of the gRPC API that makes groups, jobs and nodes."""
+"""The load: two drivers, a submitted job, and a gRPC client that makes groups, jobs and nodes."""
 
 import itertools
 import sys
@@ -8,11 +8,14 @@ from pathlib import Path
 
 import grpc
 
+from roost.core.model.crash_loops import MAX_JOB_RETRIES
+from tests.chaos import pace
 from tests.support.control_client import shape
 
-PAUSE_S = 0.4
+DRIVER = Path(__file__).with_name("driver.py")
+REST_S = 1.5
 # Each burst starts up to two raylets, which is the costliest part of the load.
-BURST_EVERY_S = 12.0
+BURST_EVERY_S = 40.0
 BURST_S = 4.0
 
 
@@ -36,11 +39,32 @@ class Driver:
         return self._output.read_text()
 
     def _start(self):
-        command = sys.executable, Path(__file__).with_name("driver.py"), self.name
+        command = sys.executable, DRIVER, self.name
         with self._output.open("w") as output:
             self.process = self._cluster.spawn(
                 *command, self._journal.path, env=self._env, stdout=output, stderr=output
             )
+
+
+class SubmittedJob:
+    """A job with retries that runs `driver.py` on a worker node, until it is cancelled."""
+
+    name = "submitted"
+
+    def __init__(self, control, journal):
+        self._control, self._journal = control, journal
+        command = [sys.executable, str(DRIVER), self.name, str(journal.path)]
+        control.SubmitJob(
+            job_id=self.name, command=command, shape=shape(CPU=0.25), retries=MAX_JOB_RETRIES
+        )
+
+    def tries(self):
+        """Return, by the number of each try that has got going, the id of its node."""
+        return {number: note["node"] for number, note in self._journal["try"].items()}
+
+    def said(self):
+        replies = self._control.ReadJobOutput(job_id=self.name)
+        return b"".join(reply.data for reply in replies).decode()
 
 
 class _Stopped(Exception):
@@ -92,7 +116,8 @@ class ApiClient(threading.Thread):
                 burst = self._create(f"b{number}", [shape(burst=1)] * 2, "STRICT_SPREAD")
                 burst_at_s = began_s
             self._journal.note("round", self.name, began_s=began_s)
-            if self._stopping.wait(PAUSE_S):
+            pace.rest(self._journal.path, began_s, REST_S)
+            if self._stopping.is_set():
                 break
         if burst:
             self._remove(burst)

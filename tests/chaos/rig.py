@@ -6,16 +6,19 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from urllib.parse import urlsplit
 
+import grpc
 import psutil
 import redis
 
 from roost.local_cluster.stored_cluster import REDIS_FOLDER
 from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
 from roost_supervisor.redis_server import RedisServer
+from tests.chaos import pace
 from tests.chaos.journal import Journal
-from tests.chaos.load import ApiClient, Driver
+from tests.chaos.load import ApiClient, Driver, SubmittedJob
 from tests.chaos.proxy import Proxy
 from tests.chaos.witness import Witness
 from tests.support.control_client import Control
@@ -39,6 +42,32 @@ FILE = {
         "burst": {"resources": {"burst": 1}, "max_workers": 3, "idle_timeout_s": 0.5},
     },
 }
+
+
+class WatchedCluster(Cluster):
+    """A cluster whose processes are listed many times a second, and so remembered."""
+
+    # Until it has run its program, a new process has its parent's environment, without the mark.
+    _SETTLED_AFTER_S = 5.0
+
+    def __init__(self):
+        super().__init__()
+        # The machine's processes that are not this cluster's, and when each was first seen.
+        self._others = {}
+
+    def processes(self):
+        now_s, pids = time.monotonic(), set(psutil.pids())
+        self._others = {pid: seen_s for pid, seen_s in self._others.items() if pid in pids}
+        found = []
+        for pid in sorted(pids):
+            if now_s - self._others.get(pid, now_s) < self._SETTLED_AFTER_S:
+                with contextlib.suppress(psutil.Error):
+                    if self.owns(process := psutil.Process(pid)):
+                        found.append(process)
+                        self._others.pop(pid, None)
+                        continue
+                self._others.setdefault(pid, now_s)
+        return found
 
 
 class Redis:
@@ -94,11 +123,15 @@ class Rig:
                     self.cluster.state_dir / "logs", self._keep_logs_in, dirs_exist_ok=True
                 )
                 shutil.copy(self.journal.path, self._keep_logs_in)
+                with contextlib.suppress(grpc.RpcError):
+                    (self._keep_logs_in / "submitted.txt").write_text(self.job.said())
+                history = self.cluster.roost("history", "--all")
+                (self._keep_logs_in / "history.txt").write_text(history.stdout or history.stderr)
                 status = self.cluster.roost("status", "--json")
                 (self._keep_logs_in / "status.json").write_text(status.stdout or status.stderr)
 
     def _start_cluster(self, stack):
-        self.cluster = cluster = Cluster()
+        self.cluster = cluster = WatchedCluster()
         # Redis outlasts the cluster, whose `roost down` deletes its keys.
         outside = stack.enter_context(contextlib.ExitStack())
         stack.callback(cluster.close)
@@ -120,12 +153,18 @@ class Rig:
         self.to_head = Proxy(int(cluster.address.rpartition(":")[2]))
         stack.callback(self.to_head.close)
         self.journal = Journal(cluster.folder / "journal")
+        self.ask_for_a_round()
         self.local = Driver(cluster, self.journal, "local", cluster.address)
         self.remote = Driver(cluster, self.journal, "remote", self.to_head.address)
         self.drivers = self.local, self.remote
+        self.job = SubmittedJob(self.control, self.journal)
         self.api = ApiClient(self.control, self.journal)
         self.api.start()
         stack.callback(self.api.stop, timeout_s=0)
+
+    def ask_for_a_round(self):
+        """Have each part of the load begin a round now, or as soon as its present one is over."""
+        pace.ask_for_a_round(self.journal.path)
 
     def running(self, module):
         """Return this cluster's processes that run `module`, each with its command line."""
@@ -162,7 +201,7 @@ class Rig:
             services = status.services if status else ()
             return [s.pid for s in services if s.pid in own and s.leader == leader]
 
-        return wait_until(find, timeout_s=60, interval_s=0.2)[0]
+        return wait_until(find, timeout_s=60, interval_s=0.15)[0]
 
     def signal(self, pid, number):
         """Send a signal if `pid` is a live process of this cluster. Return whether it was sent."""

@@ -81,12 +81,16 @@ class Sandbox:
     def status(self):
         return self.json("status")
 
+    def owns(self, process):
+        """True if a process was started from this sandbox, directly or not."""
+        return process.environ().get(_MARK) == self.folder.name
+
     def processes(self):
         """Return every live process that was started from this sandbox, directly or not."""
         found = []
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error):
-                if process.environ().get(_MARK) == self.folder.name:
+                if self.owns(process):
                     found.append(process)
         return found
 
