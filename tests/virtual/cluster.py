@@ -14,7 +14,7 @@ from roost.core.views.answers import StateReader
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor, KillActor
 from roost.internal.events_pb2 import Batch
-from roost.internal.reports_pb2 import LEASE_PHASE_BLOCKED, LEASE_PHASE_RUNNING
+from roost.internal.reports_pb2 import LEASE_PHASE_BLOCKED, LEASE_PHASE_EXITED, LEASE_PHASE_RUNNING
 from tests.virtual import invariants
 from tests.virtual.autoscaler import Autoscaler
 from tests.virtual.provider import Provider
@@ -233,7 +233,9 @@ class VirtualCluster:
         state, awaited = self.state, types.Awaited(demand_ids=on, untimed=not timed)
         awaited.task_name = "" if timed else name
         for lease in (state.leases[id] for id in state.lease_demand(name).leases):
-            if (host := self.raylets.get(lease.node_id)) and lease.id in host.hosted:
+            host = self.raylets.get(lease.node_id)
+            # A process may have exited before the GCS hears of it.
+            if host and host.hosted.get(lease.id, LEASE_PHASE_EXITED) != LEASE_PHASE_EXITED:
                 host.awaited[lease.id] = awaited
                 host.hosted[lease.id] = LEASE_PHASE_BLOCKED if on else LEASE_PHASE_RUNNING
 
