@@ -47,7 +47,7 @@ simulate: $(VENV)/.dev ## Run 10,000 seeds of the core's simulator; ARGS="--seed
 simulate-raylet: $(VENV)/.dev ## Run 10,000 seeds of the raylet's simulator; it takes the same ARGS
 	$(BIN)/python -m tests.raylet_simulator --seeds 10000 --jobs 2 $(ARGS)
 
-chaos: $(VENV)/.dev redis ## Put a real cluster through 200 faults
+chaos: $(VENV)/.dev redis ## Put a real cluster through 1,000 faults
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.chaos $(ARGS)
 

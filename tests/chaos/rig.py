@@ -28,6 +28,9 @@ from tests.support.waiting import wait_until
 
 # A ROOST_HISTORY_SIZE that the load fills in a few seconds, so that the log is trimmed.
 SMALL_HISTORY = "64Ki"
+# One that a cluster takes minutes to fill. It still has a snapshot every few faults, which bounds
+# what each check must fold.
+LARGE_HISTORY = "1Mi"
 STEADY_WORKERS = 2
 FILE = {
     "max_workers": 4,

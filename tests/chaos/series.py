@@ -11,7 +11,7 @@ import structlog
 from tests.chaos import checks
 from tests.chaos.faults import FAULTS
 from tests.chaos.loss import lose_data
-from tests.chaos.rig import SMALL_HISTORY, Rig
+from tests.chaos.rig import LARGE_HISTORY, SMALL_HISTORY, Rig
 
 
 class Outcome(NamedTuple):
@@ -36,13 +36,13 @@ def series(chance, count):
 def run_cluster(seed, number, names, logs):
     """Put one new cluster through the named faults, and keep its logs in `logs` if it fails.
 
-    Every other cluster trims its log.
+    Every other cluster trims its log all the time.
     """
     # The witness would warn of each outage of Redis.
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("error"))
     chance, faults, checked, step = random.Random(f"{seed} {number}"), Counter(), Counter(), "start"
     try:
-        with Rig("" if number % 2 else SMALL_HISTORY, logs) as rig:
+        with Rig(LARGE_HISTORY if number % 2 else SMALL_HISTORY, logs) as rig:
             checks.after_fault(rig)
             for step in names:
                 began_s = time.monotonic()
