@@ -178,8 +178,9 @@ class ActorBackups:
                 if await self._write_once(spec, data):
                     return
                 raise _NotStored(
-                    f"the {ALL_BACKUPS_BYTES // 2**20} MiB that Redis keeps for actors' classes "
-                    "and arguments are taken. Kill detached actors that are no longer needed"
+                    "the room for actors' classes and arguments in Redis is taken. It is "
+                    f"{ALL_BACKUPS_BYTES // 2**20} MiB, or less with a low maxmemory. Kill "
+                    "detached actors that are no longer needed"
                 )
             except ClusterError as error:
                 if loop.time() >= deadline_s:

@@ -4,8 +4,13 @@ Raylets write and read them. Backups have keys of their own and are never in the
 contains them. The keys call a backup a "spare".
 """
 
-from roost.store.cluster_store import ClusterStore
+import asyncio
+import contextlib
+
+from roost.store.cluster_store import BUDGETS_KEY, ClusterStore
 from roost.store.leadership import stored_epoch
+from roost.store.memory import measure_memory
+from roost.store.outages import MemoryFull
 
 ALL_BACKUPS_BYTES = 256 * 2**20
 # Each backup counts as at least this much of the budget, which bounds their number too.
@@ -13,12 +18,16 @@ _MIN_CHARGED_BYTES = 32 * 1024
 # Backups are written in chunks, as Redis does nothing else while it syncs a write, and the leader
 # must be able to renew its key meanwhile.
 _CHUNK_BYTES = 2**20
+# A write to a full Redis is tried again after each of these, as the leader frees what it can.
+_FULL_PAUSES_S = (0.3, 0.5, 0.7)
+_FULL_POLL_S = 0.5
 _FULL, _RESERVED = 0, 1
 # After an election at which Redis may have lost data, nodes have this long to store backups again.
 _STORE_AGAIN_TIMEOUT_MS = 10_000
 
-# Every script takes KEYS: the backup, the hash of sizes. ARGV: the actor's id, then as stated. The
-# empty field of the sizes has their sum. A backup is whole once it has the field `chunks`.
+# Every script takes KEYS: the backup, the hash of sizes, the budgets. ARGV: the actor's id, then as
+# stated. The empty field of the sizes has their sum. A backup is whole once it has the field
+# `chunks`.
 _DELETE = """
 redis.call('UNLINK', KEYS[1])
 local size = redis.call('HGET', KEYS[2], ARGV[1])
@@ -34,7 +43,8 @@ if redis.call('HGET', KEYS[2], ARGV[1]) == ARGV[2] and redis.call('EXISTS', KEYS
   return {_RESERVED}
 end
 {_DELETE}
-if (redis.call('HGET', KEYS[2], '') or 0) + ARGV[2] > tonumber(ARGV[3]) then return {_FULL} end
+local budget = math.min(ARGV[3], redis.call('HGET', KEYS[3], 'backups_bytes') or ARGV[3])
+if (redis.call('HGET', KEYS[2], '') or 0) + ARGV[2] > budget then return {_FULL} end
 redis.call('HSET', KEYS[2], ARGV[1], ARGV[2])
 redis.call('HINCRBY', KEYS[2], '', ARGV[2])
 redis.call('HSET', KEYS[1], 'max_restarts', ARGV[4])
@@ -50,9 +60,9 @@ end
 
 
 class ActorBackupStore:
-    """All actor backups of a cluster, within one budget of bytes.
+    """All actor backups of a cluster, within `budget_bytes` or the leader's budget if less.
 
-    Calls raise `Unavailable` while Redis is away or full.
+    Calls raise `Unavailable` while Redis is away, and if it has no room for what they write.
     """
 
     def __init__(self, store: ClusterStore, budget_bytes: int = ALL_BACKUPS_BYTES) -> None:
@@ -60,7 +70,12 @@ class ActorBackupStore:
         self._budget_bytes = budget_bytes
 
     async def write(self, actor_id: str, max_restarts: int, data: bytes) -> bool:
-        """Store a backup. Return False if it exceeds the budget, as no other backup is evicted."""
+        """Store a backup. Return False if it exceeds the budget, as no other backup is evicted.
+
+        It first waits while Redis is full, since no actor is placed until there is room either.
+        """
+        while (await measure_memory(self._store)).is_full:
+            await asyncio.sleep(_FULL_POLL_S)
         size_bytes = max(len(data), _MIN_CHARGED_BYTES)
         outcome = await self._run_script(
             _RESERVE, actor_id, size_bytes, self._budget_bytes, max_restarts
@@ -105,8 +120,7 @@ class ActorBackupStore:
 
     async def expect_again(self) -> None:
         """Note, as a new leader, that nodes may be about to store lost backups again."""
-        key = self._store.key("spares-expected")
-        await self._store.redis.command("SET", key, 1, "PX", _STORE_AGAIN_TIMEOUT_MS)
+        await self._store.set_flag("spares-expected", _STORE_AGAIN_TIMEOUT_MS)
 
     async def may_come_back(self) -> bool:
         """True if a missing backup may be stored again: no GCS leads, or one has just said so."""
@@ -123,4 +137,9 @@ class ActorBackupStore:
         self, script: str, actor_id: str, *arguments: str | bytes | int
     ) -> object:
         keys = self._store.key(f"spare:{actor_id}"), self._store.key("spare-sizes")
-        return await self._store.redis.command("EVAL", script, 2, *keys, actor_id, *arguments)
+        command = "EVAL", script, 3, *keys, self._store.key(BUDGETS_KEY), actor_id, *arguments
+        for pause_s in _FULL_PAUSES_S:
+            with contextlib.suppress(MemoryFull):
+                return await self._store.redis.command(*command)
+            await asyncio.sleep(pause_s)
+        return await self._store.redis.command(*command)

@@ -41,6 +41,8 @@ BUDGETS_KEY = "budgets"
 # bound them. Redis refuses a script for lack of memory only until its first write, and deleting a
 # key that is never set counts as one. The flag `allow-oom` says the same, but Redis 6.2 lacks it.
 WRITE_EVEN_IF_FULL = "redis.call('DEL', KEYS[1] .. ':never-set')"
+# KEYS: the flag. ARGV: its lifetime.
+_SET_FLAG = f"{WRITE_EVEN_IF_FULL}\nredis.call('SET', KEYS[1], 1, 'PX', ARGV[1])"
 
 # Adds a report, and drops the oldest if the stream would exceed its budget with reports of this
 # size. One huge report does not drop all of the others'. In a full Redis it replaces the sender's
@@ -122,6 +124,10 @@ class ClusterStore:
     def key(self, name: str) -> str:
         """Return the full name of one of this cluster's keys."""
         return f"roost:{{{self.cluster_id}}}:{name}"
+
+    async def set_flag(self, name: str, lifetime_ms: int) -> None:
+        """Set a key that expires, even if Redis is full. `name` must be one of a fixed few."""
+        await self.redis.command("EVAL", _SET_FLAG, 1, self.key(name), lifetime_ms)
 
     async def send_report(self, report: Report) -> None:
         """Store a report for the leader, even if Redis is full."""

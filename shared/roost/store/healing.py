@@ -26,8 +26,6 @@ if redis.call('EXISTS', KEYS[2]) == 1 and not is_before_needed(ARGV[1], KEYS[2])
   redis.call('DEL', KEYS[4])
 end
 """
-# KEYS: checked. ARGV: its lifetime.
-_NOTE_CHECKED = f"{WRITE_EVEN_IF_FULL}\nredis.call('SET', KEYS[1], 1, 'PX', ARGV[1])"
 # KEYS: epoch, each key to delete. ARGV: the leader's epoch.
 _DELETE = f"""{FENCE}
 for i = 2, #KEYS do redis.call('UNLINK', KEYS[i]) end
@@ -110,7 +108,7 @@ async def answered(store: ClusterStore, addresses: Collection[str]) -> set[str]:
 
 async def note_checked(store: ClusterStore) -> None:
     """Record that the log was found whole while no process of the cluster ran."""
-    await store.redis.command("EVAL", _NOTE_CHECKED, 1, store.key("checked"), _CHECKED_LIFETIME_MS)
+    await store.set_flag("checked", _CHECKED_LIFETIME_MS)
 
 
 async def was_checked(store: ClusterStore) -> bool:
