@@ -9,7 +9,7 @@ import pytest
 
 import roost
 from roost import exceptions
-from roost.sdk.client import group_calls, runtime
+from roost.sdk.client import group_order, runtime
 from roost.util import placement_group, placement_group_table, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tests.support.driving import call, cluster_of, driving, is_all_free
@@ -35,8 +35,8 @@ def cluster(start_module_cluster, tmp_path_factory):
 @pytest.fixture
 def job(cluster, monkeypatch):
     # Cached answers must not expire here, or a test could pass only because one had.
-    monkeypatch.setattr(group_calls, "_FRESH_S", 60)
-    monkeypatch.setattr(group_calls, "_OVERDUE_S", 60)
+    monkeypatch.setattr(group_order, "FRESH_S", 60)
+    monkeypatch.setattr(group_order, "OVERDUE_S", 60)
     with driving(cluster):
         wait_until(is_all_free)
         remove_placement_group(placement_group(SLOT))
@@ -68,7 +68,7 @@ def test_calls_need_no_answer_and_keep_their_order(cluster, job):
 
 
 def test_more_calls_than_may_be_unanswered(job, monkeypatch):
-    monkeypatch.setattr(group_calls, "MAX_UNANSWERED", 3)
+    monkeypatch.setattr(group_order, "MAX_UNANSWERED", 3)
     groups = [placement_group(SLOT) for _ in range(201)]
     assert all(group.wait(30) for group in groups[:200])
     assert not groups[200].wait(0)
@@ -100,7 +100,7 @@ def test_a_call_that_waits_holds_up_no_other_thread(cluster, job):
 
 
 def test_an_overdue_call_holds_up_only_what_has_to_do_with_its_group(cluster, job, monkeypatch):
-    monkeypatch.setattr(group_calls, "_OVERDUE_S", 0.01)
+    monkeypatch.setattr(group_order, "OVERDUE_S", 0.01)
     actor = roost.remote(type("Echo", (), {"echo": lambda self, value: value})).remote()
     assert roost.get(actor.echo.remote(7)) == 7
     with ThreadPoolExecutor(8) as pool:
@@ -124,7 +124,7 @@ def test_an_overdue_call_holds_up_only_what_has_to_do_with_its_group(cluster, jo
 
 
 def test_more_urgent_work_does_not_take_the_room_of_an_earlier_group(cluster, job, monkeypatch):
-    monkeypatch.setattr(group_calls, "_OVERDUE_S", 0.01)
+    monkeypatch.setattr(group_order, "OVERDUE_S", 0.01)
     everything = [{"slot": 200}]
     urgent_actor = roost.remote(resources={"slot": 200}, priority=5)(type("Urgent", (), {}))
     for ask in (lambda: placement_group(everything, priority=5), urgent_actor.remote):
