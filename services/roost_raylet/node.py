@@ -264,6 +264,7 @@ class RayletNode:
             backlogs=[backlog.describe() for backlog in backlogs],
             kept_leases=[lease_id for backlog in backlogs for lease_id in backlog.leases],
             drivers=self.drivers.job_ids,
+            drivers_away=self.drivers.away_job_ids,
             moved_from=self._receiver.creator_ids(),
             unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )

@@ -18,19 +18,21 @@ import structlog
 from roost.internal import raylet_pb2
 from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
 from roost.protocol.blob_files import NO_SPACE_ERRNOS
+from roost.protocol.wire import VERSIONS
 from roost.rpc.server import Context
 from roost.system.concurrency import first_to_end
 from roost_raylet.links.client_links import (
     BACKPRESSURE_MIN_BYTES,
     BACKPRESSURE_POLL_S,
     SocketLink,
-    StreamLink,
 )
 from roost_raylet.links.peers import RECEIVER_HEADER, SENDER_HEADER
 from roost_raylet.links.reachability import is_reachable
+from roost_raylet.links.remote_links import RemoteLinks
 from roost_raylet.machine import folder
 from roost_raylet.node import RayletNode
 from roost_raylet.objects.store import ObjectStore
+from roost_raylet.objects.uploads import Uploads
 
 RAYLET = raylet_pb2.DESCRIPTOR.services_by_name["Raylet"].full_name
 _JOIN_TIMEOUT_S = 10.0
@@ -48,6 +50,8 @@ class Servicer:
     def __init__(self) -> None:
         self._node: RayletNode | None = None
         self._open = asyncio.Event()
+        self._remote_links = RemoteLinks()
+        self._uploads = Uploads()
 
     def serve_for(self, node: RayletNode | None) -> None:
         """Set the node that gets new connections, or None between one node id and the next."""
@@ -76,25 +80,21 @@ class Servicer:
                 await self._open.wait()
             self._node.drivers.accept(SocketLink(connection))
 
-    async def Attach(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
-        """Carry the messages of a driver on another machine, in both directions."""
-        link = StreamLink()
-        (await self._joined(context)).drivers.accept(link)
-
-        async def read() -> None:
-            try:
-                async for frame in frames:
-                    await link.feed(frame.data)
-            finally:
-                link.close()
-
-        reading = asyncio.ensure_future(read())
-        try:
-            async for chunk in link.chunks():
-                yield Frame(data=chunk)
-        finally:
-            reading.cancel()
-            link.close()
+    async def Attach(self, frames: AsyncIterator[Frame], context: Context) -> None:
+        """Carry the link of a driver on another machine, which this stream begins or resumes."""
+        first = await anext(aiter(frames), None)
+        if first is None:
+            return
+        if not first.start.session_key:
+            detail = f"the driver runs an earlier release of Roost, but the cluster runs {VERSIONS}"
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, detail)
+        if self._remote_links.is_new(first.start):
+            node = await self._joined(context, grpc.StatusCode.FAILED_PRECONDITION)
+            # The driver may have given up on this stream during that wait, and opened another.
+            if self._remote_links.is_new(first.start):
+                node.drivers.accept(self._remote_links.open(first.start))
+        if not await self._remote_links.serve(first, frames, context.write):
+            await context.abort(grpc.StatusCode.NOT_FOUND, "this raylet has no such session")
 
     async def Deliver(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Frame]:
         """Take another raylet's messages to this node, and yield the acknowledgements."""
@@ -112,20 +112,20 @@ class Servicer:
         if not blobs.has(request.blob):
             await context.abort(grpc.StatusCode.NOT_FOUND, "this node does not store that object")
         try:
-            async for chunk in blobs.read(request.blob):
+            async for chunk in blobs.read(request.blob, request.offset):
                 yield chunk
         except OSError as error:
             await context.abort(grpc.StatusCode.DATA_LOSS, f"cannot read it: {error.strerror}")
 
     async def WriteBlob(self, chunks: AsyncIterator[BlobChunk], context: Context) -> BlobChunk:
-        """Store a blob for a driver on another machine."""
+        """Store a blob for a driver on another machine, and reply with how much of it has come."""
+        blobs = (await self._joined(context)).blobs
         try:
-            await (await self._joined(context)).blobs.write_draft(chunks)
+            return BlobChunk(offset=await self._uploads.receive(blobs, chunks))
         except OSError as error:
             full = error.errno in NO_SPACE_ERRNOS
             code = grpc.StatusCode.RESOURCE_EXHAUSTED if full else grpc.StatusCode.INVALID_ARGUMENT
             await context.abort(code, error.strerror or str(error))
-        return BlobChunk()
 
     async def CallBack(self, request: CallBackRequest, context: Context) -> CallBackResponse:
         """Answer a check that this raylet can be reached, and can reach the given address."""
@@ -135,14 +135,19 @@ class Servicer:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 
-    async def _joined(self, context: Context) -> RayletNode:
-        """Return the present node. This waits, as others may hear of its joining before it does."""
+    async def _joined(
+        self, context: Context, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE
+    ) -> RayletNode:
+        """Return the present node. This waits, as others may hear of its joining before it does.
+
+        If there is none in time, the call fails with `code`.
+        """
         try:
             async with asyncio.timeout(_JOIN_TIMEOUT_S):
                 while self._node is None:
                     await self._open.wait()
         except TimeoutError:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "this raylet has not joined a cluster")
+            await context.abort(code, "this raylet has not joined a cluster")
         return self._node
 
 

@@ -12,6 +12,7 @@ __all__ = [
     "ActorPlacementGroupRemoved",
     "ActorUnavailableError",
     "ActorUnschedulableError",
+    "DriverConnectionError",
     "GetTimeoutError",
     "ImpossibleError",
     "LocalRayletDiedError",
@@ -239,6 +240,10 @@ class OutOfMemoryError(RayError):
 
 class RaySystemError(RayError):
     """The cluster has gone away, or has ended this job."""
+
+
+class DriverConnectionError(RaySystemError, ConnectionError):
+    """A driver's connection was lost for longer than its grace period, so its job has ended."""
 
 
 class PendingCallsLimitExceeded(RayError):

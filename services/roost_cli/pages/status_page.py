@@ -214,6 +214,8 @@ def _jobs_table(jobs: Sequence[Job]) -> Table:
         condition = state(job.state)
         if job.state == JobState.FAILED and job.HasField("exit_code"):
             condition.append(f" ({job.exit_code})")
+        if job.driver_away:
+            condition.append(", driver away")
         if job.retries:
             number = job.tries + 1 if job.state == JobState.PENDING else max(job.tries, 1)
             condition.append(f", try {number:,} of {job.retries + 1:,}")

@@ -1,7 +1,7 @@
 """Admits the drivers that attach to this node, and starts and ends their jobs at the GCS.
 
-Each driver is one job, which ends when its link closes. Output and reasons from any node reach the
-driver through here.
+Each driver is one job, which ends when its link closes. A remote driver's link outlasts a broken
+connection: see `remote_links`. Output and reasons from any node reach the driver through here.
 """
 
 import asyncio
@@ -13,6 +13,8 @@ import structlog
 from msgspec import msgpack
 
 from roost import protocol as p
+from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import driver_gone
 from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
@@ -24,6 +26,7 @@ from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import Peers
+from roost_raylet.links.remote_links import RemoteLink
 from roost_raylet.processes.output import MAX_UNSENT_BYTES
 
 # The subject of what a driver is told while nothing can be decided.
@@ -45,6 +48,8 @@ class Driver:
         self.welcomed = False
         self.shown: set[tuple[str, ...]] = set()
         self.lines_dropped = 0
+        # True while its connection is lost, and it may yet come back.
+        self.is_away = False
 
 
 class Drivers:
@@ -64,6 +69,10 @@ class Drivers:
     def job_ids(self) -> list[str]:
         """The jobs that this node's reports list."""
         return [*self._drivers, *sorted(self._ending)]
+
+    @property
+    def away_job_ids(self) -> list[str]:
+        return [job_id for job_id, driver in self._drivers.items() if driver.is_away]
 
     def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
@@ -102,6 +111,8 @@ class Drivers:
         client.handlers[p.ScriptModules] = lambda found: self._peers.send(found.host, found)
         self._drivers[job.id] = Driver(client)
         link.on_close = lambda: self._detach(job.id)
+        if isinstance(link, RemoteLink):
+            link.on_away = lambda is_away: self._on_away(job.id, is_away)
         spec = JobSpec(
             id=job.id,
             name=hello.name,
@@ -137,10 +148,19 @@ class Drivers:
                 break
         raise Refused(RefusalCode.UNAVAILABLE, str(self._home.leader.outage))
 
+    def _on_away(self, job_id: str, is_away: bool) -> None:
+        log.info("a driver's connection broke" if is_away else "a driver reconnected", job=job_id)
+        self._drivers[job_id].is_away = is_away
+        self._reporter.changed()
+
     def _detach(self, job_id: str) -> None:
         """End the job of a driver whose link has closed."""
         unfinished = {each.id: each.wanted for each in self._home.backlogs if each.job.id == job_id}
-        call = Call(end_job=EndJob(id=job_id), unfinished_tasks=unfinished)
+        request, link = EndJob(id=job_id), self._drivers[job_id].client.link
+        if isinstance(link, RemoteLink) and link.timed_out:
+            request.disconnected_ms = round(link.grace_s * 1000)
+        detail = cause_words(driver_gone(request))
+        call = Call(end_job=request, unfinished_tasks=unfinished)
 
         async def end_job() -> None:
             with contextlib.suppress(Refused):
@@ -149,9 +169,9 @@ class Drivers:
             self._reporter.urgent()
 
         self._ending.add(job_id)
-        log.info("a driver left", job=job_id)
+        log.info("a driver left", job=job_id, detail=detail)
         self._home.background.spawn(end_job())
-        self._home.tasks.end_job(job_id, "its driver left")
+        self._home.tasks.end_job(job_id, detail)
         self._drivers.pop(job_id).client.leave()
         self._reporter.urgent()
 

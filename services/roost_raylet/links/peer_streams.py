@@ -117,7 +117,7 @@ class Inbound:
                 if data and not self._deliver(self._unpacker.feed(data)):
                     return
                 any_new.set()
-                if self._receiver.must_acknowledge:
+                if self._receiver.must_acknowledge():
                     many_new.set()
 
         def wake(_: object) -> None:

@@ -94,6 +94,9 @@ class Blobs:
             self._drafts.remove(blob)
             self.object_store.remove(blob)
 
+    def is_draft(self, blob: ObjectId) -> bool:
+        return blob in self._drafts
+
     def remove_drafts(self, prefix: str) -> None:
         """Delete the drafts of a process that has ended. `prefix` starts all of its ids."""
         for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
@@ -166,7 +169,7 @@ class Blobs:
         pulled: Value = await asyncio.shield(self._pulls[value.blob])
         return pulled if pulled.failure else replace(value, node=self._peers.me)
 
-    async def read(self, blob: ObjectId) -> AsyncIterator[BlobChunk]:
+    async def read(self, blob: ObjectId, offset: int = 0) -> AsyncIterator[BlobChunk]:
         """Yield a stored blob in chunks. Raises OSError, and gives up a copy that is damaged."""
         _reuse_chunk_memory()
         try:
@@ -174,6 +177,7 @@ class Blobs:
                 size_bytes = os.fstat(file.fileno()).st_size
                 if size_bytes != self._stored.get(blob):
                     raise OSError(errno.EIO, "its file has changed")
+                file.seek(offset)
                 while data := await _without_stalling(file, file.read, p.CHUNK_BYTES):
                     yield BlobChunk(blob=blob, data=data, size_bytes=size_bytes)
         except OSError as error:

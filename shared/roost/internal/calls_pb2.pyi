@@ -281,20 +281,26 @@ class EndJob(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
+    DISCONNECTED_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cancelled: _builtins.bool
     """False if it ends because its driver left."""
+    disconnected_ms: _builtins.int
+    """Set if its driver's connection was lost, to the grace period that has passed since."""
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         cancelled: _builtins.bool = ...,
+        disconnected_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "disconnected_ms", b"disconnected_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "cancelled", b"cancelled", "disconnected_ms", b"disconnected_ms", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__disconnected_ms: _TypeAlias = _typing.Literal["disconnected_ms"]  # noqa: Y015
+    _WhichOneofArgType__disconnected_ms: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__disconnected_ms) -> _WhichOneofReturnType__disconnected_ms | None: ...
 
 Global___EndJob: _TypeAlias = EndJob  # noqa: Y015
 

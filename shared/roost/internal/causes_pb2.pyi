@@ -59,6 +59,8 @@ class Cause(_message.Message):
         """The try of the job that owned it was lost: `behind`."""
         RETRIES_USED_UP: Cause._Code.ValueType  # 18
         """`count` is the number of tries, and `behind` is why the last was lost."""
+        DRIVER_DISCONNECTED: Cause._Code.ValueType  # 19
+        """`duration_ms` is the grace period in which it did not reconnect."""
         KILL_REQUESTED: Cause._Code.ValueType  # 20
         """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
         KILLED: Cause._Code.ValueType  # 21
@@ -197,6 +199,8 @@ class Cause(_message.Message):
     """The try of the job that owned it was lost: `behind`."""
     RETRIES_USED_UP: Cause.Code.ValueType  # 18
     """`count` is the number of tries, and `behind` is why the last was lost."""
+    DRIVER_DISCONNECTED: Cause.Code.ValueType  # 19
+    """`duration_ms` is the grace period in which it did not reconnect."""
     KILL_REQUESTED: Cause.Code.ValueType  # 20
     """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
     KILLED: Cause.Code.ValueType  # 21

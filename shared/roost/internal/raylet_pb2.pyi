@@ -59,22 +59,103 @@ class Frame(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     offset: _builtins.int
-    """In Deliver: how many bytes came before, over every stream between the two raylets."""
+    """How many bytes came before, over every stream between the two ends. In Deliver's replies, how
+    many have been read.
+    """
+    acknowledged: _builtins.int
+    """The rest are for Attach. How many bytes of the other direction have been read."""
+    @_builtins.property
+    def start(self) -> Global___StreamStart:
+        """In the driver's first frame of each stream."""
+
+    @_builtins.property
+    def end(self) -> Global___StreamEnd:
+        """In the last frame of the link. A stream that ends without it has only broken."""
+
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         offset: _builtins.int = ...,
+        acknowledged: _builtins.int = ...,
+        start: Global___StreamStart | None = ...,
+        end: Global___StreamEnd | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["end", b"end", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "data", b"data", "end", b"end", "offset", b"offset", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Frame: _TypeAlias = Frame  # noqa: Y015
+
+@_typing.final
+class StreamStart(_message.Message):
+    """Says which link a driver's stream carries."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_KEY_FIELD_NUMBER: _builtins.int
+    RESUMES_FIELD_NUMBER: _builtins.int
+    GRACE_S_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    PROCESS_IDENTITY_FIELD_NUMBER: _builtins.int
+    session_key: _builtins.str
+    """A secret that the driver made up, so that no other can take over its link."""
+    resumes: _builtins.bool
+    """True once the raylet has answered on any stream. It must not then begin a new link."""
+    grace_s: _builtins.float
+    """How long the link may be lost before its job ends."""
+    pid: _builtins.int
+    """The driver's process, which a raylet on the same machine watches."""
+    process_identity: _builtins.str
+    def __init__(
+        self,
+        *,
+        session_key: _builtins.str = ...,
+        resumes: _builtins.bool = ...,
+        grace_s: _builtins.float = ...,
+        pid: _builtins.int = ...,
+        process_identity: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_s", b"grace_s", "pid", b"pid", "process_identity", b"process_identity", "resumes", b"resumes", "session_key", b"session_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamStart: _TypeAlias = StreamStart  # noqa: Y015
+
+@_typing.final
+class StreamEnd(_message.Message):
+    """Ends a driver's link for good."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DETAIL_FIELD_NUMBER: _builtins.int
+    TIMED_OUT_FIELD_NUMBER: _builtins.int
+    detail: _builtins.str
+    """Why, if the driver was away for too long to be sent the Goodbye itself."""
+    timed_out: _builtins.bool
+    """True if the link was lost for its grace period."""
+    def __init__(
+        self,
+        *,
+        detail: _builtins.str = ...,
+        timed_out: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "timed_out", b"timed_out"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamEnd: _TypeAlias = StreamEnd  # noqa: Y015
 
 @_typing.final
 class BlobChunk(_message.Message):
@@ -85,20 +166,24 @@ class BlobChunk(_message.Message):
     BLOB_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
     blob: _builtins.str
     data: _builtins.bytes
     size_bytes: _builtins.int
     """The size of the whole blob."""
+    offset: _builtins.int
+    """How many of the blob's bytes come before `data`, or the receiver has already."""
     def __init__(
         self,
         *,
         blob: _builtins.str = ...,
         data: _builtins.bytes = ...,
         size_bytes: _builtins.int = ...,
+        offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "data", b"data", "size_bytes", b"size_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob", b"blob", "data", b"data", "offset", b"offset", "size_bytes", b"size_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,7 +69,7 @@ class RayletServicer:
     """
 
     def Attach(self, request_iterator, context):
-        """A driver's link to its home. Its job ends when the stream does.
+        """A driver's link to its home. If the stream breaks, the driver opens another and the link goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -91,7 +91,8 @@ class RayletServicer:
         raise NotImplementedError('Method not implemented!')
 
     def WriteBlob(self, request_iterator, context):
-        """Stores a large value for a driver that cannot reach the node's folder.
+        """Stores a large value for a driver that cannot reach the node's folder. A later call goes on
+        where a broken one stopped, which a call with one empty chunk finds out.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

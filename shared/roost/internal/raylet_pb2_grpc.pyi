@@ -36,7 +36,7 @@ class RayletStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> RayletAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_raylet_pb2.Frame, _raylet_pb2.Frame]
-    """A driver's link to its home. Its job ends when the stream does."""
+    """A driver's link to its home. If the stream breaks, the driver opens another and the link goes on."""
     Deliver: _grpc.StreamStreamMultiCallable[_raylet_pb2.Frame, _raylet_pb2.Frame]
     """One raylet's messages to another, which answers with how far it has read. The metadata
     `roost-from` and `roost-to` name the two.
@@ -44,7 +44,9 @@ class RayletStub:
     ReadBlob: _grpc.UnaryStreamMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]
     """Streams a large value that this node stores."""
     WriteBlob: _grpc.StreamUnaryMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]
-    """Stores a large value for a driver that cannot reach the node's folder."""
+    """Stores a large value for a driver that cannot reach the node's folder. A later call goes on
+    where a broken one stopped, which a call with one empty chunk finds out.
+    """
     CallBack: _grpc.UnaryUnaryMultiCallable[_raylet_pb2.CallBackRequest, _raylet_pb2.CallBackResponse]
     """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
     calls it until then, before it joins again.
@@ -58,7 +60,7 @@ class RayletAsyncStub(RayletStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_raylet_pb2.Frame, _raylet_pb2.Frame]  # type: ignore[assignment]
-    """A driver's link to its home. Its job ends when the stream does."""
+    """A driver's link to its home. If the stream breaks, the driver opens another and the link goes on."""
     Deliver: _aio.StreamStreamMultiCallable[_raylet_pb2.Frame, _raylet_pb2.Frame]  # type: ignore[assignment]
     """One raylet's messages to another, which answers with how far it has read. The metadata
     `roost-from` and `roost-to` name the two.
@@ -66,7 +68,9 @@ class RayletAsyncStub(RayletStub):
     ReadBlob: _aio.UnaryStreamMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]  # type: ignore[assignment]
     """Streams a large value that this node stores."""
     WriteBlob: _aio.StreamUnaryMultiCallable[_raylet_pb2.BlobChunk, _raylet_pb2.BlobChunk]  # type: ignore[assignment]
-    """Stores a large value for a driver that cannot reach the node's folder."""
+    """Stores a large value for a driver that cannot reach the node's folder. A later call goes on
+    where a broken one stopped, which a call with one empty chunk finds out.
+    """
     CallBack: _aio.UnaryUnaryMultiCallable[_raylet_pb2.CallBackRequest, _raylet_pb2.CallBackResponse]  # type: ignore[assignment]
     """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
     calls it until then, before it joins again.
@@ -83,7 +87,7 @@ class RayletServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_raylet_pb2.Frame],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_raylet_pb2.Frame], _abc.AsyncIterator[_raylet_pb2.Frame]]:
-        """A driver's link to its home. Its job ends when the stream does."""
+        """A driver's link to its home. If the stream breaks, the driver opens another and the link goes on."""
 
     @_abc_1.abstractmethod
     def Deliver(
@@ -109,7 +113,9 @@ class RayletServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_raylet_pb2.BlobChunk],
         context: _ServicerContext,
     ) -> _typing.Union[_raylet_pb2.BlobChunk, _abc.Awaitable[_raylet_pb2.BlobChunk]]:
-        """Stores a large value for a driver that cannot reach the node's folder."""
+        """Stores a large value for a driver that cannot reach the node's folder. A later call goes on
+        where a broken one stopped, which a call with one empty chunk finds out.
+        """
 
     @_abc_1.abstractmethod
     def CallBack(

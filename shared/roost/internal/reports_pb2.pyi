@@ -108,6 +108,7 @@ class NodeReport(_message.Message):
     BACKLOGS_FIELD_NUMBER: _builtins.int
     KEPT_LEASES_FIELD_NUMBER: _builtins.int
     DRIVERS_FIELD_NUMBER: _builtins.int
+    DRIVERS_AWAY_FIELD_NUMBER: _builtins.int
     HAS_OBJECTS_FIELD_NUMBER: _builtins.int
     LEAVING_FIELD_NUMBER: _builtins.int
     PINNED_FIELD_NUMBER: _builtins.int
@@ -155,6 +156,10 @@ class NodeReport(_message.Message):
         """The jobs whose drivers are attached, from before StartJob is called. One left out has ended."""
 
     @_builtins.property
+    def drivers_away(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of `drivers` whose connections are lost, and who may yet reconnect."""
+
+    @_builtins.property
     def task_waits(self) -> Global___TaskWaits:
         """As home: the tasks that wait for something other than a lease. A long list is sent only after
         each wait scan, so a report without one leaves the last in force.
@@ -179,6 +184,7 @@ class NodeReport(_message.Message):
         backlogs: _abc.Iterable[Global___Backlog] | None = ...,
         kept_leases: _abc.Iterable[_builtins.int] | None = ...,
         drivers: _abc.Iterable[_builtins.str] | None = ...,
+        drivers_away: _abc.Iterable[_builtins.str] | None = ...,
         has_objects: _builtins.bool = ...,
         leaving: _builtins.bool = ...,
         pinned: _builtins.bool = ...,
@@ -190,7 +196,7 @@ class NodeReport(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "drivers_away", b"drivers_away", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015

@@ -15,6 +15,16 @@ ACKNOWLEDGE_WITHIN_S = 0.25
 # A sender that has kept this much takes no more. It limits a link to this much for each round trip.
 WINDOW_BYTES = 32 * 2**20
 
+# How long a driver's link may be lost before its job ends, unless that variable says otherwise.
+DEFAULT_GRACE_S = 30.0
+GRACE_VARIABLE = "ROOST_RECONNECT_GRACE_S"
+# Each end of a driver's link sends a frame this often, even if it has nothing to say.
+HEARTBEAT_S = 0.5
+# A driver that has had no frame for this long takes its connection for lost.
+SILENCE_TIMEOUT_S = 5.0
+# The most data in a frame of a driver's link, so that a slow network delivers one in that time.
+LINK_FRAME_BYTES = 2**15
+
 
 class Segment(NamedTuple):
     """A piece of the stream. It is sent again exactly as it was cut."""
@@ -71,14 +81,9 @@ class StreamReceiver:
         self.offset = 0
         self._acknowledged = 0
 
-    @property
-    def unacknowledged_bytes(self) -> int:
-        return self.offset - self._acknowledged
-
-    @property
-    def must_acknowledge(self) -> bool:
-        """True if so much has come that the acknowledgement should not be put off."""
-        return self.unacknowledged_bytes >= ACKNOWLEDGE_EVERY_BYTES
+    def must_acknowledge(self, unread_bytes: int = 0) -> bool:
+        """True if so much has been read that the acknowledgement should not be put off."""
+        return self.offset - unread_bytes - self._acknowledged >= ACKNOWLEDGE_EVERY_BYTES
 
     def accept(self, offset: int, data: bytes) -> bytes:
         """Return a segment's bytes if they are the stream's next, and otherwise b"".
@@ -90,7 +95,10 @@ class StreamReceiver:
         self.offset += len(data)
         return data
 
-    def acknowledge(self) -> int:
-        """Return the offset to tell the sender. Each new connection starts by carrying it."""
-        self._acknowledged = self.offset
-        return self.offset
+    def acknowledge(self, unread_bytes: int = 0) -> int:
+        """Return the offset to tell the sender. Each new connection starts by carrying it.
+
+        A receiver that queues whole segments leaves those out, so the sender's window bounds them.
+        """
+        self._acknowledged = self.offset - unread_bytes
+        return self._acknowledged

@@ -1,6 +1,7 @@
 """Opens gRPC channels with Roost's options and TLS settings, and builds the token's header."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -42,10 +43,18 @@ def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channe
 
     Given a state directory, it uses that directory's TLS settings and ignores the environment's.
     """
+    return channel_opener(address, state_dir)()
+
+
+def channel_opener(address: str, state_dir: StateDir | None = None) -> Callable[[], grpc.Channel]:
+    """Return a function that opens channels as `open_channel` would at this moment.
+
+    A program that later changes its environment must not reconnect without TLS.
+    """
     credentials, options = _security(tls_settings(state_dir))
     if credentials:
-        return grpc.secure_channel(address, credentials, options)
-    return grpc.insecure_channel(address, options)
+        return functools.partial(grpc.secure_channel, address, credentials, options)
+    return functools.partial(grpc.insecure_channel, address, options)
 
 
 def open_aio_channel(address: str) -> grpc.aio.Channel:

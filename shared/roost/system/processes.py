@@ -1,5 +1,7 @@
 """Reads a process's start time, which tells it from a later process that reuses its pid."""
 
+from pathlib import Path
+
 import psutil
 
 
@@ -17,3 +19,13 @@ def start_time_s(pid: int) -> float | None:
         return round(process.create_time() - (psutil.boot_time() if psutil.LINUX else 0), 2)
     except psutil.Error:
         return None
+
+
+def process_identity(pid: int) -> str:
+    """Return a name that no other process on any machine has, or "" if none can be made."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        started_s = start_time_s(pid)
+    except OSError:
+        return ""
+    return "" if started_s is None else f"{boot}/{pid}/{started_s}"

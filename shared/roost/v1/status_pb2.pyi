@@ -511,6 +511,7 @@ class Job(_message.Message):
     AGE_S_FIELD_NUMBER: _builtins.int
     RETRIES_FIELD_NUMBER: _builtins.int
     TRIES_FIELD_NUMBER: _builtins.int
+    DRIVER_AWAY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """As given, or else made from its command or script."""
@@ -528,6 +529,8 @@ class Job(_message.Message):
     """How many times its command may run again after its node is lost."""
     tries: _builtins.int
     """How many times its command has been started. 0 for a driver."""
+    driver_away: _builtins.bool
+    """True while its driver's connection is lost, and the driver may yet reconnect."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -545,10 +548,11 @@ class Job(_message.Message):
         age_s: _builtins.float = ...,
         retries: _builtins.int = ...,
         tries: _builtins.int = ...,
+        driver_away: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "exit_code", b"exit_code", "id", b"id", "name", b"name", "node_id", b"node_id", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "exit_code", b"exit_code", "id", b"id", "name", b"name", "node_id", b"node_id", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -41,7 +41,7 @@ def test_a_sender_is_full_until_it_hears_from_the_receiver() -> None:
     sender, receiver = StreamSender(), StreamReceiver()
     receiver.accept(*sender.add(bytes(WINDOW_BYTES)))
     assert sender.is_full
-    assert receiver.must_acknowledge
+    assert receiver.must_acknowledge()
     assert sender.acknowledge(receiver.acknowledge())
     assert not sender.is_full
-    assert not receiver.must_acknowledge
+    assert not receiver.must_acknowledge()

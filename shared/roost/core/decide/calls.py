@@ -16,7 +16,7 @@ from roost.core.decide.job_tries import check_not_lost, check_retries
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
-from roost.core.model.causes import from_raylet
+from roost.core.model.causes import driver_gone, from_raylet
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
 from roost.core.model.quantities import (
@@ -151,7 +151,7 @@ def _end_job(turn: Turn, request: calls.EndJob) -> None:
         if request.cancelled:
             end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
         else:
-            end_job(turn, job, JobState.ENDED, Cause(code=Cause.DRIVER_LEFT))
+            end_job(turn, job, JobState.ENDED, driver_gone(request))
 
 
 def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:

@@ -171,6 +171,7 @@ def _refusal_cause(error: InvalidInput | Refused) -> Cause:
 
 def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
     """End the jobs whose drivers the raylet no longer reports."""
+    turn.state.leader_local.nodes[node.id].drivers_away = tuple(report.drivers_away)
     for id in sorted(node.drivers.difference(report.drivers)):
         job = turn.state.jobs.live[id]
         if job.sequence <= report.applied_sequence:

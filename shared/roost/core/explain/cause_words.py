@@ -17,6 +17,7 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     # Jobs.
     Cause.CANCELLED: "it was cancelled",
     Cause.DRIVER_LEFT: "its driver left",
+    Cause.DRIVER_DISCONNECTED: "its driver's connection was lost for {duration}",
     Cause.JOB_ENDED: "its job ended",
     Cause.COMMAND_ENDED: "its command {behind}",
     Cause.PROCESS_NOT_STARTED: "its process could not start",

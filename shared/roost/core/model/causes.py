@@ -8,6 +8,7 @@ import signal
 from enum import StrEnum
 from typing import Any
 
+from roost.internal.calls_pb2 import EndJob
 from roost.internal.causes_pb2 import Cause
 
 # The longest `text` that the GCS logs from a raylet, and from a provider.
@@ -68,6 +69,13 @@ def exit_cause(exit_code: int) -> Cause:
     except ValueError:
         name = ""
     return Cause(code=Cause.SIGNALLED, signal=-exit_code, signal_name=name)
+
+
+def driver_gone(request: EndJob) -> Cause:
+    """Return why a job ends that its driver or its home has asked to end."""
+    if request.HasField("disconnected_ms"):
+        return Cause(code=Cause.DRIVER_DISCONNECTED, duration_ms=request.disconnected_ms)
+    return Cause(code=Cause.DRIVER_LEFT)
 
 
 def from_raylet(cause: Cause) -> Cause | None:

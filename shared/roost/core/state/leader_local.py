@@ -40,6 +40,8 @@ class LastHeartbeat:
     task_waits_ms: int = 0
     # How many nodes have been declared dead because they and this one were cut off.
     cut_offs_outlived: int = 0
+    # The ids of the node's jobs whose drivers may yet reconnect.
+    drivers_away: Sequence[str] = ()
 
 
 @dataclass

@@ -48,6 +48,9 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view)
     merge_drivers(state, shown)
+    away = {id for each in state.leader_local.nodes.values() for id in each.drivers_away}
+    for its_job in shown.jobs:
+        its_job.driver_away = its_job.id in away and its_job.id in state.jobs.live
     return shown
 
 

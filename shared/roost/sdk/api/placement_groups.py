@@ -55,6 +55,8 @@ class PlacementGroup:
             objects.get(self.ready(), timeout=timeout_seconds)
         except GetTimeoutError:
             # The time may have been too short even to ask.
+            if runtime.session().is_quiet:
+                return False
             return _read(self.id.hex()).state == GroupState.CREATED
         except TaskPlacementGroupRemoved:
             return False

@@ -2,8 +2,9 @@
 
 From the bottom up:
 
-- `transport` and `grpc_transport` carry bytes.
-- `session` exchanges messages and counts references, with `waiters` and `group_calls`.
+- `transport` and `grpc_transport` carry bytes. `link_state` resumes a remote link that drops.
+- `session` exchanges messages and counts references, with `waiters`, `group_calls` and
+  `group_order`.
 - `runtime` has the process's one session, and reaches `init` through `auto_init`.
 - `values` pickles and unpickles, with `stored_pickles` for earlier releases' pickles.
 - `blocking`, `fetching` and `futures` wait for objects, and `failures` names their errors.

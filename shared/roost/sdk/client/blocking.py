@@ -63,7 +63,7 @@ def block(
         if asked:
             # A round trip brings in what the home has already, so that counts as ready however
             # short the timeout is.
-            session.ask(p.Ping())
+            session.catch_up()
     finally:
         session.unwatch(waiter)
         if waiter.missing:

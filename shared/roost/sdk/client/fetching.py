@@ -55,6 +55,7 @@ def get_all(
         session.retry_unstored(distinct)
     condition = WaitCondition(len(distinct), fetch=True, or_failure=True, or_loss=not await_lost)
     began_s, left_s = time.monotonic(), timeout_s
+    deadline_s = None if timeout_s is None else began_s + timeout_s
     unreadable: list[str] = []
     # A value may be lost between the wait and its reading, and is then waited for again.
     while True:
@@ -68,7 +69,7 @@ def get_all(
         ready = [value for value in found if value is not None]
         if len(ready) == len(ids):
             try:
-                return [values.load(session, value) for value in ready]
+                return [values.load(session, value, deadline_s) for value in ready]
             except values.FileUnreadable as error:
                 _ask_again(session, ids[ready.index(error.value)], error.value, unreadable)
         elif left_s == 0:

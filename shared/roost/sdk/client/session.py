@@ -9,18 +9,19 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from types import MethodType
 from typing import TypeVar, cast
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
-from roost.exceptions import RaySystemError
+from roost.exceptions import DriverConnectionError, RaySystemError
 from roost.internal import calls_pb2
 from roost.protocol import Message, ObjectId, Value
 from roost.protocol.wire import Unpacker, pack
 from roost.sdk.client.group_calls import GroupCalls
-from roost.sdk.client.transport import Transport
+from roost.sdk.client.transport import RemoteTransport, Transport
 from roost.sdk.client.waiters import KnownObject, Waiter, call_back
 
 A = TypeVar("A", bound=p.Answer)
@@ -29,6 +30,10 @@ GCS_TIMEOUT_S = 120.0
 _REMOVE_REFS_EVERY_S = 0.01
 # A million ids in one message would stall the raylet.
 _MAX_IDS_PER_MESSAGE = 5000
+# The messages that wait while a remote link's queue is full, and that `shutdown` does not drop. The
+# number of all others is bounded by the references and the threads that the process has.
+_CALLS = (p.Submit, p.CreateActor, p.Put, p.Cancel)
+_CHECK_QUIET_EVERY_S = 0.05
 _FORKED = (
     "a forked process cannot use its parent's connection to Roost: call init() in it to start a "
     "job of its own"
@@ -65,6 +70,8 @@ class Session:
 
     def __init__(self, transport: Transport, welcome: p.Welcome) -> None:
         self.transport = transport
+        # The transport again, if it is one that can be lost for a time.
+        self._remote = transport if isinstance(transport, RemoteTransport) else None
         transport.folder = welcome.folder
         self.job = welcome.job
         self.home = welcome.home
@@ -75,6 +82,7 @@ class Session:
         self.copies: dict[ObjectId, ObjectId] = {}
         # Why the session is over, once it is.
         self.ended: str | None = None
+        self._error_type = RaySystemError
         # True in a forked child, as the session is its parent's.
         self.is_inherited = False
         self._last_error = b""
@@ -128,12 +136,44 @@ class Session:
 
     def check_open(self) -> None:
         if self.ended is not None:
-            raise RaySystemError(self.ended)
+            raise self._error_type(self.ended)
+
+    @property
+    def is_quiet(self) -> bool:
+        """True if the link is lost or may be, so a call with a timeout must not count on it."""
+        return self._remote is not None and self._remote.is_quiet
 
     def send(self, *messages: Message) -> None:
         """Send the queued messages and then these. Raises RaySystemError if the session is over."""
         self.group_calls.before_sending(messages)
         self.check_open()
+        if self._remote is None or not any(type(message) in _CALLS for message in messages):
+            self._write(messages)
+        else:
+            self._remote.wait_for_space()
+            self.check_open()
+            self._write(messages)
+            self._remote.mark_call()
+
+    def deliver_calls(self) -> None:
+        """Wait until the home has every call that was sent, even if the link is lost at present."""
+        if self._remote and self._remote.has_undelivered_calls:
+            self.ask(p.Ping())
+
+    def catch_up(self) -> None:
+        """Wait for all that the home has to send at this moment, unless the link is quiet."""
+        if self._remote is None:
+            self.ask(p.Ping())
+        elif not self.is_quiet:
+            answers: queue.SimpleQueue[p.Answer | None] = queue.SimpleQueue()
+            with self.asking(p.Ping(), answers.put):
+                deadline_s = time.monotonic() + GCS_TIMEOUT_S
+                while not self.is_quiet and time.monotonic() < deadline_s:
+                    with contextlib.suppress(queue.Empty):
+                        self.accepted(answers.get(timeout=_CHECK_QUIET_EVERY_S))
+                        return
+
+    def _write(self, messages: tuple[Message, ...]) -> None:
         with self._writing:
             with self._lock:
                 # A message that cannot be packed must not take the queued ones with it.
@@ -284,29 +324,40 @@ class Session:
     def ask(self, question: p.Question[A], timeout_s: float | None = GCS_TIMEOUT_S) -> A:
         """Send a question and wait for its answer. Raises ValueError if it is refused."""
         answers: queue.SimpleQueue[p.Answer | None] = queue.SimpleQueue()
-        try:
-            with self.asking(question, answers.put):
-                answer = answers.get(timeout=timeout_s)
-        except queue.Empty:
-            raise self._no_answer_error(timeout_s or 0) from None
-        return cast(A, self.accepted(answer))
+        with self.asking(question, answers.put):
+            for wait_s in self._timeouts(timeout_s) if timeout_s is not None else [None]:
+                try:
+                    answer = answers.get(timeout=wait_s)
+                except queue.Empty:
+                    continue
+                return cast(A, self.accepted(answer))
+        raise self._no_answer_error(timeout_s or 0)
 
     def await_answer(self, is_answered_within: Callable[[float], bool]) -> None:
         """Wait with `is_answered_within`, and raise RaySystemError if the GCS takes too long."""
-        if not is_answered_within(GCS_TIMEOUT_S):
+        if not any(map(is_answered_within, self._timeouts(GCS_TIMEOUT_S))):
             raise self._no_answer_error(GCS_TIMEOUT_S)
+
+    def _timeouts(self, timeout_s: float) -> Iterator[float]:
+        """Yield the timeouts of waits for one answer. Time with the link lost is waited again."""
+        while timeout_s > 0:
+            away_s = self._remote.away_s if self._remote else 0.0
+            yield timeout_s
+            timeout_s = self._remote.away_s - away_s if self._remote else 0.0
+            if self.is_quiet:
+                timeout_s = max(timeout_s, 1.0)
 
     def accepted(self, answer: p.Answer | None) -> p.Answer:
         """Return the answer. Raises ValueError for a refusal, and RaySystemError if none came."""
         if answer is None:
-            raise RaySystemError(self.ended)
+            raise self._error_type(self.ended)
         if isinstance(answer, p.Refusal | p.Fault):
             raise ValueError(escaped(answer.detail, keep="\n"))
         return answer
 
-    def call(self, call: calls_pb2.Call, timeout_s: float = GCS_TIMEOUT_S) -> calls_pb2.Answer:
+    def call(self, call: calls_pb2.Call) -> calls_pb2.Answer:
         """Make a call to the GCS, which the home relays, and wait for its answer."""
-        answer = self.ask(p.CallGcs(call.SerializeToString()), timeout_s)
+        answer = self.ask(p.CallGcs(call.SerializeToString()))
         return calls_pb2.Answer.FromString(answer.data)
 
     def _no_answer_error(self, waited_s: float) -> RaySystemError:
@@ -332,6 +383,11 @@ class Session:
                     break
                 else:
                     on_message(message)
+            else:
+                if self._remote and (loss := self._remote.loss):
+                    goodbye = p.Goodbye(loss.detail)
+                    if loss.timed_out and self.ended is None:
+                        self._error_type = DriverConnectionError
         except Exception as error:
             # A message has been lost. Closing the link lets the home fail what waits for it.
             goodbye = p.Goodbye(f"Roost could not handle a message from the cluster: {error!r}")

@@ -6,10 +6,11 @@ A session uses a `Transport`. The one here is for a process on the raylet's mach
 
 import contextlib
 import socket
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from roost.protocol import ObjectId, blob_files
 from roost.protocol.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
@@ -36,13 +37,55 @@ class Transport(Protocol):
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
         """Write the content of a blob that the home has allocated. Raises OSError."""
 
-    def read_blob(self, blob: ObjectId) -> memoryview:
-        """Return a blob that the home stores. Raises FileNotFoundError if it has gone."""
+    def read_blob(self, blob: ObjectId, deadline_s: float | None = None) -> memoryview:
+        """Return a blob that the home stores. Raises FileNotFoundError if it has gone.
+
+        Raises TimeoutError if the link is lost at or after `deadline_s`, a monotonic time.
+        """
 
     def close(self) -> None: ...
 
     def disown(self) -> None:
         """Drop a forked child's copy of the link, so that it ends when the parent does."""
+
+
+class LinkLoss(NamedTuple):
+    """Why a remote link ended, when no Goodbye could say so."""
+
+    detail: str
+    # True if it was lost for its grace period.
+    timed_out: bool
+
+
+class RemoteTransport(Transport, ABC):
+    """A link over a network. It may be lost for a time, and `send` then queues what it is given."""
+
+    @property
+    @abstractmethod
+    def is_quiet(self) -> bool:
+        """True if the link is lost, or has been silent for so long that it may be."""
+
+    @property
+    @abstractmethod
+    def away_s(self) -> float:
+        """How long the link has been lost, over its whole life."""
+
+    @property
+    @abstractmethod
+    def has_undelivered_calls(self) -> bool:
+        """True unless the home is known to have all that was sent before the last `mark_call`."""
+
+    @property
+    @abstractmethod
+    def loss(self) -> LinkLoss | None: ...
+
+    @abstractmethod
+    def wait_for_space(self) -> None:
+        """Wait while too much is queued. `send` never waits, so it holds up no timed wait."""
+
+    @abstractmethod
+    def mark_call(self) -> None:
+        """Note that what has been sent so far has a call in it, which `shutdown` must not drop."""
 
 
 class SocketTransport:
@@ -98,7 +141,7 @@ class SocketTransport:
     def write_blob(self, blob: ObjectId, parts: Parts, in_memory: bool) -> None:
         blob_files.write(Path(self.folder), blob, parts, in_memory)
 
-    def read_blob(self, blob: ObjectId) -> memoryview:
+    def read_blob(self, blob: ObjectId, deadline_s: float | None = None) -> memoryview:
         return blob_files.view(Path(self.folder), blob)
 
     def close(self) -> None:

@@ -18,8 +18,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import cloudpickle
 
+from roost import exceptions
 from roost.core.model.escapes import escaped
-from roost.protocol import INLINE_BYTES, AbandonBlob, AllocateBlob, Value, blob_files, id_of
+from roost.protocol import INLINE_BYTES, AbandonBlob, AllocateBlob, Ping, Value, blob_files, id_of
 from roost.sdk.client import failures, stored_pickles
 from roost.sdk.client.session import CountedRef, Session
 
@@ -140,6 +141,8 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
         discard(session, [value])
         if not isinstance(error, OSError):
             raise
+        # This raises if the job has ended, as the write's failure may overtake that news.
+        session.ask(Ping())
         folder = Path(session.transport.folder)
         failure = blob_files.not_stored(error, id_of(session.home), folder)
         raise failures.cluster_error(failure) from None
@@ -151,10 +154,11 @@ def discard(session: Session, values: Iterable[Value]) -> None:
     session.send(*(AbandonBlob(value.blob) for value in values if value.blob))
 
 
-def load(session: Session, value: Value) -> Any:
+def load(session: Session, value: Value, deadline_s: float | None = None) -> Any:
     """Unpickle a value that is not a failure. If it is a blob, the home must store it.
 
-    Raises FileUnreadable if that blob's file is gone or has the wrong size.
+    Raises FileUnreadable if that blob's file is gone or has the wrong size, and GetTimeoutError if
+    a remote driver's link is lost at `deadline_s` or later.
     """
     if not value.blob:
         # The object behind an actor's handles has no data.
@@ -165,7 +169,11 @@ def load(session: Session, value: Value) -> Any:
                 raise
         return stored_pickles.load_older(value.data)
     try:
-        content = session.transport.read_blob(value.blob)
+        content = session.transport.read_blob(value.blob, deadline_s)
+    except TimeoutError:
+        raise exceptions.GetTimeoutError(
+            "an object is ready, but the connection to the cluster was lost before it was copied"
+        ) from None
     except (FileNotFoundError, ConnectionError):
         session.check_open()
         raise FileUnreadable(value) from None

@@ -200,8 +200,13 @@ def init(
 def shutdown(*, wait_for_processes: bool = False) -> None:
     """End this job, and the cluster too if `init` started it. `init` may then be called again.
 
-    It waits for that cluster's processes to end, whatever `wait_for_processes` is.
+    It waits for that cluster's processes to end, whatever `wait_for_processes` is. If the link to a
+    remote cluster is lost, it waits for that only if some calls have yet to get through.
     """
+    _shutdown(is_interrupted=isinstance(sys.exception(), KeyboardInterrupt))
+
+
+def _shutdown(is_interrupted: bool) -> None:
     process.leave_parent()
     if not _driver.has_job:
         return
@@ -210,9 +215,8 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
         cluster, _driver.cluster = _driver.cluster, None
         try:
             if session:
-                # Output that is on its way arrives before the answer does.
-                with contextlib.suppress(RaySystemError, ValueError):
-                    session.call(Call(end_job=EndJob(id=session.job.id)), _END_JOB_TIMEOUT_S)
+                with contextlib.suppress(RaySystemError):
+                    _end_job(session, is_interrupted)
         finally:
             if session:
                 session.close("shutdown() has ended this job")
@@ -220,11 +224,23 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
                 cluster.stop()
 
 
+def _end_job(session: Session, is_interrupted: bool) -> None:
+    """Have the GCS end the job, and wait a short while for its answer."""
+    if is_interrupted and session.is_quiet:
+        return
+    if not is_interrupted:
+        session.deliver_calls()
+    # Output that is on its way arrives before the answer does.
+    call, answered = Call(end_job=EndJob(id=session.job.id)), threading.Event()
+    with session.asking(p.CallGcs(call.SerializeToString()), lambda answer: answered.set()):
+        answered.wait(_END_JOB_TIMEOUT_S)
+
+
 @atexit.register
 def _shutdown_at_exit() -> None:
     # Whoever presses Ctrl-C now will not wait. The job and its cluster end with this process.
     with contextlib.suppress(KeyboardInterrupt):
-        shutdown()
+        _shutdown(is_interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
 
 
 @public("roost")
