@@ -302,6 +302,38 @@ def test_a_rerun_ends_when_it_is_cancelled_or_nobody_needs_it(join, runs, cluste
     assert runs.counts() == {"before": 2, "cancelled": 1, "dropped": 1}
 
 
+def test_what_waits_for_a_lost_result_says_so_in_every_interface(join, runs, cluster, tmp_path):
+    @roost.remote
+    def load():
+        if runs.add("load") > 1:
+            until_exists(tmp_path / "go")
+        return large(1)
+
+    def listed(ref, name, outlook):
+        """Return the reason of an object if `roost why` gives its task the same."""
+        told = roost.why(ref)
+        entries = cluster.json("why")["waiting"]
+        same = told and (name, "RECONSTRUCTING", outlook, told.detail)
+        found = [(e["name"], e["reason"], e["outlook"], e["detail"]) for e in entries]
+        return told if same in found and told.reason == "RECONSTRUCTING" else None
+
+    node = join()
+    lost = add.remote(runs, "add", load.remote())
+    made(lost)
+    crash(node)
+    reader = call.remote(len, lost)
+    told = wait_until(lambda: listed(reader, "call", "never"))
+    assert f"add() is being made again, because node {node.id} died" in told.detail
+    assert "load(), which waits: NO_NODE_TYPE" in told.detail
+    assert "Join 1 node" in told.fix
+    join()
+    wait_until(lambda: runs.counts()["load"] == 2)
+    assert "load(), which is running" in wait_until(lambda: listed(lost, "add", "coming")).detail
+    (tmp_path / "go").touch()
+    assert roost.get(reader, timeout=60) == 20_000
+    assert roost.why(lost) is None
+
+
 def test_borrowers_that_have_the_old_value_get_the_new_one(join, runs):
     @roost.remote
     class Holder:

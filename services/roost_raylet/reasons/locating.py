@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from roost import protocol as p
@@ -81,15 +81,44 @@ class WaitLocator:
 
     async def locate_constructor(self, actor: OwnedActor) -> TaskWait:
         """Locate the input that an actor's constructor lacks, if it lacks one."""
-        if actor.spec.awaits_inputs and actor.refs and not actor.ended:
+        if self.may_lack_input(actor) and actor.refs and not actor.ended:
             return await self._locate_inputs(actor.request.inputs)
         return TaskWait()
 
+    def may_lack_input(self, actor: OwnedActor) -> bool:
+        """True if an actor was created ahead of its inputs, or one of them has been lost."""
+        return actor.spec.awaits_inputs or self._any_lost(actor.request.inputs)
+
+    def concerns_loss(self, pending: PendingTask) -> bool:
+        """True if an unfinished task is making a lost result again, or needs one."""
+        if pending.ended:
+            return False
+        return self._any_lost(pending.task.inputs) or bool(self._loss_of(pending))
+
     async def locate_task(self, pending: PendingTask) -> TaskWait:
         """Locate a task or actor call whose home is this node."""
+        wait = await self._place_of(pending)
+        wait.lost = self._loss_of(pending) or wait.lost
+        return wait
+
+    def _any_lost(self, ids: Iterable[ObjectId]) -> bool:
+        lost = self._objects.lost
+        return bool(lost) and any(object_id in lost for object_id in ids)
+
+    def _loss_of(self, pending: PendingTask) -> str:
+        """Return in words which lost result a task is making again, or "" if none."""
+        if not (pending.remake and self._any_lost(pending.remake.ids)):
+            return ""
+        cause = pending.remake.cause or "it was freed, and is needed again"
+        return f"the result of {pending.task.name}() is being made again, because {cause}"
+
+    async def _place_of(self, pending: PendingTask) -> TaskWait:
+        """Return where a task waits: for an input, on its host, or in its queue."""
         queue = pending.queue
         if pending.ended:
             return TaskWait()
+        if self._any_lost(pending.task.inputs):
+            return await self._locate_inputs(pending.task.inputs)
         if queue and pending.push:
             node, grant = pending.push
             (progress,) = await self.progress(node, [(queue.id, grant)])
@@ -165,6 +194,8 @@ class WaitLocator:
         if wait.input:
             chain.append(wait.input)
         wait.input = ", which in turn needs ".join(chain)
+        if isinstance(producer := self._objects.producer_of(first), PendingTask):
+            wait.lost = self._loss_of(producer) or wait.lost
         return wait
 
     def _root_of(self, missing: ObjectId) -> ObjectId:

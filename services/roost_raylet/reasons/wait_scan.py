@@ -1,8 +1,8 @@
 """Scans this home's tasks and calls for those that wait for something other than a lease.
 
 The GCS sees only how many leases each backlog wants. With this list in the node's reports, `roost
-why` and the dashboard also show calls behind other calls, tasks that lack inputs, and crash loops.
-The scan changes no task.
+why` and the dashboard also show calls behind other calls, tasks that lack inputs, lost results
+and crash loops. The scan changes no task.
 """
 
 import asyncio
@@ -125,7 +125,9 @@ class WaitScanner:
             for pending in unfinished[start : start + SLICE]:
                 if pending.submitted_us > cutoff_us:
                     break
-                if pending.push and pending.queue:
+                if self._objects.lost and self._locator.concerns_loss(pending):
+                    _count(alike_by_key, pending, ReasonCode.RECONSTRUCTING)
+                elif pending.push and pending.queue:
                     node, grant = pending.push
                     pushed[node].setdefault((pending.queue.id, grant), []).append(pending)
                 elif not pending.ended and (awaited := self._awaited_by(pending)):
@@ -212,7 +214,7 @@ class WaitScanner:
         """Return an entry for each actor of this node whose constructor lacks an input."""
         entries: list[TaskWait] = []
         began_s = self._cpu_s()
-        actors = [each for each in self._creations.actors.values() if each.spec.awaits_inputs]
+        actors = list(filter(self._locator.may_lack_input, self._creations.actors.values()))
         self._cost_s += self._cpu_s() - began_s
         for actor in actors:
             if len(entries) >= MAX_ENTRIES:
