@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 from collections import Counter
 
 import numpy as np
@@ -16,6 +17,7 @@ from tests.support.driving import (
     cluster_of,
     driving,
     is_all_free,
+    reason_of,
     stored_blobs,
     until_exists,
 )
@@ -271,6 +273,51 @@ def test_an_actor_makes_its_result_again_before_the_calls_that_need_it(join, run
     assert roost.get(calls, timeout=60) == [[5], [5, 6]]
     assert numbers([built.make.remote(runs, "built", 1)]) == [31]
     assert runs.counts() == {"call": 2, "start": 2, "built": 1}
+
+
+def test_async_and_threaded_actors_go_on_with_other_calls(join, runs):
+    @roost.remote(num_cpus=0)
+    class Reader:
+        async def read(self, value=0):
+            return int(np.ravel(value)[0])
+
+    other = join(resources='{"CPU": 0, "slot": 1}')
+    node = join()
+    lost = add.remote(runs, "lost", 3)
+    readers = [
+        Reader.options(max_concurrency=1, **on(other)).remote().read,
+        Maker.options(max_concurrency=2).remote().note,
+    ]
+    made(lost, *(read.remote(0) for read in readers))
+    # The calls are sent while the input still seems to be there.
+    node.send_signal(signal.SIGSTOP)
+    waiting = [read.remote(lost) for read in readers for _ in range(2)]
+    crash(node)
+    assert roost.get([read.remote(1) for read in readers], timeout=60) == [1, [0, 1]]
+    assert wait_until(lambda: reason_of(waiting[0]) == "RECONSTRUCTING")
+    roost.cancel(waiting[0])
+    with pytest.raises(exceptions.TaskCancelledError):
+        roost.get(waiting[0], timeout=60)
+    join()
+    assert roost.get(waiting[1], timeout=60) == 3
+    assert [seen[-1] for seen in roost.get(waiting[2:], timeout=60)] == [3, 3]
+
+
+def test_a_constructor_that_holds_what_its_input_needs_is_in_a_deadlock(join, runs):
+    node = join(resources=ONE_SLOT)
+    start = add.options(resources={"slot": 1}).remote(runs, "start", 1)
+    actor = Maker.remote(start)
+    made(actor.note.remote(0))
+    crash(node)
+    join(resources=ONE_SLOT)
+    # The rerun gets the slot if it is placed first, and otherwise the reason says why not.
+    noted = actor.note.remote(0)
+
+    def is_settled():
+        told = roost.why(actor)
+        return roost.wait([noted], timeout=0)[0] or (told and "DEADLOCK" in told.detail)
+
+    wait_until(is_settled)
 
 
 def test_a_task_in_a_group_runs_again_in_its_bundle(join, runs):

@@ -259,7 +259,8 @@ class TaskExecutor:
                 self._session.send(p.BlobUnreadable(value.blob))
         missing = [key for key in dict.fromkeys(task.inputs) if key not in found]
         refs = [CountedRef(key, self._session) for key in missing]
-        fetched = get_all(refs, None, lend_cpu=False, await_lost=await_lost)
+        # A wait for a lost input counts as blocking, so that a deadlock with its rerun is found.
+        fetched = get_all(refs, None, lend_cpu=await_lost, await_lost=await_lost)
         found.update(zip(missing, fetched, strict=True))
         return [found[key] for key in task.inputs]
 
