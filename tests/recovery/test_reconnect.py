@@ -19,8 +19,10 @@ from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import resumable
 from roost.rpc.channels import open_channel, token_metadata
 from roost.sdk.client import link_state, runtime
+from roost.system.errors import Unavailable
 from roost.util import placement_group, placement_group_table, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from roost_cli.control import client
 from tests.recovery.relay import DOWN, UP, Relay
 from tests.support.certificates import Authority
 from tests.support.driving import call, cluster_of, driving, script, stored_blobs, until_exists
@@ -331,6 +333,19 @@ def test_submit_shows_each_line_once_through_drops(cluster, relay):
     done = cluster.roost("submit", "--", "seq", "40000", env=env)
     assert done.stdout.split() == [str(n + 1) for n in range(40_000)], done.stderr
     assert relay.connections > 4
+
+
+def test_following_a_job_keeps_trying_for_the_grace_period(cluster, relay, monkeypatch):
+    monkeypatch.setattr(client, "RETRY_TIMEOUT_S", 0)
+    control = client.ControlClient(relay.address, cluster.token)
+    with contextlib.closing(control):
+        control.status()
+        relay.refuse()
+        with pytest.raises(Unavailable):
+            control.status()
+        threading.Timer(0.5, relay.mend).start()
+        with control.following():
+            assert control.status().nodes
 
 
 def test_under_tls_a_driver_resumes_and_hears_at_once_of_a_raylet_that_restarted(

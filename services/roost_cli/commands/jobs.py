@@ -1,5 +1,6 @@
 """`roost submit` runs a command as a job, `roost logs` shows its output, and `cancel` ends it."""
 
+import contextlib
 import os
 import sys
 import time
@@ -13,7 +14,7 @@ from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.model.states import DemandKind, JobState
 from roost.rpc.as_json import to_json
-from roost.system.errors import ClusterError
+from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
@@ -84,9 +85,9 @@ def submit(
             note(f"follow it with `roost logs --follow {job.id}`")
         return 0
     try:
-        client.submit(request)
-        _wait_until_started(client, request.job_id)
-        job = _read_output(client, request.job_id, True, _writer(keep_stdout_clear=json))
+        with client.following():
+            client.submit(request)
+            job = _follow(client, request.job_id, _writer(keep_stdout_clear=json))
     except (KeyboardInterrupt, Terminated, BrokenPipeError):
         _cancel_before_exit(client, request.job_id)
         raise
@@ -100,6 +101,11 @@ def submit(
 
 def logs(job_id: str, *, follow: bool, json: bool) -> None:
     client = ControlClient.find()
+    with client.following() if follow else contextlib.nullcontext():
+        _show_logs(client, job_id, follow=follow, json=json)
+
+
+def _show_logs(client: ControlClient, job_id: str, *, follow: bool, json: bool) -> None:
     if not json:
         job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
         if job.state == JobState.PENDING:
@@ -127,6 +133,16 @@ def _current_folder() -> str:
         return os.getcwd()
     except FileNotFoundError:
         raise InvalidInput("the job would run in the current folder, which was deleted") from None
+
+
+def _follow(client: ControlClient, job_id: str, write: Callable[[bytes, bool], None]) -> Job:
+    """Pass a new job's output to `write` until the job ends, and return the job."""
+    try:
+        _wait_until_started(client, job_id)
+        return _read_output(client, job_id, True, write)
+    except Unavailable:
+        note(f"job {job_id} may still run: follow it with `roost logs --follow {job_id}`")
+        raise
 
 
 def _wait_until_started(client: ControlClient, job_id: str, again: bool = False) -> None:

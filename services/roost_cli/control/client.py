@@ -4,6 +4,7 @@ It talks to one address, as a rule the head's, and tries again while the GCS cha
 errors are worded for the user.
 """
 
+import contextlib
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO, Self, TypeVar
@@ -15,6 +16,7 @@ from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.net.addresses import checked_address
 from roost.rpc.call_errors import lacks_leader, tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_channel, token_metadata
+from roost.rpc.grace_period import reconnect_grace_s
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
@@ -47,6 +49,8 @@ class ControlClient:
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
         # Whether anything has ever answered at this address.
         self._reached = False
+        # Set within `following`: how long the cluster may be out of reach.
+        self._grace_s: float | None = None
 
     @classmethod
     def find(cls) -> Self:
@@ -76,6 +80,15 @@ class ControlClient:
 
     def close(self) -> None:
         self._channel.close()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        """Within the block, outlast a lost connection for at least as long as a driver would."""
+        self._grace_s = max(reconnect_grace_s(), RETRY_TIMEOUT_S)
+        try:
+            yield
+        finally:
+            self._grace_s = None
 
     def status(self, at: Time | None = None) -> api.GetStatusResponse:
         timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
@@ -169,8 +182,13 @@ class ControlClient:
                     raise mismatch from None
                 self._reached |= lacks_leader(error)
                 retry_timeout_s = RETRY_TIMEOUT_S if self._reached else FIRST_CONTACT_TIMEOUT_S
+                is_unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
+                if self._reached and self._grace_s is not None:
+                    retry_timeout_s = self._grace_s
+                    # A network that drops packets refuses nothing, so the call runs out of time.
+                    is_unavailable |= error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
                 may_retry = retry and time.monotonic() - started < retry_timeout_s
-                if error.code() != grpc.StatusCode.UNAVAILABLE or not may_retry:
+                if not (is_unavailable and may_retry):
                     raise self._translated(error) from None
                 time.sleep(_RETRY_PAUSE_S)
             else:

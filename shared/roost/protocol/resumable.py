@@ -15,9 +15,6 @@ ACKNOWLEDGE_WITHIN_S = 0.25
 # A sender that has kept this much takes no more. It limits a link to this much for each round trip.
 WINDOW_BYTES = 32 * 2**20
 
-# How long a driver's link may be lost before its job ends, unless that variable says otherwise.
-DEFAULT_GRACE_S = 30.0
-GRACE_VARIABLE = "ROOST_RECONNECT_GRACE_S"
 # Each end of a driver's link sends a frame this often, even if it has nothing to say.
 HEARTBEAT_S = 0.5
 # A driver that has had no frame for this long takes its connection for lost.

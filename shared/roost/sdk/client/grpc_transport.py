@@ -17,9 +17,9 @@ import grpc
 from roost.internal.raylet_pb2 import BlobChunk, Frame, StreamEnd, StreamStart
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import CHUNK_BYTES, ObjectId
-from roost.protocol.resumable import GRACE_VARIABLE
 from roost.rpc.call_errors import to_cluster_error
 from roost.rpc.channels import channel_opener, token_metadata
+from roost.rpc.grace_period import GRACE_VARIABLE
 from roost.sdk.client.link_state import LinkState
 from roost.sdk.client.printing import say
 from roost.sdk.client.transport import LinkLoss, Parts, RemoteTransport
@@ -54,7 +54,7 @@ _REFUSALS = {
 }
 
 
-class _Connection:
+class _RayletConnection:
     """One channel to the raylet, which carries one Attach stream and any transfers of blobs."""
 
     def __init__(self, channel: grpc.Channel) -> None:
@@ -94,7 +94,7 @@ class GrpcTransport(RemoteTransport):
         self._lock = threading.RLock()
         self._can_write = threading.Condition(self._lock)
         self._can_read = threading.Condition(self._lock)
-        self._connection: _Connection | None = None
+        self._connection: _RayletConnection | None = None
         # The latest news of the link, which `receive` prints, and whether the last was of a loss.
         self._news = ""
         self._said_lost = False
@@ -165,7 +165,7 @@ class GrpcTransport(RemoteTransport):
         size_bytes = sum(map(len, parts))
         is_begun = False
 
-        def upload(connection: _Connection) -> None:
+        def upload(connection: _RayletConnection) -> None:
             nonlocal is_begun
             stored_bytes = 0
             if is_begun:
@@ -184,7 +184,7 @@ class GrpcTransport(RemoteTransport):
         """Copy the blob from the home. It resumes after a drop."""
         content = bytearray()
 
-        def download(connection: _Connection) -> None:
+        def download(connection: _RayletConnection) -> None:
             request = BlobChunk(blob=blob, offset=len(content))
             chunks = connection.raylet.ReadBlob(request, metadata=self._metadata)
             try:
@@ -212,7 +212,9 @@ class GrpcTransport(RemoteTransport):
     def disown(self) -> None:
         """Do nothing, as gRPC must not be touched after a fork."""
 
-    def _transfer(self, attempt: Callable[[_Connection], None], deadline_s: float | None) -> None:
+    def _transfer(
+        self, attempt: Callable[[_RayletConnection], None], deadline_s: float | None
+    ) -> None:
         """Call `attempt` on each new connection until it gets through. Raises OSError."""
         last, failures = None, 0
         while True:
@@ -234,7 +236,7 @@ class GrpcTransport(RemoteTransport):
                     raise self._as_os_error(error) from None
             connection.over.wait(_TICK_S)
 
-    def _working_connection(self, deadline_s: float | None) -> _Connection:
+    def _working_connection(self, deadline_s: float | None) -> _RayletConnection:
         """Wait for a connection that is not quiet. Raises OSError at the deadline or the end."""
         while True:
             with self._lock:
@@ -308,8 +310,8 @@ class GrpcTransport(RemoteTransport):
             if self._state.end is None:
                 self._state.end = StreamEnd(detail=detail)
 
-    def _connect(self) -> _Connection:
-        connection = _Connection(self._open_channel())
+    def _connect(self) -> _RayletConnection:
+        connection = _RayletConnection(self._open_channel())
         with self._lock:
             self._connection = connection
             first = self._state.connect()
@@ -320,7 +322,7 @@ class GrpcTransport(RemoteTransport):
         ).start()
         return connection
 
-    def _watch(self, connection: _Connection) -> bool:
+    def _watch(self, connection: _RayletConnection) -> bool:
         """Keep time until the connection is over, and close it. Return whether it ever worked."""
         while not connection.over.wait(_TICK_S):
             self._tick()
@@ -336,7 +338,7 @@ class GrpcTransport(RemoteTransport):
         connection.channel.close()
         return worked
 
-    def _cancel_overdue_downloads(self, connection: _Connection) -> None:
+    def _cancel_overdue_downloads(self, connection: _RayletConnection) -> None:
         with self._lock:
             downloads = list(connection.downloads.items()) if self._state.is_quiet else []
         for call, deadline_s in downloads:
@@ -370,7 +372,7 @@ class GrpcTransport(RemoteTransport):
         self._can_read.notify_all()
         self._can_write.notify_all()
 
-    def _read(self, connection: _Connection, frames: Iterator[Frame]) -> None:
+    def _read(self, connection: _RayletConnection, frames: Iterator[Frame]) -> None:
         """Pass a connection's frames to the state, until it is over."""
         try:
             for frame in frames:
@@ -389,7 +391,7 @@ class GrpcTransport(RemoteTransport):
         finally:
             connection.over.set()
 
-    def _outgoing(self, connection: _Connection, first: Frame) -> Iterator[Frame]:
+    def _outgoing(self, connection: _RayletConnection, first: Frame) -> Iterator[Frame]:
         """Yield a connection's frames, until it is over. gRPC runs this on a thread of its own."""
         frame: Frame | None = first
         while frame is not None:

@@ -4,15 +4,14 @@ That is workers' output and the reasons for waits, which are printed, and reques
 modules.
 """
 
-import contextlib
 import os
 import re
 import threading
 from collections.abc import Iterator
 
 from roost import protocol as p
-from roost.protocol.resumable import DEFAULT_GRACE_S, GRACE_VARIABLE
 from roost.protocol.wire import pack
+from roost.rpc.grace_period import reconnect_grace_s
 from roost.sdk.client.printing import relay, say
 from roost.sdk.client.runtime import inherited_sessions, process
 from roost.sdk.client.session import Session, incoming
@@ -22,8 +21,6 @@ from roost.state_dir.folder import ADDRESS
 from roost.system.errors import ClusterError, Unavailable
 
 _ATTACH_TIMEOUT_S = 30.0
-_RAY_GRACE_VARIABLE = "RAY_CLIENT_RECONNECT_GRACE_PERIOD"
-_MAX_GRACE_S = 7 * 24 * 3600
 
 
 def named_address(address: str | None) -> str:
@@ -95,20 +92,7 @@ def _transports(address: str, token: str, temp_dir: str | None) -> Iterator[Tran
         )
     from roost.sdk.client.grpc_transport import GrpcTransport
 
-    yield GrpcTransport(address, token, _grace_s())
-
-
-def _grace_s() -> float:
-    """Return how long this driver may take to reconnect, as the environment sets it."""
-    for variable in (GRACE_VARIABLE, _RAY_GRACE_VARIABLE):
-        if text := os.environ.get(variable, "").strip():
-            with contextlib.suppress(ValueError):
-                if 0 <= float(text) <= _MAX_GRACE_S:
-                    return float(text)
-            raise ValueError(
-                f"{variable} must be a number of seconds from 0 to {_MAX_GRACE_S:,}, not {text!r}"
-            )
-    return DEFAULT_GRACE_S
+    yield GrpcTransport(address, token, reconnect_grace_s())
 
 
 def _on_message(message: p.Message) -> None:

@@ -13,6 +13,7 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from roost.exceptions import DriverConnectionError
 from roost.protocol.environments import Archive
 from roost.sdk.client import values
 from roost.sdk.client.refs import put_pickled
@@ -88,6 +89,8 @@ def _as_value_errors(what: str) -> Iterator[None]:
         yield
     except archives.TooLarge as error:
         raise ValueError(f"{error}: leave files out with 'excludes' or .gitignore") from None
+    except DriverConnectionError:
+        raise
     except OSError as error:
         raise ValueError(f"cannot upload {what}: {error.filename}: {error.strerror}") from None
     except UnicodeEncodeError as error:
