@@ -24,6 +24,7 @@ def after_fault(rig):
         driver.may_end = False
     _nothing_went_wrong(rig)
     _tries_follow_lost_nodes(rig)
+    _lost_owners_died(rig)
     wait_until(lambda: _live_state_is_the_fold(rig), RECOVERY_TIMEOUT_S)
 
 
@@ -51,9 +52,17 @@ def work_checked(rig):
         {
             "rounds of tasks were right": journal.count("round"),
             "runs of actor calls were in order": journal.count("call"),
+            "pipelines were right": journal.count("pipeline"),
+            "first stages of pipelines ran again": journal.count("loaded") - len(journal["loaded"]),
+            "nested results ended with their owner's node": journal.count("owner died"),
             "tries of the submitted job followed a lost one": journal.count("try") - 1,
         }
     )
+
+
+def until(condition):
+    """Wait for as long as a recovery may take until a condition holds, and return its value."""
+    return wait_until(condition, RECOVERY_TIMEOUT_S, interval_s=_POLL_S)
 
 
 def until_none(problems):
@@ -76,7 +85,7 @@ def _stalled(rig, since_s):
             rig.status()
             driver.restart()
     due = [("round", rig.api), *((kind, d) for kind in ("round", "call") for d in rig.drivers)]
-    due.append(("call", rig.job))
+    due += [("call", rig.job), ("pipeline", rig.job), ("pipeline", rig.remote)]
     job = rig.witness.current().jobs[rig.job.name]
     assert job.id in rig.witness.state.jobs.live, (
         f"the submitted job ended: {cause_words(job.cause)}"
@@ -103,6 +112,13 @@ def _tries_follow_lost_nodes(rig):
     assert max(tries) <= last, f"the log counts {last} tries, and these ran: {tries}"
     needless = [n for n, node_id in tries.items() if n < last and node_id in state.nodes.live]
     assert not needless, f"the tries {needless} were given up, though their nodes live"
+
+
+def _lost_owners_died(rig):
+    """Check that each object which a pipeline lost with its owner had an owner that crashed."""
+    owner_ids = {note["node"] for note in rig.journal["owner died"].values()}
+    alive = owner_ids & rig.witness.current().nodes.live.keys()
+    assert not alive, f"objects were lost with owners that live: {alive}"
 
 
 def _not_running(rig):

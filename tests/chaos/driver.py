@@ -13,9 +13,11 @@ import threading
 import time
 import traceback
 import uuid
+from pathlib import Path
 
 import journal
 import pace
+import pipeline
 
 import roost
 import roost.cloudpickle
@@ -139,6 +141,34 @@ def go_round():
         pace.rest(JOURNAL, began_s, REST_S)
 
 
+@roost.remote(num_cpus=0, resources={"burst": 0.5}, num_returns=2, max_retries=0)
+def make_and_leave(seed):
+    """Make objects that cannot be made again, on a node that then has nothing to do."""
+    node_id = roost.get_runtime_context().get_node_id()
+    return (node_id, roost.put(pipeline.part(seed))), pipeline.part(seed + 1)
+
+
+def follow_orders(try_number, notes, seen):
+    """Make objects on a node that will leave, and read them later, each when the rig says so."""
+    refs = []
+    while True:
+        began_s = time.monotonic()
+        for verb, order in notes["order"].items():
+            if seen.get(verb) == order:
+                continue
+            seen[verb], seed = order, order["seed"]
+            if verb == "make":
+                small, large = make_and_leave.remote(seed)
+                node_id, put = roost.get(small)
+                refs = [put, large]
+                note(verb, seed, node=node_id)
+            else:
+                if roost.get(refs) != [pipeline.part(seed), pipeline.part(seed + 1)]:
+                    note("wrong", "the objects that were handed over")
+                note(verb, seed, number=try_number)
+        pace.rest(JOURNAL, began_s, REST_S)
+
+
 def be_a_try():
     """Run as a try of the submitted job. The actor's name is free only if the last is over."""
     while not roost.is_initialized():
@@ -146,13 +176,20 @@ def be_a_try():
         with contextlib.suppress(ConnectionError):
             roost.init(namespace=NAME)
         time.sleep(0.1)
-    note("try", int(os.environ["ROOST_JOB_TRY"]), node=roost.get_runtime_context().get_node_id())
+    number = int(os.environ["ROOST_JOB_TRY"])
+    # The orders that are there by now were for earlier tries.
+    notes = journal.Journal(Path(JOURNAL))
+    in_a_thread(follow_orders, number, notes, notes["order"])
+    in_a_thread(pipeline.run, NAME, JOURNAL)
+    note("try", number, node=roost.get_runtime_context().get_node_id())
     call_an_actor(Counter.options(name="one-for-each-try").remote("actor"))
 
 
 def be_a_driver():
     roost.init(namespace=NAME)
     in_a_thread(call_an_actor, Counter.options(num_gpus=1).remote("actor"))
+    if NAME == "remote":
+        in_a_thread(pipeline.run, NAME, JOURNAL)
     go_round()
 
 
@@ -166,7 +203,8 @@ def end(failure):
 
 
 if __name__ == "__main__":
-    roost.cloudpickle.register_pickle_by_value(journal)
+    for module in (journal, pipeline):
+        roost.cloudpickle.register_pickle_by_value(module)
     threading.excepthook = end
     if NAME == "submitted":
         be_a_try()

@@ -8,9 +8,8 @@ import signal
 import time
 
 from roost.internal.causes_pb2 import Cause
-from tests.chaos.checks import RECOVERY_TIMEOUT_S, after_fault
+from tests.chaos.checks import after_fault, until
 from tests.support.control_client import shape
-from tests.support.waiting import wait_until
 
 # By name: the fault's function, and its weight in the draw. Slow faults have low weights.
 FAULTS = {}
@@ -36,15 +35,11 @@ def _briefly(chance):
     time.sleep(chance.uniform(0.2, 1.0))
 
 
-def _until(condition):
-    return wait_until(condition, RECOVERY_TIMEOUT_S, interval_s=0.1)
-
-
 def _node(rig, chance, head=False):
     def alive():
         return [n for n in rig.status().nodes if n.state == "ALIVE" and n.head == head]
 
-    return chance.choice(_until(alive))
+    return chance.choice(until(alive))
 
 
 def _worker(rig, chance):
@@ -54,7 +49,7 @@ def _worker(rig, chance):
             note["pid"] for _, note in sorted(rig.journal["worker"].items()) if note["pid"] in own
         ]
 
-    return chance.choice(_until(alive))
+    return chance.choice(until(alive))
 
 
 def _lose_drivers(rig):
@@ -80,7 +75,7 @@ def pause_leader_until_replaced(rig, chance):
     rig.service("gcs")
     leader, epoch = rig.service("gcs", leader=True), rig.witness.epoch()
     with rig.paused(leader):
-        _until(lambda: rig.witness.epoch() > epoch)
+        until(lambda: rig.witness.epoch() > epoch)
         rig.witness.note_fence()
         time.sleep(chance.uniform(0, 0.5))
 
@@ -117,7 +112,7 @@ def pause_raylet(rig, chance):
 def pause_raylet_until_dead(rig, chance):
     node = _node(rig, chance)
     with rig.paused(node.pid):
-        _until(lambda: node.id not in rig.witness.current().nodes.live)
+        until(lambda: node.id not in rig.witness.current().nodes.live)
 
 
 @fault(2)
@@ -131,29 +126,8 @@ def pause_head_until_dead(rig, chance):
     _lose_drivers(rig)
     node = _node(rig, chance, head=True)
     with rig.paused(node.pid):
-        _until(lambda: node.id not in rig.witness.current().nodes.live)
-    _until(lambda: all(driver.process.poll() is not None for driver in rig.drivers))
-
-
-def _node_of_job(rig):
-    """Return the number of the submitted job's try and its node, once that try has got going."""
-
-    def running():
-        state = rig.witness.current()
-        job = state.jobs[rig.job.name]
-        if job.node_id and rig.job.tries().get(job.tries) == job.node_id:
-            return job.tries, state.nodes[job.node_id]
-        return None
-
-    return _until(running)
-
-
-@fault(3)
-def kill_node_of_job(rig, chance):
-    """Kill the submitted job's node, and check that the job runs again on another."""
-    number, node = _node_of_job(rig)
-    rig.signal(node.info.pid, signal.SIGKILL)
-    _until(lambda: max(rig.job.tries()) > number)
+        until(lambda: node.id not in rig.witness.current().nodes.live)
+    until(lambda: all(driver.process.poll() is not None for driver in rig.drivers))
 
 
 @fault(9)
@@ -174,7 +148,7 @@ def kill_autoscaler(rig, chance):
     running = {id for id, i in rig.witness.current().instances.live.items() if i.state == "RUNNING"}
     steady = {(id, pid) for id, pid in rig.instances() if id in running and id.startswith("gpu")}
     rig.signal(old := rig.service("autoscaler"), signal.SIGKILL)
-    _until(lambda: rig.service("autoscaler") != old)
+    until(lambda: rig.service("autoscaler") != old)
     # A successor is listed before it has acted.
     after_fault(rig)
     assert steady <= set(rig.instances())
@@ -189,7 +163,7 @@ def pause_autoscaler(rig, chance):
 @fault(1)
 def pause_autoscaler_until_missed(rig, chance):
     with rig.paused(rig.service("autoscaler")):
-        _until(lambda: not rig.witness.current().autoscaler_up)
+        until(lambda: not rig.witness.current().autoscaler_up)
 
 
 @fault(2)
@@ -202,14 +176,14 @@ def second_autoscaler(rig, chance):
     def replace_a_node():
         old = chance.choice([n for n in rig.control.workers() if n.type == "gpu"])
         rig.signal(old.pid, signal.SIGKILL)
-        _until(lambda: old.id not in (nodes := gpu_nodes()) and len(nodes) == 2)
+        until(lambda: old.id not in (nodes := gpu_nodes()) and len(nodes) == 2)
 
     def gpu_nodes():
         return {
             id for id, n in rig.witness.current().nodes.live.items() if n.info.node_type == "gpu"
         }
 
-    _until(lambda: len(gpu_nodes()) == 2)
+    until(lambda: len(gpu_nodes()) == 2)
     failed_launches = rig.witness.events["type_backed_off"]
     with rig.two_autoscalers() as second:
         replace_a_node()
@@ -218,7 +192,7 @@ def second_autoscaler(rig, chance):
             nodes = gpu_nodes()
         # More than the caps allow, for both to propose.
         rig.control.RequestResources(shapes=[{"shape": shape(burst=1), "count": 10}])
-        _until(
+        until(
             lambda: (
                 len(rig.witness.current().nodes.live) == 1 + rig.witness.current().spec.max_workers
             )
@@ -280,7 +254,7 @@ def cut_leader_off_redis(rig, chance):
     rig.service("gcs")
     leader, epoch = rig.service("gcs", leader=True), rig.witness.epoch()
     rig.to_redis.cut(leader)
-    _until(lambda: rig.witness.epoch() > epoch)
+    until(lambda: rig.witness.epoch() > epoch)
     rig.witness.note_fence()
     rig.to_redis.mend()
 
@@ -293,7 +267,7 @@ def cut_raylet_off_redis(rig, chance):
     """
     node = _node(rig, chance)
     rig.to_redis.cut(node.pid)
-    _until(lambda: node.id not in rig.witness.current().nodes.live)
+    until(lambda: node.id not in rig.witness.current().nodes.live)
     _briefly(chance)
     rig.to_redis.mend()
 
@@ -332,9 +306,9 @@ def cut_node_off_from_peers(rig, chance):
         hosts = {state.leases[id].node_id for actor in actors for id in actor.leases}
         return [node for node in rig.control.workers() if node.id in hosts]
 
-    node, head = chance.choice(_until(called)), _node(rig, chance, head=True)
+    node, head = chance.choice(until(called)), _node(rig, chance, head=True)
     rig.tampering.cut_off(node)
-    _until(lambda: node.id not in rig.witness.current().nodes.live)
+    until(lambda: node.id not in rig.witness.current().nodes.live)
     nodes = rig.witness.current().nodes
     cause = nodes[node.id].cause
     assert cause.code in (Cause.UNREACHABLE, Cause.CUT_OFF), cause
@@ -376,7 +350,7 @@ def cut_remote_driver(rig, chance):
     rig.remote.may_end = True
     rig.to_head.cut()
     rig.to_head.mend()
-    _until(lambda: rig.remote.process.poll() is not None)
+    until(lambda: rig.remote.process.poll() is not None)
 
 
 @fault(3)

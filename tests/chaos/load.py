@@ -62,6 +62,12 @@ class SubmittedJob:
         """Return, by the number of each try that has got going, the id of its node."""
         return {number: note["node"] for number, note in self._journal["try"].items()}
 
+    def order(self, verb, seed):
+        """Have the job "make" or "read" objects. Return a function that gives its note of that."""
+        self._journal.note("order", verb, seed=seed)
+        pace.ask_for_a_round(self._journal.path)
+        return lambda: self._journal[verb].get(seed)
+
     def said(self):
         replies = self._control.ReadJobOutput(job_id=self.name)
         return b"".join(reply.data for reply in replies).decode()

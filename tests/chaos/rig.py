@@ -145,7 +145,8 @@ class Rig:
         url = f"{self.redis.url.rpartition('@')[0]}@{self.to_redis.address}"
         env = {"ROOST_REDIS_URL": url, "ROOST_HISTORY_SIZE": self._history_size}
         self.tampering = Tampering(cluster.folder)
-        cluster.up(FILE, "--gcs-replicas=2", env=env | self.tampering.env)
+        cluster.env |= env | self.tampering.env
+        self.up()
         self.witness = Witness(self.redis.url, StateDir(cluster.state_dir).stored(CLUSTER_ID))
         stack.callback(self.witness.close)
 
@@ -164,6 +165,9 @@ class Rig:
         self.api = ApiClient(self.control, self.journal)
         self.api.start()
         stack.callback(self.api.stop, timeout_s=0)
+
+    def up(self):
+        self.cluster.up(FILE, "--gcs-replicas=2")
 
     def ask_for_a_round(self):
         """Have each part of the load begin a round now, or as soon as its present one is over."""

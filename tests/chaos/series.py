@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import structlog
 
-from tests.chaos import checks
+from tests.chaos import checks, survival  # noqa: F401 (it registers its faults)
 from tests.chaos.faults import FAULTS
 from tests.chaos.loss import lose_data
 from tests.chaos.rig import LARGE_HISTORY, SMALL_HISTORY, Rig

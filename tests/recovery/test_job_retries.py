@@ -34,6 +34,20 @@ while os.environ["ROOST_JOB_TRY"] == "1":
     time.sleep(0.2)
 print("second")
 """
+# The first try exits with 1 if its actor, which is on a worker node, dies before it does.
+FAILS_WITH_ITS_ACTOR = """
+import os, time, roost
+
+@roost.remote(num_cpus=1)
+class Sleeper:
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+sleeper = Sleeper.remote()
+roost.get(sleeper.sleep.remote(0))
+print("try", os.environ["ROOST_JOB_TRY"])
+roost.get(sleeper.sleep.remote(600 if os.environ["ROOST_JOB_TRY"] == "1" else 0))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -124,19 +138,27 @@ def test_a_job_on_the_head_uses_up_its_retries(cluster, control):
     assert followed["detail"].startswith("its retries are used up after 2 tries: the head is gone")
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["power cut", "shutdown"])
-def test_a_restart_of_the_machine_uses_one_retry(start_cluster, number):
-    file = cluster_file({"resources": {"CPU": 1}, "min_workers": 2})
+ENDINGS = {
+    "power cut": lambda cluster: end_all(cluster, signal.SIGKILL),
+    "shutdown": lambda cluster: end_all(cluster, signal.SIGTERM),
+    "stop": lambda cluster: cluster.json("stop"),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_restart_of_the_cluster_uses_one_retry(start_cluster, ending):
+    file = cluster_file({"resources": {"CPU": 2}, "min_workers": 2})
     cluster = start_cluster(file)
     control = Control(cluster.address, cluster.token)
+    command = [sys.executable, "-c", FAILS_WITH_ITS_ACTOR]
     ids = [
-        control.SubmitJob(command=["sh", "-c", TWO_TRIES], shape=needs, retries=1).job.id
+        control.SubmitJob(command=command, shape=needs, retries=1).job.id
         for needs in (shape(), shape(CPU=1))
     ]
     for id in ids:
         host_of(control, id, "try 1")
 
-    end_all(cluster, number)
+    ENDINGS[ending](cluster)
     cluster.up(file)
 
     control = Control(cluster.address, cluster.token)
