@@ -12,7 +12,7 @@ from roost.core.model.causes import from_provider
 from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom, LaunchRateLimit, backed_off, stays
 from roost.core.schedule.drains import start_drain
-from roost.core.schedule.endings import end_node, stop_instance
+from roost.core.schedule.endings import end_node, end_tries_on_head, stop_instance
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance
 from roost.internal import events_pb2 as events
@@ -70,6 +70,9 @@ def _observe(turn: Turn, instance: Instance, observation: Observation) -> None:
     match observation.WhichOneof("kind"):
         case "shut_down":
             turn.state.leader_local.stopping_until_ms = turn.now_ms + STOPPING_TIMEOUT_MS
+            # A new leader may read this report again, when the cluster has been resumed.
+            if instance.state is not InstanceState.STOPPING:
+                end_tries_on_head(turn)
             stop_instance(turn, instance, Cause(code=Cause.CLUSTER_SHUT_DOWN))
         case "stop_failed":
             if instance.state is InstanceState.STOPPING and instance.stop_failure is None:

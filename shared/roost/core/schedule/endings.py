@@ -26,7 +26,13 @@ from roost.internal.types_pb2 import BundleRef
 
 _TASKS_DONE = Cause(code=Cause.TASKS_DONE)
 # The causes of a lease that ends because its node is gone or must go.
-_NODE_LOSSES = (Cause.NODE_GONE, Cause.PREEMPTED, Cause.DRAIN_DEADLINE_PASSED, Cause.STOPPED)
+_NODE_LOSSES = (
+    Cause.NODE_GONE,
+    Cause.PREEMPTED,
+    Cause.DRAIN_DEADLINE_PASSED,
+    Cause.STOPPED,
+    Cause.CLUSTER_SHUT_DOWN,
+)
 
 
 def revoke_lease(turn: Turn, lease_id: int, cause: Cause | None) -> None:
@@ -177,6 +183,19 @@ def end_node(turn: Turn, node: Node, cause: Cause | None) -> None:
         stop_instance(turn, instance, cause)
 
 
+def end_tries_on_head(turn: Turn) -> None:
+    """End the head's tries of jobs with retries, as the cluster is being stopped.
+
+    The head goes last. A command there would first see its work on the instances die, and a command
+    that fails is not run again.
+    """
+    state, head = turn.state, turn.state.head()
+    for lease_id in sorted(head.leases) if head else ():
+        job = state.lease_demand(state.leases[lease_id].demand_id)
+        if isinstance(job, Job) and job.spec.retries and lease_id in job.leases:
+            _end_command(turn, job, Cause(code=Cause.CLUSTER_SHUT_DOWN), None)
+
+
 def stop_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
     """Stop an instance and the other hosts of its replica, and end their nodes."""
     stopped = []
@@ -220,14 +239,15 @@ def _requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
     """End the drivers of a job's try and all that it owns, and have the job wait again."""
     state = turn.state
     requeued = events.JobRequeued(id=job.id, cause=loss, retries=job.spec.retries)
+    revoked_before = set(state.revoked)
+    _clear_reasons_and_leases(turn, job, loss)
     if job.try_started:
-        revoked_before, because = set(state.revoked), Cause(code=Cause.TRY_LOST, behind=loss)
+        because = Cause(code=Cause.TRY_LOST, behind=loss)
         _end_drivers(turn, job, because)
         for id in sorted(job.owned):
             _end_demand(turn, state.demand(id), because)
         requeued.lost_try = job.tries
         requeued.lease_ids.extend(sorted(state.revoked - revoked_before))
-    _clear_reasons_and_leases(turn, job, loss)
     turn.emit(Event(job_requeued=requeued))
 
 
