@@ -17,7 +17,8 @@ from roost_raylet.handler_faults import HandlerFaults
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.host.leases import Host
 from roost_raylet.leaving.transfer_receiver import TransferReceiver
-from roost_raylet.links.peers import Peers, Routes
+from roost_raylet.links.peers import Peers, RoutingTable
+from roost_raylet.objects.lending import Lending
 from roost_raylet.reasons.locating import WaitLocator
 
 
@@ -30,10 +31,11 @@ def routes(
     receiver: TransferReceiver,
     locator: WaitLocator,
     withdrawals: Withdrawals,
-) -> Routes:
+) -> RoutingTable:
     """Return the routing table of one node."""
     tasks, objects, blobs = home.tasks, home.objects, home.blobs
-    return Routes(
+    lending = Lending(peers, objects, home.reporter, home.background)
+    return RoutingTable(
         handlers={
             # To the host of a grant.
             p.Push: host.on_push,
@@ -50,14 +52,14 @@ def routes(
             p.ShowReason: drivers.on_show_reason,
             p.RequestScriptModules: drivers.on_script_modules_requested,
             # Between an object's owner and its borrowers.
-            p.Borrow: objects.on_borrow,
-            p.Unborrow: objects.on_unborrow,
-            p.RequestValue: objects.on_value_requested,
+            p.Borrow: lending.on_borrow,
+            p.Unborrow: lending.on_unborrow,
+            p.RequestValue: lending.on_value_requested,
             p.Ready: objects.on_ready,
             p.ValuesLost: objects.on_values_lost,
-            p.Moved: objects.on_moved,
-            p.Pinned: objects.on_pinned,
-            p.Unpin: lambda _, unpin: objects.unpin(unpin.number),
+            p.Moved: lending.on_moved,
+            p.Pinned: objects.pins.on_pinned,
+            p.Unpin: lambda _, unpin: objects.pins.unpin(unpin.number),
             # Between a blob's owner and the nodes that store it.
             p.BlobCopied: blobs.on_copied,
             p.CopyLost: blobs.on_copy_lost,
@@ -89,7 +91,8 @@ def routes(
             # Then correct where the copies are, so that whoever a later step wakes or frees is not
             # sent to the dead node.
             blobs.on_death,
-            objects.on_death,
+            # Then remove the references that it had here, which may free objects and their copies.
+            lending.on_death,
             # Only then retry or fail the work that was pushed there. A retry is pushed at once,
             # and pins its references at their present owners.
             home.backlogs.on_death,

@@ -68,9 +68,7 @@ class Handover:
         So the node waits for its pins too.
         """
         return (
-            self._transfer.is_complete
-            and not any(self._blobs_to_move())
-            and not self._objects.has_pins
+            self._transfer.is_complete and not any(self._blobs_to_move()) and not self._objects.pins
         )
 
     @property

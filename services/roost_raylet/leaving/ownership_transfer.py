@@ -213,7 +213,7 @@ class OwnershipTransfer:
         """Stop owning what a node has taken over, and tell the others that have any of it."""
         objects = self._objects
         if refs := offer.refs():
-            objects.pin(receiver, tuple(refs))
+            objects.pins.pin(receiver, tuple(refs))
         for actor in offer.actors:
             self._creations.let_go(actor.request.actor)
         told = {node: _among(offer.values, ids) for node, ids in objects.lent.items()}

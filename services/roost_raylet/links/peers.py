@@ -65,7 +65,7 @@ class _Death:
 
 
 @dataclass
-class Routes:
+class RoutingTable:
     """What a node does with all that other raylets send it. `routing` has the one table."""
 
     # By type of message. A handler is given the sender and the message.
@@ -107,9 +107,9 @@ class Peers:
         self._suspect_checker: asyncio.Task[None] | None = None
         self._stream_watcher: asyncio.Task[None] | None = None
         self._stopped = False
-        self.set_routes(Routes())
+        self.set_routes(RoutingTable())
 
-    def set_routes(self, routes: Routes) -> None:
+    def set_routes(self, routes: RoutingTable) -> None:
         """Dispatch by this table from now on, with the link's own messages added to it."""
         self.routes = routes
         routes.handlers[p.AskQuestion] = self._on_question

@@ -1,9 +1,11 @@
 """The objects that this node owns or borrows, and where their values are stored.
 
-`table` counts references and passes values to those who wait. It is a state machine, which
-coroutines use through `awaiting`. `owners` knows which node owns each object, and `owner_search`
-finds that out. `lineage` remembers how results were made. `blobs` keeps large values and copies
-them between nodes, and `small_values` does so for the rest. `store` decides between memory and
+These are state machines. `table` counts references and passes values to those who wait, `lending`
+serves borrowers, and `pins` keeps references that are on their way. `owners` knows which node owns
+each object, and `owner_search` finds that out. `lineage` remembers how results were made.
+
+The rest do I/O, and `awaiting` lets them wait for the table. `blobs` keeps large values and copies
+them between nodes, and `small_values` does so for the others. `store` decides between memory and
 disk, and `spill` writes small values there. `actor_backups` keeps in Redis the objects that an
 actor is built from, and `backup_copies` stores them again if Redis loses them.
 """

@@ -2,14 +2,12 @@
 
 An entry counts this node's references: its processes, its unfinished tasks, the values that contain
 the object, and pins. Another node that has any is a borrower, and counts as one more at the owner.
-`owners` knows which node that is. When it changes, as its node leaves, a borrower borrows from the
-new owner, and only then stops borrowing from the former one.
+`owners` knows which node that is, and `lending` handles the messages between the two.
 
 A large value that loses its last copy is taken back everywhere, and its object waits for another.
 An entry with no reference is one that `lineage` keeps, and has no references to its contents.
 """
 
-import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
@@ -21,6 +19,7 @@ from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
 from roost_raylet.objects.lineage import FinalResult, Lineage, NotRemade, TaskRecord
 from roost_raylet.objects.owner_search import NO_OWNER
 from roost_raylet.objects.owners import Owners
+from roost_raylet.objects.pins import Pins
 from roost_raylet.ports import (
     COUNTED_FROM_BYTES,
     SLICE,
@@ -67,7 +66,7 @@ class ObjectEntry:
 
 
 class ObjectTable:
-    """The objects that this node has references to. It handles peers' messages about them."""
+    """The objects that this node has references to."""
 
     def __init__(
         self,
@@ -94,25 +93,23 @@ class ObjectTable:
         self._peers = peers
         self._blobs = blobs
         self.values = values
-        self._reporter = reporter
+        self.reporter = reporter
         self._loop = loop
         self._own_prefix = f"{peers.me}/"
         self._entries: dict[ObjectId, ObjectEntry] = {}
         # The objects that each other node borrows from this one.
         self.lent: defaultdict[NodeRef, dict[ObjectId, None]] = defaultdict(dict)
-        # By number: the node that was sent these references, until it answers with Unpin.
-        self._pins: dict[int, tuple[NodeRef, tuple[ObjectId, ...]]] = {}
-        self._numbers = itertools.count(1)
+        self.pins = Pins(peers, self.owners, self.add_refs, self.remove_refs)
         self._to_notify: deque[tuple[Iterator[OnReady], ObjectId, Value]] = deque()
 
     @property
     def needed_elsewhere(self) -> bool:
         """True if another node borrows from this one, or a reference is on its way there."""
-        return bool(self._pins) or any(self.lent.values())
+        return bool(self.pins) or any(self.lent.values())
 
-    @property
-    def has_pins(self) -> bool:
-        return bool(self._pins)
+    def has_entry(self, object_id: ObjectId) -> bool:
+        """True if an object has a reference here, or lineage keeps it."""
+        return object_id in self._entries
 
     def is_referenced(self, object_id: ObjectId) -> bool:
         return (entry := self._entries.get(object_id)) is not None and entry.count > 0
@@ -408,14 +405,10 @@ class ObjectTable:
         self.when_ready(object_id, on_ready)
 
     def send(self, node: NodeRef, message: Message, refs: tuple[ObjectId, ...]) -> None:
-        """Send a message that carries references, and pin them until the receiver has borrowed.
-
-        Otherwise this node's Unborrow could reach an owner before the receiver's Borrow does, and
-        the object would be freed between the two.
-        """
+        """Send a message that carries references, and pin them until the receiver borrows."""
         self._peers.send(node, message)
         if refs:
-            self.pin(node, refs)
+            self.pins.pin(node, refs)
 
     def is_dead(self, node: NodeRef) -> bool:
         return self._peers.death_of(node) is not None
@@ -427,14 +420,6 @@ class ObjectTable:
     def sync_refs(self, refs: Iterable[ObjectId], then: Callable[[], None]) -> None:
         """Call `then` once these objects' owners have handled all that this node has sent them."""
         self.owners.sync(list(refs), then)
-
-    def pin(self, node: NodeRef, refs: tuple[ObjectId, ...]) -> None:
-        """Keep references that a node has been sent, until it has borrowed them."""
-        if not self._peers.death_of(node):
-            self.add_refs(refs)
-            number = next(self._numbers)
-            self._pins[number] = node, refs
-            self._peers.send(node, p.Pinned(number, refs))
 
     def on_owner_changed(self, ids: Sequence[ObjectId]) -> None:
         """Borrow objects from their new owner, and ask again for the values that are awaited."""
@@ -475,73 +460,6 @@ class ObjectTable:
                     self._loop.soon(self._notify_slice)
                     return
             self._to_notify.popleft()
-
-    def on_borrow(self, node: NodeRef, borrow: p.Borrow) -> None:
-        """Count a borrower. If the object has moved away, send the borrower on as well."""
-        object_id = borrow.id
-        if object_id in self._entries or object_id.startswith(self._own_prefix):
-            if object_id not in self.lent[node]:
-                self.add_refs([object_id])
-                self.lent[node][object_id] = None
-            if not self.owns(object_id):
-                self._peers.send(node, p.Moved([object_id], self.owners.owner_of(object_id)))
-        else:
-            self._peers.send(node, p.Moved([object_id], NO_OWNER))
-        self._reporter.changed()
-
-    def on_unborrow(self, node: NodeRef, unborrow: p.Unborrow) -> None:
-        # A Borrow is not counted if this node has nothing of a moved object any more.
-        if unborrow.id in self.lent[node]:
-            del self.lent[node][unborrow.id]
-            self.remove_refs([unborrow.id])
-            self._reporter.changed()
-
-    def on_moved(self, node: NodeRef, moved: p.Moved) -> None:
-        """Turn to the new owner of some ids, and stop borrowing from the sender once it counts."""
-        ids = [key for key in self.owners.on_moved(node, moved) if key in self._entries]
-
-        def unborrow() -> None:
-            for object_id in ids:
-                # The object may have come back to that node, or this one borrowed it afresh.
-                if not (object_id in self._entries and self.owners.owner_of(object_id) == node):
-                    self._peers.send(node, p.Unborrow(object_id))
-
-        self.owners.sync(ids, unborrow)
-
-    def on_value_requested(self, node: NodeRef, request: p.RequestValue) -> None:
-        """Send a borrower an object's value once there is one, and pin what it refers to."""
-
-        def send(object_id: ObjectId, value: Value) -> None:
-            if self.values.send(node, object_id, value) and value.refs:
-                self.pin(node, value.refs)
-
-        if request.id not in self.lent[node]:
-            # The borrower has been sent on, and asks again at the owner.
-            return
-        if request.id in self.lost:
-            self._peers.send(node, p.ValuesLost([request.id]))
-        self.when_ready(request.id, send)
-
-    def on_pinned(self, node: NodeRef, pinned: p.Pinned) -> None:
-        """Send Unpin once the owners have handled the Borrows that the pinned message caused."""
-        # A Borrow for the sender itself is ahead of the Unpin on the same link.
-        owner_of = self.owners.owner_of
-        others = [ref for ref in pinned.refs if owner_of(ref) not in (node, self._peers.me)]
-        unpin = p.Unpin(pinned.number)
-        if others and node != self._peers.me:
-            self.owners.sync(others, lambda: self._peers.send(node, unpin), lead=node)
-        else:
-            self._peers.send(node, unpin)
-
-    def unpin(self, number: int) -> None:
-        self.remove_refs(self._pins.pop(number)[1])
-
-    def on_death(self, node: NodeRef, detail: str) -> None:
-        """Remove the references that a dead node had here."""
-        self._loop.in_slices(list(self.lent.pop(node, ())), self.remove_refs)
-        for number in [n for n, (receiver, _) in self._pins.items() if receiver == node]:
-            self.unpin(number)
-        self._reporter.changed()
 
 
 def owner_died(detail: str) -> Value:

@@ -33,7 +33,7 @@ async def node(monkeypatch):
     tasks, status = Tasks(peers, objects, background), HostedLease()
     tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
     peers.routes.answerers[p.TraceObjects] = tracer.answer
-    peers.routes.handlers[p.Pinned] = objects.on_pinned
+    peers.routes.handlers[p.Pinned] = objects.pins.on_pinned
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
