@@ -154,10 +154,14 @@ class RayletNode:
                 machine.gpu_ids,
             )
         )
-        self._transfer = OwnershipTransfer(peers, objects, blobs, creations)
-        self._receiver = receiver = TransferReceiver(
-            home, gcs, lambda: bool(self.drivers.job_ids), info.head
+        self._transfer = OwnershipTransfer(
+            peers,
+            objects,
+            blobs,
+            creations,
+            lambda: self.departure.is_staying_for_now(self._has_drivers()),
         )
+        self._receiver = receiver = TransferReceiver(home, gcs, self._has_drivers, info.head)
         owners.listeners += [blobs, objects, receiver]
         self.departure = Departure(
             home, self._host, peers, machine.forks, reporter, self._start_handover
@@ -246,6 +250,9 @@ class RayletNode:
             self.departure.on_notice(notice)
             # A drain ends only when a report shows that it has been applied.
             self._reporter.urgent()
+
+    def _has_drivers(self) -> bool:
+        return bool(self.drivers.job_ids)
 
     def _start_handover(self) -> Handover:
         home = self._home

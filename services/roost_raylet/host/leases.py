@@ -55,6 +55,10 @@ class Host:
         """True if any work is under way here. An idle actor or lease does not count."""
         return bool(self._early_pushes) or any(lease.is_busy for lease in self._leases.values())
 
+    @property
+    def has_leases(self) -> bool:
+        return bool(self._leases)
+
     def evict(self, cause: Cause) -> None:
         """End all work as a crash would, with this as the cause, and start no more."""
         self._eviction = cause

@@ -30,6 +30,8 @@ _LAST_HANDOVER_S = 50.0
 # Work is evicted before a preemption's grace ends, to leave time for handing over its last results.
 _LAST_SHARE_OF_GRACE, _LAST_OF_GRACE_S = 0.25, 3.0
 _FLUSH_TIMEOUT_S = 2.0
+# A drained node that is still in use begins to move its objects this long before its deadline.
+_MOVE_BEFORE_DEADLINE_S = 60.0
 # A node reports itself pinned for this long after a failed drain, so that it is not drained for
 # idleness again at once.
 _PINNED_AFTER_FAILURE_S = 60.0
@@ -82,6 +84,16 @@ class Departure:
     def cause(self) -> Cause:
         """Why the node is going, when it is not the GCS that ended it."""
         return Cause(code=self._deadline.cause_code)
+
+    def is_staying_for_now(self, has_drivers: bool) -> bool:
+        """True if the node is in use, and nothing will make it go soon.
+
+        Its objects are then safest where they are, as their lineage cannot move, and the crash of a
+        receiver could take them from the work here.
+        """
+        is_in_use = has_drivers or self._host.has_leases or self._home.tasks.any_unfinished
+        left_s = self._deadline.evict_at_s - self._now_s()
+        return is_in_use and self._grace_ends_s is None and left_s > _MOVE_BEFORE_DEADLINE_S
 
     def on_notice(self, notice: NodeNotice) -> None:
         """Begin or cancel the handover, on a notice that this node is draining or alive."""

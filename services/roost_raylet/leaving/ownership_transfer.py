@@ -45,7 +45,12 @@ class OwnershipTransfer:
     """The moves that this node has begun. It outlasts a drain, as a move cannot be taken back."""
 
     def __init__(
-        self, peers: Peers, objects: ObjectTable, blobs: Blobs, creations: Creations
+        self,
+        peers: Peers,
+        objects: ObjectTable,
+        blobs: Blobs,
+        creations: Creations,
+        is_too_early: Callable[[], bool],
     ) -> None:
         # True if the last update left an object that another node needs, for want of a value.
         self.has_unready = False
@@ -53,6 +58,7 @@ class OwnershipTransfer:
         self._objects = objects
         self._blobs = blobs
         self._creations = creations
+        self._is_too_early = is_too_early
         # The objects and actors that a node has been offered, until it answers.
         self._offered: set[ObjectId] = set()
         # How many nodes have yet to answer a ConfirmMoves.
@@ -68,7 +74,8 @@ class OwnershipTransfer:
     async def update(self, list_others: ListOthers) -> None:
         """Move all that can be moved. Raises HandoverFailed if no node took some of it."""
         try:
-            await self._move_all(list_others)
+            if not self._is_too_early():
+                await self._move_all(list_others)
         finally:
             lent = self._objects.lent.values()
             self.has_unready = any(self._is_unready(key) for ids in lent for key in ids)

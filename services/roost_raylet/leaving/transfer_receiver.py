@@ -6,6 +6,7 @@ takes it over if the owner dies. A crash of one job's node therefore takes nothi
 """
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -13,7 +14,6 @@ from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import AdoptActors, Answer, Call
 from roost.protocol import Failure, NodeRef, ObjectId, Value
-from roost.system.concurrency import wait_for_event
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.objects.blobs import LEAVING
 from roost_raylet.ports import Gcs
@@ -77,7 +77,9 @@ class TransferReceiver:
     async def confirm_moves(self, question: p.ConfirmMoves) -> p.Ack:
         """Answer once this node needs nothing more of one that has moved objects."""
         await self._adoptions.none_left.wait()
-        await wait_for_event(self._copies.none_left, _COPIES_TIMEOUT_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_COPIES_TIMEOUT_S):
+                await self._copies.none_left.wait()
         # All nodes report on one stream. So by the time that the GCS ends the leaving node, and
         # others search for its objects, the GCS lists this node for them.
         await self._home.reporter.report_now()

@@ -43,6 +43,7 @@ _MAX_OWNERS_ASKED = 16
 _PULLS_AT_ONCE = 8
 # These say nothing about the file that was to be read.
 _PASSING_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOMEM)
+_NO_OWNER_FOUND = "it was handed over by a node that was leaving, and no live node has it"
 LEAVING = p.Refusal("it is leaving too")
 
 
@@ -283,7 +284,7 @@ class Blobs:
             # The copy is dropped if no owner is found, which must not happen under its reader.
             await self.sync_owner(blob, lead=sources[0])
             if not self.has(blob):
-                return owner_died(self._peers.death_of(p.owner_of(blob)) or "it was freed")
+                return owner_died(self._peers.death_of(p.owner_of(blob)) or _NO_OWNER_FOUND)
         return value
 
     async def sync_owner(self, blob: ObjectId, lead: NodeRef = NO_OWNER) -> None:
@@ -296,7 +297,7 @@ class Blobs:
 
     async def copies_at_owner(self, blob: ObjectId) -> p.BlobCopies | p.Refusal:
         """Find a blob's owner, and ask it for the copies. A refusal says how the last one died."""
-        owner, death = self._owners.owner_of(blob), ""
+        owner, death = self._owners.owner_of(blob), _NO_OWNER_FOUND
         for _ in range(_MAX_OWNERS_ASKED):
             if owner:
                 try:
@@ -310,7 +311,7 @@ class Blobs:
                 owner = self._peers.me
             elif not owner:
                 break
-        return p.Refusal(death) if death else p.BlobCopies(())
+        return p.Refusal(death)
 
     async def _copy_from_any(self, sources: list[NodeRef], blob: ObjectId) -> bool:
         """Try each source in turn. One whose file is damaged tells the blob's owner itself."""
