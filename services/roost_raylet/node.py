@@ -58,7 +58,7 @@ from roost_raylet.reasons.locating import WaitLocator
 from roost_raylet.reasons.wait_scan import WaitScanner
 from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWaits
-from roost_raylet.routing import routes
+from roost_raylet.routing import routing_table
 from roost_raylet.surroundings import Surroundings
 
 _MIN_IDLE_WORKERS = 4
@@ -104,7 +104,7 @@ class RayletNode:
         self.blobs = blobs = Blobs(object_store, peers, owners, reporter, background)
         values = SmallValues(object_store, peers, background)
         lineage = Lineage(machine.store_cap_bytes)
-        objects = ObjectTable(peers, blobs, values, reporter, background, lineage, owners)
+        objects = ObjectTable(peers, blobs, values, background, lineage, owners)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
@@ -167,8 +167,8 @@ class RayletNode:
             home, self._host, peers, machine.forks, reporter, self._start_handover
         )
         environments = self._workers.environments
-        peers.set_routes(
-            routes(
+        peers.set_routing(
+            routing_table(
                 peers, home, self._host, self.drivers, environments, receiver, locator, withdrawals
             )
         )

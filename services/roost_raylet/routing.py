@@ -22,7 +22,7 @@ from roost_raylet.objects.lending import Lending
 from roost_raylet.reasons.locating import WaitLocator
 
 
-def routes(
+def routing_table(
     peers: Peers,
     home: HomeParts,
     host: Host,

@@ -79,7 +79,7 @@ class RoutingTable:
 
 
 class Peers:
-    """Sends messages and questions to other raylets, and dispatches theirs by its `routes`.
+    """Sends messages and questions to other raylets, and dispatches theirs by its `routing`.
 
     A raylet is its own peer too. Messages to itself are handled in a later turn of the loop.
     """
@@ -107,15 +107,15 @@ class Peers:
         self._suspect_checker: asyncio.Task[None] | None = None
         self._stream_watcher: asyncio.Task[None] | None = None
         self._stopped = False
-        self.set_routes(RoutingTable())
+        self.set_routing(RoutingTable())
 
-    def set_routes(self, routes: RoutingTable) -> None:
+    def set_routing(self, routing: RoutingTable) -> None:
         """Dispatch by this table from now on, with the link's own messages added to it."""
-        self.routes = routes
-        routes.handlers[p.AskQuestion] = self._on_question
-        routes.handlers[p.Reply] = self._on_reply
-        routes.handlers[p.NodeDied] = lambda _, died: self.record_death(died.node, died.cause)
-        routes.answerers[p.Ping] = _pong
+        self.routing = routing
+        routing.handlers[p.AskQuestion] = self._on_question
+        routing.handlers[p.Reply] = self._on_reply
+        routing.handlers[p.NodeDied] = lambda _, died: self.record_death(died.node, died.cause)
+        routing.answerers[p.Ping] = _pong
 
     def death_of(self, node: NodeRef) -> str | None:
         """Return a sentence on how a node died, or None if it is not known to be dead."""
@@ -232,7 +232,7 @@ class Peers:
         # Those who asked hear of it in a later turn, when every part knows of the death.
         for number in [n for n, (asked, _) in self._questions.items() if asked == node]:
             self._background.soon(self._questions.pop(number)[1], NodeGone(detail))
-        for step in self.routes.death_steps:
+        for step in self.routing.death_steps:
             try:
                 step(node, detail)
             except Exception as error:
@@ -262,13 +262,13 @@ class Peers:
         """Handle each message, even after a fault in one. Return False if either end is gone."""
         if self._stopped or sender in self._deaths:
             return False
-        handlers = self.routes.handlers
+        handlers = self.routing.handlers
         for message in messages:
             try:
                 handlers[type(message)](sender, message)
             except Exception as error:
                 fault = self._log_fault(type(message).__name__, error)
-                self._loop.call_soon(self.routes.on_fault, sender, message, fault)
+                self._loop.call_soon(self.routing.on_fault, sender, message, fault)
         return True
 
     def _log_fault(self, subject: str, error: Exception) -> str:
@@ -282,7 +282,7 @@ class Peers:
 
         async def reply() -> None:
             try:
-                answer = await self.routes.answerers[type(ask.question)](ask.question)
+                answer = await self.routing.answerers[type(ask.question)](ask.question)
             except Exception as error:
                 answer = p.Fault(self._log_fault(type(ask.question).__name__, error))
             self.send(sender, p.Reply(ask.number, answer))

@@ -26,7 +26,6 @@ from roost_raylet.ports import (
     BlobKeeper,
     Loop,
     Network,
-    Reports,
     ValueStore,
 )
 
@@ -73,7 +72,6 @@ class ObjectTable:
         peers: Network,
         blobs: BlobKeeper,
         values: ValueStore,
-        reporter: Reports,
         loop: Loop,
         lineage: Lineage | None = None,
         owners: Owners | None = None,
@@ -93,7 +91,6 @@ class ObjectTable:
         self._peers = peers
         self._blobs = blobs
         self.values = values
-        self.reporter = reporter
         self._loop = loop
         self._own_prefix = f"{peers.me}/"
         self._entries: dict[ObjectId, ObjectEntry] = {}

@@ -25,7 +25,7 @@ def home():
     peers = mock.Mock(me=ME, **{"death_of.return_value": None})
     loop = mock.Mock(in_slices=lambda items, handle: handle(items))
     gcs, values = mock.Mock(), mock.Mock(load=lambda value, then: then(value))
-    objects = ObjectTable(peers, mock.Mock(), values, mock.Mock(), loop)
+    objects = ObjectTable(peers, mock.Mock(), values, loop)
     tasks = Tasks(peers, objects, loop)
     calls = ActorCalls(peers, gcs, objects, tasks, Withdrawals(peers))
     objects.create(ACTOR)

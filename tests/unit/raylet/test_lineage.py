@@ -35,7 +35,7 @@ class Owner:
         values = mock.Mock(
             size_of=lambda value: len(value.data), count=lambda _: True, free=lambda _: None
         )
-        self.objects = ObjectTable(peers, blobs, values, mock.Mock(), loop)
+        self.objects = ObjectTable(peers, blobs, values, loop)
         self.lineage, self.tasks = self.objects.lineage, Tasks(peers, self.objects, loop)
         reconstruction = Reconstruction(peers, self.objects, self.tasks, self._start, self._start)
         self.objects.on_missing = reconstruction.review_later

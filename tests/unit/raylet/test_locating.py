@@ -21,7 +21,7 @@ ME = "me@here"
 async def node():
     background = Background()
     peers = Peers(ME, "token", mock.Mock(), background)
-    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), mock.Mock(), background)
+    objects = ObjectTable(peers, mock.MagicMock(), mock.Mock(), background)
     tasks, locator = (
         Tasks(peers, objects, background),
         locating.WaitLocator(peers, objects, mock.Mock(), background),

@@ -63,7 +63,7 @@ async def pair():
 async def test_messages_arrive_once_and_in_order_across_cut_connections(pair):
     a, b, cuts = pair
     received = []
-    b.routes.handlers[p.Put] = lambda sender, put: received.append(int(put.id))
+    b.routing.handlers[p.Put] = lambda sender, put: received.append(int(put.id))
     for n in range(600):
         a.send(b.me, p.Put(str(n), p.Value(bytes(10_000))))
         if n % 7 == 0:
@@ -76,7 +76,7 @@ async def test_messages_arrive_once_and_in_order_across_cut_connections(pair):
 async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlier_one(pair):
     a, b, _ = pair
     earlier, received = p.node_ref("earlier", p.address_of(b.me)), []
-    b.routes.handlers[p.Borrow] = lambda sender, borrow: received.append(borrow)
+    b.routing.handlers[p.Borrow] = lambda sender, borrow: received.append(borrow)
     a.send(earlier, p.Borrow("x"))
     asked = asyncio.ensure_future(a.ask(earlier, p.Ping()))
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""Tests that a node has a route for every message and question that another raylet may send."""
+"""Tests that a node has a handler for every message and question that another raylet may send."""
 
 from unittest import mock
 
@@ -8,7 +8,7 @@ from roost import protocol as p
 from roost.internal.types_pb2 import NodeInfo
 from roost_raylet.node import MachineParts, RayletNode
 
-# What passes only between a raylet and one of its processes. All else needs a route.
+# What passes only between a raylet and one of its processes. All else is in the routing table.
 PROCESS_MESSAGES = """
     AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
     Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
@@ -18,22 +18,22 @@ PROCESS_QUESTIONS = "AllocateBlob CallGcs KillActor WhyActor WhyGroup WhyObject"
 
 
 @pytest.fixture
-async def routes(tmp_path):
+async def routing(tmp_path):
     forks = mock.Mock(folder=tmp_path)
     store, backups, leader = mock.MagicMock(), mock.Mock(), mock.Mock()
     machine = MachineParts(store, backups, leader, forks, tmp_path, "token", None, 2**20)
-    return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routes
+    return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routing
 
 
 def names(kinds):
     return {kind.__name__ for kind in kinds}
 
 
-async def test_every_message_between_raylets_has_a_handler(routes):
+async def test_every_message_between_raylets_has_a_handler(routing):
     expected = names(p.Message.__subclasses__()) - set(PROCESS_MESSAGES.split())
-    assert names(routes.handlers) == expected
+    assert names(routing.handlers) == expected
 
 
-async def test_every_question_between_raylets_has_an_answerer(routes):
+async def test_every_question_between_raylets_has_an_answerer(routing):
     expected = names(p.Question.__subclasses__()) - set(PROCESS_QUESTIONS.split())
-    assert names(routes.answerers) == expected
+    assert names(routing.answerers) == expected

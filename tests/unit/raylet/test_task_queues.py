@@ -25,7 +25,7 @@ JOB = p.JobInfo("job", "", ME, p.JobOptions())
 @pytest.fixture
 async def home():
     peers = mock.Mock(me=ME, **{"death_of.return_value": None})
-    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), mock.Mock(), Background())
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), Background())
     tasks, numbers = Tasks(peers, objects, Background()), itertools.count()
 
     def admit(name, inputs=(), **fields):

@@ -28,12 +28,12 @@ async def node(monkeypatch):
     monkeypatch.setattr(worker_waits, "_ROUND_S", 0.001)
     background, numbers = Background(), itertools.count()
     peers = Peers(ME, "token", mock.Mock(), background)
-    peers.routes.handlers[p.Push] = lambda *_: None
-    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), mock.Mock(), background)
+    peers.routing.handlers[p.Push] = lambda *_: None
+    objects = ObjectTable(peers, mock.Mock(), mock.Mock(), background)
     tasks, status = Tasks(peers, objects, background), HostedLease()
     tracer = worker_waits.WorkerWaits(peers, objects, mock.Mock(), background)
-    peers.routes.answerers[p.TraceObjects] = tracer.answer
-    peers.routes.handlers[p.Pinned] = objects.pins.on_pinned
+    peers.routing.answerers[p.TraceObjects] = tracer.answer
+    peers.routing.handlers[p.Pinned] = objects.pins.on_pinned
 
     def admit(*inputs, **fields):
         ids = tuple(each.task.id for each in inputs)
