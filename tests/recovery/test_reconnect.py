@@ -25,7 +25,15 @@ from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from roost_cli.control import client
 from tests.recovery.relay import DOWN, UP, Relay
 from tests.support.certificates import Authority
-from tests.support.driving import call, cluster_of, driving, script, stored_blobs, until_exists
+from tests.support.driving import (
+    call,
+    cluster_of,
+    driving,
+    is_all_free,
+    script,
+    stored_blobs,
+    until_exists,
+)
 from tests.support.waiting import wait_until
 
 MB = 2**20
@@ -187,6 +195,7 @@ def test_an_upload_of_an_environment_a_generator_and_questions_resume(cluster, r
 
 def test_group_calls_that_are_sent_ahead_keep_their_order(job, relay):
     bundles = [{"CPU": 0.01}]
+    wait_until(is_all_free)
     remove_placement_group(placement_group(bundles))
     go_away(relay)
     groups = [placement_group(bundles) for _ in range(20)]
