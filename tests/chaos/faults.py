@@ -344,13 +344,18 @@ def set_clock_forward(rig, chance):
     _move_clock(rig, chance, chance.choice(_JUMPS_S))
 
 
-@fault(3)
+@fault(5)
 def cut_remote_driver(rig, chance):
-    """Cut the remote driver's connection, which ends its job."""
-    rig.remote.may_end = True
+    """Drop the remote driver's link for less than its grace period, which it must outlive.
+
+    Replies are lost first, so the driver cannot know which of its calls have arrived.
+    """
+    rig.to_head.loses_replies = True
+    rig.ask_for_a_round()
+    time.sleep(chance.uniform(0, 0.4))
     rig.to_head.cut()
+    time.sleep(chance.choice([0, 0, 0.3, 1, 4]))
     rig.to_head.mend()
-    until(lambda: rig.remote.process.poll() is not None)
 
 
 @fault(3)
