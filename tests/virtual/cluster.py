@@ -8,6 +8,7 @@ from roost.core.fold import apply_batch
 from roost.core.model.errors import Refused
 from roost.core.model.quantities import ONE, to_cap
 from roost.core.model.shapes import Shape
+from roost.core.model.states import DemandKind
 from roost.core.snapshot import restore
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
@@ -237,7 +238,9 @@ class VirtualCluster:
             # A process may have exited before the GCS hears of it.
             if host and host.hosted.get(lease.id, LEASE_PHASE_EXITED) != LEASE_PHASE_EXITED:
                 host.awaited[lease.id] = awaited
-                host.hosted[lease.id] = LEASE_PHASE_BLOCKED if on else LEASE_PHASE_RUNNING
+                # An actor keeps its CPUs while it waits in `get`.
+                lends = on and lease.kind != DemandKind.ACTOR
+                host.hosted[lease.id] = LEASE_PHASE_BLOCKED if lends else LEASE_PHASE_RUNNING
 
     def exit(self, job="main"):
         """End a job as when its driver is killed: its raylet just stops listing it."""
