@@ -27,7 +27,7 @@ _HEALER_TIMEOUT_S = 1.0
 log = structlog.get_logger()
 
 
-class Candidate:
+class ElectionCandidate:
     """One replica's wait to be elected, on one unbroken connection.
 
     `others` are the addresses of the other replicas, which the caller keeps up to date.

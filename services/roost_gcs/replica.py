@@ -21,10 +21,11 @@ from roost.store.leadership import Leadership, needed_position, resign
 from roost.store.log import Log
 from roost.store.log_errors import Fenced, Trimmed
 from roost.store.metric_totals import Totals, load_totals, store_totals
+from roost.store.outages import MemoryFull
 from roost.store.service_list import replica_addresses
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import Unavailable
-from roost_gcs.candidate import Candidate
+from roost_gcs.candidate import ElectionCandidate
 from roost_gcs.healer import Healer
 from roost_gcs.leader import NOT_LEADING, Leader
 from roost_gcs.log_copy import LogCopy
@@ -61,7 +62,7 @@ class GcsReplica:
         self._high_water_mark = HighWaterMark(store.cluster_id, state_dir)
         self._retention = Retention.from_environment()
         self._leader: Leader | None = None
-        self._candidate: Candidate | None = None
+        self._candidate: ElectionCandidate | None = None
         self._copy = LogCopy()
         self._totals: Totals = {}
         # By address: how many lists of services in a row have lacked another replica.
@@ -88,7 +89,7 @@ class GcsReplica:
         retry, last_problem = backoff_delays(longest_s=_LONGEST_RETRY_S), ""
         while True:
             unbroken, has_led = self._store.unbroken(), False
-            candidate = self._candidate = Candidate(
+            candidate = self._candidate = ElectionCandidate(
                 unbroken, self.address, self._copy, self._high_water_mark, self._others
             )
             try:
@@ -115,7 +116,7 @@ class GcsReplica:
             await asyncio.sleep(next(retry))
 
     async def _take_over(
-        self, unbroken: ClusterStore, candidate: Candidate, leadership: Leadership
+        self, unbroken: ClusterStore, candidate: ElectionCandidate, leadership: Leadership
     ) -> None:
         """Bring the copy and Redis level with each other, whichever is behind."""
         copy, roll_call = self._copy, candidate.roll_call
@@ -134,10 +135,12 @@ class GcsReplica:
             await healer.record(None, skips_leases)
         copy.unconfirmed = None
         if roll_call:
-            await ActorBackupStore(unbroken).expect_again()
-            stored = await load_totals(unbroken)
-            if (totals := _highest(self._totals, stored)) != stored:
-                await store_totals(unbroken, leadership.epoch, totals)
+            # A full Redis needs a leader more than it needs these.
+            with contextlib.suppress(MemoryFull):
+                await ActorBackupStore(unbroken).expect_again()
+                stored = await load_totals(unbroken)
+                if (totals := _highest(self._totals, stored)) != stored:
+                    await store_totals(unbroken, leadership.epoch, totals)
 
     async def _lead(self, unbroken: ClusterStore, leadership: Leadership) -> None:
         """Run as the leader until that fails or is cancelled."""

@@ -1,20 +1,90 @@
-"""The fault in which Redis comes back empty or behind.
+"""The faults in which Redis comes back empty or behind.
 
-It ends the cluster, so it is a run's last.
+A GCS heals it, so they may come anywhere in a series. `lose_data` also kills every GCS, which ends
+the cluster, so it is a run's last.
 """
 
-import shutil
 import signal
 import time
 
-from tests.chaos.checks import RECOVERY_TIMEOUT_S
+from roost.store.actor_backups import ActorBackupStore
+from roost.system.errors import Unavailable
+from tests.chaos.checks import RECOVERY_TIMEOUT_S, until
+from tests.chaos.faults import fault
 from tests.support.waiting import wait_until
 
 LOST = "Redis has lost data"
 
 
+@fault(3)
+def empty_redis(rig, chance):
+    _heals(rig, lambda: rig.redis.restart_with(None))
+
+
+@fault(3)
+def roll_redis_back(rig, chance):
+    copy = _earlier_copy(rig, chance.choice([1, 3, 30]))
+    _heals(rig, lambda: rig.redis.restart_with(copy))
+
+
+@fault(1)
+def lose_redis_twice(rig, chance):
+    """Lose data again before, during or just after the heal."""
+    copies = chance.sample([None, _earlier_copy(rig, 5)], 2)
+
+    def lose():
+        rig.redis.restart_with(copies[0])
+        time.sleep(chance.uniform(0.3, 1.2))
+        rig.redis.restart_with(copies[1])
+
+    _heals(rig, lose)
+
+
+def _earlier_copy(rig, batches):
+    """Return a copy of Redis' files, once the log has grown by at least this many batches since."""
+    copy = rig.redis.copy_data()
+    end = rig.witness.current().sequence + batches
+
+    def has_grown():
+        rig.ask_for_a_round()
+        return rig.witness.current().sequence >= end
+
+    until(has_grown)
+    return copy
+
+
+def _heals(rig, lose):
+    """Lose data, and check that it is healed with its backups, and that no steady node dies."""
+    witness, backups = rig.witness, ActorBackupStore(rig.witness.store)
+    state = witness.current()
+    steady = {id for id, node in state.nodes.live.items() if node.info.node_type != "burst"}
+    steady -= {id for id in steady if state.nodes.live[id].drain}
+    backed_up = [
+        id
+        for id, actor in state.actors.live.items()
+        if actor.spec.max_restarts < 0 and witness.ask(backups.is_whole(id))
+    ]
+    heals = witness.heals
+    lose()
+
+    def is_healed():
+        try:
+            if witness.ask(witness.store.redis.command("EXISTS", witness.store.key("needed"))):
+                return False
+            live = witness.current().actors.live
+            is_whole = witness.ask(witness.log.end()) >= witness.state.sequence
+            stored = (witness.ask(backups.is_whole(id)) for id in backed_up if id in live)
+            return is_whole and witness.heals > heals and all(stored)
+        except Unavailable:
+            return False
+
+    until(is_healed)
+    rig.status()
+    assert steady <= witness.current().nodes.live.keys(), "a node died of Redis' outage"
+
+
 def lose_data(rig, behind):
-    """Make Redis lose data, and check that the loss is reported and nothing more is decided."""
+    """Lose data and every GCS at once, and check that this is reported and nothing is decided."""
     _come_back_with_less(rig, behind)
     _is_named(rig)
     instances, log_end = rig.instances(), rig.witness.ask(rig.witness.log.end())
@@ -35,10 +105,8 @@ def lose_data(rig, behind):
 
 
 def _come_back_with_less(rig, behind):
-    """Restart Redis from an old backup if `behind`, and otherwise with no data."""
-    backup = rig.cluster.folder / "backup"
-    with rig.paused(rig.redis.process.pid):
-        shutil.copytree(rig.redis.data, backup)
+    """Restart every GCS, and Redis from an old backup if `behind`, or else with no data."""
+    backup = rig.redis.copy_data()
     # An instance that the backup does not know of is the one at risk.
     rig.api.stop(RECOVERY_TIMEOUT_S)
     launches = rig.witness.current().launches
@@ -56,10 +124,9 @@ def _come_back_with_less(rig, behind):
         RECOVERY_TIMEOUT_S,
     )
     rig.redis.kill()
-    shutil.rmtree(rig.redis.data)
-    if behind:
-        backup.rename(rig.redis.data)
-    rig.redis.start()
+    for process in rig.running("roost_gcs"):
+        rig.signal(process.pid, signal.SIGKILL)
+    rig.redis.restart_with(backup if behind else None)
 
 
 def _is_named(rig):

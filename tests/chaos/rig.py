@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import subprocess
 import sys
 import time
 from urllib.parse import urlsplit
@@ -13,15 +12,14 @@ import grpc
 import psutil
 import redis
 
-from roost.local_cluster.stored_cluster import REDIS_FOLDER
-from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
-from roost_supervisor.redis_server import RedisServer
+from roost.state_dir.folder import CLUSTER_ID, StateDir
 from tests.chaos import pace
 from tests.chaos.journal import Journal
 from tests.chaos.load import ApiClient, Driver, SubmittedJob
 from tests.chaos.proxy import Proxy
 from tests.chaos.witness import Witness
 from tests.support.control_client import Control
+from tests.support.redis import RestartableRedis
 from tests.support.sandbox import Cluster
 from tests.support.tampering import Tampering
 from tests.support.waiting import wait_until
@@ -73,24 +71,8 @@ class WatchedCluster(Cluster):
         return found
 
 
-class Redis:
+class Redis(RestartableRedis):
     """The cluster's Redis. `roost up` gets it as an outside Redis, so only the test restarts it."""
-
-    def __init__(self, folder):
-        self._folder = folder
-        self._server = RedisServer(StateDir(folder), LOOPBACK)
-        self.url = self._server.url
-        self.data = folder / REDIS_FOLDER / "appendonlydir"
-        self.start()
-
-    def start(self):
-        command = self._server.command
-        self.process = subprocess.Popen(command, cwd=self._folder, stdout=subprocess.DEVNULL)
-        wait_until(self._server.answers, interval_s=0.01)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
 
     @contextlib.contextmanager
     def full(self):

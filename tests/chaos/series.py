@@ -69,9 +69,9 @@ def _strike(rig, name, chance):
 
 
 def _end(rig, number, faults):
-    """End successive clusters with their load stopped, a Redis that is behind, and an empty one."""
-    if ending := ("", "redis_behind", "redis_empty")[number % 3]:
-        lose_data(rig, behind=ending == "redis_behind")
+    """End successive clusters with their load stopped, or with data lost that no GCS has."""
+    if ending := ("", "lose_the_end_for_good", "lose_all_for_good")[number % 3]:
+        lose_data(rig, behind=ending == "lose_the_end_for_good")
         faults[ending] += 1
     else:
         checks.at_rest(rig)

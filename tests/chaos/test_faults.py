@@ -18,8 +18,10 @@ QUICK = [
     "kill_raylet",
     "pause_leader_until_replaced",
     "kill_redis",
+    "empty_redis",
     "kill_autoscaler",
     "cut_remote_driver",
+    "roll_redis_back",
     "second_autoscaler",
 ]
 
@@ -57,7 +59,7 @@ def test_status_says_that_redis_is_silent(rig):
     checks.after_fault(rig)
 
 
-def test_a_redis_that_comes_back_behind_is_named_and_nothing_is_decided(rig):
+def test_a_loss_that_no_gcs_can_heal_is_named_and_nothing_is_decided(rig):
     """This test must come last, as it ends the cluster. It first waits until the log is trimmed."""
     wait_until(
         lambda: rig.witness.ask(rig.witness.log.first()).sequence > 1, checks.RECOVERY_TIMEOUT_S

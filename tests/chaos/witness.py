@@ -15,13 +15,17 @@ _ONCE_EACH = ("group_created", "job_started", "actor_created", "instance_launche
 
 
 class Witness:
-    """An independent reader of the log, with its own folded state and a count of events by kind."""
+    """An independent reader of the log, with its own folded state and a count of events by kind.
+
+    It keeps what it has read when Redis loses that, and fails if a heal brings back less.
+    """
 
     def __init__(self, redis_url, cluster_id):
         self.state = State()
         self.events = Counter()
+        self.heals = 0
         self._seen = set()
-        self._epoch = 0
+        self._epoch = self._last_epoch = 0
         # (sequence, epoch): no later batch may be of an earlier epoch.
         self._fence = 0, 0
         self._batches = queue.SimpleQueue()
@@ -92,7 +96,10 @@ class Witness:
         if batch.sequence > self._fence[0]:
             self._epoch = max(self._epoch, self._fence[1])
         assert batch.epoch >= self._epoch, f"a replaced leader wrote batch {batch.sequence}"
-        self._epoch = batch.epoch
+        if batch.HasField("store_healed"):
+            assert batch.epoch > self._last_epoch, f"batch {batch.sequence} heals in an old epoch"
+            self.heals += 1
+        self._epoch = self._last_epoch = batch.epoch
         assert batch.time_ms >= self.state.date_ms, f"batch {batch.sequence} is dated too early"
         for event in batch.events:
             kind = event.WhichOneof("kind")
