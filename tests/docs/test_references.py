@@ -75,7 +75,6 @@ def test_every_reason_is_documented_with_its_outlook():
     rows = re.findall(
         r"^\| (.+?) \| `([A-Z_]+)` \|", (ROOT / "docs/reference/reasons.md").read_text(), re.M
     )
-    expected = {
-        code: "its cause's" if "WAITING_FOR" in code else code.outlook for code in ReasonCode
-    }
+    following = ("WAITING_FOR_GROUP", "WAITING_FOR_INPUT", "RECONSTRUCTING")
+    expected = {code: "its cause's" if code in following else code.outlook for code in ReasonCode}
     assert {code: outlook for outlook, code in rows} == expected
