@@ -22,7 +22,7 @@ class Cluster:
         # The machines that run, and all that ever did.
         self.machines = []
         self.all_machines = []
-        self.drivers = []
+        self.drivers = self.ledger.drivers
         # How many machines are about to be started.
         self.starting = 0
         self._node_numbers = itertools.count(1)

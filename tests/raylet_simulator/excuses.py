@@ -38,6 +38,11 @@ class Excuses:
             )
         return any(self._may_have(each, value.failure) for each in self._objects(object_id))
 
+    def may_have_moved(self, object_id):
+        """True if an object's creator has gone, or has been told to and so hands objects over."""
+        creator = p.owner_of(object_id)
+        return creator in self._ledger.gone or creator in self._ledger.leaving
+
     def may_fail(self, call):
         """True if a call may have failed in any way."""
         objects = self._objects(call.task.id)
@@ -85,7 +90,8 @@ class Excuses:
     def _may_not_be_remade(self, object_id):
         """True if an object that is lost, or that a lost one is made from, may be gone for good."""
         call = self._ledger.call_of(object_id)
-        if self._has_lost_its_owner(object_id) or self._may_be_freed_on_its_way(object_id):
+        # An object's lineage stays with its creator.
+        if self.may_have_moved(object_id) or self._may_be_freed_on_its_way(object_id):
             return True
         # A value that no run can replace is kept for as long as a lost one may need it.
         if call is None or not call.task.retries:
@@ -102,8 +108,8 @@ class Excuses:
         return 0 <= call.task.retries < max(self._most_tries(call) - took_value, call.tries)
 
     def _has_lost_its_owner(self, object_id):
-        """True if its creator crashed, or handed it over while some other node did."""
-        return p.owner_of(object_id) in self._ledger.gone and self._any_crash
+        """True if its creator crashed, or may have handed it over to a node that did."""
+        return self.may_have_moved(object_id) and self._any_crash
 
     def _may_be_freed_on_its_way(self, object_id):
         """True if a node that passed a reference on has crashed, and so may have taken its pin."""

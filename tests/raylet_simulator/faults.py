@@ -67,7 +67,13 @@ class Faults:
         if machine := self._worker_machine():
             drain = DrainNode(id=machine.node_id, deadline_in_ms=deadline_in_ms)
             self._cluster.gcs.command(drain_node=drain)
-            self._cluster.replace(machine)
+            self._replace(machine)
+        return machine
+
+    def drain_and_call_off(self):
+        if machine := self.drain():
+            call_off = self._cluster.gcs.call_off_drain
+            self._world.loop.call_later(self._world.pick(0.01, 0.04), call_off, machine.node_id)
         return machine
 
     def drain_by_deadline(self):
@@ -76,7 +82,7 @@ class Faults:
     def preempt(self):
         if machine := self._worker_machine():
             machine.loop.call_soon(machine.node.departure.preempt, self._world.pick(0.02, 0.2, 0.8))
-            self._cluster.replace(machine)
+            self._replace(machine)
         return self._evicts(machine)
 
     def kill_worker(self):
@@ -142,6 +148,10 @@ class Faults:
                 world.pick(0.002, 0.05, 0.2), cluster.gcs.time_out, machine.node_id
             )
         return machine
+
+    def _replace(self, leaving):
+        self._cluster.ledger.leaving.add(p.node_ref(leaving.node_id, leaving.address))
+        self._cluster.replace(leaving)
 
     def _evicts(self, machine):
         if machine:

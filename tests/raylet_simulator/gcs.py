@@ -8,14 +8,18 @@ import asyncio
 import itertools
 from collections import deque
 
-from roost.core.decide import Tick, decide, review, review_is_due
+from roost.core.decide import Decision, Tick, decide, review, review_is_due
 from roost.core.decide.deadlines import HEARTBEAT_TIMEOUT_MS
+from roost.core.decide.notices import notices_for
+from roost.core.fold.turn import Turn
 from roost.core.model.errors import Refused
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.schedule.drains import call_off_drain
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Call
+from roost.internal.causes_pb2 import Cause
 from roost.store.cluster_store import REPORT_FORMAT
 from roost.store.outages import gcs_down
 from roost.system.errors import Unavailable
@@ -90,6 +94,13 @@ class Gcs:
         if not self._is_away and (heartbeat := self.state.leader_local.nodes.get(node_id)):
             heartbeat.time_ms -= HEARTBEAT_TIMEOUT_MS + 1
             self._publish([], decide(self.state, [Tick()], self.now_ms))
+
+    def call_off_drain(self, node_id):
+        """Have a draining node stay, as when an idle one turns out to be needed."""
+        if not self._is_away and (node := self.state.nodes.live.get(node_id)):
+            turn = Turn(self.state, self.now_ms)
+            call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
+            self._publish([], Decision(turn.events, *notices_for(self.state, turn.events), {}))
 
     def fail_over(self, duration_s):
         """Lose the answers on their way, and be away for a time. Raylets then call again."""
@@ -239,10 +250,18 @@ class StoreLink:
         if self._gcs.network.is_cut(self._reports.ends):
             raise Unavailable("Redis does not answer")
         report.format = REPORT_FORMAT
-        self._reports.send(self._gcs.on_report, report)
+        # All nodes report on one stream, so a report that has been stored is ahead of any later one.
+        stored = asyncio.get_running_loop().create_future()
+        self._reports.send(self._store, report, stored)
+        await stored
 
     def follow_node(self, node_id):
         return _read_for_ever(self._gcs.follow(node_id, self._host))
+
+    def _store(self, report, stored):
+        self._gcs.on_report(report)
+        if not stored.done():
+            stored.set_result(None)
 
 
 class BackupLink:

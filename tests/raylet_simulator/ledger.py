@@ -14,6 +14,7 @@ from tests.raylet_simulator.excuses import Excuses
 
 # A host may take this long to read a call's spilled values for its worker, or to hear of its exit.
 _SENDING_S = 0.03
+_LOSSES = (p.Failure.OWNER_DIED, p.Failure.OBJECT_LOST, p.Failure.NOT_REMADE)
 
 
 class CallRecord:
@@ -79,7 +80,8 @@ class Ledger:
         self.waits = {}
         # By node that has gone: True if it had handed over all that others need.
         self.gone = {}
-        # The nodes that were told to leave by a deadline, at which they end their work.
+        # The nodes that were told to leave, and those that end their work at a deadline.
+        self.leaving = set()
         self.evicting = set()
         # The crashes of workers that had yet to begin anything. Each may cost some call a try.
         self.unseen_crashes = 0
@@ -90,6 +92,9 @@ class Ledger:
         self.lost_files = set()
         # When a worker last exited, or a fault last struck or held a raylet up.
         self.disturbed_s = -1.0
+        self.drivers = []
+        # Each is a driver with an object that it referred to when that was handed over.
+        self.handed_over = set()
         self.excuses = Excuses(self)
         self._results = {}
         self._ended_jobs = set()
@@ -180,6 +185,11 @@ class Ledger:
             return
         object_id = self._originals.get(object_id, object_id)
         self.world.note("errors excused", value.failure.name, object_id)
+        # A driver's home keeps its own copy of what was handed over, so no crash can take it.
+        is_safe = (process, object_id) in self.handed_over and not self.lost_files
+        assert not (is_safe and value.failure in _LOSSES), (
+            f"{object_id} was lost after its handover"
+        )
         assert self.excuses.explain(object_id, value), (
             f"{process.name} got {value.failure.name} for {self.call_of(object_id) or object_id}, "
             f"which no fault explains: {value.data[:200]}"
@@ -196,6 +206,13 @@ class Ledger:
             self.on_reason(process, reason)
         elif self.counts(process) and p.owner_of(call.task.id) not in self.gone:
             call.said_not_to_wait_s = call.said_not_to_wait_s or self.world.now_s
+
+    def on_why_lost(self, process, object_id, reason):
+        """Check the reason of an object that was lost from before the question until its answer."""
+        if reason:
+            self.on_reason(process, reason)
+        elif self.counts(process) and not self.excuses.may_have_moved(object_id):
+            raise AssertionError(f"{object_id} is being made again, but has no reason")
 
     def on_reason(self, process, reason):
         self.world.note("reasons", reason.reason)
@@ -253,12 +270,14 @@ class Ledger:
     def _on_declared_dead(self, death):
         node = next(node for node in self._last_reports if p.id_of(node) == death.id)
         report, code = self._last_reports[node], death.cause.Code.Name(death.cause.code)
-        was_told_to_go = code not in ("SILENT", "DISCONNECTED", "UNREACHABLE", "CUT_OFF")
+        was_told_to_go = code in ("DRAIN_REQUESTED", "DRAIN_DEADLINE_PASSED", "PREEMPTED")
         is_clean = was_told_to_go and not (report.has_objects or report.pinned)
         self.gone[node] = is_clean
         self.world.note("states", f"node_{code.lower()}", node)
         if is_clean:
             self.world.note("states", "handover_completed", node)
+        for driver in self.drivers if not self.excuses.any_loss else ():
+            self.handed_over.update((driver, key) for key in driver.refs if p.owner_of(key) == node)
 
     def _on_outcome(self, process, object_id, outcome):
         """Check that all agree on how a call ended. Only a lost node can give it a second end."""

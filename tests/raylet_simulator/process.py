@@ -102,11 +102,13 @@ class Socket:
 class _Known:
     """An object that the process refers to."""
 
-    __slots__ = ("count", "is_fetching", "is_lost", "is_watching", "value")
+    __slots__ = ("count", "is_fetching", "is_lost", "is_watching", "value", "values")
 
     def __init__(self):
         self.count = 1
         self.value = None
+        # How many values it has been sent.
+        self.values = 0
         self.is_watching = self.is_fetching = self.is_lost = False
 
 
@@ -135,6 +137,10 @@ class Process:
     @property
     def home(self):
         return self.welcome.home
+
+    @property
+    def refs(self):
+        return self._known.keys()
 
     def write(self, data):
         """Send bytes to the home."""
@@ -314,6 +320,7 @@ class Process:
             self.ledger.on_failure(self, object_id, value)
         if self.value_of(object_id, fetch=True) is None:
             known.value, known.is_lost = value, False
+            known.values += 1
             self._wake()
             self.on_value(object_id)
 
@@ -322,7 +329,18 @@ class Process:
             if known := self._known.get(object_id):
                 self.world.note("states", "value_taken_back", object_id)
                 known.value, known.is_lost = None, True
+                if known.is_watching and self.world.chance(0.5):
+                    self._ask_why_lost(object_id, known)
         self._wake()
+
+    def _ask_why_lost(self, object_id, known):
+        values = known.values
+
+        def on_answer(answer):
+            if self._known.get(object_id) is known and known.values == values:
+                self.ledger.on_why_lost(self, object_id, answer.reason)
+
+        self.ask_ahead(p.WhyObject(object_id), on_answer)
 
     def _wake(self):
         if self._woken and not self._woken.done():

@@ -38,7 +38,7 @@ async def _run(cluster):
     world = cluster.world
     cluster.network.late_rate = world.pick(0, 0.02, 0.1)
     cluster.start_machine(world.pick(0, 0, 1), is_head=True)
-    for _ in range(world.pick(1, 2, 2)):
+    for _ in range(world.pick(2, 3) if cluster.style.theme == "handover" else world.pick(1, 2)):
         cluster.start_machine(world.pick(1, 1, 2))
     while not all(machine.node for machine in cluster.machines):
         await asyncio.sleep(0.01)
@@ -65,7 +65,7 @@ async def _run_programs(cluster):
         await asyncio.sleep(world.pick(0, 0.01, 0.1))
     for driver in cluster.drivers:
         driver.resumed.set_result(None)
-    await faults.strike(world.pick(0, 0, 1, 2))
+    await faults.strike(world.pick(0, 0, 1, 2) + (cluster.style.theme == "handover"))
     await _wait_for(cluster, [driver.finished for driver in cluster.drivers])
 
 

@@ -25,6 +25,7 @@ _FAULTS = {
     "crash_head": 1,
     "declare_live_node_dead": 1.5,
     "drain": 2,
+    "drain_and_call_off": 0.5,
     "drain_by_deadline": 1.5,
     "preempt": 2,
     "kill_worker": 3,
@@ -37,12 +38,21 @@ _FAULTS = {
     "long_partition": 0.1,
     "gcs_failover": 1,
 }
-# By theme: the factors on those weights.
-_THEMES = {
+# By theme: the factors on those weights. Seeds take the themes in turn.
+THEMES = {
     "mixed": {},
     "lineage": {"task": 2, "drop": 2, "wait": 3, "get": 0.3, "crash_node": 6, "remove_file": 2},
-    "handover": {"get": 2, "drain": 5, "drain_by_deadline": 3, "preempt": 5, "crash_head": 2},
+    "handover": {
+        "put": 4,
+        "get": 2,
+        "drain": 5,
+        "drain_and_call_off": 4,
+        "drain_by_deadline": 3,
+        "preempt": 5,
+        "crash_head": 2,
+    },
     "actors": {"call_actor": 3, "kill_actor": 2, "kill_worker": 3},
+    "links": {"reset_connections": 6, "partition": 2, "isolate": 2, "gcs_failover": 2},
 }
 
 
@@ -52,18 +62,18 @@ class Style:
     def __init__(self, cluster):
         self._cluster = cluster
         self._world = world = cluster.world
-        self.theme = world.pick(*_THEMES)
+        self.theme = list(THEMES)[world.seed % len(THEMES)]
         self.steps = self._skewed(_STEPS | _STEPS_THAT_WAIT)
         self.steps_without_waits = self._skewed(_STEPS)
         self.faults = self._skewed(_FAULTS)
         self.retries = world.pick((0, 1, 3, -1), (3, -1), (-1,), (0, 1))
         self.input_rate = self._rate("lineage", 0.2, 0.6, 0.9)
-        self.nesting_rate = self._rate("handover", 0, 0.3, 0.7)
+        self.nesting_rate = self._rate("handover", 0, 0.3, 0.3, 0.8)
         self.raise_rate = world.pick(0, 0, 0.2)
         self.crash_rate = world.pick(0, 0, 0.2)
         self._blob_rate = self._rate("lineage", 0.1, 0.5, 0.9)
-        self._placing_rate = world.pick(0, 0.4, 0.9)
-        self._programs_left = self._rate("handover", 0, 1, 2, 3)
+        self._placing_rate = self._rate("handover", 0, 0.4, 0.9)
+        self._programs_left = self._rate("handover", 0, 1, 2, 3, 5)
         self._actors_left = self._rate("actors", 0, 0, 1, 2)
 
     def size(self):
@@ -94,7 +104,7 @@ class Style:
         return rates[-1] if theme == self.theme else self._world.pick(*rates)
 
     def _skewed(self, weights):
-        factors = _THEMES[self.theme]
+        factors = THEMES[self.theme]
         return list(weights), [
             weight * (factors.get(name) or self._world.pick(0.1, 1, 1, 3))
             for name, weight in weights.items()

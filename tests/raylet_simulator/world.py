@@ -48,6 +48,7 @@ class World:
     """One run's clock, randomness and queue of callbacks, with what it has reached."""
 
     def __init__(self, seed, trace):
+        self.seed = seed
         self.random = Random(seed)
         self.trace = trace
         self.now_s = 0.0

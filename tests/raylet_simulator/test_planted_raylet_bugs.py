@@ -1,0 +1,128 @@
+"""Tests the raylet's simulator by planting bugs of the kinds that raylets have had.
+
+It must catch each.
+"""
+
+import re
+
+import pytest
+
+from roost.internal.reports_pb2 import TaskWait
+from roost.protocol.resumable import StreamReceiver
+from roost_raylet.home.actor_route import ActorRoute
+from roost_raylet.home.backlogs import Backlogs
+from roost_raylet.home.results import Results
+from roost_raylet.home.task_state import PendingTask
+from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
+from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.lineage import Lineage
+from roost_raylet.objects.table import ObjectTable
+from roost_raylet.reasons.locating import WaitLocator
+from tests.raylet_simulator.run import simulate
+from tests.raylet_simulator.style import THEMES
+
+MOST_SEEDS = 400
+# The planted bugs, each with the words of the check that must catch it.
+BUGS = []
+
+
+def caught_by(words, theme):
+    """Register a planted bug. Only the seeds of one theme are tried, to save time."""
+    return lambda plant: BUGS.append(pytest.param(plant, words, theme, id=plant.__name__))
+
+
+def wrap(patch, owner, name, wrapper):
+    """Replace a function by a wrapper, which gets the real function and then its arguments."""
+    real = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
+
+
+def skip(patch, owner, name):
+    patch.setattr(owner, name, lambda *arguments: None)
+
+
+@caught_by("got OBJECT_LOST", "handover")
+def a_reference_on_its_way_is_not_pinned(patch):
+    skip(patch, ObjectTable, "pin")
+
+
+@caught_by("something is left", "lineage")
+def a_dead_node_goes_on_borrowing(patch):
+    skip(patch, ObjectTable, "on_death")
+
+
+@caught_by("still has the blobs", "lineage")
+def a_freed_blob_keeps_its_copies(patch):
+    skip(patch, Blobs, "free")
+
+
+@caught_by("more often than it may", "actors")
+def a_retry_is_not_counted(patch):
+    patch.setattr(PendingTask, "use_retry", lambda pending: not pending.cancelled)
+
+
+@caught_by("a wait never ends", "lineage")
+def a_backlog_does_not_hear_of_a_death(patch):
+    skip(patch, Backlogs, "on_death")
+
+
+@caught_by("out of order", "actors")
+def lost_calls_are_sent_again_backwards(patch):
+    def lose_incarnation(real, route, *arguments):
+        route._pushed = dict(reversed(route._pushed.items()))
+        real(route, *arguments)
+
+    wrap(patch, ActorRoute, "lose_incarnation", lose_incarnation)
+
+
+@caught_by("wrong value|ended after", "mixed")
+def a_retried_generator_repeats_its_items(patch):
+    def on_yielded(real, results, pending, index, value):
+        real(results, pending, pending.stream.count if pending.stream else index, value)
+
+    wrap(patch, Results, "on_yielded", on_yielded)
+
+
+@caught_by("got NOT_REMADE", "lineage")
+def lineage_forgets_the_retries(patch):
+    def add_result(real, lineage, object_id, task, job, retries):
+        real(lineage, object_id, task, job, 0)
+
+    wrap(patch, Lineage, "add_result", add_result)
+
+
+@caught_by("got OWNER_DIED|lost after its handover", "handover")
+def a_node_leaves_before_its_objects_have_moved(patch):
+    patch.setattr(OwnershipTransfer, "is_complete", True)
+    patch.setattr(OwnershipTransfer, "_is_due", lambda *arguments: False)
+
+
+@caught_by("no reason", "lineage")
+def a_missing_input_gives_no_reason(patch):
+    async def locate_inputs(*arguments):
+        return TaskWait()
+
+    patch.setattr(WaitLocator, "_locate_inputs", locate_inputs)
+
+
+@caught_by("logged an error|second answer|line twice", "links")
+def a_frame_that_is_sent_again_counts_twice(patch):
+    def accept(real, receiver, offset, data):
+        return real(receiver, offset, data) or data
+
+    wrap(patch, StreamReceiver, "accept", accept)
+
+
+@pytest.mark.parametrize(("plant", "words", "theme"), BUGS)
+def test_it_is_caught(plant, words, theme, monkeypatch):
+    plant(monkeypatch)
+    others = []
+    for seed in range(list(THEMES).index(theme), MOST_SEEDS * len(THEMES), len(THEMES)):
+        try:
+            simulate(seed)
+        except AssertionError as error:
+            if re.search(words, str(error)):
+                print(seed // len(THEMES), others)
+                return
+            others.append(str(error))
+    pytest.fail(f"no seed failed with {words!r}; the other failures were {others}")
