@@ -1,12 +1,16 @@
 """A simulated driver: it attaches, runs a program, gets all that it still refers to, and ends."""
 
+import math
 import socket
 
 from roost import protocol as p
+from roost.internal.calls_pb2 import Call
 from roost.protocol.wire import VERSIONS
+from roost.sdk.client.group_order import GroupOrder, SentCall
 from roost_raylet.links.client_links import SocketLink
 from tests.raylet_simulator.process import TOKEN, Process, Socket
 from tests.raylet_simulator.program import Program
+from tests.raylet_simulator.world import Mailbox
 
 # With the raylet's own hostname, no node asks the driver for its script's modules.
 _OPTIONS = p.JobOptions(hostname=socket.gethostname())
@@ -24,6 +28,10 @@ class Driver(Process):
         self.resumed = self.loop.create_future()
         self._welcomed = self.loop.create_future()
         self._lines = set()
+        self.groups = GroupOrder()
+        self._group_answers = Mailbox()
+        # How long it may be out of reach. Only a remote driver can be.
+        self.grace_s = math.inf
         self.connect()
         self.send(p.Attach(TOKEN, VERSIONS, name, "", _OPTIONS))
 
@@ -55,6 +63,7 @@ class Driver(Process):
         if type(message) is p.Welcome:
             assert not self.welcome, f"{self.name} was welcomed twice"
             self.welcome = message
+            self.ledger.on_welcomed(self)
             self._welcomed.set_result(None)
         elif type(message) is p.Goodbye:
             self.on_dismissed(message.detail)
@@ -64,6 +73,43 @@ class Driver(Process):
                 self._lines.add(line)
         elif type(message) is p.ShowReason:
             self.ledger.on_reason(self, message.reason)
+
+    async def create_group(self, spec):
+        """Ask for a group, and wait for the answer unless the SDK would send this call ahead."""
+        ahead = self.groups.may_create_ahead(spec, "equal")
+        self.groups.on_creating(spec)
+        sent = self._send_group_call(spec.id, "equal", Call(create_group=spec), ahead)
+        if not ahead:
+            await self._until_answered(sent)
+        self.groups.on_created(spec, sent)
+
+    def remove_group(self, group_id):
+        self.ledger.removed_groups.add(group_id)
+        ahead = self.groups.begin_removal(group_id)
+        self._send_group_call(group_id, None, Call(remove_group=group_id), ahead)
+
+    async def before_sending(self, message):
+        for sent, _ in self.groups.holds_on(message, self):
+            await self._until_answered(sent)
+
+    def _send_group_call(self, group_id, request, call, ahead):
+        sent = SentCall(group_id, request, self, self.world.now_s)
+        self.world.note("work", call.WhichOneof("kind") + "_ahead" * ahead, group_id)
+
+        def on_answer(answer):
+            # A removal that overtook its creation would be refused.
+            assert type(answer) is p.GcsAnswer or not self.ledger.counts(self), f"{call}: {answer}"
+            self.groups.on_answer(sent, answer, self.world.now_s)
+            self._group_answers.put(sent)
+
+        self.ask_ahead(p.CallGcs(call.SerializeToString()), on_answer)
+        if ahead:
+            self.groups.on_sent_ahead(sent)
+        return sent
+
+    async def _until_answered(self, sent):
+        while not sent.done:
+            await self._group_answers.get()
 
     def on_dismissed(self, detail):
         self.ledger.on_dismissed(self, detail)

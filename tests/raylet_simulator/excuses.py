@@ -75,6 +75,8 @@ class Excuses:
             return False
         if failure is Failure.CANCELLED:
             return self._is_cancelled(call) or self._may_be_freed_on_its_way(object_id)
+        if call.group_id in self._ledger.removed_groups:
+            return failure is Failure.GROUP_REMOVED or failure in _CRASHES
         if call.actor is None:
             return failure in _CRASHES and self._may_be_out_of_tries(call)
         if failure is Failure.ACTOR_UNAVAILABLE:
@@ -100,6 +102,8 @@ class Excuses:
             return False
         # A generator that raises may have yielded fewer items than in an earlier run.
         if self._is_cancelled(call) or (call.task.yields and call.has_raised):
+            return True
+        if call.group_id in self._ledger.removed_groups:
             return True
         if call.actor and (call.actor.is_unreferenced or self._may_be_dead(call.actor)):
             return True

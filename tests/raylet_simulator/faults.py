@@ -3,12 +3,12 @@
 import asyncio
 import os
 
-from roost import protocol as p
 from roost.internal.calls_pb2 import DrainNode
 from roost.protocol.blob_files import DISK
 from roost.system.concurrency import wait_for_event
 from tests.raylet_simulator.gcs import GCS_HOST
 from tests.raylet_simulator.process import id_in_blob
+from tests.raylet_simulator.remote_driver import RemoteDriver
 
 
 class Faults:
@@ -59,7 +59,8 @@ class Faults:
     def declare_live_node_dead(self):
         """Cut a node off from the GCS, which gives up on it. It works on until it hears."""
         if machine := self._worker_machine():
-            self._cluster.network.partition(machine.address, GCS_HOST, self._world.pick(0.05, 0.4))
+            self._cluster.ledger.struck.add(machine.ref)
+            self._cut(machine.address, GCS_HOST, self._world.pick(0.05, 0.4))
             self._world.loop.call_later(0.02, self._cluster.gcs.time_out, machine.node_id)
         return machine
 
@@ -98,6 +99,20 @@ class Faults:
             return driver.name
         return None
 
+    def drop_link(self, duration_s=None):
+        """Break a remote driver's connections, and perhaps keep it from making new ones."""
+        remote = [each for each in self._cluster.drivers if isinstance(each, RemoteDriver)]
+        if driver := self._any([each for each in remote if not each.loop.is_killed]):
+            if duration_s := duration_s or self._world.pick(0, 0, 0.05, 0.3):
+                self._cut(driver.name, None, duration_s)
+            for call in self._cluster.network.calls_of(driver.name):
+                call.reset(driver.name)
+            return driver.name
+        return None
+
+    def lose_link_for_long(self):
+        return self.drop_link(duration_s=2.0)
+
     def remove_file(self):
         """Remove a blob's file behind its raylet's back, as a sweep of old files would."""
         folders = [machine.folder / DISK for machine in self._joined()]
@@ -111,7 +126,9 @@ class Faults:
 
     def pause_raylet(self):
         if machine := self._any([each for each in self._joined() if not each.loop.is_stopped]):
-            machine.loop.pause(self._world.pick(0.02, 0.3))
+            duration_s = self._world.pick(0.02, 0.3)
+            self._cluster.ledger.outage_s += duration_s
+            machine.loop.pause(duration_s)
         return machine
 
     def reset_connections(self):
@@ -124,12 +141,12 @@ class Faults:
         if len(joined := self._joined()) < 2:
             return None
         pair = [machine.address for machine in self._world.random.sample(joined, 2)]
-        self._cluster.network.partition(*pair, duration_s or self._world.pick(0.05, 0.3, 0.7))
+        self._cut(*pair, duration_s or self._world.pick(0.05, 0.3, 0.7))
         return pair
 
     def isolate(self):
         if machine := self._any(self._joined()):
-            self._cluster.network.partition(machine.address, None, self._world.pick(0.05, 0.5))
+            self._cut(machine.address, None, self._world.pick(0.05, 0.5))
         return machine
 
     def long_partition(self):
@@ -142,6 +159,7 @@ class Faults:
     def _crash(self, machine):
         if machine:
             cluster, world = self._cluster, self._world
+            cluster.ledger.struck.add(machine.ref)
             machine.stop()
             cluster.replace(machine, machine.address if world.chance(0.3) else None)
             world.loop.call_later(
@@ -149,13 +167,17 @@ class Faults:
             )
         return machine
 
+    def _cut(self, host, other, duration_s):
+        self._cluster.ledger.outage_s += duration_s
+        self._cluster.network.partition(host, other, duration_s)
+
     def _replace(self, leaving):
-        self._cluster.ledger.leaving.add(p.node_ref(leaving.node_id, leaving.address))
+        self._cluster.ledger.leaving.add(leaving.ref)
         self._cluster.replace(leaving)
 
     def _evicts(self, machine):
         if machine:
-            self._cluster.ledger.evicting.add(p.node_ref(machine.node_id, machine.address))
+            self._cluster.ledger.evicting.add(machine.ref)
         return machine
 
     def _worker_machine(self):

@@ -250,7 +250,7 @@ class StoreLink:
         if self._gcs.network.is_cut(self._reports.ends):
             raise Unavailable("Redis does not answer")
         report.format = REPORT_FORMAT
-        # All nodes report on one stream, so a report that has been stored is ahead of any later one.
+        # All nodes report on one stream, so one that has been stored is ahead of any later one.
         stored = asyncio.get_running_loop().create_future()
         self._reports.send(self._store, report, stored)
         await stored

@@ -4,6 +4,7 @@ It reads no raylet's state. Each value that a process reads is checked here, and
 gets must be one that `excuses` can trace to a fault.
 """
 
+import itertools
 from collections import defaultdict
 
 from roost import protocol as p
@@ -14,6 +15,10 @@ from tests.raylet_simulator.excuses import Excuses
 
 # A host may take this long to read a call's spilled values for its worker, or to hear of its exit.
 _SENDING_S = 0.03
+# A driver may take this much longer than an outage to be back.
+_RECONNECTING_S = 1.0
+# A node that nobody can reach for this long may be declared dead.
+_SILENT_S = 3.0
 _LOSSES = (p.Failure.OWNER_DIED, p.Failure.OBJECT_LOST, p.Failure.NOT_REMADE)
 
 
@@ -27,6 +32,7 @@ class CallRecord:
         # The references inside its arguments.
         self.nested = nested
         self.actor = actor
+        self.group_id = ""
         # The size of each result or item.
         self.sizes = []
         self.duration_s = 0.0
@@ -75,7 +81,9 @@ class Ledger:
     def __init__(self, world):
         self.world = world
         self.calls = {}
+        self.names = itertools.count()
         self.actors = {}
+        self.removed_groups = set()
         # The object that each process waits for.
         self.waits = {}
         # By node that has gone: True if it had handed over all that others need.
@@ -92,11 +100,16 @@ class Ledger:
         self.lost_files = set()
         # When a worker last exited, or a fault last struck or held a raylet up.
         self.disturbed_s = -1.0
+        # The nodes that a fault has crashed or cut off from the GCS.
+        self.struck = set()
+        # For how long in all some part of the network has been cut, or some raylet paused.
+        self.outage_s = 0.0
         self.drivers = []
         # Each is a driver with an object that it referred to when that was handed over.
         self.handed_over = set()
         self.excuses = Excuses(self)
         self._results = {}
+        self._drivers_by_job = {}
         self._ended_jobs = set()
         self._originals = {}
         self._last_reports = {}
@@ -117,7 +130,10 @@ class Ledger:
         job_id = process.welcome.job.id
         if actor := getattr(process, "actor", None):
             job_id = actor.spec.job_id
-        return process.home not in self.gone and job_id not in self._ended_jobs
+        if process.home in self.gone or job_id in self._ended_jobs:
+            return False
+        driver = self._drivers_by_job.get(job_id)
+        return not (driver and self.outage_s + _RECONNECTING_S >= driver.grace_s)
 
     def add_call(self, call):
         call.number, call.nodes_gone_before = len(self.calls), len(self.gone)
@@ -157,7 +173,7 @@ class Ledger:
     def on_running(self, worker, call, task):
         """Record that a call's own code begins to run, and return which run this is."""
         call.runs += 1
-        self.world.say(f"{worker.name} on {worker.node} begins run {call.runs} of {call}")
+        self.world.say(f"{worker.name} on {worker.home} begins run {call.runs} of {call}")
         retries = call.task.retries
         assert retries < 0 or call.runs <= retries + 1, f"{call} ran more often than it may"
         if call.runs > 1:
@@ -208,7 +224,7 @@ class Ledger:
             call.said_not_to_wait_s = call.said_not_to_wait_s or self.world.now_s
 
     def on_why_lost(self, process, object_id, reason):
-        """Check the reason of an object that was lost from before the question until its answer."""
+        """Check the reason of an object that was lost from before the question to its answer."""
         if reason:
             self.on_reason(process, reason)
         elif self.counts(process) and not self.excuses.may_have_moved(object_id):
@@ -225,6 +241,9 @@ class Ledger:
         if worker.call:
             worker.call.tries_cut_short += 1
             worker.call.tries_lost_with_node += worker.machine.loop.is_killed
+
+    def on_welcomed(self, driver):
+        self._drivers_by_job[driver.welcome.job.id] = driver
 
     def on_driver_exit(self, driver):
         self.waits.pop(driver, None)
@@ -264,13 +283,15 @@ class Ledger:
     def check_all_ran(self, drivers):
         """Check that each call of a driver that is still there has run, or had a cause not to."""
         for call in self.calls.values():
-            if call.caller in drivers and not call.tries:
+            if call.caller in drivers and self.counts(call.caller) and not call.tries:
                 assert self.excuses.may_fail(call), f"{call} never ran"
 
     def _on_declared_dead(self, death):
         node = next(node for node in self._last_reports if p.id_of(node) == death.id)
         report, code = self._last_reports[node], death.cause.Code.Name(death.cause.code)
         was_told_to_go = code in ("DRAIN_REQUESTED", "DRAIN_DEADLINE_PASSED", "PREEMPTED")
+        has_cause = was_told_to_go or node in self.struck or self.outage_s >= _SILENT_S
+        assert has_cause or node in self.leaving, f"{node} died with no cause: {code}"
         is_clean = was_told_to_go and not (report.has_objects or report.pinned)
         self.gone[node] = is_clean
         self.world.note("states", f"node_{code.lower()}", node)

@@ -21,12 +21,9 @@ from roost_raylet.servicer import Servicer
 from roost_raylet.surroundings import Surroundings
 from tests.raylet_simulator.gcs import BackupLink, LeaderLink, StoreLink
 from tests.raylet_simulator.network import Channel
-from tests.raylet_simulator.process import BLOB_BYTES, TOKEN, Socket
+from tests.raylet_simulator.process import BLOB_BYTES, SLOT, TOKEN, Socket
 from tests.raylet_simulator.worker import Worker
 from tests.raylet_simulator.world import Loop
-
-# A resource that every node has plenty of, for the bundles of groups.
-SLOT = "slot"
 
 
 class Machine:
@@ -54,6 +51,11 @@ class Machine:
         cluster.network.machines[address] = self
         self.loop.start(self._serve())
 
+    @property
+    def ref(self):
+        """The name of its present node."""
+        return p.node_ref(self.node_id, self.address)
+
     def __str__(self):
         return f"{self.node_id} at {self.address}"
 
@@ -63,7 +65,7 @@ class Machine:
         self.loop.kill()
         self.node = None
         self.cluster.machines.remove(self)
-        self.cluster.ledger.on_stopped(p.node_ref(self.node_id, self.address))
+        self.cluster.ledger.on_stopped(self.ref)
         del network.machines[self.address]
         self._leader.close()
         for call in network.calls_of(self.address):
@@ -118,7 +120,7 @@ class Machine:
     def _on_leaving(self):
         self.node = None
         self.servicer.serve_for(None)
-        self.cluster.ledger.on_stopped(p.node_ref(self.node_id, self.address))
+        self.cluster.ledger.on_stopped(self.ref)
 
 
 class Forks:

@@ -8,7 +8,6 @@ import asyncio
 
 import grpc
 
-from roost.internal.raylet_pb2 import Frame
 from roost.protocol import AskQuestion, Reply
 from roost.protocol.wire import Unpacker
 from tests.raylet_simulator.world import Mailbox
@@ -26,7 +25,8 @@ class Network:
         self.calls = {}
         # The chance that a message is much later than is usual on its link.
         self.late_rate = 0.0
-        # Called with the kind of each message between raylets, and the two addresses.
+        # Called with the kind of each message between raylets, or the offset of a frame on a remote
+        # driver's link, and with the two hosts.
         self.on_message = None
         self._latencies_s = {}
         # Each partition is a pair of hosts, or one host with None for all the others.
@@ -78,9 +78,10 @@ class Wire:
         self._last_due_s = due_s
         world.loop.call_at(due_s, self._arrive, function, arguments)
 
-    def break_off(self):
+    def break_off(self, then=lambda: None):
         """Lose all that is on its way, and all that is sent later."""
         self._is_broken = True
+        then()
 
     def unblock(self):
         held, self._held = self._held, []
@@ -124,7 +125,7 @@ class Channel:
 
 
 class Call:
-    """One gRPC call: the client's handle on it, and the context that the servicer gets."""
+    """One gRPC call, from the client's handle on it to the task that serves it."""
 
     def __init__(self, network, channel, ends, method, request, metadata):
         self.channel = channel
@@ -161,23 +162,22 @@ class Call:
         self._replies.put(asyncio.CancelledError())
         self._up.send(self._stop_serving)
 
-    def reset(self):
-        """Break the connection. What is on its way may be lost, and each end hears separately."""
+    def reset(self, noticed_by=None):
+        """Break the connection. What is on its way may be lost, and each end hears separately.
+
+        The host `noticed_by` hears at once, even if nothing can reach it.
+        """
         world = self._network.world
         self._network.calls.pop(self, None)
         for wire, tell in ((self._up, self._stop_serving), (self._down, self._fail)):
-            if world.chance(0.5):
+            if wire.ends[1] == noticed_by:
+                wire.break_off()
+                tell()
+            elif world.chance(0.5):
                 wire.break_off()
                 Wire(self._network, *wire.ends).send(tell)
             else:
-                wire.send(wire.break_off)
-                world.loop.call_at(wire._last_due_s, Wire(self._network, *wire.ends).send, tell)
-
-    def invocation_metadata(self):
-        return self._metadata
-
-    async def abort(self, code, details=""):
-        raise _error(code, details)
+                wire.send(wire.break_off, tell)
 
     def _accept(self, request):
         machine = self._network.machines.get(self.ends[1])
@@ -189,19 +189,23 @@ class Call:
 
     async def _serve(self, servicer, request):
         argument = _until_eof(self._requests) if request is None else request
-        replies = getattr(servicer, self.method)(argument, self)
+        replies = getattr(servicer, self.method)(argument, _Context(self._metadata, self._reply))
         try:
             if asyncio.iscoroutine(replies):
-                self._down.send(self._replies.put, await replies)
+                if (reply := await replies) is not None:
+                    self._reply(reply)
             else:
                 async for reply in replies:
-                    self._observe(reply, self._down)
-                    self._down.send(self._replies.put, reply)
+                    self._reply(reply)
             self._down.send(self._replies.put, _EOF)
         except grpc.aio.AioRpcError as error:
             self._down.send(self._replies.put, error.with_traceback(None))
         finally:
             self._network.calls.pop(self, None)
+
+    def _reply(self, reply):
+        self._observe(reply, self._down)
+        self._down.send(self._replies.put, reply)
 
     def _stop_serving(self):
         self._network.calls.pop(self, None)
@@ -213,7 +217,9 @@ class Call:
 
     def _observe(self, frame, wire):
         """Count and trace the messages between raylets. Frames are small, so each is whole."""
-        if self.method != "Deliver" or not (type(frame) is Frame and frame.data):
+        if self.method == "Attach" and frame.data and self._network.on_message:
+            self._network.on_message(frame.offset, wire.ends)
+        if self.method != "Deliver" or not frame.data:
             return
         world = self._network.world
         for message in Unpacker().feed(frame.data):
@@ -224,6 +230,23 @@ class Call:
                     self._network.on_message(kind, wire.ends)
             if world.trace:
                 world.say(f"    {wire.ends[0]} > {wire.ends[1]} {message}")
+
+
+class _Context:
+    """What the servicer gets of a call."""
+
+    def __init__(self, metadata, reply):
+        self._metadata = metadata
+        self._reply = reply
+
+    def invocation_metadata(self):
+        return self._metadata
+
+    async def write(self, reply):
+        self._reply(reply)
+
+    async def abort(self, code, details=""):
+        raise _error(code, details)
 
 
 async def _until_eof(mailbox):

@@ -18,6 +18,8 @@ from tests.raylet_simulator.world import Loop
 
 TOKEN = "token"
 BLOB_BYTES = 2000
+# A resource that every node has plenty of, for the bundles of groups.
+SLOT = "slot"
 _LEND_AFTER_S = 0.002
 _MAX_READS_OF_A_BLOB = 4
 
@@ -149,6 +151,9 @@ class Process:
     def on_message(self, message):
         """Handle a message that is neither a value nor an answer."""
         raise NotImplementedError
+
+    async def before_sending(self, message):
+        """Wait for the unanswered calls about groups that a message must not overtake."""
 
     def on_value(self, object_id):
         """Note that an object which the process refers to has got a value."""

@@ -14,10 +14,12 @@ from roost import protocol as p
 from roost.core.model.quantities import CPU, ONE
 from roost.internal import types_pb2 as types
 from tests.raylet_simulator.ledger import ActorRecord, CallRecord
-from tests.raylet_simulator.process import Size
+from tests.raylet_simulator.process import SLOT, Size
 
 _MAX_DEPTH = 2
 _ONE_CPU = types.Shape(amounts={CPU: ONE})
+_ONE_SLOT = types.Shape(amounts={SLOT: ONE})
+_BUNDLE = types.Shape(amounts={SLOT: 3 * ONE})
 
 
 class Program:
@@ -31,6 +33,7 @@ class Program:
         self.objects = []
         self.actors = []
         self.streams = []
+        self.groups = []
         self._steps = self.style.steps if may_wait else self.style.steps_without_waits
         self._code = ""
 
@@ -47,6 +50,8 @@ class Program:
     def drop_all(self):
         for stream in self.streams:
             stream.drop()
+        while self.groups:
+            self.process.remove_group(self.groups.pop())
         self.process.drop([*self.objects, *self.actors, *filter(None, [self._code])])
         self.objects, self.actors, self.streams, self._code = [], [], [], ""
 
@@ -55,9 +60,34 @@ class Program:
         held = self.objects + self.actors if actors else self.objects
         return self._some(held) if self.world.chance(self.style.nesting_rate) else ()
 
-    async def task(self, bundle=None):
-        retries = self.world.pick(*self.style.retries)
-        await self._submit(self._task_class(bundle), retries)
+    async def task(self):
+        await self._submit(self._task_class(), self.world.pick(*self.style.retries))
+
+    async def use_group(self):
+        """Create a few groups, call a task in the last, and perhaps remove one. Drivers do this."""
+        process, world = self.process, self.world
+        if process.call:
+            return
+        job_id = process.welcome.job.id
+        for _ in range(world.pick(1, 2, 2)):
+            spec = types.GroupSpec(
+                id=world.new_id(),
+                job_id=job_id,
+                creator_id=job_id,
+                bundles=[_BUNDLE],
+                strategy="PACK",
+            )
+            await process.create_group(spec)
+            self.groups.append(spec.id)
+        if world.chance(0.7):
+            bundle = types.BundleRef(group_id=spec.id, index=0)
+            task_class = types.TaskClass(job_id=job_id, shape=_ONE_SLOT, bundle=bundle)
+            call = await self._submit(
+                task_class.SerializeToString(), world.pick(*self.style.retries)
+            )
+            call.group_id = spec.id
+        if world.chance(0.6):
+            process.remove_group(self.groups.pop(world.pick(0, -1)))
 
     async def call_actor(self):
         if not self.actors:
@@ -191,7 +221,7 @@ class Program:
         task_id = process.new_id()
         task = p.Task(
             task_id,
-            f"f{len(self.ledger.calls)}",
+            f"f{next(self.ledger.names)}",
             task_class,
             1 if yields else world.pick(1, 1, 1, 2),
             bytes(world.pick(1, 1, 1, Size.SMALL.value)),
@@ -206,6 +236,7 @@ class Program:
             task.actor, task.method, task.max_restarts = actor.id, "f", actor.spec.max_restarts
         if parent := process.call:
             task.parent, task.depth = parent.task.id, parent.task.depth + 1
+        await process.before_sending(p.Submit(task))
         call = CallRecord(process, task, nested, actor)
         self._plan(call)
         self.ledger.add_call(call)
@@ -233,10 +264,8 @@ class Program:
         elif world.chance(style.crash_rate):
             call.crashes = world.pick(1, 1, 2)
 
-    def _task_class(self, bundle=None):
+    def _task_class(self):
         job_id = self.process.welcome.job.id
-        if bundle:
-            return types.TaskClass(job_id=job_id, bundle=bundle).SerializeToString()
         task_class = types.TaskClass(
             job_id=job_id, shape=_ONE_CPU, preference=self.style.preference()
         )

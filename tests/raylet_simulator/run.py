@@ -13,6 +13,7 @@ from tests.raylet_simulator.cluster import Cluster
 from tests.raylet_simulator.driver import Driver
 from tests.raylet_simulator.faults import Faults
 from tests.raylet_simulator.leftovers import leftover
+from tests.raylet_simulator.remote_driver import RemoteDriver
 from tests.raylet_simulator.world import World
 from tests.simulator.command_line import Outcome
 
@@ -54,18 +55,19 @@ async def _run_programs(cluster):
     count = world.pick(1, 1, 1, 2)
     for number in range(count):
         home = cluster.machines[0] if world.chance(0.6) else world.pick(*cluster.machines)
-        driver = Driver(home, f"driver{number}")
+        kind = RemoteDriver if world.chance(cluster.style.remote_rate) else Driver
+        driver = kind(home, f"driver{number}")
         cluster.drivers.append(driver)
         driver.loop.start(driver.run(world.pick(4, 8, 8, 12) // count))
     faults = Faults(cluster)
-    await faults.strike(world.pick(0, 0, 1, 1, 2))
+    await faults.strike(world.pick(0, 0, 1, 1, 2) + (cluster.style.theme == "links"))
     await _wait_for(cluster, [driver.paused for driver in cluster.drivers])
     if world.chance(0.5) or cluster.style.theme in ("lineage", "handover"):
         faults.strike_now()
         await asyncio.sleep(world.pick(0, 0.01, 0.1))
     for driver in cluster.drivers:
         driver.resumed.set_result(None)
-    await faults.strike(world.pick(0, 0, 1, 2) + (cluster.style.theme == "handover"))
+    await faults.strike(world.pick(0, 0, 1, 2) + (cluster.style.theme in ("handover", "links")))
     await _wait_for(cluster, [driver.finished for driver in cluster.drivers])
 
 

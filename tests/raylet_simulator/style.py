@@ -19,7 +19,14 @@ _STEPS = {
     "sleep": 2,
     "generate_dynamic": 1,
 }
-_STEPS_THAT_WAIT = {"get": 5, "wait": 3, "generate": 2, "read_stream": 2, "kill_actor": 1}
+_STEPS_THAT_WAIT = {
+    "get": 5,
+    "wait": 3,
+    "generate": 2,
+    "read_stream": 2,
+    "kill_actor": 1,
+    "use_group": 0.5,
+}
 _FAULTS = {
     "crash_node": 5,
     "crash_head": 1,
@@ -30,6 +37,8 @@ _FAULTS = {
     "preempt": 2,
     "kill_worker": 3,
     "kill_driver": 0.5,
+    "drop_link": 1,
+    "lose_link_for_long": 0.1,
     "remove_file": 1,
     "pause_raylet": 1,
     "reset_connections": 2,
@@ -38,21 +47,15 @@ _FAULTS = {
     "long_partition": 0.1,
     "gcs_failover": 1,
 }
+_DEPARTURES = ("drain", "drain_and_call_off", "drain_by_deadline", "preempt")
 # By theme: the factors on those weights. Seeds take the themes in turn.
 THEMES = {
     "mixed": {},
     "lineage": {"task": 2, "drop": 2, "wait": 3, "get": 0.3, "crash_node": 6, "remove_file": 2},
-    "handover": {
-        "put": 4,
-        "get": 2,
-        "drain": 5,
-        "drain_and_call_off": 4,
-        "drain_by_deadline": 3,
-        "preempt": 5,
-        "crash_head": 2,
-    },
+    "handover": {"put": 4, "get": 2, "crash_head": 2} | dict.fromkeys(_DEPARTURES, 4),
     "actors": {"call_actor": 3, "kill_actor": 2, "kill_worker": 3},
-    "links": {"reset_connections": 6, "partition": 2, "isolate": 2, "gcs_failover": 2},
+    "generators": {"generate": 5, "generate_dynamic": 3, "read_stream": 3, "kill_worker": 3},
+    "links": {"use_group": 10, "drop_link": 20, "lose_link_for_long": 5, "reset_connections": 4},
 }
 
 
@@ -70,7 +73,8 @@ class Style:
         self.input_rate = self._rate("lineage", 0.2, 0.6, 0.9)
         self.nesting_rate = self._rate("handover", 0, 0.3, 0.3, 0.8)
         self.raise_rate = world.pick(0, 0, 0.2)
-        self.crash_rate = world.pick(0, 0, 0.2)
+        self.crash_rate = self._rate("generators", 0, 0, 0, 0.3)
+        self.remote_rate = self._rate("links", 0, 0, 0, 0, 0, 1)
         self._blob_rate = self._rate("lineage", 0.1, 0.5, 0.9)
         self._placing_rate = self._rate("handover", 0, 0.4, 0.9)
         self._programs_left = self._rate("handover", 0, 1, 2, 3, 5)

@@ -8,15 +8,17 @@ import re
 import pytest
 
 from roost.internal.reports_pb2 import TaskWait
-from roost.protocol.resumable import StreamReceiver
+from roost.protocol.resumable import StreamSender
+from roost.sdk.client.group_order import GroupOrder
 from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.results import Results
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.lending import Lending
 from roost_raylet.objects.lineage import Lineage
-from roost_raylet.objects.table import ObjectTable
+from roost_raylet.objects.pins import Pins
 from roost_raylet.reasons.locating import WaitLocator
 from tests.raylet_simulator.run import simulate
 from tests.raylet_simulator.style import THEMES
@@ -43,12 +45,12 @@ def skip(patch, owner, name):
 
 @caught_by("got OBJECT_LOST", "handover")
 def a_reference_on_its_way_is_not_pinned(patch):
-    skip(patch, ObjectTable, "pin")
+    skip(patch, Pins, "pin")
 
 
 @caught_by("something is left", "lineage")
 def a_dead_node_goes_on_borrowing(patch):
-    skip(patch, ObjectTable, "on_death")
+    skip(patch, Lending, "on_death")
 
 
 @caught_by("still has the blobs", "lineage")
@@ -75,7 +77,7 @@ def lost_calls_are_sent_again_backwards(patch):
     wrap(patch, ActorRoute, "lose_incarnation", lose_incarnation)
 
 
-@caught_by("wrong value|ended after", "mixed")
+@caught_by("wrong value|ended after", "generators")
 def a_retried_generator_repeats_its_items(patch):
     def on_yielded(real, results, pending, index, value):
         real(results, pending, pending.stream.count if pending.stream else index, value)
@@ -98,19 +100,26 @@ def a_node_leaves_before_its_objects_have_moved(patch):
 
 
 @caught_by("no reason", "lineage")
-def a_missing_input_gives_no_reason(patch):
-    async def locate_inputs(*arguments):
+def a_waiting_task_has_no_reason(patch):
+    async def locate_task(*arguments):
         return TaskWait()
 
-    patch.setattr(WaitLocator, "_locate_inputs", locate_inputs)
+    patch.setattr(WaitLocator, "locate_task", locate_task)
 
 
-@caught_by("logged an error|second answer|line twice", "links")
-def a_frame_that_is_sent_again_counts_twice(patch):
-    def accept(real, receiver, offset, data):
-        return real(receiver, offset, data) or data
+@caught_by("a wait never ends|died with no cause", "links")
+def what_a_broken_connection_lost_is_not_sent_again(patch):
+    patch.setattr(StreamSender, "to_resend", lambda sender: [])
 
-    wrap(patch, StreamReceiver, "accept", accept)
+
+@caught_by("got (REFUSED|GROUP_REMOVED)", "links")
+def a_task_overtakes_the_creation_of_its_group(patch):
+    patch.setattr(GroupOrder, "holds_on", lambda *arguments: [])
+
+
+@caught_by("logged an error", "mixed")
+def a_handler_raises(patch):
+    wrap(patch, Pins, "unpin", lambda real, *arguments: (real(*arguments), real(*arguments)))
 
 
 @pytest.mark.parametrize(("plant", "words", "theme"), BUGS)

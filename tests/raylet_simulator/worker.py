@@ -29,7 +29,6 @@ class Worker(Process):
 
     def __init__(self, machine, socket, ticket_pipe, output, on_exit):
         super().__init__(machine, f"w{next(machine.world.numbers)}")
-        self.node = p.node_ref(machine.node_id, machine.address)
         # The two ends of its stdout.
         self.output = output
         self.actor = None
