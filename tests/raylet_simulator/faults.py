@@ -181,10 +181,13 @@ class Faults:
         return machine
 
     def _worker_machine(self):
-        """Return a machine other than the head: most often one with workers and no driver."""
+        """Return a machine other than the head: most often one that others depend on."""
         homes = [driver.machine for driver in self._cluster.drivers]
         machines = [each for each in self._joined() if not each.is_head]
         used = [each for each in machines if each.forks.workers and each not in homes]
+        lenders = [each for each in used if each.ref in self._cluster.ledger.lenders]
+        if lenders and self._world.chance(0.7):
+            return self._any(lenders)
         return self._any(used if used and self._world.chance(0.85) else machines)
 
     def _joined(self):

@@ -107,6 +107,8 @@ class Ledger:
         self.drivers = []
         # Each is a driver with an object that it referred to when that was handed over.
         self.handed_over = set()
+        # The nodes whose workers have returned a reference to an object of their own.
+        self.lenders = set()
         self.excuses = Excuses(self)
         self._results = {}
         self._drivers_by_job = {}
@@ -132,8 +134,8 @@ class Ledger:
             job_id = actor.spec.job_id
         if process.home in self.gone or job_id in self._ended_jobs:
             return False
-        driver = self._drivers_by_job.get(job_id)
-        return not (driver and self.outage_s + _RECONNECTING_S >= driver.grace_s)
+        driver = self._drivers_by_job[job_id]
+        return driver.home not in self.gone and self.outage_s + _RECONNECTING_S < driver.grace_s
 
     def add_call(self, call):
         call.number, call.nodes_gone_before = len(self.calls), len(self.gone)
@@ -151,6 +153,8 @@ class Ledger:
             self.writers[object_id].add(process.home)
         for ref in refs:
             self.carriers[ref] |= {process.home, p.owner_of(object_id)}
+            if process.call and p.owner_of(ref) == process.home:
+                self.lenders.add(process.home)
 
     def on_sent_to_worker(self, call):
         """Check that a call which was said not to wait was then on its way to a worker."""

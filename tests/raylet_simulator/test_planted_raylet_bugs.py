@@ -131,7 +131,6 @@ def test_it_is_caught(plant, words, theme, monkeypatch):
             simulate(seed)
         except AssertionError as error:
             if re.search(words, str(error)):
-                print(seed // len(THEMES), others)
                 return
             others.append(str(error))
     pytest.fail(f"no seed failed with {words!r}; the other failures were {others}")
