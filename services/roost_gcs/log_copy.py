@@ -26,7 +26,7 @@ from roost.store.positions import Position, Standing
 # reaches back at least this far, unless that takes more than `_MAX_RECENT_BYTES`.
 RECENT_MS = 30_000
 _MAX_RECENT_BYTES = 64 * 2**20
-_BATCHES_PER_STEP = 200
+_EVENTS_PER_STEP = 1000
 
 log = structlog.get_logger()
 
@@ -67,6 +67,8 @@ class LogCopy:
         self.state = State()
         self._snapshots = [_EMPTY_STATE]
         self._batches: list[KeptBatch] = []
+        # The reader of the log that last found the copy's position there.
+        self._on_log: Log | None = None
         # The batch that this replica was appending when it last led. Redis may have stored it, and
         # raylets may have acted on it, though no caller was answered.
         self.unconfirmed: KeptBatch | None = None
@@ -103,15 +105,15 @@ class LogCopy:
     async def catch_up(self, stored_log: Log, block_ms: int = 0) -> bool:
         """Fold to the end of the log, and return False if Redis lacks batches that the copy has.
 
-        With `block_ms`, it waits that long for a first batch.
+        With `block_ms`, it waits that long for a first batch. `stored_log` must be on an unbroken
+        connection.
         """
         if not self._batches:
             await self._load(stored_log)
         while True:
             sequence = self.position.sequence
             page = await stored_log.stored_batches(sequence, block_ms)
-            last = self._batches[-1].data if self._batches else b""
-            standing = await stored_log.standing(self.position, last)
+            standing = await self._standing(stored_log, page)
             if standing is Standing.AHEAD:
                 return False
             is_trimmed = bool(page) and Position.of(page[0]).sequence != sequence + 1
@@ -153,6 +155,20 @@ class LogCopy:
         ):
             del self._snapshots[0]
             del self._batches[: self.base.info.sequence - self._batches[0].position.sequence]
+
+    async def _standing(self, stored_log: Log, page: list[bytes]) -> Standing:
+        """Return the copy's standing, given the page that follows its last batch's number.
+
+        Redis is not asked about more of the same leader's batches on the same connection. If it
+        died before it answered, the standby would lack a page that raylets may have acted on.
+        """
+        epoch, sequence = self.position
+        if page and stored_log is self._on_log and Position.of(page[0]) == (epoch, sequence + 1):
+            return Standing.ON_LOG
+        last = self._batches[-1].data if self._batches else b""
+        standing = await stored_log.standing(self.position, last)
+        self._on_log = stored_log if standing is Standing.ON_LOG else None
+        return standing
 
     def _can_add(self, info: SnapshotInfo) -> bool:
         """True if a snapshot is newer than the copy's last, and is of one of the copy's batches."""
@@ -228,9 +244,12 @@ async def _state_of(snapshot: KeptSnapshot, batches: list[KeptBatch]) -> State:
 
 async def _fold(state: State, batches: list[KeptBatch]) -> AsyncIterator[tuple[KeptBatch, Batch]]:
     """Apply batches to a state and yield each, letting the process's other tasks run meanwhile."""
-    for count, kept in enumerate(batches, 1):
+    events = 0
+    for kept in batches:
         batch = parse_batch(kept.data)
         apply_batch(state, batch)
         yield kept, batch
-        if count % _BATCHES_PER_STEP == 0:
+        events += 1 + len(batch.events)
+        if events >= _EVENTS_PER_STEP:
+            events = 0
             await asyncio.sleep(0)

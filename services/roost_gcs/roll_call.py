@@ -5,6 +5,8 @@ other replicas and the raylets each show their position, and the greatest become
 candidate must have. So a standby that lags cannot lead while the leader could still heal.
 """
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Collection
 
@@ -22,6 +24,7 @@ _SHORTEST_S = 0.6
 _SHORTEST_WITHOUT_STATE_S = 1.2
 _NODES_TIMEOUT_S = 2.5
 _REPLICAS_TIMEOUT_S = 5.0
+_CONNECT_TIMEOUT_S = 0.2
 _ANSWER_EVERY_S = ANSWER_LIFETIME_MS / 4000
 
 
@@ -30,12 +33,26 @@ def position_of(report: NodeReport, known: Position) -> Position:
     return Position(report.applied_epoch or known.epoch, report.applied_sequence)
 
 
+async def _has_exited(address: str) -> bool:
+    """True if a replica's port is closed. One that is paused or cut off may still know more."""
+    host, _, port = address.rpartition(":")
+    with contextlib.suppress(OSError, ValueError):
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+                _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+        except ConnectionRefusedError:
+            return True
+        writer.close()
+    return False
+
+
 class RollCall:
     """One roll call, on one unbroken connection to Redis. `others` are the other replicas."""
 
     def __init__(self, store: ClusterStore, address: str, others: Collection[str]) -> None:
         self._store, self._address = store, address
         self._silent_replicas = set(others)
+        self._has_probed = False
         self._heard: dict[str, NodeReport] = {}
         self._cursor: str | None = None
         self._began_s = time.monotonic()
@@ -53,6 +70,11 @@ class RollCall:
             await answer_roll_call(self._store, self._address, position)
             self._answered_s = time.monotonic()
         self._silent_replicas -= await answered(self._store, self._silent_replicas)
+        if not self._has_probed and time.monotonic() >= self._began_s + _SHORTEST_S / 2:
+            self._has_probed = True
+            for address in sorted(self._silent_replicas):
+                if await _has_exited(address):
+                    self._silent_replicas.remove(address)
         for entry in await redis.read(reports, self._cursor, REPORTS_PAGE_ENTRIES):
             self._cursor = entry.id
             try:

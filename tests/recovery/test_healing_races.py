@@ -133,6 +133,21 @@ def test_a_standby_that_lags_and_is_back_first_waits_for_the_leader(pair, server
     assert wait_until(standby.groups) == {"first", "second", "third"}
 
 
+def test_a_standby_heals_if_the_leader_dies_with_redis_though_a_new_gcs_is_there_first(
+    pair, server, sandbox
+):
+    leader, standby = pair
+    standby.send(signal.SIGSTOP)
+    leader.process.kill()
+    server.restart_with(None)
+    new = Gcs(sandbox, server)
+    # With no raylet and no state directory to warn it, the new one begins a log of its own.
+    assert wait_until(lambda: new.groups() is not None)
+    standby.send(signal.SIGCONT)
+    wait_until(lambda: {"first"} in (standby.groups(), new.groups()))
+    assert (standby.heals(), new.heals()) == (1, 0)
+
+
 def test_an_old_leader_that_wakes_to_a_redis_with_its_own_epoch_writes_nothing(pair, server):
     old, new = pair
     old.send(signal.SIGSTOP)
