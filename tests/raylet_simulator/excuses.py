@@ -64,7 +64,7 @@ class Excuses:
     def _may_have(self, object_id, failure):
         call = self._ledger.call_of(object_id)
         if failure is Failure.OWNER_DIED:
-            return self._has_lost_its_owner(object_id)
+            return self.has_lost_its_owner(object_id)
         if failure is Failure.OBJECT_LOST:
             return self._may_be_freed_on_its_way(object_id)
         if failure is Failure.NOT_REMADE:
@@ -111,7 +111,7 @@ class Excuses:
         took_value = 0 if self._ledger.lost_files else 1
         return 0 <= call.task.retries < max(self._most_tries(call) - took_value, call.tries)
 
-    def _has_lost_its_owner(self, object_id):
+    def has_lost_its_owner(self, object_id):
         """True if its creator crashed, or may have handed it over to a node that did."""
         return self.may_have_moved(object_id) and self._any_crash
 
@@ -169,4 +169,4 @@ class Excuses:
             return True
         if 0 <= actor.spec.max_restarts < self._losses_of(actor):
             return True
-        return self._has_lost_its_owner(actor.id) or self._may_be_freed_on_its_way(actor.id)
+        return self.has_lost_its_owner(actor.id) or self._may_be_freed_on_its_way(actor.id)

@@ -1,12 +1,12 @@
 """One seed's run: programs under faults, the reading of their results, and the cluster at rest."""
 
 import asyncio
+import gc
 import hashlib
 import os
 import tempfile
 from pathlib import Path
 
-from roost import protocol as p
 from roost.internal.calls_pb2 import KillActor
 from roost.internal.causes_pb2 import Cause
 from tests.raylet_simulator.cluster import Cluster
@@ -24,7 +24,15 @@ _FILES_IN = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
 
 def simulate(seed, trace=None):
     """Run one seed, and raise if a check or a raylet fails. `trace` gets each line of the story."""
-    world = World(seed, trace)
+    # When the collector runs depends on all that the process has done, and it runs finalisers.
+    gc.disable()
+    try:
+        return _simulate(World(seed, trace))
+    finally:
+        gc.enable()
+
+
+def _simulate(world):
     with tempfile.TemporaryDirectory(prefix="roost-simulator-", dir=_FILES_IN) as folder:
         cluster = Cluster(world, Path(folder))
         try:
@@ -85,18 +93,23 @@ async def _come_to_rest(cluster):
     deadline_s, pause_s = world.now_s + _HANG_TIMEOUT_S, 0.05
     while found := leftover(cluster):
         assert world.now_s < deadline_s, f"something is left: {found}"
-        for actor in ledger.actors.values():
-            # Any other actor must end by itself, as no handle to it is left.
-            may_keep_itself = any(
-                call.actor is actor and (call.steps or call.nested)
-                for call in ledger.calls.values()
-            )
-            if (
-                actor.spec.detached or may_keep_itself
-            ) and actor.spec.id in cluster.gcs.state.actors.live:
+        for actor in filter(
+            lambda each: _outlasts_its_handles(ledger, each), ledger.actors.values()
+        ):
+            if actor.spec.id in cluster.gcs.state.actors.live:
                 actor.is_killed = True
-                kill = KillActor(id=p.hex_of(actor.id), cause=Cause(code=Cause.KILLED))
+                kill = KillActor(id=actor.spec.id, cause=Cause(code=Cause.KILLED))
                 cluster.gcs.command(kill_actor=kill)
         await asyncio.sleep(pause_s)
         pause_s *= 1.2
     ledger.check_all_ran([driver for driver in cluster.drivers if not driver.loop.is_killed])
+
+
+def _outlasts_its_handles(ledger, actor):
+    """True if an actor has to be killed. Any other must end by itself, as no handle is left."""
+    if actor.spec.detached or (actor.spec.name and ledger.excuses.has_lost_its_owner(actor.id)):
+        return True
+    # What it keeps from a call may hold its own handle.
+    return any(
+        call.actor is actor and (call.steps or call.nested) for call in ledger.calls.values()
+    )

@@ -6,7 +6,6 @@ process that is killed runs no more callbacks, not even its `finally` blocks.
 
 import asyncio
 import contextlib
-import gc
 import itertools
 import re
 import sys
@@ -126,8 +125,8 @@ class World:
 
     @contextlib.contextmanager
     def _isolated(self):
-        """Keep the run apart from the process: its log, its garbage collector and its loop."""
-        logging, hooks, collects = structlog.get_config(), sys.get_asyncgen_hooks(), gc.isenabled()
+        """Keep the run apart from the process: its log, its async generators and its loop."""
+        logging, hooks = structlog.get_config(), sys.get_asyncgen_hooks()
         log = _Log(self)
         structlog.configure(
             logger_factory=_nothing,
@@ -135,7 +134,6 @@ class World:
             cache_logger_on_first_use=False,
         )
         sys.set_asyncgen_hooks(firstiter=None, finalizer=self._close_generator)
-        gc.disable()
         try:
             yield
         finally:
@@ -143,8 +141,6 @@ class World:
             asyncio._set_running_loop(None)
             sys.set_asyncgen_hooks(*hooks)
             structlog.configure(**logging)
-            if collects:
-                gc.enable()
 
     def _close_generator(self, generator):
         """Close an async generator that was dropped halfway, as asyncio does."""
