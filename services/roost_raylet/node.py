@@ -163,6 +163,7 @@ class RayletNode:
         )
         self._receiver = receiver = TransferReceiver(home, gcs, self._has_drivers, info.head)
         owners.listeners += [blobs, objects, receiver]
+        owners.on_orphaned = receiver.on_orphaned
         self.departure = Departure(
             home, self._host, peers, machine.forks, reporter, self._start_handover
         )

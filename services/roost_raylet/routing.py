@@ -86,7 +86,6 @@ def routing_table(
             # First take over the dead node's objects of which this node has a copy, and begin to
             # look for the owners of the rest. Every later step removes references, and must know
             # who is to free an object.
-            receiver.on_death,
             objects.owners.on_death,
             # Then correct where the copies are, so that whoever a later step wakes or frees is not
             # sent to the dead node.

@@ -50,6 +50,9 @@ DRIVER = """
         def refs_and_pid(self):
             return self.refs, os.getpid()
 
+    def pid():
+        return os.getpid()
+
     def held_by(actor):
         return roost.get(actor.refs_and_pid.remote())
 
@@ -187,3 +190,33 @@ def test_a_detached_actor_with_no_backup_restarts_after_its_creator_and_the_head
     os.kill(pid, signal.SIGKILL)
     assert job("len(held_by(roost.get_actor('large'))[0])") == 65 * 2**20
     job("roost.kill(roost.get_actor('large'))")
+
+
+def test_a_job_keeps_its_files_names_groups_and_applications_when_the_head_crashes(nodes):
+    head = nodes.head()
+    (home,) = nodes.join(1)
+    job = nodes.job(home)
+    files = nodes.sandbox.folder / "files"
+    files.mkdir()
+    (files / "note").write_text("uploaded")
+    job(f"bool(in_files := call.options(runtime_env={{'working_dir': {str(files)!r}}}))")
+    read_note = "lambda: open('note').read()"
+    assert job(f"roost.get(in_files.remote({read_note}))") == "uploaded"
+    assert job(f"bool(named := Holder.options(**on({home['id']!r}), name='named').remote(3))")
+    job("bool(group := roost.util.placement_group([{'CPU': 0.1}]))")
+    assert job("group.wait(30)") is True
+    options = f"ray_actor_options=on({home['id']!r})"
+    job("bool(serve := __import__('roost.serve').serve)")
+    job("serve.start(proxy_location='Disabled')")
+    job(f"bool(app := serve.run(serve.deployment({options})(pid).bind()))")
+    replica = job("app.remote().result()")
+
+    nodes.end(head, signal.SIGKILL)
+    assert job("app.remote().result()") == replica
+    assert job("held_by(roost.get_actor('named'))[0]") == 3
+    assert job("group.wait(0.1)") is True
+    (files / "note").unlink()
+    (late,) = nodes.join(1)
+    assert job(f"roost.get(in_files.remote(run, {late['id']!r}, {read_note}))") == "uploaded"
+    assert job("serve.get_app_handle('default').remote().result()") == replica
+    job("serve.shutdown()")

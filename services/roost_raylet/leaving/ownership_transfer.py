@@ -73,9 +73,10 @@ class OwnershipTransfer:
 
     async def update(self, list_others: ListOthers) -> None:
         """Move all that can be moved. Raises HandoverFailed if no node took some of it."""
+        if self._is_too_early():
+            return
         try:
-            if not self._is_too_early():
-                await self._move_all(list_others)
+            await self._move_all(list_others)
         finally:
             lent = self._objects.lent.values()
             self.has_unready = any(self._is_unready(key) for ids in lent for key in ids)

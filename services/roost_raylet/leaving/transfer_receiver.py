@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import AdoptActors, Answer, Call
-from roost.protocol import Failure, NodeRef, ObjectId, Value
+from roost.protocol import Failure, ObjectId, Value
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.objects.blobs import LEAVING
 from roost_raylet.ports import Gcs
@@ -92,13 +92,13 @@ class TransferReceiver:
     def on_owner_lost(self, ids: Sequence[ObjectId], death: str) -> None:
         pass
 
-    def on_death(self, node: NodeRef, detail: str) -> None:
-        """Take over each object that had moved to a dead node, and whose whole value is here.
+    def on_orphaned(self, ids: list[ObjectId]) -> None:
+        """Take over each of these moved objects, whose owner has died, if its whole value is here.
 
         Several nodes may do so. A value never changes, so each then serves its own borrowers.
         """
         blobs = self._home.blobs
-        for key in self._owners.moved_to(node):
+        for key in ids:
             value = self._objects.value_of(key)
             if value is None or value.failure not in (None, Failure.RAISED):
                 continue

@@ -32,6 +32,8 @@ class Owners:
 
     def __init__(self, peers: Network, loop: Loop) -> None:
         self.listeners: list[OwnerListener] = []
+        # Called with the moved ids whose owner has died. It may make this node the owner of some.
+        self.on_orphaned: Callable[[list[ObjectId]], None] = lambda ids: None
         self.finder = OwnerFinder(peers)
         # The owner of each id that has moved, which may be this node, or else NO_OWNER.
         self.moved: dict[ObjectId, NodeRef] = {}
@@ -59,10 +61,6 @@ class Owners:
         if key in self.moved:
             return self.moved[key] == self._peers.me
         return key.startswith(self._own_prefix)
-
-    def moved_to(self, node: NodeRef) -> list[ObjectId]:
-        """Return the ids that another node owns since they were moved there."""
-        return [key for key in self._by_owner.get(node, ()) if key in self.moved]
 
     def creators(self, only_owned: bool) -> list[NodeRef]:
         """Return the creators of the moved ids that this node has, or only of those it owns."""
@@ -134,6 +132,9 @@ class Owners:
 
         def on_answer(node: NodeRef, _: p.Ack | None) -> None:
             del unanswered[node]
+            if self._peers.death_of(node):
+                # The slices of `on_death` may not have come to these ids yet.
+                self._replace_dead_owner(node, ids)
             if unanswered:
                 return
             if self.moved and owners != [self.owner_of(key) for key in ids]:
@@ -164,8 +165,17 @@ class Owners:
 
     def on_death(self, node: NodeRef, detail: str) -> None:
         """Search for all that a dead node owned, as it may have moved some of it first."""
-        for key in list(self._by_owner.get(node, ())):
-            self._search(key, detail)
+        ids = list(self._by_owner.get(node, ()))
+        self._loop.in_slices(ids, partial(self._replace_dead_owner, node))
+
+    def _replace_dead_owner(self, dead: NodeRef, ids: Sequence[ObjectId]) -> None:
+        """Take over, or search for, those of these ids that are still taken to be a dead node's."""
+        followed = self._by_owner.get(dead, {})
+        self.on_orphaned([key for key in ids if key in followed and key in self.moved])
+        death = self._peers.death_of(dead) or ""
+        for key in ids:
+            if key in followed:
+                self._search(key, death)
 
     def _follow(self, ids: list[ObjectId], owner: NodeRef) -> None:
         """Turn to the node that is said to own these ids. If it cannot own them, search."""
