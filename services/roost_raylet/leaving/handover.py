@@ -133,7 +133,7 @@ class Handover:
             if node not in tried and blob in self._blobs.primary_copies:
                 tried.add(node)
                 if not (cause := await self._offer(blob, node)):
-                    self._blobs.primary_copies.discard(blob)
+                    self._blobs.primary_copies.pop(blob, None)
                 refusal = refusal or cause
             if blob not in self._blobs.primary_copies:
                 return

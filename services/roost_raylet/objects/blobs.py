@@ -13,6 +13,7 @@ import functools
 import itertools
 import os
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
+from pathlib import Path
 from typing import BinaryIO, TypeVar
 from weakref import WeakValueDictionary
 
@@ -62,7 +63,7 @@ class Blobs:
         self.object_store = object_store
         # The blobs whose primary copy is here. While the node is leaving it takes no more from
         # others.
-        self.primary_copies: set[ObjectId] = set()
+        self.primary_copies: dict[ObjectId, None] = {}
         self.leaving = False
         self._owners = owners
         self._peers = peers
@@ -100,7 +101,7 @@ class Blobs:
 
     def remove_drafts(self, prefix: str) -> None:
         """Delete the drafts of a process that has ended. `prefix` starts all of its ids."""
-        for blob in [blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)]:
+        for blob in sorted(blob for blob in self._drafts if p.hex_of(blob).startswith(prefix)):
             self.abandon(blob)
 
     def adopt(self, blob: ObjectId) -> None:
@@ -241,9 +242,7 @@ class Blobs:
                     if not blob:
                         blob, left_bytes = chunk.blob, chunk.size_bytes
                         in_memory = self.object_store.allocate(blob, left_bytes)
-                        creating = asyncio.to_thread(
-                            blob_files.create, self.folder, blob, left_bytes, in_memory
-                        )
+                        creating = _create(self.folder, blob, left_bytes, in_memory)
                         file = stack.enter_context(_closing(await creating))
                     left_bytes -= await _without_stalling(file, file.write, chunk.data)
                 if blob:
@@ -419,7 +418,7 @@ class Blobs:
 
     def make_primary(self, blob: ObjectId) -> None:
         if self.has(blob):
-            self.primary_copies.add(blob)
+            self.primary_copies[blob] = None
             self._reporter.changed()
 
     def drop(self, blob: ObjectId) -> None:
@@ -431,7 +430,7 @@ class Blobs:
         del self._stored[blob]
         if blob not in self._copies:
             self._owners.remove(blob)
-        self.primary_copies.discard(blob)
+        self.primary_copies.pop(blob, None)
         self._reporter.changed()
         return self.object_store.remove(blob)
 
@@ -443,6 +442,22 @@ def _reuse_chunk_memory() -> None:
     Until it has freed a larger block, it maps new pages for each copy of each chunk.
     """
     bytes(8 * p.CHUNK_BYTES)
+
+
+async def _create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> BinaryIO:
+    """Create a blob's file in a thread. If cancelled, it still waits for that thread.
+
+    The caller then removes the file, which the thread could otherwise create just afterwards.
+    """
+    creating = asyncio.get_running_loop().run_in_executor(
+        None, blob_files.create, folder, blob, size_bytes, in_memory
+    )
+    try:
+        return await asyncio.shield(creating)
+    except asyncio.CancelledError:
+        with contextlib.suppress(OSError):
+            (await creating).close()
+        raise
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 
 from roost.protocol import Failure, Value, blob_files
+from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load
 from roost_raylet.objects.store import ObjectStore
 
@@ -124,3 +125,27 @@ async def test_a_failed_write_loses_nothing_and_refuses_more_until_it_works(fold
     assert spilled.peek() == value
     await until(lambda: not is_refused())
     assert (spilled.peek(), spilled.read()) == (None, value)
+
+
+async def test_a_write_that_is_cancelled_before_its_file_exists_leaves_none(folder, monkeypatch):
+    loop, create = asyncio.get_running_loop(), blob_files.create
+    begun, may_create, created = asyncio.Event(), threading.Event(), asyncio.Event()
+
+    def create_late(*arguments):
+        loop.call_soon_threadsafe(begun.set)
+        may_create.wait()
+        file = create(*arguments)
+        loop.call_soon_threadsafe(created.set)
+        return file
+
+    monkeypatch.setattr(blob_files, "create", create_late)
+    others = [mock.Mock() for _ in range(4)]
+    writing = asyncio.create_task(Blobs(ObjectStore(folder, 0), *others).put("me/blob", b"data"))
+    await begun.wait()
+    writing.cancel()
+    await asyncio.wait([writing], timeout=0.05)
+    may_create.set()
+    await created.wait()
+    await asyncio.wait([writing])
+    assert writing.cancelled()
+    assert not list((folder / blob_files.DISK).iterdir())
