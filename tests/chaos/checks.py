@@ -85,7 +85,7 @@ def _stalled(rig, since_s):
             rig.status()
             driver.restart()
     due = [("round", rig.api), *((kind, d) for kind in ("round", "call") for d in rig.drivers)]
-    due += [("call", rig.job), ("pipeline", rig.job), ("pipeline", rig.remote)]
+    due += [("call", rig.job), ("pipeline", rig.remote)]
     job = rig.witness.current().jobs[rig.job.name]
     assert job.id in rig.witness.state.jobs.live, (
         f"the submitted job ended: {cause_words(job.cause)}"

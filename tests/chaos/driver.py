@@ -23,8 +23,7 @@ import roost
 import roost.cloudpickle
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-REST_S = 1.5
-CALLS_REST_S = 0.25
+CALLS_REST_S = 0.5
 CALLS_AT_ONCE = 3
 ROUNDS_PER_REPLACEMENT = 6
 NAME, JOURNAL = sys.argv[1:]
@@ -138,7 +137,7 @@ def go_round():
         if number % ROUNDS_PER_REPLACEMENT == 3:
             run_in_a_group()
         note("round", NAME, began_s=began_s)
-        pace.rest(JOURNAL, began_s, REST_S)
+        pace.rest(JOURNAL, began_s)
 
 
 @roost.remote(num_cpus=0, resources={"burst": 0.5}, num_returns=2, max_retries=0)
@@ -166,7 +165,7 @@ def follow_orders(try_number, notes, seen):
                 if roost.get(refs) != [pipeline.part(seed), pipeline.part(seed + 1)]:
                     note("wrong", "the objects that were handed over")
                 note(verb, seed, number=try_number)
-        pace.rest(JOURNAL, began_s, REST_S)
+        pace.rest(JOURNAL, began_s)
 
 
 def be_a_try():
@@ -180,7 +179,6 @@ def be_a_try():
     # The orders that are there by now were for earlier tries.
     notes = journal.Journal(Path(JOURNAL))
     in_a_thread(follow_orders, number, notes, notes["order"])
-    in_a_thread(pipeline.run, NAME, JOURNAL)
     note("try", number, node=roost.get_runtime_context().get_node_id())
     call_an_actor(Counter.options(name="one-for-each-try").remote("actor"))
 

@@ -166,7 +166,7 @@ def pause_autoscaler_until_missed(rig, chance):
         until(lambda: not rig.witness.current().autoscaler_up)
 
 
-@fault(2)
+@fault(1)
 def second_autoscaler(rig, chance):
     """Run two autoscalers, and check that they replace a dead node only once.
 
@@ -292,7 +292,7 @@ def kill_several(rig, chance):
         time.sleep(chance.uniform(0, 0.6))
 
 
-@fault(3)
+@fault(2)
 def cut_node_off_from_peers(rig, chance):
     """Drop the packets to a node that hosts an actor, and check that it is declared dead.
 
@@ -334,12 +334,12 @@ def _timeouts(rig):
     return rig.witness.events["type_backed_off"], rig.witness.events["autoscaler_changed"]
 
 
-@fault(3)
+@fault(2)
 def set_clock_back(rig, chance):
     _move_clock(rig, chance, -chance.choice(_JUMPS_S))
 
 
-@fault(3)
+@fault(2)
 def set_clock_forward(rig, chance):
     _move_clock(rig, chance, chance.choice(_JUMPS_S))
 

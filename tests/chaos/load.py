@@ -13,9 +13,9 @@ from tests.chaos import pace
 from tests.support.control_client import shape
 
 DRIVER = Path(__file__).with_name("driver.py")
-REST_S = 1.5
+
 # Each burst starts up to two raylets, which is the costliest part of the load.
-BURST_EVERY_S = 40.0
+BURST_EVERY_S = 60.0
 BURST_S = 4.0
 
 
@@ -122,7 +122,7 @@ class ApiClient(threading.Thread):
                 burst = self._create(f"b{number}", [shape(burst=1)] * 2, "STRICT_SPREAD")
                 burst_at_s = began_s
             self._journal.note("round", self.name, began_s=began_s)
-            pace.rest(self._journal.path, began_s, REST_S)
+            pace.rest(self._journal.path, began_s)
             if self._stopping.is_set():
                 break
         if burst:

@@ -7,7 +7,9 @@ that work goes on. The two sides share one file, which has the time of the last 
 import time
 from pathlib import Path
 
-_POLL_S = 0.04
+_POLL_S = 0.08
+# How long a part of the load rests if nobody asks for a round.
+REST_S = 5.0
 
 
 def ask_for_a_round(journal_path):
@@ -16,7 +18,7 @@ def ask_for_a_round(journal_path):
     draft.replace(f"{journal_path}.asked")
 
 
-def rest(journal_path, began_s, longest_s):
+def rest(journal_path, began_s, longest_s=REST_S):
     """Sleep for `longest_s`, or until the rig wants a round later than the one at `began_s`."""
     asked, end_s = Path(f"{journal_path}.asked"), time.monotonic() + longest_s
     while time.monotonic() < end_s and float(asked.read_text()) < began_s:

@@ -15,7 +15,7 @@ import roost
 
 # Even a half is too large to travel in a message.
 PART_BYTES = 256 * 1024
-REST_S = 3.0
+
 stage = roost.remote(num_cpus=0.5, max_retries=-1)
 
 
@@ -76,7 +76,7 @@ def run(name, journal_path):
     while True:
         seed = random.getrandbits(48)
         results = _start(journal_path, seed)
-        pace.rest(journal_path, began_s, REST_S)
+        pace.rest(journal_path, began_s)
         began_s = time.monotonic()
         _check(journal_path, seed, *results)
         journal.note(journal_path, "pipeline", name, began_s=began_s)

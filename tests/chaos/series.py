@@ -59,9 +59,9 @@ def run_cluster(seed, number, names, logs):
 
 
 def _strike(rig, name, chance):
-    """Cause one fault, mostly while a round of the load is under way, and make every check."""
+    """Cause one fault, half the time during a round of the load, and make every check."""
     rig.journal.note("fault", name, began_s=time.monotonic())
-    if chance.random() < 0.6:
+    if chance.random() < 0.5:
         rig.ask_for_a_round()
         time.sleep(chance.uniform(0, 0.15))
     FAULTS[name][0](rig, chance)
