@@ -104,13 +104,13 @@ class RayletNode:
         self.blobs = blobs = Blobs(object_store, peers, owners, reporter, background)
         values = SmallValues(object_store, peers, background)
         lineage = Lineage(machine.store_cap_bytes)
-        objects = ObjectTable(peers, blobs, values, background, lineage, owners)
+        objects = ObjectTable(peers, blobs.tracker, values, background, lineage, owners)
         tasks, withdrawals = Tasks(peers, objects, background), Withdrawals(peers)
         self._waits = waits = GcsWaits(leader)
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
         gcs = GcsCallbacks(leader, waits, background)
         calls = ActorCalls(peers, gcs, objects, tasks, withdrawals)
-        blobs.on_lost = objects.on_blobs_lost
+        blobs.tracker.on_lost = objects.on_blobs_lost
         objects.loss_watchers[backlogs.on_values_lost] = None
         reconstruction = Reconstruction(peers, objects, tasks, backlogs.submit, calls.submit)
         objects.on_missing = reconstruction.review_later
@@ -157,7 +157,7 @@ class RayletNode:
         self._transfer = OwnershipTransfer(
             peers,
             objects,
-            blobs,
+            blobs.tracker,
             creations,
             lambda: self.departure.is_staying_for_now(self._has_drivers()),
         )

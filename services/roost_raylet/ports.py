@@ -137,14 +137,6 @@ class ValueStore(Protocol):
         """Send a kept value to another node, in a Ready. False if that node is dead."""
 
 
-class BlobKeeper(Protocol):
-    """The copies of the large values that this node owns. `Blobs` is the real one."""
-
-    def own(self, value: Value) -> None: ...
-
-    def free(self, value: Value) -> None: ...
-
-
 class BackupKeeper(Protocol):
     """The backups of what actors are built from. `ActorBackups` is the real one."""
 

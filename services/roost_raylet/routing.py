@@ -61,8 +61,8 @@ def routing_table(
             p.Pinned: objects.pins.on_pinned,
             p.Unpin: lambda _, unpin: objects.pins.unpin(unpin.number),
             # Between a blob's owner and the nodes that store it.
-            p.BlobCopied: blobs.on_copied,
-            p.CopyLost: blobs.on_copy_lost,
+            p.BlobCopied: blobs.tracker.on_copied,
+            p.CopyLost: blobs.tracker.on_copy_lost,
             p.MakePrimaryCopy: lambda _, keep: blobs.make_primary(keep.blob),
             p.DropCopy: lambda _, drop: blobs.drop(drop.blob),
         },
@@ -70,7 +70,7 @@ def routing_table(
             p.ForceCancel: _awaited(tasks.force_cancel),
             p.AwaitStreamCapacity: _awaited(tasks.await_stream_capacity),
             p.FindWithdrawal: _awaited(withdrawals.find),
-            p.FindCopies: blobs.find_copies,
+            p.FindCopies: _awaited(blobs.tracker.find_copies),
             p.MeasureBlob: blobs.measure,
             p.TakePrimaryCopy: blobs.take_primary_copy,
             p.DescribeRole: receiver.describe_role,
@@ -89,7 +89,7 @@ def routing_table(
             objects.owners.on_death,
             # Then correct where the copies are, so that whoever a later step wakes or frees is not
             # sent to the dead node.
-            blobs.on_death,
+            blobs.tracker.on_death,
             # Then remove the references that it had here, which may free objects and their copies.
             lending.on_death,
             # Only then retry or fail the work that was pushed there. A retry is pushed at once,

@@ -15,7 +15,7 @@ from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.results import Results
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
-from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.copy_tracker import CopyTracker
 from roost_raylet.objects.lending import Lending
 from roost_raylet.objects.lineage import Lineage
 from roost_raylet.objects.pins import Pins
@@ -55,7 +55,7 @@ def a_dead_node_goes_on_borrowing(patch):
 
 @caught_by("still has the blobs", "lineage")
 def a_freed_blob_keeps_its_copies(patch):
-    skip(patch, Blobs, "free")
+    skip(patch, CopyTracker, "free")
 
 
 @caught_by("more often than it may", "actors")

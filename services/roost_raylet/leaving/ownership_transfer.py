@@ -16,7 +16,7 @@ from roost.protocol import NodeRef, ObjectId, Value
 from roost_raylet.background import called_back
 from roost_raylet.home.creations import Creations, OwnedActor
 from roost_raylet.links.peers import NodeGone, Peers
-from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.copy_tracker import CopyTracker
 from roost_raylet.objects.spill import load, size_of
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import SLICE
@@ -48,7 +48,7 @@ class OwnershipTransfer:
         self,
         peers: Peers,
         objects: ObjectTable,
-        blobs: Blobs,
+        blobs: CopyTracker,
         creations: Creations,
         is_too_early: Callable[[], bool],
     ) -> None:

@@ -67,7 +67,7 @@ class TransferReceiver:
                     objects.values.free(each)
                 return refusal
         for blob, nodes in offer.copies.items():
-            home.blobs.take_ownership(blob, nodes)
+            home.blobs.tracker.take_ownership(blob, nodes)
         objects.take_ownership(kept, offer.node)
         self._copy([key for key, value in kept.items() if value.blob])
         if offer.actors:
@@ -105,7 +105,7 @@ class TransferReceiver:
             if value.blob:
                 if not blobs.has(value.blob):
                     continue
-                blobs.take_ownership(value.blob, [])
+                blobs.tracker.take_ownership(value.blob, [])
                 blobs.make_primary(value.blob)
             self._objects.become_owner(key, value)
             self._home.reporter.urgent()

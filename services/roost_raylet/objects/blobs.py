@@ -1,9 +1,7 @@
 """Stores large values as files, and copies them in chunks to the nodes that read them.
 
-A blob's owner knows every copy, and drops them all when its object is freed. One copy is the
-*primary*, at first the one on the node that wrote it. A node must hand its primary copies on before
-it leaves. If it dies, the owner makes the next copy the primary. When the owner changes, each node
-with a copy reports that to the new one.
+Each copy is reported to the blob's owner, whose `copy_tracker` says when to drop it and which one
+is the primary. A node must hand its primary copies on before it leaves.
 """
 
 import asyncio
@@ -28,6 +26,7 @@ from roost_raylet.background import Background, called_back
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.machine.folder import restore
+from roost_raylet.objects.copy_tracker import CopyTracker
 from roost_raylet.objects.owner_search import NO_OWNER
 from roost_raylet.objects.owners import Owners
 from roost_raylet.objects.spill import Spilled
@@ -49,7 +48,7 @@ LEAVING = p.Refusal("it is leaving too")
 
 
 class Blobs:
-    """The blobs that this node stores, and for those that it owns, where their copies are."""
+    """The blobs that this node stores."""
 
     def __init__(
         self,
@@ -61,6 +60,7 @@ class Blobs:
     ) -> None:
         self.folder = object_store.folder
         self.object_store = object_store
+        self.tracker = CopyTracker(peers, owners, background, self.has)
         # The blobs whose primary copy is here. While the node is leaving it takes no more from
         # others.
         self.primary_copies: dict[ObjectId, None] = {}
@@ -69,18 +69,12 @@ class Blobs:
         self._peers = peers
         self._reporter = reporter
         self._background = background
-        # Called with the blobs of this node's that have lost their last copy, and the cause.
-        self.on_lost: Callable[[list[ObjectId], str], None] = lambda blobs, cause: None
         # The size that each stored blob's file had when it was written.
         self._stored: dict[ObjectId, int] = {}
         # The removals of damaged files, which a new copy of the same blob must wait for.
         self._removals: dict[ObjectId, asyncio.Future[None]] = {}
         # The blobs that a process has allocated, and has not yet named in a message.
         self._drafts: set[ObjectId] = set()
-        # For each blob that this node owns, the nodes that store it.
-        self._copies: dict[ObjectId, list[NodeRef]] = {}
-        # For a blob with no copy left: what took the last one.
-        self._losses: dict[ObjectId, str] = {}
         self._pulls: dict[ObjectId, asyncio.Task[Value]] = {}
         self._pull_limits: WeakValueDictionary[NodeRef, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -113,41 +107,6 @@ class Blobs:
             self.drop(blob)
         elif not self._owners.owns(blob):
             self._owners.add(blob)
-
-    def own(self, value: Value) -> None:
-        """Start tracking the copies of a blob whose object this node owns."""
-        self._copies[value.blob] = [value.node]
-
-    def take_ownership(self, blob: ObjectId, nodes: Sequence[NodeRef]) -> None:
-        """Start tracking a blob that has moved here. Other nodes with copies report them later."""
-        peers = self._peers
-        self._owners.set_owner(blob, peers.me)
-        known = [*self._copies.get(blob, ()), *nodes, *([peers.me] if self.has(blob) else [])]
-        self._copies[blob] = list(dict.fromkeys(known))
-        for node in nodes:
-            if death := peers.death_of(node):
-                self._background.soon(self._forget_copies, node, [blob], death)
-
-    def copies_of(self, blob: ObjectId) -> list[NodeRef]:
-        """Return the nodes that store a blob which this node owns."""
-        return list(self._copies[blob])
-
-    def let_go(self, blob: ObjectId, receiver: NodeRef) -> list[NodeRef]:
-        """Stop tracking a blob that another node has taken over, and return where it is stored."""
-        self._losses.pop(blob, None)
-        self._owners.remove(blob)
-        if self.has(blob):
-            self._owners.set_owner(blob, receiver)
-            self._peers.send(receiver, p.BlobCopied(blob))
-        return self._copies.pop(blob, [])
-
-    def free(self, value: Value) -> None:
-        """Tell every node that stores a blob to drop it."""
-        self._losses.pop(value.blob, None)
-        if value.blob in self._copies:
-            self._owners.remove(value.blob)
-        for node in self._copies.pop(value.blob, [value.node]):
-            self._peers.send(node, p.DropCopy(value.blob))
 
     def has(self, blob: ObjectId) -> bool:
         return blob in self._stored
@@ -275,8 +234,8 @@ class Blobs:
         except OSError as error:
             return blob_files.not_stored(error, p.id_of(self._peers.me), self.folder)
         self._add(blob)
-        if blob in self._copies:
-            self.on_copied(self._peers.me, p.BlobCopied(blob))
+        if self.tracker.tracks(blob):
+            self.tracker.on_copied(self._peers.me, p.BlobCopied(blob))
         elif owner := self._owners.add(blob):
             self._peers.send(owner, p.BlobCopied(blob))
         else:
@@ -306,7 +265,7 @@ class Blobs:
                 except NodeGone as error:
                     death = str(error)
             owner = await called_back(functools.partial(self._owners.finder.find, blob))
-            if blob in self._copies:
+            if self.tracker.tracks(blob):
                 owner = self._peers.me
             elif not owner:
                 break
@@ -339,13 +298,6 @@ class Blobs:
             chunks.cancel()
         return True
 
-    async def find_copies(self, question: p.FindCopies) -> p.BlobCopies | p.Refusal:
-        """Answer a reader that did not find a blob where it looked."""
-        blob = question.blob
-        if blob not in self._copies and self._owners.has_handed_over:
-            return p.Refusal("it may have moved")
-        return p.BlobCopies(tuple(self._copies.get(blob, ())), self._losses.get(blob, ""))
-
     async def measure(self, question: p.MeasureBlob) -> p.BlobSize:
         with contextlib.suppress(OSError), blob_files.open_blob(self.folder, question.blob) as file:
             return p.BlobSize(os.fstat(file.fileno()).st_size)
@@ -368,19 +320,6 @@ class Blobs:
         self.make_primary(request.blob)
         return p.Ack()
 
-    def on_copied(self, node: NodeRef, copied: p.BlobCopied) -> None:
-        """Record a new copy, as its owner. A copy of a blob that was freed meanwhile is dropped."""
-        if (copies := self._copies.get(copied.blob)) is None:
-            if self._owners.has_handed_over:
-                self._peers.send(node, p.Moved([copied.blob], NO_OWNER))
-            else:
-                self._peers.send(node, p.DropCopy(copied.blob))
-            return
-        if not copies:
-            self._peers.send(node, p.MakePrimaryCopy(copied.blob))
-        if node not in copies:
-            copies.append(node)
-
     def on_owner_changed(self, ids: Sequence[ObjectId]) -> None:
         for blob in filter(self.has, ids):
             self._owners.send(blob, p.BlobCopied(blob))
@@ -388,29 +327,6 @@ class Blobs:
     def on_owner_lost(self, ids: Sequence[ObjectId], death: str) -> None:
         for blob in ids:
             self.drop(blob)
-
-    def on_death(self, node: NodeRef, detail: str) -> None:
-        self._forget_copies(node, list(self._copies), detail)
-
-    def on_copy_lost(self, node: NodeRef, lost: p.CopyLost) -> None:
-        cause = f"its file was removed or damaged in the folder of node {p.id_of(node)}"
-        self._forget_copies(node, [lost.blob], cause)
-
-    def _forget_copies(self, node: NodeRef, blobs: list[ObjectId], cause: str) -> None:
-        """Forget one node's copies of blobs that this one owns, and report those with no other."""
-        lost = []
-        for blob in blobs:
-            if node in (copies := self._copies.get(blob, [])):
-                copies.remove(node)
-                # The owner is not told when a leaving node hands the primary copy on, so that node
-                # may have had it.
-                if copies:
-                    self._peers.send(copies[0], p.MakePrimaryCopy(blob))
-                else:
-                    self._losses[blob] = cause
-                    lost.append(blob)
-        if lost:
-            self.on_lost(lost, cause)
 
     def _add(self, blob: ObjectId) -> None:
         self._stored[blob] = blob_files.size_of(self.folder, blob)
@@ -423,12 +339,12 @@ class Blobs:
 
     def drop(self, blob: ObjectId) -> None:
         """Delete a copy, unless this node has taken the blob over from an owner that died."""
-        if self.has(blob) and blob not in self._copies:
+        if self.has(blob) and not self.tracker.tracks(blob):
             self._remove(blob)
 
     def _remove(self, blob: ObjectId) -> asyncio.Future[None]:
         del self._stored[blob]
-        if blob not in self._copies:
+        if not self.tracker.tracks(blob):
             self._owners.remove(blob)
         self.primary_copies.pop(blob, None)
         self._reporter.changed()

@@ -16,18 +16,12 @@ import structlog
 
 from roost import protocol as p
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value, failed
+from roost_raylet.objects.copy_tracker import CopyTracker
 from roost_raylet.objects.lineage import FinalResult, Lineage, NotRemade, TaskRecord
 from roost_raylet.objects.owner_search import NO_OWNER
 from roost_raylet.objects.owners import Owners
 from roost_raylet.objects.pins import Pins
-from roost_raylet.ports import (
-    COUNTED_FROM_BYTES,
-    SLICE,
-    BlobKeeper,
-    Loop,
-    Network,
-    ValueStore,
-)
+from roost_raylet.ports import COUNTED_FROM_BYTES, SLICE, Loop, Network, ValueStore
 
 # A callback that takes the value as the object store keeps it, which may be a Spilled.
 OnReady = Callable[[ObjectId, Value], None]
@@ -70,7 +64,7 @@ class ObjectTable:
     def __init__(
         self,
         peers: Network,
-        blobs: BlobKeeper,
+        blobs: CopyTracker,
         values: ValueStore,
         loop: Loop,
         lineage: Lineage | None = None,
