@@ -26,10 +26,11 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
+from roost_raylet.home.faults import fault
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.orphans import Submitter
 from roost_raylet.home.task_state import PendingTask, TaskState
-from roost_raylet.home.tasks import Tasks, fault
+from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs

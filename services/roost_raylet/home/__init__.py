@@ -7,8 +7,6 @@ queue: a `backlog` for a function (`backlogs` has them all), or an `actor_route`
 (`actor_calls` has them all). `results` gives its objects their values. If one is lost,
 `reconstruction` runs the task again, or `not_remade` says why not. `creations` looks after the
 actors that this node owns, `generators` after unread items, and `unread_errors` after errors.
-`crash_pauses`, `orphans` and `withdrawals` delay or end work that should not go on.
-
-`results` gives a finished task's values to its objects. `reconstruction` runs tasks again for lost
-results, and `not_remade` words the failures of those that cannot be made again.
+`crash_pauses`, `orphans` and `withdrawals` delay or end work that should not go on, and `faults`
+fails what a bug would leave waiting.
 """

@@ -6,6 +6,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import TypeVar
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
@@ -16,11 +17,14 @@ from roost.internal.calls_pb2 import ActorAnswer, Answer, Call, KillActor
 from roost.internal.causes_pb2 import Cause
 from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.home.actor_route import ActorRoute
+from roost_raylet.home.faults import fault, guarded
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import Cancellable, Gcs, Network
+
+T = TypeVar("T")
 
 # A route is kept while it is used, since a new one must ask the GCS for the way.
 _IDLE_ROUTE_S = 300.0
@@ -72,21 +76,25 @@ class ActorCalls:
             self._routes[route.actor] = self._tasks.queues[route.id] = route
             # A handle may reach this node before the GCS knows its actor. The handle's object gets
             # its value once the GCS does, so that is awaited before asking.
-            self._objects.when_loaded(route.actor, partial(self._on_created, route))
+            on_created = self._guarded(route, partial(self._on_created, route))
+            self._objects.when_loaded(route.actor, on_created)
         if route.death:
             self._tasks.fail(pending, route.death)
         else:
             route.enter(pending)
             self._tasks.await_inputs(pending, route.add)
 
-    def kill(self, request: p.KillActor, reply: Callable[[p.Ack], None]) -> None:
-        """Kill an actor. After the reply, no call from this node reaches that incarnation."""
+    def kill(self, request: p.KillActor, reply: Callable[[p.Ack | p.Refusal], None]) -> None:
+        """Kill an actor. After an Ack, no call from this node reaches that incarnation."""
+
+        def refuse(error: Exception) -> None:
+            reply(p.Refusal(fault(Failure.REFUSED, error).data.decode()))
 
         def on_created(_: Value) -> None:
             if request.restart:
-                self._gcs.wait_restarts(p.hex_of(request.actor), 0, on_found)
+                self._gcs.wait_restarts(p.hex_of(request.actor), 0, guarded(on_found, refuse))
             else:
-                self._send_kill(request.actor, Cause(code=Cause.KILLED), 0, reply)
+                send(Cause(code=Cause.KILLED), 0)
 
         def on_found(answer: Answer | Refused) -> None:
             if isinstance(answer, Refused):
@@ -96,9 +104,16 @@ class ActorCalls:
             # If the actor waits to be placed, the kill is for the incarnation to come.
             if answer.actor.actor.state in _UNPLACED:
                 incarnation += 1
-            self._send_kill(request.actor, Cause(code=Cause.KILLED_TO_RESTART), incarnation, reply)
+            send(Cause(code=Cause.KILLED_TO_RESTART), incarnation)
 
-        self._objects.when_loaded(request.actor, on_created)
+        def send(cause: Cause, incarnation: int) -> None:
+            kill = KillActor(
+                id=p.hex_of(request.actor), cause=cause, restart_incarnation=incarnation
+            )
+            on_killed = partial(self._on_killed, request.actor, kill, lambda: reply(p.Ack()))
+            self._gcs.call(Call(kill_actor=kill), guarded(on_killed, refuse))
+
+        self._objects.when_loaded(request.actor, guarded(on_created, refuse))
 
     def on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
@@ -107,32 +122,28 @@ class ActorCalls:
                 begun = () if self._peers.never_reached(node) else None
                 route.lose_incarnation(detail, begun)
 
-    def _send_kill(
-        self, actor: ObjectId, cause: Cause, incarnation: int, reply: Callable[[p.Ack], None]
+    def _on_killed(
+        self, actor: ObjectId, kill: KillActor, then: Callable[[], None], answer: Answer | Refused
     ) -> None:
-        """Have the GCS kill an actor, or one incarnation of it, and then update its route."""
-
-        def on_killed(answer: Answer | Refused) -> None:
-            route = self._routes.get(actor)
-            # A refusal means that the GCS never took the actor, or has forgotten it since it died.
-            if route is None or isinstance(answer, Refused):
-                reply(p.Ack())
-            elif answer.actor.actor.state == ActorState.DEAD:
-                self._fail_route(route, answer.actor, lambda: reply(p.Ack()))
-            else:
-                if answer.actor.actor.restarts >= incarnation:
-                    if route.incarnation == incarnation:
-                        route.lose_incarnation(cause_words(cause))
-                    route.on_end_recorded(incarnation)
-                reply(p.Ack())
-
-        kill = KillActor(id=p.hex_of(actor), cause=cause, restart_incarnation=incarnation)
-        self._gcs.call(Call(kill_actor=kill), on_killed)
+        """Update an actor's route with the GCS's answer to a kill, and call `then`."""
+        route, incarnation = self._routes.get(actor), kill.restart_incarnation
+        # A refusal means that the GCS never took the actor, or has forgotten it since it died.
+        if route is None or isinstance(answer, Refused):
+            then()
+        elif answer.actor.actor.state == ActorState.DEAD:
+            self._fail_route(route, answer.actor, then)
+        else:
+            if answer.actor.actor.restarts >= incarnation:
+                if route.incarnation == incarnation:
+                    route.lose_incarnation(cause_words(kill.cause))
+                route.on_end_recorded(incarnation)
+            then()
 
     def _await_record(self, route: ActorRoute, incarnation: int) -> None:
         """Tell a route when the GCS has recorded the end of an incarnation."""
         # The GCS refuses only if it has forgotten the actor since its death.
-        self._gcs.wait_restarts(route.id, incarnation, lambda _: route.on_end_recorded(incarnation))
+        on_recorded = self._guarded(route, lambda _: route.on_end_recorded(incarnation))
+        self._gcs.wait_restarts(route.id, incarnation, on_recorded)
 
     def _on_created(self, route: ActorRoute, created: Value) -> None:
         if created.failure in _NEVER_CREATED:
@@ -144,7 +155,8 @@ class ActorCalls:
         if route.death:
             self._close(route)
             return
-        wait = self._gcs.wait_actor(route.id, route.incarnation, partial(self._on_state, route))
+        on_state = self._guarded(route, partial(self._on_state, route))
+        wait = self._gcs.wait_actor(route.id, route.incarnation, on_state)
         route.used = True
         self._close_if_idle(route, wait)
 
@@ -176,15 +188,15 @@ class ActorCalls:
         """
         applied = False
 
-        def apply(_: p.Ack | None = None) -> None:
+        def apply(_: p.Ack | None) -> None:
             nonlocal applied
             if not applied:
                 applied = True
                 timer.cancel()
                 self._apply_state(route, answer)
 
-        timer = self._loop.later(_LAST_RESULTS_TIMEOUT_S, apply)
-        self._peers.request(route.node, p.Ping(), apply)
+        timer = self._loop.later(_LAST_RESULTS_TIMEOUT_S, self._guarded(route, apply), None)
+        self._peers.request(route.node, p.Ping(), self._guarded(route, apply))
 
     def _apply_state(self, route: ActorRoute, answer: ActorAnswer) -> None:
         if answer.actor.state == ActorState.DEAD:
@@ -206,13 +218,30 @@ class ActorCalls:
         death = failed(kind, f"the actor {actor.class_name} {fate}: {actor.detail}")
 
         def fail(withdrawal: Value | None) -> None:
-            route.on_dead(withdrawal or death)
-            then()
+            try:
+                route.on_dead(withdrawal or death)
+            finally:
+                then()
 
-        self._withdrawals.find_failure(route.job, [route.id, route.group_id], fail)
+        demand_ids = [route.id, route.group_id]
+        self._withdrawals.find_failure(route.job, demand_ids, self._guarded(route, fail))
+
+    def _guarded(self, route: ActorRoute, step: Callable[[T], None]) -> Callable[[T], None]:
+        return guarded(step, partial(self._on_fault, route))
+
+    def _on_fault(self, route: ActorRoute, error: Exception) -> None:
+        """Close a route whose step has raised, and fail its calls. A later call opens another."""
+        route.node, route.death = "", fault(Failure.REFUSED, error)
+        self._close(route)
+        # The step may have taken calls off the route's own queues.
+        for pending in self._tasks.unfinished():
+            if pending.queue is route:
+                self._tasks.fail(pending, route.death)
 
     def _close(self, route: ActorRoute) -> None:
-        del self._routes[route.actor], self._tasks.queues[route.id]
+        # After a fault it is closed already, and its actor may have a new route.
+        if self._routes.get(route.actor) is route:
+            del self._routes[route.actor], self._tasks.queues[route.id]
         self._unlist(route)
 
     def _unlist(self, route: ActorRoute) -> None:

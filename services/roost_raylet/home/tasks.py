@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
+from roost_raylet.home.faults import fault
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.results import Results
 from roost_raylet.home.task_state import PendingTask, TaskQueue, TaskState
@@ -335,11 +336,6 @@ class Tasks:
     def on_lost(self, host: NodeRef, lost: p.GrantLost) -> None:
         if queue := self.queues.get(lost.demand):
             queue.on_lost(lost)
-
-
-def fault(kind: Failure, error: Exception) -> Value:
-    """Return the failure that takes the place of a value when the raylet's own code has raised."""
-    return failed(kind, f"a fault in the raylet, whose log has the traceback: {error!r}")
 
 
 @functools.lru_cache(maxsize=256)

@@ -45,6 +45,7 @@ def home():
     return SimpleNamespace(
         peers=peers,
         gcs=gcs,
+        objects=objects,
         calls=calls,
         call=call,
         routes=tasks.queues,
@@ -105,3 +106,25 @@ def test_a_kill_is_answered_after_the_calls_have_failed(home):
 def test_calls_fail_when_the_gcs_has_forgotten_their_actor(home):
     last_callback(home.gcs.wait_actor)(Refused(RefusalCode.NOT_FOUND, "no such actor"))
     assert (home.result().failure, home.routes) == (p.Failure.ACTOR_DIED, {})
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_kill_is_refused_if_the_handling_of_its_answer_raises(home, restart):
+    home.calls.kill(p.KillActor(ACTOR, restart), reply := mock.Mock())
+    with pytest.raises(AttributeError):
+        last_callback(home.gcs.wait_restarts if restart else home.gcs.call)("not an answer")
+    assert "a fault in the raylet" in reply.call_args.args[0].detail
+
+
+@pytest.mark.parametrize("faulty", ["on_alive", "on_dead"])
+def test_a_fault_in_a_route_fails_its_calls_and_the_next_call_gets_through(home, faulty):
+    setattr(home.call.queue, faulty, mock.Mock(side_effect=KeyError("a bug")))
+    news = ActorState.ALIVE if faulty == "on_alive" else ActorState.DEAD
+    last_callback(home.gcs.wait_actor)(state(news))
+    with pytest.raises(KeyError):
+        last_callback(home.peers.request)(p.Ack())
+    assert b"a bug" in home.result().data
+    task = p.Task(f"{ME}/2", "f", b"", 1, b"", (), (), actor=ACTOR)
+    home.calls.submit(later := PendingTask(task, home.call.job, "caller", 0))
+    last_callback(home.gcs.wait_actor)(state(ActorState.ALIVE))
+    assert later.push == (HOST, 1)
