@@ -141,8 +141,10 @@ def test_work_can_be_ended_and_says_why_it_waits_while_nothing_can_be_freed(admi
         assert roost.get([task, actor.call.remote(abs, -2)]) == [1, 2]
         assert admin.keys("roost:*:spare:*")
     assert succeeds(control, waiting)
+    assert cluster.status()["store_full"] == ""
 
     overfill(admin)
+    wait_until(lambda: "is full, so no work is placed" in cluster.roost("status").stdout)
     probe = control.SubmitJob(command=["true"], shape=shape(CPU=5)).job
     wait_until(lambda: control.reasons() == ["STORE_FULL"])
     before_bytes = roosts_bytes(admin)

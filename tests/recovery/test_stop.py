@@ -47,12 +47,16 @@ def test_work_resumes_after_stop_and_up(start_cluster):
         actor = Caller.options(name="a", lifetime="detached", max_restarts=1, num_cpus=1).remote()
         assert roost.get(actor.call.remote(node_id)) != node_id()
         control.RemoveGroup(group_id=in_the_way.id)
+        once = Caller.options(name="once", lifetime="detached", num_cpus=0).remote()
+        roost.get(once.call.remote(node_id))
     running = control.SubmitJob(command=["sleep", "600"], shape=shape(worker=1)).job
     waiting = control.SubmitJob(command=["true"], shape=shape(worker=1)).job
     wait_until(lambda: any(process.name() == "sleep" for process in cluster.processes()))
 
-    done = cluster.roost("stop")
-    assert (done.returncode, done.stderr) == (0, "")
+    done = cluster.roost("stop", "--force")
+    assert done.returncode == 0
+    ended = [line.partition("end for good: ")[2] for line in done.stderr.splitlines()]
+    assert ended == ["once", f"{running.id} ({running.name})"]
     assert "`roost up FILE` resumes it" in done.stdout
     wait_until(lambda: not cluster.processes())
     assert cluster.json("stop") == {"stopped": False}

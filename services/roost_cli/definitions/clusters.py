@@ -161,7 +161,15 @@ def up(
 
 
 @app.command(cls=PlainHelp)
-def stop(json: Json = False) -> None:
+def stop(
+    _force: Annotated[
+        bool,
+        Option(
+            "--force", "-f", help="As for `ray stop`, and implied: what does not end is killed."
+        ),
+    ] = False,
+    json: Json = False,
+) -> None:
     """Stop the cluster and its instances, and keep its state.
 
     The next `roost up` resumes it. Unlike `ray stop`, it stops only the cluster that was started

@@ -59,6 +59,8 @@ def page(
     """Yield the page. Unless `everything` is set, it leaves out what has ended and cuts lists."""
     yield headline(status, address)
     yield _moment_line(status) if past else services_line(status)
+    if status.store_full:
+        yield text(f"{status.store_full}.", "red")
     if status.omitted:
         cut = ", ".join(
             f"{count:,} of its {name}" for name, count in sorted(status.omitted.items())

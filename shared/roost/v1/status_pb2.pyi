@@ -574,6 +574,7 @@ class Actor(_message.Message):
     NODE_ID_FIELD_NUMBER: _builtins.int
     RESTARTS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
+    MAX_RESTARTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     class_name: _builtins.str
     name: _builtins.str
@@ -588,6 +589,8 @@ class Actor(_message.Message):
     """How many restarts it has used."""
     detail: _builtins.str
     """Why it died or restarts."""
+    max_restarts: _builtins.int
+    """How many restarts it may use in all, or -1 for no limit."""
     def __init__(
         self,
         *,
@@ -599,10 +602,11 @@ class Actor(_message.Message):
         node_id: _builtins.str = ...,
         restarts: _builtins.int = ...,
         detail: _builtins.str = ...,
+        max_restarts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "detail", b"detail", "id", b"id", "job_id", b"job_id", "name", b"name", "node_id", b"node_id", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "detail", b"detail", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "node_id", b"node_id", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

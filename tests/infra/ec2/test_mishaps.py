@@ -74,6 +74,29 @@ def test_an_up_or_down_that_may_have_left_instances_says_so_and_the_next_down_en
     assert cloud.alive() == []
 
 
+def test_stop_names_the_instances_that_it_leaves_and_the_next_stop_ends_them(cloud, cluster):
+    file = cluster_file({"w": {"node_config": MACHINE, "min_workers": 2}})
+    cluster.up(file, *UP)
+    job = cluster.json("submit", "--", "echo", "kept")
+    # With the GCS gone, nothing tells the raylets to leave, so only EC2 can end their instances.
+    signal_the_head(cluster, signal.SIGSTOP)
+    signal_the_head(cluster, signal.SIGKILL)
+    eventually(lambda: not cluster.processes())
+    cloud.fail("TerminateInstances", "UnauthorizedOperation")
+    done = cluster.roost("stop")
+    assert (done.returncode, done.stdout, len(cloud.alive())) == (1, "", 2)
+    for words in ("try `roost stop` again", "2 of 2 are left", "w-1", "w-2", "TerminateInstances"):
+        assert words in done.stderr
+
+    cloud.heal()
+    assert cluster.roost("stop").returncode == 0
+    assert cloud.alive() == []
+    cluster.up(file, *UP)
+    assert cluster.roost("logs", job["id"]).stdout == "kept\n"
+    assert cluster.json("stop") == {"stopped": True}
+    assert cloud.alive() == []
+
+
 def test_down_with_the_credentials_of_another_account_does_not_claim_success(cloud, cluster):
     start_up(cloud, cluster)
     eventually(lambda: list(cluster.state_dir.glob("launched-in-*")))

@@ -33,6 +33,7 @@ export function warnings(status) {
     // A past status lists no services at all, which must not look like a missing autoscaler.
     roles.length && status.max_workers && !roles.includes("autoscaler") &&
       "No autoscaler answers, so no node will be launched or removed.",
+    status.store_full && sentence(status.store_full),
     omitted.length && `The cluster is too large to show whole. Left out: ${omitted.join(", ")}.`,
     status.malformed_reports &&
       `The GCS has set aside ${counted(status.malformed_reports, "malformed report")}.`,

@@ -42,6 +42,8 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
     )
+    if full := state.leader_local.store_full:
+        shown.store_full = f"{full.detail}, so no work is placed: {full.fix}"
     for each in _recent(state.actors):
         show_actor(each, shown.actors.add())
     # Dead nodes come last in the list and have no holders, so `zip` stops before them.
@@ -133,7 +135,8 @@ def show_actor(actor: Actor, shown: v1.Actor) -> None:
     """Fill in an actor's view in place, which takes half the time of making and copying one."""
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
-    shown.restarts, shown.detail = actor.restarts, cause_words(actor.cause)
+    shown.restarts, shown.max_restarts = actor.restarts, actor.spec.max_restarts
+    shown.detail = cause_words(actor.cause)
 
 
 def group(group: Group) -> v1.Group:
