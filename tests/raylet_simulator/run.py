@@ -59,23 +59,24 @@ async def _run(cluster):
 
 
 async def _run_programs(cluster):
-    world = cluster.world
+    world, style = cluster.world, cluster.style
     count = world.pick(1, 1, 1, 2)
     for number in range(count):
         home = cluster.machines[0] if world.chance(0.6) else world.pick(*cluster.machines)
-        kind = RemoteDriver if world.chance(cluster.style.remote_rate) else Driver
+        kind = RemoteDriver if world.chance(style.remote_rate) else Driver
         driver = kind(home, f"driver{number}")
         cluster.drivers.append(driver)
-        driver.loop.start(driver.run(world.pick(4, 8, 8, 12) // count))
+        driver.loop.start(driver.run(style.scale * world.pick(4, 8, 8, 12) // count))
     faults = Faults(cluster)
-    await faults.strike(world.pick(0, 0, 1, 1, 2) + (cluster.style.theme == "links"))
+    await faults.strike(style.scale * (world.pick(0, 0, 1, 1, 2) + (style.theme == "links")))
     await _wait_for(cluster, [driver.paused for driver in cluster.drivers])
-    if world.chance(0.5) or cluster.style.theme in ("lineage", "handover"):
+    if world.chance(0.5) or style.theme in ("lineage", "handover"):
         faults.strike_now()
         await asyncio.sleep(world.pick(0, 0.01, 0.1))
     for driver in cluster.drivers:
         driver.resumed.set_result(None)
-    await faults.strike(world.pick(0, 0, 1, 2) + (cluster.style.theme in ("handover", "links")))
+    more = style.theme in ("handover", "links")
+    await faults.strike(style.scale * (world.pick(0, 0, 1, 2) + more))
     await _wait_for(cluster, [driver.finished for driver in cluster.drivers])
 
 

@@ -48,6 +48,7 @@ _FAULTS = {
     "gcs_failover": 1,
 }
 _DEPARTURES = ("drain", "drain_and_call_off", "drain_by_deadline", "preempt")
+_LARGE_RATE = 0.04
 # By theme: the factors on those weights. Seeds take the themes in turn.
 THEMES = {
     "mixed": {},
@@ -66,6 +67,8 @@ class Style:
         self._cluster = cluster
         self._world = world = cluster.world
         self.theme = list(THEMES)[world.seed % len(THEMES)]
+        # A few seeds have this many times the work and the faults.
+        self.scale = 3 if world.chance(_LARGE_RATE) else 1
         self.steps = self._skewed(_STEPS | _STEPS_THAT_WAIT)
         self.steps_without_waits = self._skewed(_STEPS)
         self.faults = self._skewed(_FAULTS)
@@ -77,7 +80,7 @@ class Style:
         self.remote_rate = self._rate("links", 0, 0, 0, 0, 0, 1)
         self._blob_rate = self._rate("lineage", 0.1, 0.5, 0.9)
         self._placing_rate = self._rate("handover", 0, 0.4, 0.9)
-        self._programs_left = self._rate("handover", 0, 1, 2, 3, 5)
+        self._programs_left = self._rate("handover", 0, 1, 2, 3, 5) * self.scale
         self._actors_left = self._rate("actors", 0, 0, 1, 2)
 
     def size(self):
