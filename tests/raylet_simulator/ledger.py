@@ -156,10 +156,12 @@ class Ledger:
             if process.call and p.owner_of(ref) == process.home:
                 self.lenders.add(process.home)
 
-    def on_sent_to_worker(self, call):
+    def on_sent_to_worker(self, host, call):
         """Check that a call which was said not to wait was then on its way to a worker."""
         said_s = call.said_not_to_wait_s
-        if said_s and not call.was_sent_to_worker and self.disturbed_s < said_s - _SENDING_S:
+        # A host that has been declared dead may still begin a call that has failed for that.
+        is_first = not call.was_sent_to_worker and host not in self.gone
+        if said_s and is_first and self.disturbed_s < said_s - _SENDING_S:
             assert self.world.now_s < said_s + _SENDING_S, f"{call} waited with no reason"
         call.was_sent_to_worker = True
 

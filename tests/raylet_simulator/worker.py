@@ -102,7 +102,7 @@ class Worker(Process):
         messages = self.decode(data)
         for message in messages:
             if type(message) is p.Run:
-                self.ledger.on_sent_to_worker(self.ledger.calls[message.task.id])
+                self.ledger.on_sent_to_worker(self.machine.ref, self.ledger.calls[message.task.id])
         self.loop.call_at(max(self._started_s, self.world.now_s + 5e-5), self.receive, messages)
 
     async def _serve(self):
