@@ -194,6 +194,18 @@ def test_entries_that_share_an_id_keep_their_names_and_their_cards(cluster, tab,
     )
 
 
+def test_a_job_whose_driver_is_away_says_so(cluster, tab, page):
+    status = cluster.control.GetStatus()
+    del status.jobs[:], status.actors[:]
+    status.jobs.add(id="j1", name="laptop.py", state="RUNNING", driver_away=True)
+    tab.answer_status_with(status)
+    row = page.locator("#work tr", has_text="laptop.py")
+    expect(row).to_contain_text("driver is away")
+    tab.expects_failed_requests = True
+    row.get_by_role("link").first.click()
+    expect(story(page).locator(".facts")).to_contain_text("may yet reconnect")
+
+
 def test_of_many_resources_the_full_one_is_shown_by_its_name(cluster, tab, page):
     status = cluster.control.GetStatus()
     (head,) = status.nodes

@@ -277,7 +277,27 @@ def test_ctrl_c_works_while_away_and_status_shows_that_the_driver_is(cluster, re
     assert driver.wait(30) == -signal.SIGINT
     wait_until(lambda: job_of(cluster, driver)["driver_away"])
     assert "RUNNING, driver away" in cluster.roost("status").stdout
+    assert f"The driver is away from job {driver.job_id}" in cluster.roost("why").stdout
     assert cluster.roost("cancel", driver.job_id).returncode == 0
+
+
+def test_a_silent_driver_is_shown_as_away_but_keeps_a_connection_that_works(cluster, relay):
+    driver = laptop(cluster, relay, ROOST_RECONNECT_GRACE_S="0")
+    # A call through PyDLL holds the GIL, and this one returns when a line comes.
+    driver.stdin.write("print('held') or __import__('ctypes').PyDLL(None).read(0, bytes(9), 9)\n")
+    assert driver.stdout.readline() == "held\n"
+    wait_until(lambda: job_of(cluster, driver)["driver_away"])
+    assert evaluate(driver, "") == "1"
+    wait_until(lambda: not job_of(cluster, driver)["driver_away"])
+    assert driver.communicate("roost.get(actor.echo.remote(7))\n")[0] == "7\n"
+
+
+def test_a_script_that_ends_with_calls_undelivered_says_so(cluster, relay):
+    driver = laptop(cluster, relay, ROOST_RECONNECT_GRACE_S="4")
+    relay.refuse()
+    said = driver.communicate("actor.echo.remote(1)\n")[1]
+    assert "the last calls may not have been made: the cluster at" in said
+    wait_until(lambda: is_idle(cluster))
 
 
 def test_a_driver_that_stays_away_loses_its_job_and_is_told(cluster, relay):

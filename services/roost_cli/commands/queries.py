@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roost.core.model.errors import InvalidInput
+from roost.core.model.phrases import listed
 from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
@@ -51,8 +52,22 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
         show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
     else:
         show(status_page.waiting_list(waiting, past=bool(time or log)))
-    if not (waiting or time or log):
-        _point_to_serve(source.status(None))
+    if time or log:
+        return
+    current = source.status(None)
+    _name_away_drivers(current)
+    if not waiting:
+        _point_to_serve(current)
+
+
+def _name_away_drivers(current: GetStatusResponse) -> None:
+    """Mention the jobs that only seem idle, and may hold what other work waits for."""
+    if away := [f"job {job.id} ({job.name})" for job in current.jobs if job.driver_away]:
+        words = (
+            f"The driver is away from {listed(away)}. A job keeps its resources while its driver "
+            "may still reconnect, unless `roost cancel` ends it."
+        )
+        show("", text(words))
 
 
 def _point_to_serve(current: GetStatusResponse) -> None:

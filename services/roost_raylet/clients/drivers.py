@@ -48,8 +48,11 @@ class Driver:
         self.welcomed = False
         self.shown: set[tuple[str, ...]] = set()
         self.lines_dropped = 0
-        # True while its connection is lost, and it may yet come back.
-        self.is_away = False
+
+    @property
+    def is_away(self) -> bool:
+        link = self.client.link
+        return isinstance(link, RemoteLink) and link.is_away
 
 
 class Drivers:
@@ -112,7 +115,7 @@ class Drivers:
         self._drivers[job.id] = Driver(client)
         link.on_close = lambda: self._detach(job.id)
         if isinstance(link, RemoteLink):
-            link.on_away = lambda is_away: self._on_away(job.id, is_away)
+            link.on_away_changed = lambda: self._on_away_changed(job.id)
         spec = JobSpec(
             id=job.id,
             name=hello.name,
@@ -148,9 +151,9 @@ class Drivers:
                 break
         raise Refused(RefusalCode.UNAVAILABLE, str(self._home.leader.outage))
 
-    def _on_away(self, job_id: str, is_away: bool) -> None:
-        log.info("a driver's connection broke" if is_away else "a driver reconnected", job=job_id)
-        self._drivers[job_id].is_away = is_away
+    def _on_away_changed(self, job_id: str) -> None:
+        is_away = self._drivers[job_id].is_away
+        log.info("a driver is away" if is_away else "a driver is back", job=job_id)
         self._reporter.changed()
 
     def _detach(self, job_id: str) -> None:

@@ -151,7 +151,7 @@ class SocketLink(Link):
 
 
 class StreamLink(Link):
-    """A link over a gRPC stream, whose reader calls `feed` and whose writer iterates `chunks`."""
+    """A link over a gRPC stream, whose reader calls `feed` and whose writer drains `unsent`."""
 
     def __init__(self) -> None:
         super().__init__()

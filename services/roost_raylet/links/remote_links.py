@@ -41,8 +41,9 @@ class RemoteLink(StreamLink):
         self.timed_out = False
         # The detail of the Goodbye that the driver was sent, if any.
         self.goodbye = ""
-        # Called with True when the driver's connection breaks, and with False when it is back.
-        self.on_away: Callable[[bool], None] = lambda is_away: None
+        # True while the driver's connection is broken or silent, and it may yet come back.
+        self.is_away = False
+        self.on_away_changed: Callable[[], None] = lambda: None
         self._sender = StreamSender()
         self._receiver = StreamReceiver()
         # A driver on this machine is known to be dead when its process is, with no need to wait.
@@ -68,11 +69,9 @@ class RemoteLink(StreamLink):
         if self._replaced:
             self._replaced.set()
         replaced = self._replaced = asyncio.Event()
-        if self._deadline_s is not None:
-            self._deadline_s = None
-            if not self.closed:
-                self.on_away(False)
+        self._deadline_s = None
         self._on_acknowledged(first.acknowledged)
+        self._check_driver()
         try:
             await first_to_end(
                 self._read(frames),
@@ -95,11 +94,21 @@ class RemoteLink(StreamLink):
             self._check_driver()
 
     def _check_driver(self) -> None:
+        """End the link of a driver that has died or stayed away, and note whether it is away.
+
+        Silence alone ends no link, as a driver is silent while a long call holds its GIL. gRPC
+        breaks a stream whose other end is really gone, but may take half a minute.
+        """
+        now_s = self._loop.time()
         if self._local_pid and _has_exited(self._local_pid):
             self._leave()
-        elif self._deadline_s is not None and self._loop.time() >= self._deadline_s:
+        elif self._deadline_s is not None and now_s >= self._deadline_s:
             self.timed_out = not self.closed
             self._leave()
+        is_away = self._deadline_s is not None or now_s - self._heard_s >= SILENCE_TIMEOUT_S
+        if is_away != self.is_away and not self.closed:
+            self.is_away = is_away
+            self.on_away_changed()
 
     def _leave(self) -> None:
         self._has_left.set()
@@ -116,8 +125,6 @@ class RemoteLink(StreamLink):
         self._deadline_s = max(lost_s + self.grace_s, now_s + min(self.grace_s, SILENCE_TIMEOUT_S))
         self._replaced = None
         self._check_driver()
-        if not self.closed:
-            self.on_away(True)
 
     def _on_acknowledged(self, offset: int) -> None:
         self._heard_s = self._loop.time()

@@ -79,6 +79,7 @@ function describeJob(job, { nodes }) {
     ["State", state(job)],
     ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
     ["Node", nodeLink(job.node_id, nodes)],
+    ["Driver", job.driver_away && "away, and may yet reconnect"],
     ["Tries", job.retries > 0 && `${job.tries} of ${job.retries + 1} used`],
     ["Age", duration(job.age_s)],
   ];

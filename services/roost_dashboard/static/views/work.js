@@ -60,5 +60,6 @@ function kind(item) {
 function details(item) {
   const exited = item.exit_code && `exit status ${item.exit_code}`;
   const tries = item.retries && `${item.tries} of ${item.retries + 1} tries used`;
-  return [item.detail || exited, tries, item.restarts && counted(item.restarts, "restart")];
+  const away = item.driver_away && "its driver is away";
+  return [item.detail || exited || away, tries, item.restarts && counted(item.restarts, "restart")];
 }

@@ -17,13 +17,14 @@ from typing import Any, Self
 from roost import protocol as p
 from roost._pickled import pickled_as, public
 from roost.core.model.quantities import to_cap
-from roost.exceptions import RaySystemError
+from roost.exceptions import DriverConnectionError, RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.local_cluster.supervisor_process import SupervisorOptions
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
 from roost.protocol.wire import VERSIONS, printable
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client.printing import say
 from roost.sdk.client.ray_logger import configure_logger
 from roost.sdk.client.runtime import process
 from roost.sdk.client.session import Session
@@ -228,8 +229,12 @@ def _end_job(session: Session, is_interrupted: bool) -> None:
     """Have the GCS end the job, and wait a short while for its answer."""
     if is_interrupted and session.is_quiet:
         return
-    if not is_interrupted:
-        session.deliver_calls()
+    if not is_interrupted and session.ended is None:
+        try:
+            session.deliver_calls()
+        except DriverConnectionError as error:
+            # The program is past the point at which it could be given an exception.
+            say(f"the last calls may not have been made: {error}")
     # Output that is on its way arrives before the answer does.
     call, answered = Call(end_job=EndJob(id=session.job.id)), threading.Event()
     with session.asking(p.CallGcs(call.SerializeToString()), lambda answer: answered.set()):
