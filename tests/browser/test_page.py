@@ -360,11 +360,13 @@ def test_a_hidden_page_asks_nothing(cluster, page):
 def test_a_thousand_nodes_make_a_small_page_that_can_be_searched(tab, page):
     status = large_status(nodes=1000, waiting=5000)
     status.omitted["jobs"] = 12
+    status.store_full = "Redis is full"
     status.nodes.add(id="laptop", type="a100", state="ALIVE")
     tab.answer_status_with(status)
     expect(headline(page)).to_have_text("5,000 actors are queued")
     expect(page.locator("#waiting h3").first).to_contain_text("4,000 actors")
     expect(page.get_by_text("Left out: 12 jobs")).to_be_visible()
+    expect(page.get_by_text("Redis is full.")).to_be_visible()
     expect(page.locator("#nodes")).to_contain_text("1,000 workers of at most 1,000 · 1 joined by")
     expect(page.locator("#nodes tbody tr").first).to_contain_text("250 of 250, and 1 by hand")
     expect(page.locator(".legend button")).to_have_text(["actor replica-*"])
