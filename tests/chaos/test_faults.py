@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from tests.chaos import checks
+from tests.chaos import checks, survival  # noqa: F401 (it registers its faults)
 from tests.chaos.faults import FAULTS
 from tests.chaos.loss import lose_data
 from tests.chaos.rig import SMALL_HISTORY, Rig
@@ -23,6 +23,8 @@ QUICK = [
     "cut_remote_driver",
     "roll_redis_back",
     "second_autoscaler",
+    "kill_node_of_job",
+    "kill_head_after_handover",
 ]
 
 

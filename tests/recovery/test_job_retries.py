@@ -95,6 +95,10 @@ def test_submit_follows_a_job_across_its_tries(cluster, control, number):
     job = cluster.json("logs", number.name)
     assert (job["state"], job["tries"], job["retries"]) == ("SUCCEEDED", 2, 2)
     assert "lost try 1 of 3" in json.dumps(cluster.json("history", number.name))
+    assert "SUCCEEDED, try 2 of 3" in cluster.roost("status").stdout
+    exported = cluster.folder / f"{number.name}.roost"
+    assert cluster.roost("export", exported).returncode == 0
+    assert "lost try 1 of 3" in cluster.roost("history", "--log", exported, job["id"]).stdout
     assert "roost_job_retries_total 0" not in control.GetMetrics().text
 
 
