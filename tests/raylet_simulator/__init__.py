@@ -21,13 +21,13 @@ What it checks:
 - Calls about groups that were sent ahead take effect in order, and before the tasks behind them.
 - A call that has not reached a worker, and a lost result, has a reason. Nothing is called stuck.
 - At rest, no raylet has the id of any object, task or actor, or any blob or counted byte. The GCS
-  has no lease, backlog, actor, group or backup (`leftovers`).
+  has no lease, backlog, actor, group or backup, and no job without a driver (`leftovers`).
 - No raylet logs an error, as it does when a handler raises.
 
 Its limits:
 
-- The SDK is a model, but for `LinkState` and `GroupOrder`, and nothing is pickled. Actors
-  are neither threaded nor async.
+- The SDK is a model, but for `LinkState` and `GroupOrder`, and nothing is pickled. Actors are
+  neither threaded nor async.
 - Runs are small: up to four nodes at first, two drivers and some dozen calls. No limit on size or
   memory is reached, and no work is done in slices.
 - There are no runtime environments, submitted jobs or autoscaler, and Redis loses nothing.

@@ -138,6 +138,8 @@ class Driver(Process):
             self.die()
         else:
             program.drop_all()
+            # A cluster that has yet to get the last calls would seem to be at rest.
+            await self.ask(p.Ping())
             self.finished.set_result(None)
 
     def _on_data(self, data):

@@ -1,7 +1,8 @@
 """Finds what is left of a run's work once it has all ended. Only this module looks inside a raylet.
 
 It searches all that a node refers to for the id of any object, task or actor. So it knows no table
-by name, and a table that is added later is searched too.
+by name, and a table that is added later is searched too. It does not look inside closures, futures
+or coroutines.
 """
 
 import gc
@@ -28,6 +29,8 @@ def leftover(cluster):
     for kind, records in at_gcs.items():
         if records:
             return f"the GCS still has {kind}: {list(records)}"
+    if len(state.jobs.live) > sum(not driver.loop.is_killed for driver in cluster.drivers):
+        return f"the GCS still has the jobs {list(state.jobs.live)}"
     if cluster.starting or len(state.nodes.live) != len(cluster.machines):
         return f"the GCS has the nodes {list(state.nodes.live)}"
     for machine in cluster.machines:
