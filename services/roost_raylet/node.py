@@ -112,10 +112,10 @@ class RayletNode:
         calls = ActorCalls(peers, gcs, objects, tasks, withdrawals)
         blobs.tracker.on_lost = objects.on_blobs_lost
         objects.loss_watchers[backlogs.on_values_lost] = None
-        reconstruction = Reconstruction(peers, objects, tasks, backlogs.submit, calls.submit)
-        objects.on_missing = reconstruction.review_later
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(gcs, objects, actor_backups, withdrawals, reporter, background)
+        reruns = Reconstruction(peers, objects, tasks, creations, backlogs.submit, calls.submit)
+        objects.on_missing = reruns.review_later
         locator = WaitLocator(peers, objects, creations, background)
         why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(

@@ -70,7 +70,8 @@ class ActorRecord:
         # Its workers' crashes, and the kills that let it restart.
         self.crashes = 0
         self.is_killed = self.constructor_raised = False
-        self.starts = 0
+        # How often it has started, and how many starts it may have given up for a lost input.
+        self.starts = self.free_starts = 0
         # True once the GCS has ended it, as no handle was left, and if a call ran again after that.
         self.is_unreferenced = self.may_be_needed_again = False
 
@@ -169,7 +170,8 @@ class Ledger:
         actor = worker.actor
         actor.starts += 1
         limit = actor.spec.max_restarts
-        assert limit < 0 or actor.starts <= limit + 1, f"{actor.id} started too often"
+        starts = actor.starts - actor.free_starts
+        assert limit < 0 or starts <= limit + 1, f"{actor.id} started too often"
         self._originals.update({copy: key for key, copy in construct.copies.items()})
         if construct.restarted:
             self.world.note("states", "actor_restarted", actor.id)
@@ -274,6 +276,12 @@ class Ledger:
         self.gone.setdefault(node, False)
 
     def on_decision(self, decision):
+        for event in decision.events:
+            if event.HasField("actor_created"):
+                self._on_actor_created(event.actor_created)
+            elif event.HasField("actor_unscheduled"):
+                self.world.note("states", "actor_unscheduled", event.actor_unscheduled.id)
+                self._actors_by_demand[event.actor_unscheduled.id].free_starts += 1
         for node_id in sorted(decision.notices):
             for notice in decision.notices[node_id].notices:
                 lease = notice.lease
@@ -291,6 +299,15 @@ class Ledger:
         for call in self.calls.values():
             if call.caller in drivers and self.counts(call.caller) and not call.tries:
                 assert self.excuses.may_fail(call), f"{call} never ran"
+
+    def _on_actor_created(self, spec):
+        """Have a replacement share the record of its original, whose payload it has."""
+        if spec.id not in self._actors_by_demand:
+            actor = next(each for each in self.actors.values() if each.spec.payload == spec.payload)
+            assert self.excuses.any_loss, f"{actor.id} was replaced, though nothing was lost"
+            self.world.note("states", "actor_replaced", spec.id)
+            self._actors_by_demand[spec.id] = actor
+            self.actors[f"{p.owner_of(actor.id)}/{spec.id}"] = actor
 
     def _on_declared_dead(self, death):
         node = next(node for node in self._last_reports if p.id_of(node) == death.id)

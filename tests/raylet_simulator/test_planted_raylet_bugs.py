@@ -87,8 +87,8 @@ def a_retried_generator_repeats_its_items(patch):
 
 @caught_by("got NOT_REMADE", "lineage")
 def lineage_forgets_the_retries(patch):
-    def add_result(real, lineage, object_id, task, job, retries):
-        real(lineage, object_id, task, job, 0)
+    def add_result(real, lineage, object_id, task, job, retries, actor):
+        real(lineage, object_id, task, job, 0, actor)
 
     wrap(patch, Lineage, "add_result", add_result)
 

@@ -174,7 +174,7 @@ def test_what_may_not_run_again_says_why(join, runs):
         return large(1)
 
     node = join(resources=ONE_SLOT)
-    actor, gone = Maker.remote(), Maker.options(max_task_retries=1).remote()
+    actor, gone = Maker.remote(), Maker.options(max_task_retries=1, max_restarts=0).remote()
     never = add.options(max_retries=0).remote(runs, "never", 1)
     lost = {
         "add.. has max_retries=0": never,
@@ -303,21 +303,66 @@ def test_async_and_threaded_actors_go_on_with_other_calls(join, runs):
     assert [seen[-1] for seen in roost.get(waiting[2:], timeout=60)] == [3, 3]
 
 
-def test_a_constructor_that_holds_what_its_input_needs_is_in_a_deadlock(join, runs):
+@pytest.mark.parametrize("has_other_node", [False, True])
+def test_an_actor_holds_nothing_while_its_constructors_input_is_made_again(
+    join, runs, has_other_node
+):
     node = join(resources=ONE_SLOT)
     start = add.options(resources={"slot": 1}).remote(runs, "start", 1)
-    actor = Maker.remote(start)
+    actor = Maker.options(max_restarts=1).remote(start)
     made(actor.note.remote(0))
+    if has_other_node:
+        # The actor is placed there before its owner has heard of the loss.
+        join(resources=ONE_SLOT)
     crash(node)
-    join(resources=ONE_SLOT)
-    # The rerun gets the slot if it is placed first, and otherwise the reason says why not.
-    noted = actor.note.remote(0)
+    if not has_other_node:
+        wait_until(lambda: reason_of(actor) == "RECONSTRUCTING")
+        join(resources=ONE_SLOT)
+    assert numbers([actor.make.remote(runs, "call", 1)]) == [2]
 
-    def is_settled():
-        told = roost.why(actor)
-        return roost.wait([noted], timeout=0)[0] or (told and "DEADLOCK" in told.detail)
 
-    wait_until(is_settled)
+def test_an_actor_with_no_handle_left_is_replaced_at_the_cost_of_a_restart(join, runs, cluster):
+    @roost.remote(max_restarts=1, max_task_retries=-1, num_cpus=0, resources={"slot": 1})
+    class Stage:
+        def __init__(self, start):
+            self.start = int(start[0])
+
+        async def add(self, array):
+            itself = roost.get_runtime_context().current_actor
+            return array + await itself.get_start.remote()
+
+        async def get_start(self):
+            return self.start
+
+    def is_slot_free():
+        return roost.available_resources().get("slot") == 1
+
+    node = join(resources=ONE_SLOT)
+    killed = Maker.options(max_task_retries=1).remote()
+    of_killed = killed.make.remote(runs, "killed", 1)
+    made(of_killed)
+    roost.kill(killed)
+    del killed
+    # Each stage takes the only slot, so the second may not start before the first has ended.
+    last = large(0)
+    for start in (roost.put(large(1)), add.remote(runs, "start", 10)):
+        stage = Stage.options(name="stage").remote(start)
+        last = stage.add.remote(stage.add.remote(last))
+        made(last)
+        del stage, start
+        wait_until(is_slot_free)
+    crash(node)
+    node = join(resources=ONE_SLOT)
+    assert roost.get(call.remote(lambda array: int(array[0]), last), timeout=60) == 22
+    with pytest.raises(NOT_REMADE, match="killed by kill"):
+        roost.get(of_killed, timeout=60)
+    wait_until(is_slot_free)
+    crash(node)
+    with pytest.raises(NOT_REMADE, match="the actor Stage died: no handle"):
+        roost.get(last, timeout=60)
+    assert runs.counts() == {"killed": 1, "start": 2}
+    del last
+    wait_until(lambda: not stored_blobs(cluster))
 
 
 def test_a_task_in_a_group_runs_again_in_its_bundle(join, runs):

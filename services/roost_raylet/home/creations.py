@@ -3,9 +3,16 @@
 An actor is named by an object that its handles refer to. That object gets its value when the GCS
 has logged the actor, and its freeing kills the actor unless that is detached. The objects that a
 group's `ready()` returns are made here too.
+
+An actor that ended for lack of handles gets a *replacement*, a new actor from the same constructor,
+if one of its results has to be made again.
 """
 
+import contextlib
+from collections.abc import Iterator
 from functools import partial
+
+from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
@@ -16,6 +23,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost_raylet.home.withdrawals import Withdrawals
+from roost_raylet.objects.lineage import ActorRecord
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import BackupKeeper, Cancellable, Gcs, Loop, Reports
 
@@ -40,15 +48,28 @@ class OwnedActor:
         self.is_being_adopted = False
         # The wait for its next start or its death.
         self.wait: Cancellable | None = None
+        # What lineage keeps of it, if it may restart and was created on this node.
+        self.record: ActorRecord | None = None
+        # True for a replacement until one of its calls has its inputs. Making those may take the
+        # resources that it would hold.
+        self.awaits_call = False
+        # True while this node waits for its inputs, in order to have it placed.
+        self.is_watching_inputs = False
+        self.was_unscheduled = False
         self._gcs = gcs
 
     @property
     def can_move(self) -> bool:
         """True once the GCS has this node as the actor's home, so that another may replace it."""
-        return self.created and not self.is_being_adopted
+        return self.created and not (self.is_being_adopted or self.awaits_call)
 
     def as_transferred(self) -> p.TransferredActor:
         return p.TransferredActor(self.request, self.job, self.refs)
+
+    def set_restarts_left(self, restarts: int) -> None:
+        """Update the actor's record, unless that has gone on to a replacement."""
+        if self.record and self.record.current == self.request.actor:
+            self.record.restarts = restarts
 
     def on_freed(self) -> None:
         """Kill the actor, unless it is detached, as no handle to it is left."""
@@ -92,17 +113,58 @@ class Creations:
         self._loop = loop
         # The actors that die with this node, or whose constructors it must keep.
         self.actors: dict[ObjectId, OwnedActor] = {}
+        objects.loss_watchers[self._on_values_lost] = None
 
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         """Ask the GCS for a new actor, and keep references to what it is built from."""
-        actor = self.actors[request.actor] = OwnedActor(request, job, self._gcs)
+        actor = OwnedActor(request, job, self._gcs)
+        if actor.spec.max_restarts and not actor.spec.detached:
+            actor.record = ActorRecord(request, job, actor.spec.max_restarts, request.actor)
+        self._create(actor)
+
+    @contextlib.contextmanager
+    def actor_for_rerun(self, record: ActorRecord) -> Iterator[ObjectId]:
+        """Yield the actor that takes a call's rerun, which the block must add a reference to.
+
+        That is a replacement, at the cost of a restart, if the last one has no handle left.
+        """
+        if not record.restarts or self._objects.producer_of(record.current):
+            yield record.current
+            return
+        if record.restarts > 0:
+            record.restarts -= 1
+        record.current = actor_id = f"{p.owner_of(record.current)}/{self._loop.new_id()}"
+        spec = ActorSpec.FromString(record.request.spec)
+        # Another actor may have taken its name since.
+        spec.id, spec.name, spec.max_restarts = p.hex_of(actor_id), "", record.restarts
+        request = replace(record.request, actor=actor_id, spec=spec.SerializeToString())
+        actor = OwnedActor(request, record.job, self._gcs)
+        actor.record, actor.awaits_call = record, True
+        self._create(actor)
+        try:
+            yield actor_id
+        finally:
+            self._objects.remove_refs([actor_id])
+
+    def on_call_ready(self, actor_id: ObjectId) -> None:
+        """Let a replacement be placed, as one of its calls has its inputs."""
+        if (actor := self.actors.get(actor_id)) and actor.awaits_call:
+            actor.awaits_call = False
+            if actor.created:
+                self._schedule_when_ready(actor)
+
+    def _create(self, actor: OwnedActor) -> None:
+        """Create the object behind an actor's handles, with one reference, and call the GCS."""
+        request = actor.request
+        self.actors[request.actor] = actor
         actor.spec.submitted_us = self._loop.now_us()
         self._objects.create(request.actor, actor)
         self._objects.add_refs(actor.refs)
         if needs_backup(actor.spec):
             # The actor's host waits for this object, even if the last handle goes at once.
             self._objects.add_refs([request.actor])
-        actor.spec.awaits_inputs = not all(map(self._objects.has_value, request.inputs))
+        has_inputs = all(map(self._objects.has_value, request.inputs))
+        actor.spec.awaits_inputs = actor.awaits_call or not has_inputs
         # Queued here and now, so that it is ahead of any call to kill this actor.
         call = self._reporter.order_after_backlogs(Call(create_actor=actor.spec))
         self._gcs.call(call, partial(self._on_created, actor))
@@ -125,6 +187,10 @@ class Creations:
         if actor := self.actors.get(actor_id):
             if actor.wait:
                 actor.wait.cancel()
+            if actor.was_unscheduled and actor.is_watching_inputs:
+                # The new owner's call to schedule it may have overtaken this node's to unschedule.
+                self._gcs.send(Call(schedule_actor=actor.spec.id))
+            actor.set_restarts_left(0)
             self._release(actor)
 
     def watch_group(self, request: p.WatchGroup, job: p.JobInfo) -> None:
@@ -172,6 +238,7 @@ class Creations:
         self._follow(actor)
 
     def _on_refused(self, actor: OwnedActor, failure: Value) -> None:
+        actor.set_restarts_left(0)
         self._fulfil_handles(actor, failure)
         self._release(actor)
 
@@ -182,7 +249,7 @@ class Creations:
 
     def _follow(self, actor: OwnedActor) -> None:
         """Begin to follow an actor that the GCS has logged."""
-        if actor.spec.awaits_inputs:
+        if actor.spec.awaits_inputs and not actor.awaits_call:
             self._schedule_when_ready(actor)
         actor.wait = self._gcs.wait_actor(actor.spec.id, 0, partial(self._on_state, actor))
 
@@ -191,8 +258,12 @@ class Creations:
         spec = actor.spec
         if isinstance(answer, Refused) or answer.actor.actor.state == ActorState.DEAD:
             actor.ended = True
+            if isinstance(answer, Refused) or answer.actor.cause_code != Cause.NO_HANDLE_LEFT:
+                actor.set_restarts_left(0)
             self._release(actor)
             return
+        if spec.max_restarts > 0:
+            actor.set_restarts_left(max(spec.max_restarts - answer.actor.actor.restarts, 0))
         if not spec.max_restarts:
             self._objects.remove_refs(actor.refs)
             actor.refs = ()
@@ -208,18 +279,37 @@ class Creations:
         del self.actors[actor.request.actor]
         self._reporter.changed()
 
+    def _on_values_lost(self, ids: list[ObjectId]) -> None:
+        """Have each actor whose constructor needs a lost object wait for it without resources.
+
+        An actor with a backup is left alone, as one that awaits its inputs dies with its owner.
+        """
+        lost = set(ids)
+        for actor in list(self.actors.values()):
+            if lost.isdisjoint(actor.request.inputs) or not actor.refs:
+                continue
+            if actor.can_move and not (actor.is_watching_inputs or needs_backup(actor.spec)):
+                actor.was_unscheduled = True
+                self._gcs.send(Call(unschedule_actor=actor.spec.id))
+                self._schedule_when_ready(actor)
+
     def _schedule_when_ready(self, actor: OwnedActor) -> None:
         """Tell the GCS to place an actor once its inputs have values and it is backed up.
 
         An input that failed is ready too: the constructor then fails with its error.
         """
-        missing, constructor = set(actor.request.inputs), actor.request.constructor
+        inputs, constructor = actor.request.inputs, actor.request.constructor
+        missing, actor.is_watching_inputs = set(inputs or [constructor]), True
 
         def on_ready(input_id: ObjectId, value: Value) -> None:
             missing.remove(input_id)
             if missing or self.actors.get(actor.request.actor) is not actor:
                 return
-            if needs_backup(actor.spec) and actor.refs:
+            actor.is_watching_inputs = False
+            if actor.refs and any(key in self._objects.lost for key in inputs):
+                # One that had come was lost during the wait for the others.
+                self._schedule_when_ready(actor)
+            elif needs_backup(actor.spec) and actor.refs:
                 self._objects.add_refs([constructor])
                 self._actor_backups.start_storing(actor.spec, constructor, actor.job, on_stored)
             else:

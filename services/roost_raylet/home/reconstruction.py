@@ -4,7 +4,8 @@ The object table says which objects have lost their values, and `objects/lineage
 A rerun is an ordinary task that uses one of the retries. Its references to inputs that were freed
 make those lost in turn, so a chain is followed back one step at a time, with no recursion.
 
-Every lost result that has a reference is made again at once, and does not wait to be asked for.
+As in Ray, every lost result that has a reference is made again at once, whether or not it is
+awaited.
 """
 
 from collections import deque
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.protocol import CANCELLED, ObjectId
+from roost_raylet.home.creations import Creations
 from roost_raylet.home.not_remade import not_remade
 from roost_raylet.home.task_state import PendingTask, Remake
 from roost_raylet.home.tasks import Tasks
@@ -32,12 +34,14 @@ class Reconstruction:
         peers: Network,
         objects: ObjectTable,
         tasks: Tasks,
+        creations: Creations,
         submit_task: Submit,
         submit_call: Submit,
     ) -> None:
         self._peers = peers
         self._objects = objects
         self._tasks = tasks
+        self._creations = creations
         self._submit_task = submit_task
         self._submit_call = submit_call
         # The objects to find a run for, and the reruns that may have ceased to be needed. They wait
@@ -91,7 +95,16 @@ class Reconstruction:
         pending.remake = Remake(objects.lost[object_id], is_rerun=True)
         pending.on_result_freed = self.review_later
         self._expect(pending, object_id)
-        (self._submit_call if task.actor else self._submit_task)(pending)
+        if record.actor:
+            with self._creations.actor_for_rerun(record.actor) as actor:
+                task.actor = actor
+                self._submit_call(pending)
+            if not pending.ended:
+                self._tasks.await_inputs(pending, lambda _: self._creations.on_call_ready(actor))
+        elif task.actor:
+            self._submit_call(pending)
+        else:
+            self._submit_task(pending)
         for needed in task.refs:
             # An input that had been freed is made again because of the same loss.
             if objects.lost.get(needed) == "":

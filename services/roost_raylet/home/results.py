@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.protocol import Failure, ObjectId, Value
+from roost_raylet.home.creations import OwnedActor
 from roost_raylet.home.not_remade import rerun_failed, too_few_items
 from roost_raylet.home.task_state import PendingTask, Remake
 from roost_raylet.home.unread_errors import PRINTED_IF_UNREAD, print_if_never_read
@@ -104,7 +105,9 @@ class Results:
         """Note how a large value was made, if its object is going to take it."""
         objects = self._objects
         if value.blob and objects.is_referenced(object_id) and not objects.has_value(object_id):
-            self._lineage.add_result(object_id, pending.task, pending.job, pending.retries)
+            callee = objects.producer_of(pending.task.actor)
+            actor = callee.record if isinstance(callee, OwnedActor) and callee.refs else None
+            self._lineage.add_result(object_id, pending.task, pending.job, pending.retries, actor)
             objects.free_released()
 
     def _fail_unmade(self, pending: PendingTask, remake: Remake, values: Sequence[Value]) -> None:

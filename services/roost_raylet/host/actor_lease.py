@@ -183,6 +183,8 @@ class ActorLease(WorkerLease):
                 self.end(1, Cause(code=Cause.CONSTRUCTOR_LOST, text=value.data.decode()))
                 return
             constructor = msgpack.decode(value.data, type=p.Constructor)
+            if p.hex_of(constructor.task.id) != self.demand_id:
+                constructor.rename(f"{p.owner_of(constructor.task.id)}/{self.demand_id}")
             self.limits = constructor.limits()
             await self._construct(constructor, copies)
             await self._constructed.wait()

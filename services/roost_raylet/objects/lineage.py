@@ -49,6 +49,18 @@ class FinalResult(NamedTuple):
 
 
 @dataclass(slots=True, eq=False)
+class ActorRecord:
+    """All that it takes to replace an actor that has ended for lack of handles."""
+
+    request: p.CreateActor
+    job: p.JobInfo
+    # How often it may still start. -1 is unlimited. It is 0 once it has ended for another cause.
+    restarts: int
+    # The actor that takes its calls' reruns: the original, or the latest replacement.
+    current: ObjectId
+
+
+@dataclass(slots=True, eq=False)
 class TaskRecord:
     """All that it takes to run a task again."""
 
@@ -56,13 +68,16 @@ class TaskRecord:
     job: p.JobInfo
     # How often it may still run. -1 is unlimited.
     retries: int
+    # Set for a call of an actor that this node owns, and that may restart.
+    actor: ActorRecord | None = None
     # Its large results and items that can be reached. The record goes with the last of them.
     results: dict[ObjectId, None] = field(default_factory=dict)
 
     @property
     def needs(self) -> tuple[ObjectId, ...]:
-        """The objects that the task runs from, less its actor, which no result keeps alive."""
-        return (self.task.code, *self.task.refs) if self.task.code else self.task.refs
+        """The objects that the task runs from. No result keeps an actor alive, only its class."""
+        code = self.actor.request.constructor if self.actor else self.task.code
+        return (code, *self.task.refs) if code else self.task.refs
 
     @property
     def size_bytes(self) -> int:
@@ -109,13 +124,20 @@ class Lineage:
     def record_of(self, task_id: ObjectId) -> TaskRecord | None:
         return self._records.get(task_id)
 
-    def add_result(self, object_id: ObjectId, task: p.Task, job: p.JobInfo, retries: int) -> None:
+    def add_result(
+        self,
+        object_id: ObjectId,
+        task: p.Task,
+        job: p.JobInfo,
+        retries: int,
+        actor: ActorRecord | None = None,
+    ) -> None:
         """Note that a task, which may run `retries` more times, has made a large result."""
         if not retries:
             self.add_final(object_id, FinalResult(why_no_retry(task), task.name))
             return
         if (record := self._records.get(task.id)) is None:
-            record = self._records[task.id] = TaskRecord(task, job, retries)
+            record = self._records[task.id] = TaskRecord(task, job, retries, actor)
             self.records_bytes += record.size_bytes
             self._add_needs(record.needs)
         self._track(object_id).origin = record

@@ -293,6 +293,11 @@ class Narrator:
         actor.awaits_inputs = False
         yield StoryLine(actor, words, minor=True)
 
+    def _actor_unscheduled(self, event: events.Subject) -> Iterator[Narration]:
+        actor = self.subjects[event.id]
+        actor.awaits_inputs = True
+        yield StoryLine(actor, "waits for an argument of its constructor", "It has been lost.")
+
     def _actor_started(self, event: events.Subject) -> Iterator[Narration]:
         yield StoryLine(self.subjects[event.id], "is alive", minor=True)
 
@@ -447,6 +452,7 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "actor_created": Narrator._actor_created,
         "actor_scheduled": Narrator._actor_scheduled,
         "actor_started": Narrator._actor_started,
+        "actor_unscheduled": Narrator._actor_unscheduled,
         "actor_restarting": Narrator._actor_restarting,
         "actor_died": Narrator._actor_died,
         "actor_adopted": Narrator._actor_adopted,

@@ -58,7 +58,8 @@ KEPT = {
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
-        launches_deferred instance_delayed try_started job_requeued work_observed""",
+        launches_deferred instance_delayed try_started job_requeued actor_unscheduled
+        work_observed""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",

@@ -179,7 +179,7 @@ _TOUCHED: dict[str, Callable[[State, Any], list[_Source]]] = for_every_kind(
         **dict.fromkeys(["node_joined", "node_died"], _its_node),
         **dict.fromkeys(["instance_launched", "instance_ended"], _its_instance),
         **dict.fromkeys(["job_started", "job_ended", "reason_changed"], _its_demand),
-        "job_requeued": _its_demand,
+        **dict.fromkeys(["job_requeued", "actor_unscheduled"], _its_demand),
         **dict.fromkeys(["backlog_changed", "backlog_ended"], _its_demand),
         **dict.fromkeys(["actor_created", "actor_scheduled", "actor_started"], _its_demand),
         **dict.fromkeys(["actor_restarting", "actor_died", "actor_adopted"], _its_demand),

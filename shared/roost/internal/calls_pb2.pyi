@@ -153,6 +153,7 @@ class Call(_message.Message):
     LIST_GROUPS_FIELD_NUMBER: _builtins.int
     WHY_FIELD_NUMBER: _builtins.int
     ADOPT_ACTORS_FIELD_NUMBER: _builtins.int
+    UNSCHEDULE_ACTOR_FIELD_NUMBER: _builtins.int
     DRAIN_NODE_FIELD_NUMBER: _builtins.int
     LIST_NAMED_ACTORS_FIELD_NUMBER: _builtins.int
     IDENTIFY_NODE_FIELD_NUMBER: _builtins.int
@@ -172,6 +173,8 @@ class Call(_message.Message):
     list_groups: _builtins.bool
     why: _builtins.str
     """Takes a demand's exact id. The list is empty unless it waits."""
+    unschedule_actor: _builtins.str
+    """Has an actor that is not running wait for `schedule_actor` again. Answers nothing."""
     list_named_actors: _builtins.bool
     """Answers `names`: those of the live actors, in every namespace."""
     identify_node: _builtins.str
@@ -257,17 +260,18 @@ class Call(_message.Message):
         list_groups: _builtins.bool = ...,
         why: _builtins.str = ...,
         adopt_actors: Global___AdoptActors | None = ...,
+        unschedule_actor: _builtins.str = ...,
         drain_node: Global___DrainNode | None = ...,
         list_named_actors: _builtins.bool = ...,
         identify_node: _builtins.str = ...,
         why_task: _reports_pb2.TaskWait | None = ...,
         list_owners: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -578,12 +582,15 @@ class ActorAnswer(_message.Message):
     NODE_ADDRESS_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    CAUSE_CODE_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     node_address: _builtins.str
     failure: _builtins.str
     """The kind of error for its death or last restart: its host's `failure`, or else `group_removed`,
     `refused` (no node will ever take it), `preempted` (its node left in a drain), or empty.
     """
+    cause_code: _causes_pb2.Cause.Code.ValueType
+    """Why it died or last restarted."""
     @_builtins.property
     def actor(self) -> _status_pb2.Actor: ...
     @_builtins.property
@@ -596,10 +603,11 @@ class ActorAnswer(_message.Message):
         node_address: _builtins.str = ...,
         spec: _types_pb2.ActorSpec | None = ...,
         failure: _builtins.str = ...,
+        cause_code: _causes_pb2.Cause.Code.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "failure", b"failure", "incarnation", b"incarnation", "node_address", b"node_address", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "cause_code", b"cause_code", "failure", b"failure", "incarnation", b"incarnation", "node_address", b"node_address", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -76,6 +76,7 @@ class Cause(_message.Message):
         """Each has `text`: a traceback, the error of the lost object, or why the pickles cannot load."""
         CONSTRUCTOR_LOST: Cause._Code.ValueType  # 29
         ACTOR_UNREADABLE: Cause._Code.ValueType  # 30
+        CONSTRUCTOR_INPUT_LOST: Cause._Code.ValueType  # 31
         WORKER_ENDED: Cause._Code.ValueType  # 40
         """Workers. `pid` and `node_id`, and `behind` says how."""
         WORKER_NOT_STARTED: Cause._Code.ValueType  # 41
@@ -216,6 +217,7 @@ class Cause(_message.Message):
     """Each has `text`: a traceback, the error of the lost object, or why the pickles cannot load."""
     CONSTRUCTOR_LOST: Cause.Code.ValueType  # 29
     ACTOR_UNREADABLE: Cause.Code.ValueType  # 30
+    CONSTRUCTOR_INPUT_LOST: Cause.Code.ValueType  # 31
     WORKER_ENDED: Cause.Code.ValueType  # 40
     """Workers. `pid` and `node_id`, and `behind` says how."""
     WORKER_NOT_STARTED: Cause.Code.ValueType  # 41

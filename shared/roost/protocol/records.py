@@ -269,6 +269,11 @@ class Constructor(Record):
     # How many calls of each group may run at once.
     concurrency_groups: dict[str, int] = {}
 
+    def rename(self, actor: ObjectId) -> None:
+        """Make this the constructor of a replacement, whose id is as long as the original's."""
+        self.handle = self.handle.replace(self.task.id.encode(), actor.encode())
+        self.task.id = actor
+
     def limits(self) -> dict[str, int]:
         """Return how many calls may run at once, by group. Calls with no group have the key ""."""
         return {"": self.max_concurrency, **self.concurrency_groups}

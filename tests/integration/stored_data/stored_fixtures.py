@@ -116,6 +116,8 @@ def write_log(folder):
     cluster.wait(1)
     cluster.crash("by-hand")
     cluster.wait(7)
+    cluster.actor("lacking", {"licence": 1})
+    cluster.call(unschedule_actor="lacking")
 
     stored = b""
     for batch in cluster.log:

@@ -30,9 +30,9 @@ from roost.core.model.quantities import (
 from roost.core.model.shapes import MAX_SHAPES, Shape, Strategy, check_bundles
 from roost.core.model.spec import MAX_WORKERS, NO_FILE, ClusterSpec
 from roost.core.model.spelling import closest
-from roost.core.model.states import GroupState, JobState
+from roost.core.model.states import ActorState, GroupState, JobState
 from roost.core.schedule.drains import request_drain, shed_excess
-from roost.core.schedule.endings import end_actor, end_job, remove_group
+from roost.core.schedule.endings import clear_reasons_and_leases, end_actor, end_job, remove_group
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Group, GroupAsk, Job
 from roost.core.state.job_limits import accounts_of, cost_of
@@ -72,6 +72,8 @@ def on_call(turn: Turn, call: Call) -> None:
             _create_actor(turn, call.create_actor)
         case "schedule_actor":
             _schedule_actor(turn, call.schedule_actor)
+        case "unschedule_actor":
+            _unschedule_actor(turn, call.unschedule_actor)
         case "kill_actor":
             _kill_actor(turn, call.kill_actor)
         case "create_group":
@@ -180,6 +182,19 @@ def _schedule_actor(turn: Turn, id: str) -> None:
     actor, turn.trigger_id = turn.state.actors.live.get(id), id
     if actor and actor.awaits_inputs:
         turn.emit(Event(actor_scheduled=Subject(id=id)))
+
+
+def _unschedule_actor(turn: Turn, id: str) -> None:
+    """Keep an actor from holding resources that it may take to make its lost input again.
+
+    A first start that is under way goes on, as its constructor may have begun.
+    """
+    actor, turn.trigger_id = turn.state.actors.live.get(id), id
+    if actor is None or actor.awaits_inputs or actor.state is ActorState.ALIVE:
+        return
+    if actor.restarts or not actor.leases:
+        clear_reasons_and_leases(turn, actor, Cause(code=Cause.CONSTRUCTOR_INPUT_LOST))
+        turn.emit(Event(actor_unscheduled=Subject(id=id)))
 
 
 def _kill_actor(turn: Turn, request: calls.KillActor) -> None:

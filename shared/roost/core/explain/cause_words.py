@@ -36,6 +36,7 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.OWNER_LOST: "its owner was lost, as {behind}",
     Cause.CONSTRUCTOR_RAISED: "",
     Cause.CONSTRUCTOR_LOST: "its class and arguments are lost",
+    Cause.CONSTRUCTOR_INPUT_LOST: "an argument of its constructor has to be made again first",
     Cause.ACTOR_UNREADABLE: "",
     # Workers, and how a process ended.
     Cause.WORKER_ENDED: "its worker (pid {c.pid} on node {c.node_id}) {behind}",

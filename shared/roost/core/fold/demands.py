@@ -4,6 +4,8 @@ Each handler is named after its kind of event. It changes the demand, and keeps 
 state in step: the queues, the names, and what each job, group and home node has.
 """
 
+from copy import copy
+
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.table import applies
 from roost.core.model.causes import copy_of
@@ -241,6 +243,21 @@ def actor_scheduled(state: State, event: events.Subject) -> None:
     """Let an actor be placed, as its inputs are ready or its restart pause is over."""
     actor = state.actors.live[event.id]
     actor.awaits_inputs, actor.restart_at_ms = False, None
+    state.requeue(actor)
+
+
+@applies
+def actor_unscheduled(state: State, event: events.Subject) -> None:
+    """Have an actor wait for its inputs again. A start that was under way has been revoked."""
+    actor = state.actors.live[event.id]
+    if actor.state is ActorState.STARTING:
+        # Raylets tell that an incarnation has ended by `restarts`, so it counts there. It is no
+        # fault of the actor's, which is allowed one more.
+        actor.state, actor.node_id, actor.restarts = ActorState.RESTARTING, "", actor.restarts + 1
+        if 0 < actor.spec.max_restarts < 2**31 - 1:
+            actor.spec = copy(actor.spec)
+            actor.spec.max_restarts += 1
+    actor.awaits_inputs, actor.restart_at_ms = True, None
     state.requeue(actor)
 
 

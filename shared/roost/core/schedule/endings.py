@@ -79,7 +79,7 @@ def end_lease(
 
 def end_backlog(turn: Turn, backlog: Backlog, cause: Cause | None = None) -> None:
     """End a backlog. With a cause it is refused, and its home fails the tasks that are left."""
-    _clear_reasons_and_leases(turn, backlog, cause or _TASKS_DONE)
+    clear_reasons_and_leases(turn, backlog, cause or _TASKS_DONE)
     ended = events.BacklogEnded(
         id=backlog.id, home_id=backlog.home_id, cause=cause, job_id=backlog.job_id
     )
@@ -95,7 +95,7 @@ def end_actor(
     crashed_early: bool = False,
 ) -> None:
     """Revoke an actor's lease, and restart it if `may_restart` and it has restarts left."""
-    _clear_reasons_and_leases(turn, actor, cause)
+    clear_reasons_and_leases(turn, actor, cause)
     stopped = events.ActorStopped(id=actor.id, cause=cause, failure=failure)
     if may_restart and actor.may_restart:
         stopped.crashed_early = crashed_early
@@ -116,7 +116,7 @@ def end_job(
         _end_demand(turn, state.demand(id), because)
     # Ending a detached actor has just ended its job.
     if job.id in state.jobs.live:
-        _clear_reasons_and_leases(turn, job, cause)
+        clear_reasons_and_leases(turn, job, cause)
         ended = events.JobEnded(id=job.id, state=outcome, exit_code=exit_code, cause=cause)
         turn.emit(Event(job_ended=ended))
 
@@ -129,7 +129,7 @@ def remove_group(turn: Turn, group: Group, cause: Cause) -> None:
     # If a detached actor inside the group owned it, ending that actor has removed it.
     if group.state is GroupState.REMOVED:
         return
-    _clear_reasons_and_leases(turn, group, cause)
+    clear_reasons_and_leases(turn, group, cause)
     turn.emit(Event(group_removed=Ended(id=group.id, cause=cause)))
     for position in sorted(group.placed):
         _free_if_empty(turn, group, position)
@@ -240,7 +240,7 @@ def _requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
     state = turn.state
     requeued = events.JobRequeued(id=job.id, cause=loss, retries=job.spec.retries)
     revoked_before = set(state.revoked)
-    _clear_reasons_and_leases(turn, job, loss)
+    clear_reasons_and_leases(turn, job, loss)
     if job.try_started:
         because = Cause(code=Cause.TRY_LOST, behind=loss)
         _end_drivers(turn, job, because)
@@ -269,11 +269,12 @@ def _end_demand(turn: Turn, demand: Demand | None, cause: Cause) -> None:
     elif isinstance(demand, Group):
         remove_group(turn, demand, cause)
     elif isinstance(demand, Floor):
-        _clear_reasons_and_leases(turn, demand, cause)
+        clear_reasons_and_leases(turn, demand, cause)
         turn.emit(Event(floor_set=events.FloorSet(job_id=demand.job_id)))
 
 
-def _clear_reasons_and_leases(turn: Turn, demand: Demand, cause: Cause | None) -> None:
+def clear_reasons_and_leases(turn: Turn, demand: Demand, cause: Cause | None) -> None:
+    """Clear a demand's logged reasons, and revoke its leases."""
     if demand.reasons:
         turn.emit(Event(reason_changed=events.ReasonChanged(id=demand.id)))
     if isinstance(demand, LeaseDemand):

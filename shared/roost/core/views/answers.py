@@ -53,7 +53,7 @@ class StateReader:
                 return Answer(job=views.job(job, self.now_ms))
             case "kill_actor":
                 return self._actor(call.kill_actor.id)
-            case "create_actor" | "schedule_actor":
+            case "create_actor" | "schedule_actor" | "unschedule_actor":
                 return Answer()
             case "wait_actor":
                 actor = _get(state.actors, call.wait_actor.id, Actor)
@@ -190,6 +190,8 @@ class StateReader:
         info = answer.actor
         views.show_actor(actor, info.actor)
         info.incarnation, info.failure = actor.incarnation, actor.failure
+        if actor.cause:
+            info.cause_code = actor.cause.code
         info.node_address = node.info.address if node else ""
         return answer
 

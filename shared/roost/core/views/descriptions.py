@@ -128,5 +128,6 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "type_backed_off": _cause,
         "launches_deferred": lambda event: ", ".join(event.group_ids) or "none",
     },
-    ignored="actor_scheduled actor_started instance_earmarked instance_ended work_observed",
+    ignored="""actor_scheduled actor_unscheduled actor_started instance_earmarked instance_ended
+        work_observed""",
 )

@@ -212,6 +212,29 @@ def test_a_detached_actor_does_not_wait_for_inputs_that_died_with_its_home():
     assert cluster.state.actors.past["a"].cause.code == Cause.OWNER_LOST
 
 
+def test_an_actor_gives_up_a_restart_for_a_lost_input_at_no_cost():
+    cluster = cluster_of(head_cpus=2)
+    cluster.actor("a", {"CPU": 1}, restarts=2)
+    cluster.settle()
+    actor = cluster.state.actors.live["a"]
+    cluster.call(unschedule_actor="a")
+    assert (actor.state, actor.awaits_inputs) == ("ALIVE", False)
+
+    def restart():
+        cluster.turn(Call(kill_actor={"id": "a", "restart_incarnation": actor.incarnation}))
+
+    restart()
+    assert actor.state == "STARTING"
+    cluster.turn(Call(unschedule_actor="a"))
+    cluster.wait(3)
+    assert (actor.state, actor.leases, cluster.state.leases) == ("RESTARTING", set(), {})
+    cluster.call(schedule_actor="a")
+    cluster.settle()
+    restart()
+    cluster.settle()
+    assert (actor.state, actor.may_restart) == ("ALIVE", False)
+
+
 def test_a_new_leader_lists_as_a_possible_owner_each_node_that_has_yet_to_report():
     def owners(creator):
         answer = StateReader(cluster.state, 0).answer(Call(list_owners=creator))
