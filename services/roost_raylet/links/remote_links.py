@@ -15,11 +15,10 @@ from roost import protocol as p
 from roost.internal.raylet_pb2 import Frame, StreamEnd, StreamStart
 from roost.protocol.resumable import (
     HEARTBEAT_S,
-    LINK_FRAME_BYTES,
     SILENCE_TIMEOUT_S,
+    LinkSender,
     Segment,
     StreamReceiver,
-    StreamSender,
 )
 from roost.system.concurrency import first_to_end
 from roost.system.processes import process_identity, start_time_s
@@ -44,7 +43,7 @@ class RemoteLink(StreamLink):
         # True while the driver's connection is broken or silent, and it may yet come back.
         self.is_away = False
         self.on_away_changed: Callable[[], None] = lambda: None
-        self._sender = StreamSender()
+        self._sender = LinkSender()
         self._receiver = StreamReceiver()
         # A driver on this machine is known to be dead when its process is, with no need to wait.
         is_local = start.process_identity and process_identity(start.pid) == start.process_identity
@@ -89,6 +88,7 @@ class RemoteLink(StreamLink):
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HEARTBEAT_S):
                     await self._has_left.wait()
+            self._sender.tick(HEARTBEAT_S)
             self._heartbeat_is_due = True
             self._has_output.set()
             self._check_driver()
@@ -157,7 +157,7 @@ class RemoteLink(StreamLink):
                 await write(self._frame(segment))
             while not replaced.is_set():
                 if self.unsent.packed and not self._sender.is_full:
-                    segment = self._sender.add(bytes(self.unsent.packed[:LINK_FRAME_BYTES]))
+                    segment = self._sender.cut(self.unsent.packed)
                     self.unsent.sent(len(segment.data))
                     await write(self._frame(segment))
                 elif self.closed and not self.unsent:

@@ -19,12 +19,13 @@ WINDOW_BYTES = 32 * 2**20
 HEARTBEAT_S = 0.5
 # A driver that has had no frame for this long takes its connection for lost.
 SILENCE_TIMEOUT_S = 5.0
-# The most data in a frame of a driver's link, so that a slow network delivers one in that time.
+# A frame of a driver's link may always have this much data, which a slow network delivers in time.
 LINK_FRAME_BYTES = 2**15
+_MAX_LINK_FRAME_BYTES = 2**20
 
 
 class Segment(NamedTuple):
-    """A piece of the stream. It is sent again exactly as it was cut."""
+    """A piece of the stream. It is sent again whole or cut smaller, and never joined to another."""
 
     # How many bytes came before it, over every connection.
     offset: int
@@ -68,6 +69,46 @@ class StreamSender:
     def to_resend(self) -> list[Segment]:
         """Return the segments that a new connection must carry before any other."""
         return list(self._kept)
+
+
+class LinkSender(StreamSender):
+    """The sending end of a driver's link, which cuts segments to suit the network's speed.
+
+    Each frame costs both ends time, but one that is slow to arrive looks like silence. So a segment
+    is no larger than what was lately acknowledged within one heartbeat.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._period_s = 0.0
+        # How much has been acknowledged in the present period of HEARTBEAT_S, and in the last.
+        self._present_bytes = self._last_bytes = 0
+
+    def cut(self, unsent: bytearray) -> Segment:
+        """Append the first of these bytes to the stream, and return the segment to send."""
+        size_bytes = max(LINK_FRAME_BYTES, self._present_bytes, self._last_bytes)
+        return self.add(bytes(unsent[: min(size_bytes, _MAX_LINK_FRAME_BYTES)]))
+
+    def acknowledge(self, offset: int) -> bool:
+        before_bytes = self.unacknowledged_bytes
+        were_any = super().acknowledge(offset)
+        self._present_bytes += before_bytes - self.unacknowledged_bytes
+        return were_any
+
+    def tick(self, elapsed_s: float) -> None:
+        self._period_s += elapsed_s
+        if self._period_s >= HEARTBEAT_S:
+            self._last_bytes, self._present_bytes, self._period_s = self._present_bytes, 0, 0.0
+
+    def to_resend(self) -> list[Segment]:
+        """Return the kept segments cut small, as the new connection may be slower than the last."""
+        self._present_bytes = self._last_bytes = 0
+        self._kept = deque(
+            Segment(offset + start, data[start : start + LINK_FRAME_BYTES])
+            for offset, data in self._kept
+            for start in range(0, len(data), LINK_FRAME_BYTES)
+        )
+        return super().to_resend()
 
 
 class StreamReceiver:

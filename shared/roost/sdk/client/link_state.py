@@ -9,11 +9,10 @@ from collections import deque
 from roost.internal.raylet_pb2 import Frame, StreamEnd, StreamStart
 from roost.protocol.resumable import (
     HEARTBEAT_S,
-    LINK_FRAME_BYTES,
     SILENCE_TIMEOUT_S,
+    LinkSender,
     Segment,
     StreamReceiver,
-    StreamSender,
 )
 
 # After this much silence, a call with a timeout stops waiting for the raylet's word.
@@ -43,7 +42,7 @@ class LinkState:
         self._silent_s = 0.0
         self._since_heartbeat_s = 0.0
         self._unsent = bytearray()
-        self._sender = StreamSender()
+        self._sender = LinkSender()
         self._receiver = StreamReceiver()
         # What the present connection has yet to carry before anything new.
         self._to_resend: deque[Segment] = deque()
@@ -120,8 +119,8 @@ class LinkState:
         if self._to_resend:
             segment = self._to_resend.popleft()
         elif self._unsent and not self._sender.is_full:
-            segment = self._sender.add(bytes(self._unsent[:LINK_FRAME_BYTES]))
-            del self._unsent[:LINK_FRAME_BYTES]
+            segment = self._sender.cut(self._unsent)
+            del self._unsent[: len(segment.data)]
         elif self._since_heartbeat_s >= HEARTBEAT_S or self.must_acknowledge:
             return Frame(acknowledged=self._acknowledge())
         else:
@@ -158,6 +157,7 @@ class LinkState:
     def tick(self, elapsed_s: float) -> None:
         """Let time pass. The link ends here if it has been lost for the grace period."""
         elapsed_s = min(elapsed_s, _LONGEST_TICK_S)
+        self._sender.tick(elapsed_s)
         self._silent_s += elapsed_s
         self._since_heartbeat_s += elapsed_s
         if self.was_answered and not self.is_connected:
