@@ -36,6 +36,8 @@ def needs_backup(spec: ActorSpec) -> bool:
 class OwnedActor:
     """An actor that this node owns. It is the producer of the object behind its handles."""
 
+    outlasts_references = False
+
     def __init__(self, request: p.CreateActor, job: p.JobInfo, gcs: Gcs) -> None:
         self.request = request
         self.job = job
@@ -46,6 +48,8 @@ class OwnedActor:
         self.ended = False
         # True from its move to this node until the GCS has logged that.
         self.is_being_adopted = False
+        # True once the GCS has been asked to kill it, as no handle to it is left.
+        self._is_being_killed = False
         # The wait for its next start or its death.
         self.wait: Cancellable | None = None
         # What lineage keeps of it, if it may restart and was created on this node.
@@ -60,8 +64,13 @@ class OwnedActor:
 
     @property
     def can_move(self) -> bool:
-        """True once the GCS has this node as the actor's home, so that another may replace it."""
-        return self.created and not (self.is_being_adopted or self.awaits_call)
+        """True once the GCS has this node as the actor's home, so that another may replace it.
+
+        One that is being killed stays. The kill may be lost with this node, and a new owner would
+        have no handle whose freeing repeats it.
+        """
+        is_unsettled = self.is_being_adopted or self.awaits_call or self._is_being_killed
+        return self.created and not is_unsettled
 
     def as_transferred(self) -> p.TransferredActor:
         return p.TransferredActor(self.request, self.job, self.refs)
@@ -74,12 +83,15 @@ class OwnedActor:
     def on_freed(self) -> None:
         """Kill the actor, unless it is detached, as no handle to it is left."""
         if not (self.spec.detached or self.ended):
+            self._is_being_killed = True
             kill = calls.KillActor(id=self.spec.id, cause=Cause(code=Cause.NO_HANDLE_LEFT))
             self._gcs.send(Call(kill_actor=kill))
 
 
 class GroupWait:
     """The producer of the object that a group's `ready()` returns."""
+
+    outlasts_references = False
 
     def __init__(self, group_id: str, answer: Cancellable) -> None:
         self.group_id = group_id

@@ -23,6 +23,8 @@ class Stream:
     `get`, `wait`, `cancel` and `why` treat a stream's next item like any other object.
     """
 
+    outlasts_references = False
+
     def __init__(
         self,
         task_id: ObjectId,

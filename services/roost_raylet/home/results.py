@@ -94,12 +94,20 @@ class Results:
         return values
 
     def _fulfil(self, pending: PendingTask, object_id: ObjectId, value: Value) -> None:
+        objects = self._objects
+        is_tracked = object_id in self._lineage.tracked
+        if is_tracked and objects.producer_of(object_id) and not objects.is_referenced(object_id):
+            # Only lineage needs the object, which has a reference while it takes its value.
+            objects.add_refs([object_id])
+            self._fulfil(pending, object_id, value)
+            objects.remove_refs([object_id])
+            return
         if value.blob:
             self._record(pending, object_id, value)
-        elif value.failure and pending.is_rerun and object_id in self._objects.lost:
+        elif value.failure and pending.is_rerun and object_id in objects.lost:
             # It was lost too late to count on this run, and gets one of its own.
             return
-        self._objects.fulfil(object_id, value)
+        objects.fulfil(object_id, value)
 
     def _record(self, pending: PendingTask, object_id: ObjectId, value: Value) -> None:
         """Note how a large value was made, if its object is going to take it."""

@@ -66,6 +66,8 @@ class Remake:
 class PendingTask:
     """A task as its home follows it. It is the producer of its result objects."""
 
+    outlasts_references = True
+
     __slots__ = (
         "callee",
         "caller",

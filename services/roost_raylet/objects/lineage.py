@@ -167,16 +167,22 @@ class Lineage:
         for record in [each for each in self._records.values() if each.job.id == job_id]:
             self.drop(record, NotRemade.JOB_ENDED)
 
-    def on_unreferenced(self, object_id: ObjectId, value: Value | None, data_bytes: int) -> bool:
+    def on_unreferenced(
+        self, object_id: ObjectId, value: Value | None, data_bytes: int, is_coming: bool
+    ) -> bool:
         """Note that a tracked object has no reference left. Return True if its value is kept.
 
         The caller still removes the references to the value's contents, which are needed in turn.
+        An object whose first value `is_coming` from a task is kept too, so as to take that value.
         """
         tracked = self.tracked[object_id]
         tracked.is_referenced = False
         if not tracked.needed_by:
             self._remove_needs(self._untrack(object_id))
             return False
+        if value is None and is_coming and not tracked.origin:
+            self._kept[object_id] = 0, ()
+            return True
         if value is None or (value.blob and isinstance(tracked.origin, TaskRecord)):
             return False
         size_bytes = value.blob_bytes or data_bytes

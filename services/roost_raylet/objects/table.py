@@ -39,6 +39,10 @@ log = structlog.get_logger()
 class Producer(Protocol):
     """What will give an object its value: a task, an actor's creation, a group or a stream."""
 
+    @property
+    def outlasts_references(self) -> bool:
+        """True if it goes on to make the value when nobody refers to the object."""
+
     def on_freed(self) -> None:
         """Called when the last reference to the object is gone."""
 
@@ -254,7 +258,8 @@ class ObjectTable:
         """Tell lineage that an object has no reference left. True if its entry is to stay."""
         value = entry.value
         size_bytes = self.values.size_of(value) if value else 0
-        is_kept = self.lineage.on_unreferenced(object_id, value, size_bytes)
+        is_coming = entry.producer is not None and entry.producer.outlasts_references
+        is_kept = self.lineage.on_unreferenced(object_id, value, size_bytes, is_coming)
         self.free_released()
         return is_kept
 

@@ -9,7 +9,9 @@ from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.states import ActorState
 from roost.internal.calls_pb2 import Answer
+from roost.internal.types_pb2 import ActorSpec
 from roost_raylet.home.actor_calls import ActorCalls
+from roost_raylet.home.creations import OwnedActor
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
@@ -128,3 +130,14 @@ def test_a_fault_in_a_route_fails_its_calls_and_the_next_call_gets_through(home,
     home.calls.submit(later := PendingTask(task, home.call.job, "caller", 0))
     last_callback(home.gcs.wait_actor)(state(ActorState.ALIVE))
     assert later.push == (HOST, 1)
+
+
+@pytest.mark.parametrize("detached", [False, True])
+def test_an_actor_that_is_being_killed_is_not_handed_over(detached):
+    spec, gcs = ActorSpec(id="actor", detached=detached).SerializeToString(), mock.Mock()
+    actor = OwnedActor(p.CreateActor("me/actor", spec, "me/class", ()), mock.Mock(), gcs)
+    actor.created = True
+    assert actor.can_move
+    actor.on_freed()
+    assert gcs.send.called != detached
+    assert actor.can_move == detached

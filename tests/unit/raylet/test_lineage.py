@@ -37,7 +37,9 @@ class Owner:
         )
         self.objects = ObjectTable(peers, blobs, values, loop)
         self.lineage, self.tasks = self.objects.lineage, Tasks(peers, self.objects, loop)
-        reconstruction = Reconstruction(peers, self.objects, self.tasks, self._start, self._start)
+        reconstruction = Reconstruction(
+            peers, self.objects, self.tasks, mock.Mock(), self._start, self._start
+        )
         self.objects.on_missing = reconstruction.review_later
         self.code = self.put(p.Value(b"code"))
 
@@ -203,4 +205,26 @@ def test_a_rerun_that_nobody_needs_is_withdrawn_and_uses_no_retry(owner):
     owner.settle()
     assert (owner.runs, owner.lineage.record_of(first).retries) == ([], 3)
     owner.drop(result)
+    assert owner.is_empty()
+
+
+@pytest.mark.parametrize("inner_value", ["small", "large", "none yet"])
+def test_an_unfinished_result_inside_the_arguments_is_there_for_a_rerun(owner, inner_value):
+    inner = PendingTask(p.Task(owner.new_id(), "f", b"", 1, b"", (), (), owner.code), JOB, "", 0)
+    inner.retries = 1
+    owner.tasks.admit(inner)
+    outer = p.Task(owner.new_id(), "g", b"", 1, b"", (), (inner.task.id,), owner.code, retries=1)
+    owner._start(PendingTask(outer, JOB, "caller", 0))
+    owner.drop(inner.task.id)
+    owner.settle()
+    value = owner.large() if inner_value == "large" else p.Value(b"small")
+    if inner_value != "none yet":
+        owner.tasks.finish(inner, [value])
+    # This is what a rerun of the outer task does.
+    owner.objects.add_refs(outer.refs)
+    owner.settle()
+    if inner_value == "none yet":
+        owner.tasks.finish(inner, [value])
+    assert not owner.objects.value_of(inner.task.id).failure
+    owner.drop(inner.task.id, outer.id)
     assert owner.is_empty()
