@@ -352,6 +352,12 @@ def test_an_actor_with_no_handle_left_is_replaced_at_the_cost_of_a_restart(join,
         del stage, start
         wait_until(is_slot_free)
     crash(node)
+
+    def reasons_of_stages():
+        return {e["reason"] for e in cluster.json("why")["waiting"] if e["name"] == "Stage"}
+
+    # The first lacks a node, and the second its input.
+    wait_until(lambda: reasons_of_stages() == {"NO_NODE_TYPE", "RECONSTRUCTING"})
     node = join(resources=ONE_SLOT)
     assert roost.get(call.remote(lambda array: int(array[0]), last), timeout=60) == 22
     with pytest.raises(NOT_REMADE, match="killed by kill"):

@@ -57,6 +57,8 @@ class OwnedActor:
         # True for a replacement until one of its calls has its inputs. Making those may take the
         # resources that it would hold.
         self.awaits_call = False
+        # The inputs of a replacement's first call, which its reason names meanwhile.
+        self.call_inputs: tuple[ObjectId, ...] = ()
         # True while this node waits for its inputs, in order to have it placed.
         self.is_watching_inputs = False
         self.was_unscheduled = False
@@ -135,7 +137,7 @@ class Creations:
         self._create(actor)
 
     @contextlib.contextmanager
-    def actor_for_rerun(self, record: ActorRecord) -> Iterator[ObjectId]:
+    def actor_for_rerun(self, record: ActorRecord, call: p.Task) -> Iterator[ObjectId]:
         """Yield the actor that takes a call's rerun, which the block must add a reference to.
 
         That is a replacement, at the cost of a restart, if the last one has no handle left.
@@ -151,7 +153,7 @@ class Creations:
         spec.id, spec.name, spec.max_restarts = p.hex_of(actor_id), "", record.restarts
         request = replace(record.request, actor=actor_id, spec=spec.SerializeToString())
         actor = OwnedActor(request, record.job, self._gcs)
-        actor.record, actor.awaits_call = record, True
+        actor.record, actor.awaits_call, actor.call_inputs = record, True, call.inputs
         self._create(actor)
         try:
             yield actor_id

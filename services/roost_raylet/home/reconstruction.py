@@ -96,7 +96,7 @@ class Reconstruction:
         pending.on_result_freed = self.review_later
         self._expect(pending, object_id)
         if record.actor:
-            with self._creations.actor_for_rerun(record.actor) as actor:
+            with self._creations.actor_for_rerun(record.actor, task) as actor:
                 task.actor = actor
                 self._submit_call(pending)
             if not pending.ended:

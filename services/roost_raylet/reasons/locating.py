@@ -70,7 +70,8 @@ class WaitLocator:
         if owner and owner != self._peers.me and not self._peers.death_of(owner):
             return await self._ask_owner(owner, p.LocateActor(actor))
         owned = self._creations.actors.get(actor)
-        if owned:
+        # A replacement waits for its calls, so following it from one of them could go in a circle.
+        if owned and not owned.awaits_call:
             wait = await self.locate_constructor(owned)
             if wait.input:
                 return wait
@@ -81,6 +82,8 @@ class WaitLocator:
 
     async def locate_constructor(self, actor: OwnedActor) -> TaskWait:
         """Locate the input that an actor's constructor lacks, if it lacks one."""
+        if actor.awaits_call:
+            return await self._locate_inputs(actor.call_inputs)
         if self.may_lack_input(actor) and actor.refs and not actor.ended:
             return await self._locate_inputs(actor.request.inputs)
         return TaskWait()
