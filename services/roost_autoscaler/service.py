@@ -24,6 +24,7 @@ from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import follow_clock, leader_address
 from roost.store.log import Log
 from roost.store.log_errors import Trimmed
+from roost.store.positions import Position
 from roost.store.service_list import announce
 from roost.system.clock import cluster_clock
 from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
@@ -82,6 +83,8 @@ class Autoscaler:
     ) -> None:
         self._store, self._provider_for = store, provider_for
         self._log, self._state = Log(store), State()
+        # The last batch that `_follow` has folded.
+        self._position = Position()
         self._changed = asyncio.Event()
         # The planner reads the state from another thread, so the fold waits for it.
         self._planning = asyncio.Lock()
@@ -150,6 +153,7 @@ class Autoscaler:
             async with self._planning:
                 for batch in batches:
                     apply_batch(self._state, batch)
+            self._position = Position(batches[-1].epoch, batches[-1].sequence)
             kinds = {event.WhichOneof("kind") for batch in batches for event in batch.events}
             if kinds - {"reason_changed"}:
                 self._changed.set()
@@ -183,9 +187,10 @@ class Autoscaler:
             pass
 
     async def _send_heartbeats(self) -> NoReturn:
-        """Send empty reports to show that the autoscaler is alive, and follow the GCS's clock."""
+        """Report that the autoscaler is alive and how far it has read, and follow the clock."""
         while True:
-            await self._send(AutoscalerReport())
+            epoch, sequence = self._position
+            await self._send(AutoscalerReport(applied_epoch=epoch, applied_sequence=sequence))
             with contextlib.suppress(Unavailable):
                 await follow_clock(self._store)
             await asyncio.sleep(HEARTBEAT_S)

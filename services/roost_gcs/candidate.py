@@ -98,7 +98,7 @@ class ElectionCandidate:
             self.roll_call = RollCall(self._store, self._address, self._others)
         await self.roll_call.poll(copy.position)
         # This is asked first, so that all who count by then are included below.
-        is_over = self.roll_call.is_over(copy.state)
+        is_over = self.roll_call.is_over(copy.state, copy.position)
         mark = self._high_water_mark.read()
         mark = Position(mark.epoch or copy.position.epoch, mark.sequence)
         furthest = max(mark, self.roll_call.furthest_raylet(copy.state, copy.position))

@@ -46,7 +46,11 @@ class Healer:
 
     async def heal(self, skips_leases: bool) -> None:
         """Make the log whole and record that, renewing the leadership meanwhile."""
-        await first_to_end(self._heal(skips_leases), self._renew())
+        self._copy.keeps_all = True
+        try:
+            await first_to_end(self._heal(skips_leases), self._renew())
+        finally:
+            self._copy.keeps_all = False
 
     async def record(self, healed: StoreHealed | None, skips_leases: bool) -> None:
         """Append a batch with no events.

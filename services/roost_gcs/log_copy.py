@@ -72,6 +72,8 @@ class LogCopy:
         # The batch that this replica was appending when it last led. Redis may have stored it, and
         # raylets may have acted on it, though no caller was answered.
         self.unconfirmed: KeptBatch | None = None
+        # True during a heal, which picks a batch to start from and then waits for Redis.
+        self.keeps_all = False
 
     @property
     def position(self) -> Position:
@@ -129,12 +131,13 @@ class LogCopy:
             block_ms = 0
 
     async def replay(self, after: int) -> AsyncIterator[tuple[KeptBatch, Batch, State]]:
-        """Yield each batch that follows `after`, with a state of its own as of that batch."""
+        """Yield each batch that follows `after`, with a state of its own as of that batch.
+
+        The caller must have set `keeps_all`.
+        """
         start = next(each for each in reversed(self._snapshots) if each.info.sequence <= after)
-        # The list is taken first, as the copy may be trimmed meanwhile.
-        batches = [each for each in self._batches if each.position.sequence > start.info.sequence]
         state = await asyncio.to_thread(start.restore)
-        async for kept, batch in _fold(state, batches):
+        async for kept, batch in _fold(state, self._batches):
             if batch.sequence > after:
                 yield kept, batch, state
 
@@ -150,6 +153,8 @@ class LogCopy:
                 # The copy may have been replaced during either wait.
                 if await asyncio.to_thread(_is_intact, packed) and self._can_add(info):
                     self._snapshots.append(KeptSnapshot(info, packed))
+        if self.keeps_all:
+            return
         while len(self._snapshots) > 1 and _is_old_enough(
             self._snapshots[1].info, self._snapshots[-1].info, self._batches[-1].steady_ms
         ):
@@ -236,16 +241,15 @@ def _is_intact(packed: bytes) -> bool:
 
 async def _state_of(snapshot: KeptSnapshot, batches: list[KeptBatch]) -> State:
     state = await asyncio.to_thread(snapshot.restore)
-    later = [each for each in batches if each.position.sequence > state.sequence]
-    async for _ in _fold(state, later):
+    async for _ in _fold(state, batches):
         pass
     return state
 
 
 async def _fold(state: State, batches: list[KeptBatch]) -> AsyncIterator[tuple[KeptBatch, Batch]]:
-    """Apply batches to a state and yield each, letting the process's other tasks run meanwhile."""
+    """Apply the batches that a state lacks and yield each, letting other tasks run meanwhile."""
     events = 0
-    for kept in batches:
+    for kept in [each for each in batches if each.position.sequence > state.sequence]:
         batch = parse_batch(kept.data)
         apply_batch(state, batch)
         yield kept, batch

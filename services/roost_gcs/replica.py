@@ -120,6 +120,9 @@ class GcsReplica:
     ) -> None:
         """Bring the copy and Redis level with each other, whichever is behind."""
         copy, roll_call = self._copy, candidate.roll_call
+        if roll_call:
+            # A host that waits for a lost backup gives up once a leader is named without this.
+            await ActorBackupStore(unbroken).expect_again()
         # The new epoch fences the old leader, so after this nobody else adds to the log.
         has_all = await copy.catch_up(Log(unbroken))
         skips_leases = roll_call is not None and not roll_call.has_heard_every_node(copy.state)
@@ -135,9 +138,8 @@ class GcsReplica:
             await healer.record(None, skips_leases)
         copy.unconfirmed = None
         if roll_call:
-            # A full Redis needs a leader more than it needs these.
+            # A full Redis needs a leader more than it needs the counters.
             with contextlib.suppress(MemoryFull):
-                await ActorBackupStore(unbroken).expect_again()
                 stored = await load_totals(unbroken)
                 if (totals := _highest(self._totals, stored)) != stored:
                     await store_totals(unbroken, leadership.epoch, totals)

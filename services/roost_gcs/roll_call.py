@@ -3,12 +3,15 @@
 A replica holds a roll call if Redis may have lost data since it last saw a leader at work. The
 other replicas and the raylets each show their position, and the greatest becomes the least that a
 candidate must have. So a standby that lags cannot lead while the leader could still heal.
+
+The autoscaler's position is not required, as it can start again from an older state. But it reads
+every batch, so it shows when a replica that is paused is worth waiting for.
 """
 
 import asyncio
-import contextlib
 import time
 from collections.abc import Collection
+from enum import Enum, auto
 
 from google.protobuf.message import DecodeError
 
@@ -25,6 +28,7 @@ _SHORTEST_WITHOUT_STATE_S = 1.2
 _NODES_TIMEOUT_S = 2.5
 _REPLICAS_TIMEOUT_S = 5.0
 _CONNECT_TIMEOUT_S = 0.2
+_PROBE_EVERY_S = 1.0
 _ANSWER_EVERY_S = ANSWER_LIFETIME_MS / 4000
 
 
@@ -33,17 +37,26 @@ def position_of(report: NodeReport, known: Position) -> Position:
     return Position(report.applied_epoch or known.epoch, report.applied_sequence)
 
 
-async def _has_exited(address: str) -> bool:
-    """True if a replica's port is closed. One that is paused or cut off may still know more."""
+class _Process(Enum):
+    """What the port of a replica that has not answered shows about its process."""
+
+    EXITED = auto()
+    # It is paused, busy, or cut off from Redis.
+    ALIVE = auto()
+    UNREACHABLE = auto()
+
+
+async def _probe(address: str) -> _Process:
     host, _, port = address.rpartition(":")
-    with contextlib.suppress(OSError, ValueError):
-        try:
-            async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-                _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
-        except ConnectionRefusedError:
-            return True
-        writer.close()
-    return False
+    try:
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            _, writer = await asyncio.open_connection(host.strip("[]"), int(port))
+    except ConnectionRefusedError:
+        return _Process.EXITED
+    except (OSError, ValueError):
+        return _Process.UNREACHABLE
+    writer.close()
+    return _Process.ALIVE
 
 
 class RollCall:
@@ -52,7 +65,9 @@ class RollCall:
     def __init__(self, store: ClusterStore, address: str, others: Collection[str]) -> None:
         self._store, self._address = store, address
         self._silent_replicas = set(others)
-        self._has_probed = False
+        self._live_replicas: set[str] = set()
+        self._probed_s = float("-inf")
+        self._autoscaler = Position()
         self._heard: dict[str, NodeReport] = {}
         self._cursor: str | None = None
         self._began_s = time.monotonic()
@@ -70,17 +85,18 @@ class RollCall:
             await answer_roll_call(self._store, self._address, position)
             self._answered_s = time.monotonic()
         self._silent_replicas -= await answered(self._store, self._silent_replicas)
-        if not self._has_probed and time.monotonic() >= self._began_s + _SHORTEST_S / 2:
-            self._has_probed = True
-            for address in sorted(self._silent_replicas):
-                if await _has_exited(address):
-                    self._silent_replicas.remove(address)
+        probe_s = max(self._began_s + _SHORTEST_S / 2, self._probed_s + _PROBE_EVERY_S)
+        if time.monotonic() >= probe_s:
+            await self._probe_silent_replicas()
         for entry in await redis.read(reports, self._cursor, REPORTS_PAGE_ENTRIES):
             self._cursor = entry.id
             try:
-                node = parse_report(entry.value).node
+                report = parse_report(entry.value)
             except DecodeError:
                 continue
+            node, autoscaler = report.node, report.autoscaler
+            if autoscaler.applied_sequence:
+                self._autoscaler = Position(autoscaler.applied_epoch, autoscaler.applied_sequence)
             if node.info.id:
                 self._heard[node.info.id] = NodeReport(
                     applied_sequence=node.applied_sequence, applied_epoch=node.applied_epoch
@@ -103,14 +119,29 @@ class RollCall:
         is_ahead = any(each.applied_sequence > state.sequence for each in self._heard.values())
         return not is_ahead and self._heard.keys() >= state.nodes.live.keys()
 
-    def is_over(self, state: State) -> bool:
-        """True once everyone has answered, or has been given long enough."""
+    def is_over(self, state: State, known: Position) -> bool:
+        """True once everyone has answered, or has been given long enough.
+
+        A replica that is alive has as long as it takes if the log is known to have gone further.
+        """
+        if self._autoscaler > known and self._silent_replicas & self._live_replicas:
+            return False
         lasted_s = time.monotonic() - self._began_s
         if self._silent_replicas and lasted_s < _REPLICAS_TIMEOUT_S:
             return False
         if not self._heard.keys() >= state.nodes.live.keys() and lasted_s < _NODES_TIMEOUT_S:
             return False
         return self._has_lasted(state)
+
+    async def _probe_silent_replicas(self) -> None:
+        self._live_replicas.clear()
+        for address in sorted(self._silent_replicas):
+            match await _probe(address):
+                case _Process.EXITED:
+                    self._silent_replicas.remove(address)
+                case _Process.ALIVE:
+                    self._live_replicas.add(address)
+        self._probed_s = time.monotonic()
 
     def _has_lasted(self, state: State) -> bool:
         shortest_s = _SHORTEST_S if state.sequence else _SHORTEST_WITHOUT_STATE_S

@@ -7,6 +7,7 @@ tells them. The others run one replica in this process, so that a heal can be st
 import asyncio
 import contextlib
 import signal
+import socket
 import sys
 
 import grpc
@@ -14,22 +15,27 @@ import pytest
 import redis
 
 from roost.core.model.states import NodeState
+from roost.core.state.cluster import State
 from roost.history.export_file import ExportFile, export
 from roost.history.story import history
 from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
-from roost.internal.reports_pb2 import NodeReport, Report
+from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
 from roost.internal.types_pb2 import JobSpec, NodeInfo
 from roost.state_dir.folder import LOOPBACK, StateDir
+from roost.store import service_list
+from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
 from roost.store.healing import LogWriter
 from roost.store.leadership import leader_address, needed_position
 from roost.store.log import Log
 from roost.store.log_errors import Superseded
 from roost.store.outages import NoLeader, Outage
+from roost.store.positions import Position
 from roost.system.clock import Clock
 from roost.system.errors import Unavailable
 from roost.v1.control_plane_pb2 import GetHistoryRequest
+from roost_gcs import healer, roll_call
 from roost_gcs.healer import SKIPPED_LEASES
 from roost_gcs.history.live_log import LiveLog
 from roost_gcs.replica import GcsReplica
@@ -80,11 +86,10 @@ class Gcs:
             entries = client.zrange(f"roost:{{{ID}}}:services", 0, -1, withscores=True)
         return [expiry for entry, expiry in entries if self.address.encode() in entry]
 
-    def until_it_has_announced_twice(self):
+    def until_it_has_caught_up(self):
         """Wait for over a second of its work, in which it reads the log and the list of others."""
-        for _ in range(2):
-            last = wait_until(self._expiries)
-            wait_until(lambda last=last: max(self._expiries(), default=0) > max(last))
+        first_ms = max(wait_until(self._expiries))
+        wait_until(lambda: max(self._expiries(), default=0) > first_ms + 1500)
 
     def send(self, number):
         self.process.send_signal(number)
@@ -102,7 +107,7 @@ def pair(sandbox, server):
     leader = Gcs(sandbox, server)
     leader.create("first")
     standby = Gcs(sandbox, server)
-    standby.until_it_has_announced_twice()
+    standby.until_it_has_caught_up()
     yield leader, standby
     for each in (leader, standby):
         each.process.kill()
@@ -128,7 +133,7 @@ def test_a_standby_that_lags_and_is_back_first_waits_for_the_leader(pair, server
     assert wait_until(leader.groups) == {"first", "second", "third"}
     assert (leader.heals(), standby.heals()) == (1, 0)
 
-    standby.until_it_has_announced_twice()
+    standby.until_it_has_caught_up()
     leader.process.kill()
     assert wait_until(standby.groups) == {"first", "second", "third"}
 
@@ -285,7 +290,9 @@ async def test_a_long_log_is_healed_from_a_snapshot_though_redis_is_lost_again_h
     monkeypatch.setattr("roost_gcs.log_copy.RECENT_MS", 0)
     monkeypatch.setattr("roost.store.healing._ENTRIES_PER_WRITE", 1)
     replica.start()
-    await asyncio.gather(*map(replica.submit, range(2000)))
+    # Thousands of callers that retry would leave the election no turn on the event loop.
+    await replica.submit(0)
+    await asyncio.gather(*map(replica.submit, range(1, 2000)))
 
     async def copy_is_trimmed():
         return replica.gcs._copy.base.info.sequence
@@ -318,6 +325,70 @@ async def test_a_long_log_is_healed_from_a_snapshot_though_redis_is_lost_again_h
 
     (line,) = [e for e in await asyncio.to_thread(told_by_an_export) if e.kind == "store_healed"]
     assert "Redis had come back empty" in line.description and "gap" in line.detail
+
+
+async def test_the_copy_is_not_trimmed_under_a_heal(replica, server, monkeypatch):
+    monkeypatch.setenv("ROOST_HISTORY_SIZE", "4Ki")
+    replica.start()
+    copy, count = replica.gcs._copy, 0
+    while len(copy._snapshots) < 2:
+        await replica.submit(count)
+        count += 1
+    delete_log = healer.delete_log
+
+    async def delete_as_a_trim_falls_due(*arguments):
+        await delete_log(*arguments)
+        monkeypatch.setattr("roost_gcs.log_copy.RECENT_MS", 0)
+        await copy.follow_snapshots(replica.log)
+
+    monkeypatch.setattr(healer, "delete_log", delete_as_a_trim_falls_due)
+    server.restart_with(None)
+    await replica.submit(count)
+    await replica.stop()
+    assert len((await replica.stored_state()).jobs.live) == count + 1
+
+
+async def test_lost_backups_are_expected_from_the_moment_that_a_healer_is_named(
+    replica, server, monkeypatch
+):
+    replica.start()
+    await replica.submit(0)
+    finish_healing, expected = healer.finish_healing, []
+
+    async def finish_and_ask(*arguments):
+        await finish_healing(*arguments)
+        expected.append(await ActorBackupStore(replica.store).may_come_back())
+
+    monkeypatch.setattr(healer, "finish_healing", finish_and_ask)
+    server.restart_with(None)
+    await replica.submit(1)
+    assert expected == [True]
+
+
+def test_a_lost_list_of_services_is_filled_before_a_roll_call_can_end():
+    assert service_list._ANNOUNCE_EVERY_S < roll_call._SHORTEST_S
+
+
+async def test_a_paused_replica_is_waited_for_while_the_autoscaler_has_read_further(
+    server, monkeypatch
+):
+    for name in ("_SHORTEST_S", "_SHORTEST_WITHOUT_STATE_S", "_REPLICAS_TIMEOUT_S"):
+        monkeypatch.setattr(roll_call, name, 0)
+    monkeypatch.setattr(roll_call, "_PROBE_EVERY_S", 0)
+    monkeypatch.setattr(roll_call, "_CONNECT_TIMEOUT_S", 30)
+    behind, level = Position(1, 4), Position(1, 5)
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback((store := ClusterStore(server.url, ID)).close)
+        paused = stack.enter_context(socket.create_server((LOOPBACK, 0)))
+        call = roll_call.RollCall(store, "here", [f"{LOOPBACK}:{paused.getsockname()[1]}"])
+        await call.poll(behind)
+        heartbeat = AutoscalerReport(applied_epoch=1, applied_sequence=5)
+        await store.send_report(Report(autoscaler=heartbeat))
+        await call.poll(behind)
+        assert call.is_over(State(), level) and not call.is_over(State(), behind)
+        paused.close()
+        await call.poll(behind)
+        assert call.is_over(State(), behind)
 
 
 async def test_half_a_heal_is_not_taken_for_the_state_once_the_healer_has_died(

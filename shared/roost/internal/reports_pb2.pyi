@@ -445,6 +445,11 @@ class AutoscalerReport(_message.Message):
 
     PROPOSAL_FIELD_NUMBER: _builtins.int
     OBSERVATIONS_FIELD_NUMBER: _builtins.int
+    APPLIED_SEQUENCE_FIELD_NUMBER: _builtins.int
+    APPLIED_EPOCH_FIELD_NUMBER: _builtins.int
+    applied_sequence: _builtins.int
+    """In a heartbeat, the last batch that the autoscaler has followed, for a roll call."""
+    applied_epoch: _builtins.int
     @_builtins.property
     def proposal(self) -> Global___Proposal: ...
     @_builtins.property
@@ -454,10 +459,12 @@ class AutoscalerReport(_message.Message):
         *,
         proposal: Global___Proposal | None = ...,
         observations: _abc.Iterable[Global___Observation] | None = ...,
+        applied_sequence: _builtins.int = ...,
+        applied_epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["proposal", b"proposal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["observations", b"observations", "proposal", b"proposal"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "observations", b"observations", "proposal", b"proposal"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,7 +18,9 @@ from roost.v1.status_pb2 import Service
 
 GCS_ROLE = "gcs"
 
-_ANNOUNCE_EVERY_S = 1.0
+# This is less than the shortest roll call, so a list that Redis has lost is whole after the heal.
+_ANNOUNCE_EVERY_S = 0.4
+_WITHDRAW_TIMEOUT_S = 1.0
 _ENTRY_LIFETIME_MS = 4000
 _ENTRIES_PER_SERVICE = round(_ENTRY_LIFETIME_MS / 1000 / _ANNOUNCE_EVERY_S) + 1
 
@@ -65,7 +67,7 @@ async def announce(
             await asyncio.sleep(_ANNOUNCE_EVERY_S)
     finally:
         with contextlib.suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(_ANNOUNCE_EVERY_S):
+            async with asyncio.timeout(_WITHDRAW_TIMEOUT_S):
                 await store.redis.command("ZREM", key, *entries)
 
 
