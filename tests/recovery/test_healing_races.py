@@ -23,7 +23,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import AutoscalerReport, NodeReport, Report
 from roost.internal.types_pb2 import JobSpec, NodeInfo
 from roost.state_dir.folder import LOOPBACK, StateDir
-from roost.store import service_list
+from roost.store import positions, service_list
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
 from roost.store.healing import LogWriter
@@ -31,7 +31,7 @@ from roost.store.leadership import leader_address, needed_position
 from roost.store.log import Log
 from roost.store.log_errors import Superseded
 from roost.store.outages import NoLeader, Outage
-from roost.store.positions import Position
+from roost.store.positions import Continuity, Position
 from roost.system.clock import Clock
 from roost.system.errors import Unavailable
 from roost.v1.control_plane_pb2 import GetHistoryRequest
@@ -493,6 +493,27 @@ async def test_followers_that_were_away_and_know_of_lost_batches_give_them_up(
         await replica.submit(id)
         await asyncio.sleep(0.05)
     assert SKIPPED_LEASES + 1 in (await replica.stored_state()).leases
+
+
+async def test_an_idle_follower_reads_whole_batches_only_once_for_each_leader(replica, monkeypatch):
+    store, standing, asked = replica.store, positions.standing, []
+
+    async def count(*arguments):
+        asked.append(arguments)
+        return await standing(*arguments)
+
+    replica.start()
+    await replica.submit(1)
+    await replica.stop()
+    last = await replica.log.last()
+    monkeypatch.setattr(positions, "standing", count)
+    follower = Continuity(store.redis, store.key, Position.of, Position(last.epoch, last.sequence))
+    for later_leaders in range(3):
+        assert await follower.accepts([]) and await follower.accepts([])
+        assert len(asked) == later_leaders
+        await store.redis.command("INCR", store.key("epoch"))
+    await store.redis.command("DEL", store.key("log"))
+    assert not await follower.accepts([])
 
 
 def test_a_clock_is_not_set_back_by_the_reading_in_a_redis_that_is_behind():

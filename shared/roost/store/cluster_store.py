@@ -163,7 +163,7 @@ class ClusterStore:
         batch that the cluster has gone on without, it is told that it is dead.
         """
         name, untrimmed = f"node:{node_id}", 0
-        continuity = Continuity(self.redis, self.key("log"), _notices_position, Position())
+        continuity = Continuity(self.redis, self.key, _notices_position, Position())
         try:
             async for entries in self.follow(name, 0, continuity):
                 for entry in entries:

@@ -149,7 +149,7 @@ class Log:
             if not entries and await self.end() < after:
                 raise Unavailable(f"Redis has lost batch {after}")
             position = Position.of(entries[0][1][1]) if entries else position
-        continuity = Continuity(redis, key, Position.of, position)
+        continuity = Continuity(redis, self._store.key, Position.of, position)
         async for entries in self._store.follow("log", after, continuity):
             batches = _parse_page(entries, after)
             yield batches

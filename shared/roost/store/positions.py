@@ -75,18 +75,21 @@ async def standing(
 class Continuity:
     """Checks that each page of a stream of batches or of notices continues the one before.
 
-    `position_of` reads the position from an entry's value. A position with no epoch is not checked.
+    `key` gives a key's full name, and `position_of` reads the position from an entry's value. A
+    position with no epoch is not checked.
     """
 
     def __init__(
         self,
         redis: RedisConnection,
-        log_key: str,
+        key: Callable[[str], str],
         position_of: Callable[[bytes], Position],
         position: Position,
     ) -> None:
-        self._redis, self._log_key, self._position_of = redis, log_key, position_of
+        self._redis, self._key, self._position_of = redis, key, position_of
         self._position = position
+        # The cluster's epoch when an empty page last found the position on the log.
+        self._checked_epoch = 0
 
     async def accepts(self, page: list[StreamEntry]) -> bool:
         """True if the page is the next one, and False while Redis lacks what was read before it.
@@ -95,12 +98,24 @@ class Continuity:
         stream reads nothing else.
         """
         epoch = self._position.epoch
-        if epoch and not (page and self._position_of(page[0].value).epoch == epoch):
-            match await standing(self._redis, self._log_key, self._position):
-                case Standing.AHEAD:
-                    return False
-                case Standing.SUPERSEDED:
-                    raise Superseded(self._position.sequence)
-        if page:
-            self._position = self._position_of(page[-1].value)
+        if not page:
+            return not epoch or await self._is_on_log_while_idle()
+        if epoch not in (0, self._position_of(page[0].value).epoch) and not await self._is_on_log():
+            return False
+        self._position = self._position_of(page[-1].value)
         return True
+
+    async def _is_on_log_while_idle(self) -> bool:
+        """Check once for each leader, as a check reads whole batches and every idle node asks."""
+        epoch = int(await self._redis.command("GET", self._key("epoch")) or 0)
+        if not epoch or epoch not in (self._position.epoch, self._checked_epoch):
+            if not await self._is_on_log():
+                return False
+            self._checked_epoch = epoch
+        return True
+
+    async def _is_on_log(self) -> bool:
+        found = await standing(self._redis, self._key("log"), self._position)
+        if found is Standing.SUPERSEDED:
+            raise Superseded(self._position.sequence)
+        return found is Standing.ON_LOG
