@@ -9,8 +9,9 @@ if one of its results has to be made again.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -22,10 +23,13 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost.protocol import Failure, ObjectId, Value, failed
+from roost_raylet.home.faults import fault, guarded
 from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.objects.lineage import ActorRecord
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import BackupKeeper, Cancellable, Gcs, Loop, Reports
+
+T = TypeVar("T")
 
 
 def needs_backup(spec: ActorSpec) -> bool:
@@ -181,7 +185,7 @@ class Creations:
         actor.spec.awaits_inputs = actor.awaits_call or not has_inputs
         # Queued here and now, so that it is ahead of any call to kill this actor.
         call = self._reporter.order_after_backlogs(Call(create_actor=actor.spec))
-        self._gcs.call(call, partial(self._on_created, actor))
+        self._gcs.call(call, self._guarded(request.actor, partial(self._on_created, actor)))
         self._reporter.changed()
 
     def take_ownership(self, transferred: p.TransferredActor) -> OwnedActor:
@@ -212,7 +216,9 @@ class Creations:
 
         def on_answer(answer: calls.Answer | Refused) -> None:
             if isinstance(answer, Refused) or answer.group.state == GroupState.REMOVED:
-                self._withdrawals.find_failure(job, [request.group_id], fail)
+                self._withdrawals.find_failure(
+                    job, [request.group_id], self._guarded(request.id, fail)
+                )
             else:
                 self._objects.fulfil(request.id, request.value)
 
@@ -220,8 +226,17 @@ class Creations:
             removed = failed(Failure.GROUP_REMOVED, f"group {request.group_id} was removed")
             self._objects.fulfil(request.id, withdrawal or removed)
 
-        wait = GroupWait(request.group_id, self._gcs.wait_group(request.group_id, on_answer))
-        self._objects.create(request.id, wait)
+        answer = self._gcs.wait_group(request.group_id, self._guarded(request.id, on_answer))
+        self._objects.create(request.id, GroupWait(request.group_id, answer))
+
+    def _guarded(self, object_id: ObjectId, step: Callable[[T], None]) -> Callable[[T], None]:
+        """Return a callback that runs a step towards an object's value, or else fails it."""
+
+        def fail(error: Exception) -> None:
+            kind = Failure.ACTOR_DIED if object_id in self.actors else Failure.OBJECT_LOST
+            self._objects.fulfil(object_id, fault(kind, error), keep_producer=True)
+
+        return guarded(step, fail)
 
     def _on_created(self, actor: OwnedActor, answer: calls.Answer | Refused) -> None:
         """Take the GCS's answer to an actor's creation."""
@@ -233,15 +248,16 @@ class Creations:
                 return
             detail = f"the actor {spec.class_name} could not be created: {answer}"
             failure = failed(Failure.ACTOR_DIED, detail)
-            self._withdrawals.find_failure(
-                actor.job,
-                [spec.bundle.group_id],
-                lambda withdrawal: self._on_refused(actor, withdrawal or failure),
-            )
+
+            def refuse(withdrawal: Value | None) -> None:
+                self._on_refused(actor, withdrawal or failure)
+
+            on_found = self._guarded(actor.request.actor, refuse)
+            self._withdrawals.find_failure(actor.job, [spec.bundle.group_id], on_found)
         elif needs_backup(spec) and not spec.awaits_inputs:
             # The actor may start before its backup is stored. Its host and its callers wait for the
             # handles' object, so that gets its value only afterwards.
-            accept = partial(self._on_accepted, actor)
+            accept = partial(self._guarded(actor.request.actor, self._on_accepted), actor)
             self._actor_backups.start_storing(spec, actor.request.constructor, actor.job, accept)
         else:
             self._on_accepted(actor)
@@ -330,8 +346,8 @@ class Creations:
                 self._gcs.send(Call(schedule_actor=actor.spec.id))
 
         def on_stored() -> None:
-            self._objects.remove_refs([constructor])
             self._gcs.send(Call(schedule_actor=actor.spec.id))
+            self._objects.remove_refs([constructor])
 
         for input_id in sorted(missing):
             self._objects.when_ready(input_id, on_ready)

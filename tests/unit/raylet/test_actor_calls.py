@@ -11,7 +11,7 @@ from roost.core.model.states import ActorState
 from roost.internal.calls_pb2 import Answer
 from roost.internal.types_pb2 import ActorSpec
 from roost_raylet.home.actor_calls import ActorCalls
-from roost_raylet.home.creations import OwnedActor
+from roost_raylet.home.creations import Creations, OwnedActor
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
@@ -141,3 +141,17 @@ def test_an_actor_that_is_being_killed_is_not_handed_over(detached):
     actor.on_freed()
     assert gcs.send.called != detached
     assert actor.can_move == detached
+
+
+def test_a_fault_fails_a_new_actor_and_a_wait_for_a_group(home):
+    loop = mock.Mock(now_us=int)
+    creations = Creations(home.gcs, home.objects, mock.Mock(), None, mock.Mock(), loop)
+    actor, ready = f"{ME}/new", f"{ME}/ready"
+    creations.create_actor(
+        SimpleNamespace(actor=actor, constructor=ACTOR, inputs=(), spec=b""), None
+    )
+    creations.watch_group(mock.Mock(id=ready), None)
+    for object_id, port_method in ((actor, home.gcs.call), (ready, home.gcs.wait_group)):
+        with pytest.raises(AttributeError):
+            last_callback(port_method)(Refused(RefusalCode.NOT_FOUND, "no such group"))
+        assert b"a fault in the raylet" in home.objects.value_of(object_id).data
