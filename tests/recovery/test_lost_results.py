@@ -321,6 +321,32 @@ def test_an_actor_holds_nothing_while_its_constructors_input_is_made_again(
     assert numbers([actor.make.remote(runs, "call", 1)]) == [2]
 
 
+def test_a_new_actor_waits_for_an_input_that_was_lost_while_it_awaited_another(
+    join, runs, tmp_path
+):
+    @roost.remote(num_cpus=0, resources={"slot": 1})
+    class Pair:
+        def __init__(self, first, second):
+            self.first = first
+
+        def read(self):
+            return self.first
+
+    node = join(resources=ONE_SLOT)
+    first = add.options(resources={"slot": 1}).remote(runs, "first", 4)
+    made(first)
+    second = call.options(**on(join(resources='{"CPU": 0}')))
+    second = second.remote(until_exists, tmp_path / "go")
+    pair = Pair.remote(first, second)
+    wait_until(lambda: reason_of(pair) == "WAITING_FOR_INPUT")
+    crash(node)
+    wait_until(lambda: roost.why(first))
+    (tmp_path / "go").touch()
+    made(second)
+    join(resources=ONE_SLOT)
+    assert numbers([pair.read.remote()]) == [4]
+
+
 def test_an_actor_with_no_handle_left_is_replaced_at_the_cost_of_a_restart(join, runs, cluster):
     @roost.remote(max_restarts=1, max_task_retries=-1, num_cpus=0, resources={"slot": 1})
     class Stage:
