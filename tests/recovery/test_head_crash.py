@@ -220,3 +220,17 @@ def test_a_job_keeps_its_files_names_groups_and_applications_when_the_head_crash
     assert job(f"roost.get(in_files.remote(run, {late['id']!r}, {read_note}))") == "uploaded"
     assert job("serve.get_app_handle('default').remote().result()") == replica
     job("serve.shutdown()")
+
+
+def test_objects_that_only_an_actor_of_the_job_refers_to_outlive_their_receiver(nodes):
+    head = nodes.head()
+    leaving, home, host = nodes.join(3)
+    maker, reader = nodes.job(head), nodes.job(home)
+    options = f"**on({host['id']!r}), name='keeper'"
+    assert reader(f"bool(keeper := Caller.options({options}).remote())")
+    assert maker(f"len(refs := run({leaving['id']!r}, make, {head['id']!r}))") == 4
+    keep = "lambda refs: setattr(sys, 'kept', refs)"
+    assert maker(f"roost.get(roost.get_actor('keeper').call.remote({keep}, refs))") is None
+    nodes.end(leaving)
+    nodes.end(head, signal.SIGKILL)
+    assert reader("read(roost.get(keeper.call.remote(lambda: sys.kept)))") is True

@@ -26,6 +26,8 @@ from roost_raylet.objects.table import ObjectTable
 
 POLL_S = 0.02
 _TRY_AGAIN_S = 2.0
+# An attempt looks at every object that must stay for now. With many, it is made less often.
+_PAUSE_PER_COST, _MAX_PAUSE_S = 10, 0.5
 _BLOBS_AT_ONCE = 8
 _OTHERS_TRIED = 4
 _COPY_TIMEOUT_S = 600.0
@@ -91,12 +93,14 @@ class Handover:
         """Make one attempt after another, and report each change in progress."""
         reported = None
         while True:
+            began_s = self._background.cpu_s()
             await self._attempt()
             progress = self.is_complete, self.obstacle
             if progress != reported:
                 reported = progress
                 self._reporter.urgent()
-            await asyncio.sleep(_TRY_AGAIN_S if self.failure else POLL_S)
+            pause_s = min(_PAUSE_PER_COST * (self._background.cpu_s() - began_s), _MAX_PAUSE_S)
+            await asyncio.sleep(_TRY_AGAIN_S if self.failure else max(pause_s, POLL_S))
 
     async def _attempt(self) -> None:
         """Move every object, actor and blob that is due, and set `failure`."""

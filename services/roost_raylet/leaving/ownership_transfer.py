@@ -8,7 +8,7 @@ receiver that leaves in its turn does just the same.
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Container, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from functools import partial
 
 from roost import protocol as p
@@ -96,10 +96,12 @@ class OwnershipTransfer:
             await self._move(home, ids, refusals)
         for node in by_preference(await self._roles_of(list(due), refusals)):
             await self._move(node, due[node], refusals)
-        left = list(filter(self._is_due, [*handles, *(key for ids in due.values() for key in ids)]))
+        # An object that became due only after its borrower's turn goes there in the next attempt.
+        refused = [key for node in refusals for key in due.get(node, ())]
+        left = await self._due_among([*handles, *refused])
         for node in await list_others() if left else ():
             await self._move(node, left, refusals)
-        if any(map(self._is_due, left)):
+        if await self._due_among(left):
             cause = next(iter(refusals.values()), "no other node is left")
             raise HandoverFailed(f"no node took its objects: {cause}")
 
@@ -114,6 +116,14 @@ class OwnershipTransfer:
             return actor.can_move
         objects = self._objects
         return objects.is_referenced(key) and objects.owns(key) and objects.has_value(key)
+
+    async def _due_among(self, ids: list[ObjectId]) -> list[ObjectId]:
+        """Return the ids that are due. Millions are looked at in slices, to keep the heartbeat."""
+        due: list[ObjectId] = []
+        for start in range(0, len(ids), SLICE):
+            due += filter(self._is_due, ids[start : start + SLICE])
+            await asyncio.sleep(0)
+        return due
 
     async def _roles_of(
         self, nodes: list[NodeRef], refusals: dict[NodeRef, str]
@@ -133,7 +143,7 @@ class OwnershipTransfer:
 
     async def _move(self, node: NodeRef, ids: list[ObjectId], refusals: dict[NodeRef, str]) -> None:
         """Offer a node those of these ids that are still due, in batches, until it refuses."""
-        left = iter(ids)
+        left = iter(await self._due_among(ids))
         while node not in refusals and (batch := self._next_batch(left)):
             if cause := await self._offer(node, batch):
                 refusals[node] = cause
@@ -224,7 +234,10 @@ class OwnershipTransfer:
             objects.pins.pin(receiver, tuple(refs))
         for actor in offer.actors:
             self._creations.let_go(actor.request.actor)
-        told = {node: _among(offer.values, ids) for node, ids in objects.lent.items()}
+        told = {node: _common(offer.values, ids) for node, ids in objects.lent.items() if ids}
+        uncopied = dict(offer.values)
+        others = [node for node in told if node not in (receiver, self._peers.me)]
+        to_copy = {node: _take_with_contents(uncopied, told[node]) for node in others}
         for blob in offer.copies:
             for node in self._blobs.let_go(blob, receiver):
                 told.setdefault(node, []).append(blob)
@@ -232,15 +245,15 @@ class OwnershipTransfer:
         for node, ids in told.items():
             if ids and node not in (receiver, self._peers.me):
                 self._peers.send(node, p.Moved(ids, receiver))
-                self._confirm(node)
-        self._confirm(receiver)
+                self._confirm(node, to_copy.get(node, []))
+        self._confirm(receiver, [])
 
-    def _confirm(self, node: NodeRef) -> None:
+    def _confirm(self, node: NodeRef, to_copy: list[ObjectId]) -> None:
         def on_answer(_: p.Ack | None) -> None:
             self._unconfirmed -= 1
 
         self._unconfirmed += 1
-        self._peers.request(node, p.ConfirmMoves(), on_answer)
+        self._peers.request(node, p.ConfirmMoves(to_copy), on_answer)
 
 
 def _home_of(actor: OwnedActor) -> NodeRef:
@@ -248,5 +261,18 @@ def _home_of(actor: OwnedActor) -> NodeRef:
     return "" if actor.spec.detached else actor.job.home
 
 
-def _among(values: dict[ObjectId, Value], ids: Container[ObjectId]) -> list[ObjectId]:
-    return [key for key in values if key in ids]
+def _common(one: Mapping[ObjectId, object], other: Mapping[ObjectId, object]) -> list[ObjectId]:
+    """Return the keys that both have, at the cost of the smaller."""
+    smaller, larger = sorted((one, other), key=len)
+    return [key for key in smaller if key in larger]
+
+
+def _take_with_contents(values: dict[ObjectId, Value], ids: Iterable[ObjectId]) -> list[ObjectId]:
+    """Remove these objects from `values`, with those that they contain, and return their ids."""
+    taken, left = [], list(ids)
+    while left:
+        key = left.pop()
+        if value := values.pop(key, None):
+            taken.append(key)
+            left += value.refs
+    return taken

@@ -1,8 +1,9 @@
 """Takes over the objects and actors of a node that is leaving, on a node that stays.
 
 A moved object cannot be made again, as its lineage stays behind. So its new owner copies its blob,
-and the two share one fate. Every driver's home that refers to the object copies the value too, and
-takes it over if the owner dies. A crash of one job's node therefore takes nothing from another job.
+and the two share one fate. One other borrower copies the value too, as does every driver's home
+that refers to it, and each takes the object over if the owner dies. A crash of one job's node
+therefore takes nothing from another job.
 """
 
 import asyncio
@@ -13,7 +14,7 @@ from collections.abc import Callable, Sequence
 from roost import protocol as p
 from roost.core.model.errors import Refused
 from roost.internal.calls_pb2 import AdoptActors, Answer, Call
-from roost.protocol import Failure, ObjectId, Value
+from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.objects.blobs import LEAVING
 from roost_raylet.ports import Gcs
@@ -41,10 +42,16 @@ class TransferReceiver:
         self._copies = _Unfinished()
         self._blobs_to_copy: deque[tuple[ObjectId, Value]] = deque()
         self._copiers = 0
+        # The creators of the objects that a leaving node has asked this one to copy.
+        self._copied_creators: set[NodeRef] = set()
 
     def creator_ids(self) -> list[str]:
         """Return the ids of the nodes whose objects this one owns, or would take over."""
-        return [p.id_of(node) for node in self._owners.creators(not self._has_drivers())]
+        creators = self._owners.creators(only_owned=False)
+        self._copied_creators.intersection_update(creators)
+        if not self._has_drivers():
+            creators = sorted({*self._owners.creators(only_owned=True), *self._copied_creators})
+        return [p.id_of(node) for node in creators]
 
     async def describe_role(self, question: p.DescribeRole) -> p.NodeRole:
         return p.NodeRole(self._has_drivers(), self._is_head)
@@ -76,10 +83,13 @@ class TransferReceiver:
 
     async def confirm_moves(self, question: p.ConfirmMoves) -> p.Ack:
         """Answer once this node needs nothing more of one that has moved objects."""
+        to_copy = [] if self._home.blobs.leaving else question.to_copy
+        self._copy(to_copy)
         await self._adoptions.none_left.wait()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COPIES_TIMEOUT_S):
                 await self._copies.none_left.wait()
+        self._copied_creators.update(map(p.owner_of, to_copy))
         # All nodes report on one stream. So by the time that the GCS ends the leaving node, and
         # others search for its objects, the GCS lists this node for them.
         await self._home.reporter.report_now()

@@ -283,6 +283,9 @@ class DescribeRole(Question[NodeRole]):
 class ConfirmMoves(Question[Ack]):
     """Ask a node to answer once it has acted on the sender's moves, so that the sender may go."""
 
+    # The moved objects of which that node must keep a copy, in case their receiver crashes.
+    to_copy: list[ObjectId]
+
 
 class TakeOwnership(Question[Ack | Refusal]):
     """Ask a node to own some objects and actors from now on, in place of `node`, which leaves."""
