@@ -133,6 +133,9 @@ class Ledger:
         job_id = process.welcome.job.id
         if actor := getattr(process, "actor", None):
             job_id = actor.spec.job_id
+            # An actor that is ended while it starts may find its class freed.
+            if process.call is None and (actor.is_killed or actor.is_unreferenced):
+                return False
         if process.home in self.gone or job_id in self._ended_jobs:
             return False
         driver = self._drivers_by_job[job_id]

@@ -23,7 +23,7 @@ class CopyTracker:
         self._peers = peers
         self._owners = owners
         self._loop = loop
-        self._is_stored_here = is_stored_here
+        self.is_stored_here = is_stored_here
         # Called with the blobs that have lost their last copy, and the cause.
         self.on_lost: Callable[[list[ObjectId], str], None] = lambda blobs, cause: None
         # For each blob, the nodes that store it.
@@ -43,7 +43,7 @@ class CopyTracker:
         peers = self._peers
         self._owners.set_owner(blob, peers.me)
         known = [*self._copies.get(blob, ()), *nodes]
-        if self._is_stored_here(blob):
+        if self.is_stored_here(blob):
             known.append(peers.me)
         self._copies[blob] = list(dict.fromkeys(known))
         for node in nodes:
@@ -58,7 +58,7 @@ class CopyTracker:
         """Stop tracking a blob that another node has taken over, and return where it is stored."""
         self._losses.pop(blob, None)
         self._owners.remove(blob)
-        if self._is_stored_here(blob):
+        if self.is_stored_here(blob):
             self._owners.set_owner(blob, receiver)
             self._peers.send(receiver, p.BlobCopied(blob))
         return self._copies.pop(blob, [])

@@ -297,6 +297,12 @@ class ObjectTable:
         """Forget borrowed values that their owner has taken back."""
         ids = [key for key in lost.ids if key in self._entries]
         self._take_back([key for key in ids if self.owners.owner_of(key) == owner], "")
+        # A node that lost a value while its offer of it was on its way here leaves that loss to
+        # this one, which would otherwise look for the copy for ever.
+        moved = [key for key in ids if self.owns(key) and key in self.lent.get(owner, ())]
+        blobs = [value.blob for value in map(self.value_of, moved) if value and value.blob]
+        if gone := [blob for blob in blobs if not self._blobs.is_stored_here(blob)]:
+            self.on_blobs_lost(gone, f"it was lost as node {p.id_of(owner)} handed it over")
 
     def _take_back(self, ids: list[ObjectId], cause: str) -> None:
         """Have objects wait for new values, and tell the processes that have the old ones."""

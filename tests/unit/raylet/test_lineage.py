@@ -29,6 +29,7 @@ class Owner:
             now_us=lambda: 0,
         )
         blobs = mock.Mock(
+            is_stored_here=lambda blob: False,
             own=lambda value: self.blobs.update({value.blob: None}),
             free=lambda value: self.blobs.pop(value.blob, None),
         )
@@ -228,3 +229,11 @@ def test_an_unfinished_result_inside_the_arguments_is_there_for_a_rerun(owner, i
     assert not owner.objects.value_of(inner.task.id).failure
     owner.drop(inner.task.id, outer.id)
     assert owner.is_empty()
+
+
+def test_a_value_that_is_lost_while_it_is_handed_over_fails_at_its_new_owner(owner):
+    moved = f"{HOST}/object"
+    owner.objects.take_ownership({moved: owner.large()}, HOST)
+    owner.objects.on_values_lost(HOST, p.ValuesLost([moved]))
+    owner.settle()
+    assert "handed it over" in owner.error(moved)
