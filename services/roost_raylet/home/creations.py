@@ -58,6 +58,8 @@ class OwnedActor:
         self.wait: Cancellable | None = None
         # What lineage keeps of it, if it may restart and was created on this node.
         self.record: ActorRecord | None = None
+        # The actor that takes its place, which is created once this one's end is known.
+        self.replacement: OwnedActor | None = None
         # True for a replacement until one of its calls has its inputs. Making those may take the
         # resources that it would hold.
         self.awaits_call = False
@@ -82,8 +84,7 @@ class OwnedActor:
         return p.TransferredActor(self.request, self.job, self.refs)
 
     def set_restarts_left(self, restarts: int) -> None:
-        """Update the actor's record, unless that has gone on to a replacement."""
-        if self.record and self.record.current == self.request.actor:
+        if self.record:
             self.record.restarts = restarts
 
     def on_freed(self) -> None:
@@ -138,6 +139,7 @@ class Creations:
         actor = OwnedActor(request, job, self._gcs)
         if actor.spec.max_restarts and not actor.spec.detached:
             actor.record = ActorRecord(request, job, actor.spec.max_restarts, request.actor)
+        self._own(actor)
         self._create(actor)
 
     @contextlib.contextmanager
@@ -149,16 +151,22 @@ class Creations:
         if not record.restarts or self._objects.producer_of(record.current):
             yield record.current
             return
-        if record.restarts > 0:
-            record.restarts -= 1
+        last = self.actors.get(record.current)
         record.current = actor_id = f"{p.owner_of(record.current)}/{self._loop.new_id()}"
         spec = ActorSpec.FromString(record.request.spec)
         # Another actor may have taken its name since.
-        spec.id, spec.name, spec.max_restarts = p.hex_of(actor_id), "", record.restarts
+        spec.id, spec.name = p.hex_of(actor_id), ""
         request = replace(record.request, actor=actor_id, spec=spec.SerializeToString())
         actor = OwnedActor(request, record.job, self._gcs)
         actor.record, actor.awaits_call, actor.call_inputs = record, True, call.inputs
-        self._create(actor)
+        self._own(actor)
+        # This reference lasts until the GCS is called, so that no kill is sent ahead of that.
+        self._objects.add_refs([actor_id])
+        if last:
+            # The last one may have used restarts, or been killed, unknown to this node so far.
+            last.replacement = actor
+        else:
+            self._create_replacement(actor)
         try:
             yield actor_id
         finally:
@@ -171,13 +179,31 @@ class Creations:
             if actor.created:
                 self._schedule_when_ready(actor)
 
-    def _create(self, actor: OwnedActor) -> None:
-        """Create the object behind an actor's handles, with one reference, and call the GCS."""
-        request = actor.request
-        self.actors[request.actor] = actor
+    def _own(self, actor: OwnedActor) -> None:
+        """Create the object behind a new actor's handles, with one reference."""
+        self.actors[actor.request.actor] = actor
         actor.spec.submitted_us = self._loop.now_us()
-        self._objects.create(request.actor, actor)
+        self._objects.create(actor.request.actor, actor)
         self._objects.add_refs(actor.refs)
+
+    def _create_replacement(self, actor: OwnedActor) -> None:
+        """Spend a restart on a replacement, or fail it if the last actor has left none."""
+        record, spec = actor.record, actor.spec
+        if record and record.restarts:
+            if record.restarts > 0:
+                record.restarts -= 1
+            spec.max_restarts = record.restarts
+            actor.request = replace(actor.request, spec=spec.SerializeToString())
+            self._create(actor)
+        else:
+            actor.ended = True
+            detail = f"the actor {spec.class_name} has ended, and has no restart left"
+            self._on_refused(actor, failed(Failure.ACTOR_DIED, detail))
+        self._objects.remove_refs([actor.request.actor])
+
+    def _create(self, actor: OwnedActor) -> None:
+        """Ask the GCS to create an actor."""
+        request = actor.request
         if needs_backup(actor.spec):
             # The actor's host waits for this object, even if the last handle goes at once.
             self._objects.add_refs([request.actor])
@@ -286,14 +312,14 @@ class Creations:
     def _on_state(self, actor: OwnedActor, answer: calls.Answer | Refused) -> None:
         """Take the news that an actor has started or died."""
         spec = actor.spec
+        if spec.max_restarts > 0 and not isinstance(answer, Refused):
+            actor.set_restarts_left(max(spec.max_restarts - answer.actor.actor.restarts, 0))
         if isinstance(answer, Refused) or answer.actor.actor.state == ActorState.DEAD:
             actor.ended = True
             if isinstance(answer, Refused) or answer.actor.cause_code != Cause.NO_HANDLE_LEFT:
                 actor.set_restarts_left(0)
             self._release(actor)
             return
-        if spec.max_restarts > 0:
-            actor.set_restarts_left(max(spec.max_restarts - answer.actor.actor.restarts, 0))
         if not spec.max_restarts:
             self._objects.remove_refs(actor.refs)
             actor.refs = ()
@@ -308,6 +334,8 @@ class Creations:
         self._objects.remove_refs(actor.refs)
         del self.actors[actor.request.actor]
         self._reporter.changed()
+        if actor.replacement:
+            self._create_replacement(actor.replacement)
 
     def _on_values_lost(self, ids: list[ObjectId]) -> None:
         """Have each actor whose constructor needs a lost object wait for it without resources.

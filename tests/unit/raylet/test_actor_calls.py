@@ -9,6 +9,7 @@ from roost import protocol as p
 from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.states import ActorState
 from roost.internal.calls_pb2 import Answer
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import ActorSpec
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.creations import Creations, OwnedActor
@@ -141,6 +142,39 @@ def test_an_actor_that_is_being_killed_is_not_handed_over(detached):
     actor.on_freed()
     assert gcs.send.called != detached
     assert actor.can_move == detached
+
+
+@pytest.mark.parametrize(
+    ("restarts", "cause_code", "restarts_of_replacement"),
+    [
+        (0, Cause.NO_HANDLE_LEFT, 1),
+        (1, Cause.NO_HANDLE_LEFT, 0),
+        (2, Cause.NO_HANDLE_LEFT, None),
+        (0, Cause.KILLED, None),
+    ],
+)
+def test_a_replacement_gets_only_the_restarts_that_the_last_actor_turns_out_to_have_left(
+    home, restarts, cause_code, restarts_of_replacement
+):
+    loop = mock.Mock(now_us=int, new_id=lambda: "second")
+    reporter = mock.Mock(order_after_backlogs=lambda call: call)
+    creations = Creations(home.gcs, home.objects, mock.Mock(), None, reporter, loop)
+    first, spec = f"{ME}/first", ActorSpec(id="first", max_restarts=2).SerializeToString()
+    creations.create_actor(p.CreateActor(first, spec, ACTOR, ()), home.call.job)
+    last_callback(home.gcs.call)(Answer())
+    record = creations.actors[first].record
+    home.objects.remove_refs([first])
+    home.gcs.call.reset_mock()
+    with creations.actor_for_rerun(record, home.call.task) as second:
+        home.objects.add_refs([second])
+    assert not home.gcs.call.called
+    dead = {"state": ActorState.DEAD, "restarts": restarts}
+    last_callback(home.gcs.wait_actor)(Answer(actor={"actor": dead, "cause_code": cause_code}))
+    if restarts_of_replacement is None:
+        assert not home.gcs.call.called
+        assert home.objects.value_of(second).failure is p.Failure.ACTOR_DIED
+    else:
+        assert home.gcs.call.call_args.args[0].create_actor.max_restarts == restarts_of_replacement
 
 
 def test_a_fault_fails_a_new_actor_and_a_wait_for_a_group(home):
