@@ -62,6 +62,7 @@ def routing_table(
             p.Unpin: lambda _, unpin: objects.pins.unpin(unpin.number),
             # Between a blob's owner and the nodes that store it.
             p.BlobCopied: blobs.tracker.on_copied,
+            p.CheckCopy: blobs.tracker.on_check_copy,
             p.CopyLost: blobs.tracker.on_copy_lost,
             p.MakePrimaryCopy: lambda _, keep: blobs.make_primary(keep.blob),
             p.DropCopy: lambda _, drop: blobs.drop(drop.blob),

@@ -118,8 +118,8 @@ class ActorCalls:
     def on_death(self, node: NodeRef, detail: str) -> None:
         for route in self._routes_to.pop(node, ()):
             if route.node == node:
-                # With no word from the host, any call may have begun, unless none was sent.
-                begun = () if self._peers.never_reached(node) else None
+                # With no word from the host, any call may have begun, unless that is ruled out.
+                begun = None if self._peers.may_have_begun(node) else ()
                 route.lose_incarnation(detail, begun)
 
     def _on_killed(

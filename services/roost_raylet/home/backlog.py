@@ -315,10 +315,10 @@ class TaskBacklog:
         self._dispatch()
         self._reporter.urgent()
 
-    def on_death(self, node: NodeRef, detail: str, reached: bool = True) -> None:
-        """Lose every lease on a dead node. If it was reached, any task there may have begun."""
+    def on_death(self, node: NodeRef, detail: str, may_have_begun: bool = True) -> None:
+        """Lose every lease on a dead node. Its tasks use a retry if they may have begun."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
-            begun = list(lease.pushed) if reached else []
+            begun = list(lease.pushed) if may_have_begun else []
             self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
 
     def fail_all(self, failure: Value) -> None:

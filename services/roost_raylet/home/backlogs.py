@@ -104,4 +104,4 @@ class Backlogs:
 
     def on_death(self, node: NodeRef, detail: str) -> None:
         for backlog in self:
-            backlog.on_death(node, detail, reached=not self._peers.never_reached(node))
+            backlog.on_death(node, detail, self._peers.may_have_begun(node))

@@ -59,6 +59,10 @@ class Host:
     def has_leases(self) -> bool:
         return bool(self._leases)
 
+    @property
+    def have_all_exited(self) -> bool:
+        return all(lease.exited for lease in self._leases.values())
+
     def evict(self, cause: Cause) -> None:
         """End all work as a crash would, with this as the cause, and start no more."""
         self._eviction = cause

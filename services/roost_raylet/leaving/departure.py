@@ -150,6 +150,10 @@ class Departure:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(self._deadline.leave_at_s):
                 await self._forks.end_children()
+                # Bundles here are granted leases to the last. A task that is pushed under one as
+                # this node goes gets no answer, and would otherwise use a retry.
+                if self._host.have_all_exited:
+                    self._peers.announce_work_ended()
                 await handover.finish()
                 # The last results, and which tasks never began, must reach their homes.
                 async with asyncio.timeout(_FLUSH_TIMEOUT_S):

@@ -57,9 +57,9 @@ class PeerFault(NodeGone):
 class _Death:
     """What this node remembers of another's death."""
 
-    def __init__(self, node: NodeRef, cause: str, reached: bool) -> None:
-        # True if any of this node's messages may have got there.
-        self.reached = reached
+    def __init__(self, node: NodeRef, cause: str, may_have_begun: bool) -> None:
+        # True if it may have begun a task of this node's without reporting on it.
+        self.may_have_begun = may_have_begun
         self.message = p.NodeDied(node, cause)
         self.detail = f"node {p.id_of(node)} died: {cause}"
 
@@ -99,6 +99,8 @@ class Peers:
         self._inbound: dict[NodeRef, Inbound] = {}
         self._local: list[Message] = []
         self._deaths: OrderedDict[NodeRef, _Death] = OrderedDict()
+        # The live nodes that have sent WorkEnded.
+        self._work_ended: set[NodeRef] = set()
         self._numbers = itertools.count(1)
         # By number: the node that was asked, and what takes its answer.
         self._questions: dict[int, tuple[NodeRef, Callable[[p.Answer | NodeGone], None]]] = {}
@@ -115,15 +117,24 @@ class Peers:
         routing.handlers[p.AskQuestion] = self._on_question
         routing.handlers[p.Reply] = self._on_reply
         routing.handlers[p.NodeDied] = lambda _, died: self.record_death(died.node, died.cause)
+        routing.handlers[p.WorkEnded] = lambda sender, _: self._work_ended.add(sender)
         routing.answerers[p.Ping] = _pong
 
     def death_of(self, node: NodeRef) -> str | None:
         """Return a sentence on how a node died, or None if it is not known to be dead."""
         return death.detail if (death := self._deaths.get(node)) else None
 
-    def never_reached(self, dead: NodeRef) -> bool:
-        """True if a dead node surely got none of this node's messages."""
-        return dead in self._deaths and not self._deaths[dead].reached
+    def may_have_begun(self, dead: NodeRef) -> bool:
+        """True if a dead node may have begun the tasks that it was pushed and did not report on.
+
+        It has not if none of this node's messages got there, or if it had sent WorkEnded.
+        """
+        return dead not in self._deaths or self._deaths[dead].may_have_begun
+
+    def announce_work_ended(self) -> None:
+        """Send WorkEnded to every raylet that has sent anything here."""
+        for node in self._inbound:
+            self.send(node, p.WorkEnded())
 
     def announce_death(self, node: NodeRef, dead: NodeRef) -> None:
         """Tell a node of a death, as this node's next message may overtake the GCS's notice."""
@@ -221,7 +232,8 @@ class Peers:
             return
         outbound = self._outbound.pop(node, None)
         reached = outbound is not None and outbound.offset > 0
-        death = self._deaths[node] = _Death(node, cause, reached)
+        death = self._deaths[node] = _Death(node, cause, reached and node not in self._work_ended)
+        self._work_ended.discard(node)
         detail = death.detail
         if len(self._deaths) > _MAX_DEATHS_KEPT:
             self._deaths.popitem(last=False)

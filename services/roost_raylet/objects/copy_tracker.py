@@ -76,6 +76,10 @@ class CopyTracker:
     ) -> None:
         """Answer a reader that did not find a blob where it looked."""
         blob = question.blob
+        if blob in self._owners.moved:
+            # A node that lost its copy during the move has told only the blob's earlier owner.
+            for node in self._copies.get(blob, ()):
+                self._peers.send(node, p.CheckCopy(blob))
         if blob not in self._copies and self._owners.has_handed_over:
             reply(p.Refusal("it may have moved"))
         else:
@@ -96,6 +100,10 @@ class CopyTracker:
 
     def on_death(self, node: NodeRef, detail: str) -> None:
         self._forget_copies(node, list(self._copies), detail)
+
+    def on_check_copy(self, owner: NodeRef, check: p.CheckCopy) -> None:
+        if not self.is_stored_here(check.blob):
+            self._peers.send(owner, p.CopyLost(check.blob))
 
     def on_copy_lost(self, node: NodeRef, lost: p.CopyLost) -> None:
         cause = f"its file was removed or damaged in the folder of node {p.id_of(node)}"

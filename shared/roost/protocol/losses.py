@@ -18,6 +18,16 @@ class CopyLost(Message):
     blob: ObjectId
 
 
+class CheckCopy(Message):
+    """Has a node that is thought to store a blob send CopyLost back if it does not."""
+
+    blob: ObjectId
+
+
+class WorkEnded(Message):
+    """Says that a leaving node begins no more tasks, and has reported on all that it began."""
+
+
 class BlobUnreadable(Message):
     """Tells a process's home that it could not read a blob's file there."""
 

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 
 from roost import protocol as p
+from roost_raylet.objects.copy_tracker import CopyTracker
 from roost_raylet.objects.owners import Owners
 from roost_raylet.ports import SLICE
 
@@ -101,6 +102,23 @@ def test_a_sync_follows_an_id_that_the_slices_of_a_death_have_yet_to_reach(world
     world.owners.sync(last, lambda: owners_when_synced.extend(map(world.owners.owner_of, last)))
     world.settle()
     assert owners_when_synced == [SECOND]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_miss_makes_a_new_owner_find_out_whether_a_copy_was_lost_during_the_move(
+    world, is_stored
+):
+    world.send, holder_peers = mock.Mock(), mock.Mock()
+    owner = CopyTracker(world, world.owners, world, lambda blob: False)
+    holder = CopyTracker(holder_peers, mock.Mock(), world, lambda blob: is_stored)
+    holder_peers.send = lambda node, lost: owner.on_copy_lost(FIRST, lost)
+    owner.on_lost = mock.Mock()
+    owner.take_ownership(ID, [FIRST])
+    owner.find_copies(p.FindCopies(ID), mock.Mock())
+    world.send.assert_called_once_with(FIRST, p.CheckCopy(ID))
+    holder.on_check_copy(ME, p.CheckCopy(ID))
+    assert owner.copies_of(ID) == ([FIRST] if is_stored else [])
+    assert owner.on_lost.called != is_stored
 
 
 def test_a_move_is_reported_and_remembered_only_while_the_id_is_here(world):

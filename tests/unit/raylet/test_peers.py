@@ -87,6 +87,19 @@ async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlie
     assert not received
 
 
+@pytest.mark.parametrize("has_ended_its_work", [False, True])
+async def test_a_dead_node_may_have_begun_a_task_unless_it_said_that_its_work_had_ended(
+    pair, has_ended_its_work
+):
+    home, host, _ = pair
+    await home.ask(host.me, p.Ping())
+    if has_ended_its_work:
+        host.announce_work_ended()
+    await host.flush()
+    home.record_death(host.me, "it was drained")
+    assert home.may_have_begun(host.me) != has_ended_its_work
+
+
 async def test_unreachable_nodes_share_a_listing_but_none_that_began_before_they_were_missed():
     listings = asyncio.Queue()
 
