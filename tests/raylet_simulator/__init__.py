@@ -19,7 +19,8 @@ What it checks:
 - No call runs more often than its retries allow, and a call that nobody waits for runs too.
 - An actor runs one caller's calls in their order. A stream's items come once and in order.
 - Calls about groups that were sent ahead take effect in order, and before the tasks behind them.
-- A call that has not reached a worker, and a lost result, has a reason. Nothing is called stuck.
+- A call that has not reached a worker, and a lost result, has a reason. Work is called stuck only
+  if its actor did crash that often in a row, or the node that it waits for is cut off or gone.
 - At rest, no raylet has the id of any object, task or actor, or any blob or counted byte. The GCS
   has no lease, backlog, actor, group or backup, and no job without a driver (`leftovers`).
 - No raylet logs an error, as it does when a handler raises.

@@ -4,13 +4,21 @@ Where a process cannot see what a raylet did, such as whether a task was on its 
 died, the doubt counts for the raylet. Calls with unlimited retries leave no such doubt.
 """
 
+import re
+
 from msgspec import msgpack
 
 from roost import protocol as p
+from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.protocol import Failure
 
 _CRASHES = (Failure.WORKER_CRASHED, Failure.NODE_DIED)
 _ACTOR_DEATHS = (Failure.ACTOR_DIED, Failure.ACTOR_PREEMPTED, Failure.ACTOR_INIT_FAILED)
+# A reason may take this long to reach its reader.
+_REASON_DELAY_S = 1.0
+# Only a reason's words name its worker or node. They are the same inside a RECONSTRUCTING.
+_CRASH_LOOP = re.compile(r"crashed (\d+) times in a row\. The last time, its worker \(pid (\d+) ")
+_UNREACHABLE = re.compile(r"Node (\S+) does not answer at (\S+)\. ")
 
 
 class Excuses:
@@ -37,6 +45,21 @@ class Excuses:
                 call.task.name == name and self._may_raise(call) for call in self._calls(object_id)
             )
         return any(self._may_have(each, value.failure) for each in self._objects(object_id))
+
+    def may_be_stuck(self, reason):
+        """True if a stuck reason tells of crashes that happened, or of a node that is cut off."""
+        ledger = self._ledger
+        if found := _CRASH_LOOP.search(reason.detail):
+            crashes, pid = map(int, found.groups())
+            by_pid = {worker.pid: count for worker, count in ledger.early_crashes.items()}
+            return CRASHES_IN_A_LOOP <= crashes <= by_pid.get(pid, 0)
+        if found := _UNREACHABLE.search(reason.detail):
+            node_id, address = found.groups()
+            if p.node_ref(node_id, address) in ledger.gone:
+                return True
+            healed_s = ledger.cut_until_s.get(address)
+            return healed_s is not None and ledger.world.now_s < healed_s + _REASON_DELAY_S
+        return False
 
     def may_have_moved(self, object_id):
         """True if an object's creator has gone, or has been told to and so hands objects over."""

@@ -168,7 +168,11 @@ class Faults:
         return machine
 
     def _cut(self, host, other, duration_s):
-        self._cluster.ledger.outage_s += duration_s
+        ledger, until_s = self._cluster.ledger, self._world.now_s + duration_s
+        ledger.outage_s += duration_s
+        if other != GCS_HOST:
+            for address in filter(None, (host, other)):
+                ledger.cut_until_s[address] = max(ledger.cut_until_s.get(address, 0), until_s)
         self._cluster.network.partition(host, other, duration_s)
 
     def _replace(self, leaving):

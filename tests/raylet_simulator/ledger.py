@@ -69,6 +69,8 @@ class ActorRecord:
         self.hosts = {}
         # Its workers' crashes, and the kills that let it restart.
         self.crashes = 0
+        # How many of its workers in a row have crashed without answering a call.
+        self.early_crashes = 0
         self.is_killed = self.constructor_raised = False
         # How often it has started, and how many starts it may have given up for a lost input.
         self.starts = self.free_starts = 0
@@ -105,6 +107,10 @@ class Ledger:
         self.struck = set()
         # For how long in all some part of the network has been cut, or some raylet paused.
         self.outage_s = 0.0
+        # By address: when its last cut from another node ends.
+        self.cut_until_s = {}
+        # By worker that crashed: its actor's early crashes in a row by then.
+        self.early_crashes = {}
         self.drivers = []
         # Each is a driver with an object that it referred to when that was handed over.
         self.handed_over = set()
@@ -243,8 +249,13 @@ class Ledger:
 
     def on_reason(self, process, reason):
         self.world.note("reasons", reason.reason)
-        if self.counts(process) and reason.reason != "NODE_UNREACHABLE":
-            assert reason.outlook != Outlook.STUCK, f"work that can run was called stuck: {reason}"
+        if self.counts(process) and reason.outlook == Outlook.STUCK:
+            is_true = self.excuses.may_be_stuck(reason)
+            assert is_true, f"work that can run was called stuck: {reason}"
+
+    def on_actor_crash(self, worker, actor):
+        actor.early_crashes = 0 if worker.tasks_finished else actor.early_crashes + 1
+        self.early_crashes[worker] = actor.early_crashes
 
     def on_worker_exit(self, worker):
         self.waits.pop(worker, None)

@@ -169,7 +169,7 @@ class Forks:
 
     def _forked(self, child):
         if child in self.workers:
-            child.pid = next(self._machine.world.numbers)
+            child.pid = self.workers[child].pid = next(self._machine.world.numbers)
             child.on_forked()
 
     def _report_exit(self, child, exit_code):

@@ -31,9 +31,12 @@ class Worker(Process):
         super().__init__(machine, f"w{next(machine.world.numbers)}")
         # The two ends of its stdout.
         self.output = output
+        self.pid = None
         self.actor = None
         self.tasks_finished = 0
         self.lends_cpu = True
+        # The actor that it has been sent, even if it has yet to read that.
+        self._actor_sent = None
         self._socket = socket
         self._ticket_pipe = ticket_pipe
         self._ticket = 0
@@ -66,6 +69,8 @@ class Worker(Process):
 
     def crash(self):
         """Die by a fault, which an actor's callers may then be told of."""
+        if self._actor_sent:
+            self.ledger.on_actor_crash(self, self._actor_sent)
         if self.actor:
             self.actor.crashes += 1
         elif not self.welcome or not self.tasks_finished:
@@ -103,6 +108,8 @@ class Worker(Process):
         for message in messages:
             if type(message) is p.Run:
                 self.ledger.on_sent_to_worker(self.machine.ref, self.ledger.calls[message.task.id])
+            elif type(message) is p.ConstructActor:
+                self._actor_sent = self.ledger.actors[message.constructor.task.id]
         self.loop.call_at(max(self._started_s, self.world.now_s + 5e-5), self.receive, messages)
 
     async def _serve(self):
