@@ -47,8 +47,10 @@ def start_on(admin, redis_url, start_cluster):
 
 
 def used_bytes(admin):
+    """Return the memory that counts towards `maxmemory`, less the clients' buffers."""
     memory = admin.info("memory")
-    return memory["used_memory"] - memory["mem_not_counted_for_evict"]
+    passing_bytes = memory["mem_not_counted_for_evict"] + memory["mem_clients_normal"]
+    return memory["used_memory"] - passing_bytes
 
 
 def roosts_bytes(admin):
@@ -110,9 +112,9 @@ def test_old_output_makes_room_for_other_keys_and_a_backup_stays(admin, start_on
     job = control.SubmitJob(command=["head", "-c", str(3 * MIB), "/dev/zero"]).job
     assert succeeds(control, job) and CUT_MARK not in output_of(control, job)
 
-    admin.setrange("foreign", 0, bytes(20 * MIB))
-    limit_bytes = wait_until(lambda: (used := used_bytes(admin)) < 32 * MIB and used) - MIB
-    admin.config_set("maxmemory", limit_bytes)
+    # Redis pads the key itself. Sending 20 MiB would leave a query buffer of that size as well.
+    admin.setrange("foreign", 20 * MIB, "x")
+    admin.config_set("maxmemory", used_bytes(admin) - MIB)
     wait_until(lambda: output_of(control, job)[0] == CUT_MARK)
     assert runs_a_job(control)
     assert admin.exists("foreign", backup) == 2
