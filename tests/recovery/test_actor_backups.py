@@ -218,7 +218,9 @@ def test_a_start_that_the_owners_crash_cuts_short_uses_a_restart(start_cluster, 
         assert roost.get(roost.get_actor("slow").state.remote(), timeout=30) == (LARGE, True)
 
 
-def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_cluster):
+def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(
+    start_cluster, monkeypatch, tmp_path
+):
     cluster, count = start_cluster(FILE), 60
     (head,) = heads(cluster)
 
@@ -231,6 +233,8 @@ def test_many_actors_with_one_argument_do_not_multiply_their_homes_memory(start_
         def __init__(self, large):
             pass
 
+    # In a pytest-xdist worker the checkout counts as script modules, which each backup would hold.
+    monkeypatch.chdir(tmp_path)
     with driving(cluster):
         large, before_bytes = roost.put(b"x" * LARGE), peak_bytes()
         for _ in range(count):
