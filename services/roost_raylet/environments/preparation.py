@@ -16,9 +16,9 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from roost import protocol as p
+from roost.config.requirements import expand
 from roost.core.explain.cause_words import cause_words
 from roost.internal.causes_pb2 import Cause
-from roost.sdk.runtime_env.requirements import expand
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.environments import local_packages
 from roost_raylet.environments.builds import Build, without_secrets

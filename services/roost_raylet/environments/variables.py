@@ -27,7 +27,10 @@ def expand_variables(environment: p.Environment) -> dict[str, str]:
         return variables.get(name, os.environ.get(name, found[0]))
 
     for name, text in environment.env_vars.items():
-        variables[name] = _UNSET_VARIABLE.sub("", _VARIABLE.sub(value_of, text))
+        is_literal = name in environment.literal_vars
+        variables[name] = (
+            text if is_literal else _UNSET_VARIABLE.sub("", _VARIABLE.sub(value_of, text))
+        )
     return variables
 
 

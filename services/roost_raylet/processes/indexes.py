@@ -13,8 +13,8 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
+from roost.config.requirements import expand
 from roost.protocol import Packages
-from roost.sdk.runtime_env.requirements import expand
 
 # Each entry has an option's names, uv's variable for it, and the separator of several values there.
 # With no separator, the last value wins.

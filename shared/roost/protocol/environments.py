@@ -53,6 +53,8 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
     has_script_modules: bool = True
     # The script modules, for a detached actor. Other work gets them from its driver.
     script_modules: Archive | None = None
+    # The names in `env_vars` whose values are not expanded, as they came from `roost submit --env`.
+    literal_vars: tuple[str, ...] = ()
 
     def archives(self) -> list[Archive]:
         return [each for each in (self.working_dir, *self.py_modules, self.script_modules) if each]

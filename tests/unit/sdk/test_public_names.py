@@ -18,10 +18,10 @@ import pytest
 
 import roost
 from roost import exceptions, protocol
+from roost.config.runtime_env import CHECKS
 from roost.ray_compat import as_ray
 from roost.sdk.api import options, serializers
 from roost.sdk.driver import lifecycle
-from roost.sdk.runtime_env import validation
 from roost.serve._deploying import settings
 from roost.v1.control_plane_pb2 import DESCRIPTOR
 
@@ -41,7 +41,7 @@ OPTIONS = {
     "tasks": options.TASK,
     "actors": options.ACTOR,
     "methods": options.METHOD,
-    "runtime_env": validation._CHECKS,
+    "runtime_env": CHECKS,
     "deployments": ["name", *settings._CHECKS],
 }
 

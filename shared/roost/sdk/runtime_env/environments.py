@@ -13,6 +13,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from roost._pickled import pickled_as
+from roost.config.runtime_env import UPLOADED_SCHEME, URL_SCHEME
 from roost.protocol.environments import (
     DEFAULT_SETUP_TIMEOUT_S,
     WORKING_DIR_VARIABLE,
@@ -22,10 +23,8 @@ from roost.protocol.environments import (
 from roost.sdk.client import runtime
 from roost.sdk.client.refs import ObjectRef
 from roost.sdk.runtime_env import requirements, script_modules
+from roost.sdk.runtime_env.merging import merge
 from roost.sdk.runtime_env.validation import (
-    PACKAGE_TOOLS,
-    UPLOADED_SCHEME,
-    URL_SCHEME,
     RuntimeEnv,
     check_runtime_env,
     unchecked_runtime_env,
@@ -72,30 +71,17 @@ def environment_of(
 ) -> Environment | None:
     """Return this process's own environment with `runtime_env` on top, and its files uploaded.
 
-    Variables are merged one by one. Any other key takes the place of the inherited one. The result
-    is None for the default environment.
+    The result is None for the default environment.
     """
     inherited = runtime.process.environment
     if not runtime_env and not detached:
         return inherited
     given, base = check_runtime_env("runtime_env", runtime_env or {}), inherited or Environment()
-    changes: dict[str, Any] = {"env_vars": base.env_vars | given.env_vars()}
-    if "working_dir" in given:
-        changes["working_dir"] = _archive(given["working_dir"], "working_dir", given, base)
-    if "py_modules" in given:
-        paths = given["py_modules"]
-        changes["py_modules"] = tuple(_archive(path, "py_modules", given, base) for path in paths)
-    for tool in PACKAGE_TOOLS:
-        if tool in given:
-            changes["packages"] = requirements.to_packages(tool, given[tool])
-    if "config" in given:
-        timeout_s = given["config"].get("setup_timeout_seconds", DEFAULT_SETUP_TIMEOUT_S)
-        changes["setup_timeout_s"] = timeout_s
+    merged = merge(base, given, lambda path, key: _archive(path, key, given, base))
     if detached and base.has_script_modules and not runtime.process.is_worker:
         # A detached actor may start on another machine when its driver is gone, and cannot be asked
         # for the script modules.
-        changes["script_modules"] = script_modules.upload(runtime.session())
-    merged = replace(base, **changes)
+        merged = replace(merged, script_modules=script_modules.upload(runtime.session()))
     _warn_of_no_effect(given, merged)
     return None if merged == Environment() else merged
 
