@@ -7,7 +7,7 @@ import asyncio
 import math
 import time
 from enum import Enum, auto
-from typing import Any
+from typing import Any, cast
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -47,7 +47,7 @@ class HttpConnection(H11Protocol):
         # awaited.
         self.since_s = time.monotonic()
         self.closed = asyncio.Event()
-        self._request_begun = False
+        self._request_begun = self._upgraded = False
         self._received_bytes = self._unsent_bytes = 0
 
     def data_received(self, data: bytes) -> None:
@@ -68,6 +68,13 @@ class HttpConnection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed.set()
         super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        """Hand the transport to a WebSocket protocol, and go on tracking the client's reading."""
+        super().handle_websocket_upgrade(event)
+        self._upgraded = True
+        websocket = cast(asyncio.Protocol, self.transport.get_protocol())
+        self.transport.set_protocol(_UpgradedProtocol(websocket, self))
 
     def refresh(self) -> None:
         """Bring `awaited` and `since_s` up to date."""
@@ -105,6 +112,9 @@ class HttpConnection(H11Protocol):
         self._unsent_bytes, cycle = self.transport.get_write_buffer_size(), self.cycle
         if self._unsent_bytes:
             return Awaited.READING
+        # A WebSocket may be silent for any time. Its pings find a client that has gone.
+        if self._upgraded:
+            return Awaited.NOTHING
         if cycle is not None and not cycle.response_complete:
             server_not_reading = self.flow.read_paused or cycle.waiting_for_100_continue
             awaits_body = cycle.more_body and not (server_not_reading or cycle.response_started)
@@ -112,3 +122,25 @@ class HttpConnection(H11Protocol):
         if self._request_begun:
             return Awaited.HEADERS
         return Awaited.FIRST_REQUEST if cycle is None else Awaited.NEXT_REQUEST
+
+
+class _UpgradedProtocol(asyncio.Protocol):
+    """Passes a transport's events to its WebSocket, and those that it tracks to its connection."""
+
+    def __init__(self, websocket: asyncio.Protocol, connection: HttpConnection) -> None:
+        self._websocket = websocket
+        self._connection = connection
+
+    def data_received(self, data: bytes) -> None:
+        self._websocket.data_received(data)
+
+    def pause_writing(self) -> None:
+        self._websocket.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._websocket.resume_writing()
+        self._connection.resume_writing()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._connection.closed.set()
+        self._websocket.connection_lost(exc)

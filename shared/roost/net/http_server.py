@@ -100,7 +100,7 @@ class HttpServer(uvicorn.Server):
                 raise
             connection = HttpConnection(self.config, self.server_state, self.lifespan.state)
             if not has_space:
-                connection.app = _SERVER_FULL_RESPONSE
+                connection.app, connection.ws_protocol_class = _SERVER_FULL_RESPONSE, None
             self._open[connection] = asyncio.create_task(self._serve_connection(connection, client))
 
     async def _serve_connection(self, connection: HttpConnection, client: socket.socket) -> None:

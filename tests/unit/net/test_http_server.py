@@ -17,6 +17,10 @@ from tests.support.waiting import wait_until
 
 GET = b"GET / HTTP/1.1\r\nHost: a\r\n\r\n"
 POST = b"POST / HTTP/1.1\r\nHost: a\r\nContent-Length: %d\r\n\r\n"
+UPGRADE = (
+    b"GET / HTTP/1.1\r\nHost: a\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
 SHORT = HttpLimits(headers_timeout_s=0.3, stall_timeout_s=0.3)
 
 
@@ -26,6 +30,13 @@ class Site:
         self.writers = []
 
     async def __call__(self, scope, receive, send):
+        if scope["type"] == "websocket":
+            await receive()
+            await send({"type": "websocket.accept"})
+            if scope["path"] == "/large":
+                await send({"type": "websocket.send", "bytes": bytes(2**25)})
+            await receive()
+            return
         with contextlib.suppress(ClientDisconnect):
             await Request(scope, receive).body()
             if scope["path"] == "/hold":
@@ -117,6 +128,19 @@ async def test_at_the_limit_stale_connections_make_way_and_busy_ones_do_not():
         assert await status_of(refused) == 503
         site.go.set()
         assert [await status_of(reader) for reader in served] == [200] * 3
+
+
+async def test_a_websocket_may_be_silent_must_read_and_counts_until_it_closes():
+    async with serving(SHORT._replace(connections=2), ws="websockets-sansio") as site:
+        silent, writer = await site.connect(UPGRADE)
+        unread, _ = await site.connect(UPGRADE.replace(b"/", b"/large", 1))
+        assert [await status_of(silent), await status_of(unread)] == [101, 101]
+        await asyncio.to_thread(wait_until, lambda: len(site.server._open) == 1)
+        await site.hold()
+        assert await status_of((await site.connect(UPGRADE))[0]) == 503
+        writer.close()
+        await asyncio.to_thread(wait_until, lambda: len(site.server._open) == 1)
+        assert await status_of((await site.connect(UPGRADE))[0]) == 101
 
 
 async def test_a_tls_handshake_that_never_comes_is_dropped(tmp_path):
