@@ -18,6 +18,7 @@ _DEFINED_IN = {
     "roost.core.model.labels": ("Requirement",),
     "roost.core.model.shapes": ("Shape",),
     "roost.protocol.records": ("Reason", "Returns", "Yields"),
+    "roost.ray_compat.ray_module": ("ray_module_v1",),
     "roost.sdk.api.actor_handles": ("HandleInfo", "MethodInfo", "actor_handle_v1"),
     "roost.sdk.api.calls": ("Code", "Input", "Parameters"),
     "roost.sdk.api.ids": ("BaseID",),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from roost import serve
-from roost.ray_compat.as_ray import SERVE_MODULES
+from roost.ray_compat.public_modules import SERVE_MODULES
 from roost.serve.config import AutoscalingConfig
 from roost.serve.exceptions import RayServeException
 

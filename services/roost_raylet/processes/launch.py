@@ -16,6 +16,7 @@ from typing import NoReturn
 from roost import protocol as p
 from roost.protocol.wire import Unpacker
 from roost.ray_compat import as_ray
+from roost.ray_compat.public_modules import PUBLIC_MODULES
 from roost.sdk.client.transport import SocketTransport
 from roost.sdk.worker.main import run_worker
 from roost_raylet.processes.activation import enter_environment
@@ -82,12 +83,12 @@ def _resume(link: int, tickets: int, saved_input: int) -> NoReturn:
 
 
 def preload() -> None:
-    """Import Roost's public modules.
+    """Import Roost's public modules, and the hook of `--as-ray`.
 
     Workers then start sooner, and all of Roost has the node's packages before an environment
     replaces any.
     """
-    for name in as_ray.PUBLIC_MODULES:
+    for name in (*PUBLIC_MODULES, *as_ray.HOOK_MODULES):
         __import__(name)
 
 

@@ -1,4 +1,11 @@
 """Internal: what makes `import ray` give Roost, under `roost run --as-ray`.
 
-`as_ray` installs the aliases in a process. The folder `as_ray_path` passes them on to subprocesses.
+- `as_ray` installs the import hook in a process. The folder `as_ray_path` passes it on to
+  subprocesses.
+- `finder` is that hook, and `ray_module` the modules that it makes of Roost's names.
+- `public_modules` lists Roost's own modules. `wheel` finds Ray's wheel, and lists the modules that
+  load from it unchanged, such as Tune, Train and Data.
+- `adapter` has the private names of Ray's core that those modules use, and `members` the private
+  members of its classes.
+- `refusals` says what is missing.
 """

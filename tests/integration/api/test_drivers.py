@@ -190,7 +190,7 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
         def inside():
             import ray.util
             try:
-                import ray.data
+                import ray.workflow
             except ImportError as error:
                 return ray.__name__, callable(ray.util.placement_group), str(error)
 
@@ -199,7 +199,7 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
     """
     path = script(cluster, source)[-1]
     done = cluster.run(sys.executable, "-m", "roost.ray_compat.as_ray", path, "-x")
-    found = ("roost", True, "Roost does not support the module ray.data")
+    found = ("ray", True, "Roost does not support ray.workflow")
     assert (done.returncode, done.stdout) == (1, f"__main__ ['-x'] {found}\n")
     assert done.stderr.count("File ") == 1
     assert done.stderr.endswith("KeyError: 'last'\n")
@@ -223,7 +223,7 @@ def test_as_ray_has_rays_logger_and_other_paths_and_reaches_a_workers_subprocess
         print(isinstance(found, ObjectRefGenerator), ray.get(list(found)))
     """
     done = cluster.run(sys.executable, "-m", "roost.ray_compat.as_ray", script(cluster, source)[-1])
-    assert done.stdout == "True [b'roost\\n']\n", done.stderr
+    assert done.stdout == "True [b'ray\\n']\n", done.stderr
     shown, forwarded = done.stderr.splitlines()
     assert shown == "[shown]"
     assert forwarded.endswith("from the worker")
@@ -233,12 +233,12 @@ def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sa
     source = """
         import ray
         print(ray.init(local_mode=False, logging_level="ERROR")["gcs_address"])
-        from ray import tune
+        from ray import workflow
     """
     env = {"RAY_ADDRESS": f"ray://{cluster.address}", "ROOST_TOKEN": cluster.token}
     done = sandbox.roost("run", "--as-ray", script(sandbox, source)[-1], env=env)
     assert done.stdout == f"{cluster.address}\n"
-    assert done.stderr.endswith("ImportError: Roost does not support ray.tune\n")
+    assert done.stderr.endswith("ImportError: Roost does not support ray.workflow\n")
 
 
 def test_a_driver_elsewhere_needs_only_the_address_and_the_token(cluster, sandbox):

@@ -10,7 +10,7 @@ import pickletools
 import re
 
 from roost import _pickled
-from roost.ray_compat.as_ray import PUBLIC_MODULES, SERVE_MODULES
+from roost.ray_compat.public_modules import PUBLIC_MODULES, SERVE_MODULES
 from tests.integration.stored_data import stored_fixtures as fixtures
 
 PUBLIC = PUBLIC_MODULES + SERVE_MODULES
@@ -26,7 +26,7 @@ STORED_NAMES = {
     *("Reason", "Requirement", "Returns", "Shape", "UploadedPath", "Yields"),
     *("DeploymentId", "ReleaseName", "ReplicaName", "ServeBuilt", "ServeCode", "ServeController"),
     *("ServeImport", "ServeIngress", "ServePlan", "ServeProxy", "ServeRelease", "ServeReplica"),
-    *("ServeSettings", "ServeTuning"),
+    *("ServeSettings", "ServeTuning", "ray_module_v1"),
 }
 OTHER_NAMES = {"DeployFailed", "FailureTuple", "ingress_class_v1", "ingress_v1"}
 

@@ -11,7 +11,7 @@ import pytest
 
 import roost
 from roost.autoscaler.sdk import request_resources
-from roost.ray_compat.as_ray import PUBLIC_MODULES
+from roost.ray_compat.public_modules import PUBLIC_MODULES
 from roost.util import placement_group
 from roost.util import scheduling_strategies as strategies
 

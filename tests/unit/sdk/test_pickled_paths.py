@@ -15,7 +15,7 @@ import pytest
 
 import roost
 from roost import _pickled
-from roost.ray_compat.as_ray import PUBLIC_MODULES, SERVE_MODULES
+from roost.ray_compat.public_modules import PUBLIC_MODULES, SERVE_MODULES
 from roost.sdk.client import stored_pickles
 
 PUBLIC = PUBLIC_MODULES + SERVE_MODULES

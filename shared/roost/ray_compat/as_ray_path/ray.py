@@ -5,4 +5,4 @@ Its folder is on that process's path. Importing it puts Roost in its place.
 
 from roost.ray_compat import as_ray
 
-as_ray.install()
+as_ray.replace_stand_in()

@@ -8,3 +8,5 @@ from collections.abc import Callable
 
 # Connects this process as `init()` with no arguments does, unless it is connected already.
 connect: Callable[[], None]
+# `init` calls each of these once it has begun a job. Ray's libraries add theirs.
+after_init: list[Callable[[], None]] = []

@@ -24,6 +24,7 @@ from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE,
 from roost.protocol.wire import VERSIONS, printable
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.plain_errors import plain_errors
+from roost.sdk.client import auto_init
 from roost.sdk.client.printing import say
 from roost.sdk.client.ray_logger import configure_logger
 from roost.sdk.client.runtime import process
@@ -190,6 +191,8 @@ def init(
             _driver.has_job = True
             _set_environment(runtime_env)
             dashboard.announce(_local_state_dir(process.session.home))
+            for hook in auto_init.after_init:
+                hook()
         elif not ignore_reinit_error:
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"

@@ -1,0 +1,24 @@
+"""The private names of Ray's core that its libraries use, built on Roost's SDK.
+
+Each file adds names to the module of Ray's at the same path: this one to `ray`, and
+`_private/worker.py` to `ray._private.worker`. It adds those in its `__all__`, ahead of any public
+ones that Roost has there. A file is imported only when its module is.
+
+Every worker of an `--as-ray` job loads this file, so it imports next to nothing.
+"""
+
+import logging
+
+from roost.ray_compat import wheel
+
+__all__ = ["SCRIPT_MODE", "WORKER_MODE", "__commit__", "__version__", "logger"]
+
+SCRIPT_MODE, WORKER_MODE = 0, 1
+logger = logging.getLogger("ray")
+
+
+def __getattr__(name: str) -> str:
+    if name not in ("__version__", "__commit__"):
+        raise AttributeError(name)
+    found = wheel.find() or wheel.Wheel("", wheel.API_VERSION, "")
+    return found.version if name == "__version__" else found.commit

@@ -1,0 +1,3 @@
+"""What Ray's core and its libraries share. Most of it loads from the wheel."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Ray's telemetry, which Roost never sends."""
+
+__all__: list[str] = []

@@ -1,0 +1,53 @@
+"""`global_worker`, through which the libraries learn about the process that they run in."""
+
+from roost.ray_compat.adapter import SCRIPT_MODE, WORKER_MODE
+from roost.ray_compat.adapter._private.serialization import SerializationContext
+from roost.ray_compat.refusals import StandIn
+from roost.sdk.api.ids import ActorID
+from roost.sdk.api.runtime_context import get_runtime_context
+from roost.sdk.client.auto_init import after_init as _post_init_hooks
+from roost.sdk.client.runtime import process
+
+__all__ = ["SCRIPT_MODE", "WORKER_MODE", "_post_init_hooks", "global_worker"]
+
+
+class CoreWorker(StandIn):
+    """Stands for the native half of Ray's worker."""
+
+    ray_path = "ray._private.worker.global_worker.core_worker"
+
+    def get_actor_id(self) -> ActorID:
+        return global_worker.actor_id
+
+
+class Worker(StandIn):
+    """Stands for Ray's worker, which a driver has too."""
+
+    ray_path = "ray._private.worker.global_worker"
+    core_worker = CoreWorker()
+
+    @property
+    def connected(self) -> bool:
+        return process.session is not None and not process.session.is_inherited
+
+    @property
+    def mode(self) -> int | None:
+        if not self.connected:
+            return None
+        return WORKER_MODE if process.is_worker else SCRIPT_MODE
+
+    @property
+    def actor_id(self) -> ActorID:
+        """This actor's id, which is nil outside an actor."""
+        found = get_runtime_context().actor_id if process.actor else None
+        return found or ActorID.nil()  # type: ignore[attr-defined]
+
+    @property
+    def should_capture_child_tasks_in_placement_group(self) -> bool:
+        return get_runtime_context().should_capture_child_tasks_in_placement_group
+
+    def get_serialization_context(self) -> SerializationContext:
+        return SerializationContext()
+
+
+global_worker = Worker()

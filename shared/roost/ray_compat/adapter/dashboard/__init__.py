@@ -1,0 +1,3 @@
+"""The few types of Ray's dashboard that Train names."""
+
+__all__: list[str] = []
