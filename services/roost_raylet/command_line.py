@@ -10,11 +10,16 @@ from typing import Any
 from roost.config.quantity import NUMBER, parse_quantity
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import checked_labels
-from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, to_units
+from roost.core.model.quantities import CPU, GPU, MEMORY, OBJECT_STORE_MEMORY, ONE, to_units
 from roost.protocol.blob_files import SPILL_VARIABLE
 from roost.state_dir.folder import LOOPBACK
 from roost.system.service import run_service
-from roost_raylet.machine.detect import DetectedResources, detect_resources, memory_bytes
+from roost_raylet.machine.detect import (
+    DetectedResources,
+    detect_resources,
+    memory_bytes,
+    rounded_memory_bytes,
+)
 from roost_raylet.service import RayletSettings, serve
 
 _AMOUNT_FLAGS = {CPU: "num-cpus", GPU: "num-gpus", MEMORY: "memory"}
@@ -39,6 +44,7 @@ def parse_arguments(words: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--resources", metavar="JSON", default="{}")
     parser.add_argument("--labels", metavar="JSON", default="{}")
     parser.add_argument("--no-detect", action="store_true", help="offer only what is given")
+    parser.add_argument("--detect-memory", action="store_true", help="for a type that states none")
     parser.add_argument("--num-cpus", metavar="N")
     parser.add_argument("--num-gpus", metavar="N")
     parser.add_argument("--memory", metavar="BYTES")
@@ -71,7 +77,7 @@ def store_cap_bytes(arguments: argparse.Namespace, offer: DetectedResources) -> 
     text, source = _setting(arguments, "object-store-memory")
     if text:
         return to_units(parse_quantity(text, source), source) // ONE
-    if declared := offer.resources.get("object_store_memory"):
+    if declared := offer.resources.get(OBJECT_STORE_MEMORY):
         return declared // ONE
     # A rehearsed node may declare more than its machine has.
     real_bytes = memory_bytes(Path("/"))
@@ -109,7 +115,10 @@ def main() -> None:
     arguments = parse_arguments()
 
     async def run() -> None:
-        offer = detect_resources(overrides_from(arguments), detect=not arguments.no_detect)
+        detected = {MEMORY: rounded_memory_bytes() * ONE} if arguments.detect_memory else {}
+        offer = detect_resources(
+            detected | overrides_from(arguments), detect=not arguments.no_detect
+        )
         spill_dir, _ = _setting(arguments, "spill-dir")
         settings = RayletSettings(
             head=arguments.head,

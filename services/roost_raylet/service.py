@@ -238,4 +238,5 @@ def _info(settings: RayletSettings, address: str) -> NodeInfo:
         resources=settings.offer.resources,
         labels=settings.labels,
         versions=VERSIONS,
+        object_store_bytes=settings.store_cap_bytes,
     )

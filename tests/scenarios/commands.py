@@ -8,7 +8,7 @@ from roost.config.files.cluster import read_cluster
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import exit_cause
 from roost.core.model.errors import Refused
-from roost.core.model.quantities import format_amount, to_amounts
+from roost.core.model.quantities import MEMORY, format_amount, to_amounts
 from roost.core.model.states import GroupState
 from roost.internal.causes_pb2 import Cause
 from tests.virtual.cluster import VirtualCluster
@@ -128,11 +128,19 @@ class Commands:
                 yield from textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
 
     def nodes(self):
+        """Print what is in use on each node. Detected memory is left out while none is used."""
+
+        def detects_memory(node):
+            spec = self.cluster.state.spec
+            node_type = spec.types.get(spec.head_type if node.info.head else node.info.node_type)
+            return node_type and node_type.detects_memory
+
         def usage(node):
             used = (
                 f"{name} {format_amount(name, units - node.resources.amounts[name])}"
                 f"/{format_amount(name, units)}"
                 for name, units in node.empty.amounts.items()
+                if name != MEMORY or node.used(name) or not detects_memory(node)
             )
             return ", ".join(used) + " (draining)" * bool(node.drain)
 

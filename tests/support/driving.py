@@ -80,6 +80,12 @@ def stored_blobs(cluster):
     return [path for tier in tiers for path in tier]
 
 
+def free_besides_memory():
+    """Return the available resources, without those whose amounts depend on the machine."""
+    free = roost.available_resources()
+    return {name: amount for name, amount in free.items() if not name.endswith("memory")}
+
+
 def is_all_free():
     return roost.available_resources() == roost.cluster_resources()
 

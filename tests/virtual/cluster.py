@@ -98,7 +98,9 @@ class VirtualCluster:
 
     def start_instances(self):
         for id, node_id, node_type in list(self.provider.arrivals(self.now_ms)):
-            self.join(node_id, node_type.resources, node_type.labels, instance_id=id)
+            self.join(
+                node_id, self.provider.resources_of(node_type), node_type.labels, instance_id=id
+            )
 
     def settle(self):
         """Exchange reports and notices until nothing more follows from them."""
@@ -142,7 +144,7 @@ class VirtualCluster:
 
     def start_head(self, id):
         head = self.state.spec.types[self.state.spec.head_type]
-        self.head = self.join(id, head.resources, head.labels, head=True)
+        self.head = self.join(id, self.provider.resources_of(head), head.labels, head=True)
 
     def crash(self, id):
         self.raylets.pop(id, None)

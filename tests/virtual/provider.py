@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.quantities import MEMORY, ONE
 
 
 class Refusal(Exception):
@@ -23,6 +24,8 @@ class Provider:
     hangs: list = field(default_factory=list)
     # The instances that it fails to terminate.
     cannot_terminate: list = field(default_factory=list)
+    # Node type to the memory, in bytes, that its nodes detect. The others' nodes have 16 GiB.
+    memory: dict = field(default_factory=dict)
 
     # Instance id to its node type and when it was launched.
     launched: dict = field(default_factory=dict)
@@ -31,6 +34,12 @@ class Provider:
     exited: set = field(default_factory=set)
     boots: Counter = field(default_factory=Counter)
     terminated: list = field(default_factory=list)
+
+    def resources_of(self, node_type):
+        """Return what a node of this type offers."""
+        if not node_type.detects_memory:
+            return node_type.resources
+        return {**node_type.resources, MEMORY: self.memory.get(node_type.name, 2**34) * ONE}
 
     def instances(self):
         return {

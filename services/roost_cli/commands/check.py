@@ -42,6 +42,7 @@ def _node_type_json(node_type: NodeType, spec: ClusterSpec) -> dict[str, Any]:
     workers, price = spec.ranges[node_type.name], node_type.price_micros
     return {
         "resources": _numbers(node_type.resources),
+        "detects_memory": node_type.detects_memory,
         "labels": node_type.labels,
         "hosts": node_type.hosts,
         "suspended": node_type.suspended,

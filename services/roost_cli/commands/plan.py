@@ -58,6 +58,7 @@ def _json(result: Preview, findings: Sequence[FileFinding]) -> Iterator[str]:
         "launch": result.launch,
         "price_per_hour": None if result.price_micros is None else result.price_micros / MICROS,
         "waiting": list(map(_waiting_json, result.waiting)),
+        "assumed_memory": result.assumed_memory,
         "findings": [found.to_json() for found in findings],
     }
     yield dumps(fields, indent=2).removesuffix("\n}") + ',\n  "nodes": [\n    '

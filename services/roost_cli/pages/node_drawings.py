@@ -10,6 +10,7 @@ from typing import NamedTuple
 from roost.core.fit.resources import Share
 from roost.core.model.quantities import CPU, MEMORY
 from roost.core.model.shapes import Shape
+from roost.core.model.spec import UNKNOWN_MEMORY
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 from roost.core.views.preview import PreviewNodes
 from roost_cli.output.display import in_order
@@ -90,6 +91,8 @@ def _draw(node: PreviewNodes, demands: Demands) -> Drawing:
         if row := node.empty.devices.get(resource):
             each = [Gauge(resource, row[i], _tally(on_device[resource, i])) for i in row]
             gauges += _folded(each)
+        elif resource == MEMORY and node.empty.amounts[MEMORY] == UNKNOWN_MEMORY:
+            continue
         elif resource in (CPU, MEMORY) or resource in taken:
             gauges.append(Gauge(resource, node.empty.amounts[resource], _tally(taken[resource])))
     return Drawing(node.node_type, node.head, _tally(holds), tuple(gauges))

@@ -14,7 +14,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from roost.core.model.phrases import counted
+from roost.core.model.phrases import counted, listed
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
 from roost.core.views.preview import Preview, PreviewWait
@@ -78,6 +78,9 @@ class PlanPage:
         if hidden := len(self._demands) - len(self._in_legend):
             yield _more(hidden, "demand")
         yield from self._nodes()
+        if assumed := self._result.assumed_memory:
+            note = f"The file states no memory for {listed(assumed)}, so this plan assumes enough."
+            yield from ("", text(note, "yellow"))
         for waits in self._result.waiting[: self._max_rows]:
             yield from ("", self._waiting(waits))
         if self._max_rows and (hidden := len(self._result.waiting) - self._max_rows) > 0:

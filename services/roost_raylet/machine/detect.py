@@ -20,6 +20,7 @@ from roost_raylet.machine.cgroups import cgroup_folders, read_numbers
 
 VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _NVIDIA_SMI_TIMEOUT_S = 20
+_HALF_GIB = 2**29
 # Finds "A100" in "NVIDIA A100-SXM4-40GB".
 _GPU_MODEL = re.compile(r"\w+\s+([A-Z0-9]+)\b")
 _GPU_ID = re.compile(r"\d+$|GPU-|MIG-")
@@ -100,6 +101,16 @@ def memory_bytes(root: Path) -> int:
         limits += read_numbers(folder / "memory.max")
         limits += read_numbers(folder / "memory.limit_in_bytes")
     return min(limit for limit in limits if limit > 0)
+
+
+def rounded_memory_bytes(root: Path = Path("/")) -> int:
+    """Return the memory to offer as a node of a type: all of it, from 2 GiB in whole half GiB.
+
+    Machines of one type differ by a few pages, and must count as equal. Ray Data also asks for more
+    nodes with this amount rounded to the nearest 0.1 GiB, which would fit none if that were more.
+    """
+    found = memory_bytes(root)
+    return found if found < 4 * _HALF_GIB else found - found % _HALF_GIB
 
 
 def usable_gpus() -> list[Gpu]:

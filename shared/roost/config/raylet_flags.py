@@ -7,7 +7,7 @@ from roost.core.model.spec import NodeType
 
 
 def raylet_flags(node_type: NodeType) -> list[str]:
-    """Return the flags that make a raylet offer exactly what its node type declares."""
+    """Return the flags that make a raylet offer what its node type says, and nothing else."""
     # The JSON is written by hand, because a float could not carry every amount exactly.
     amounts = (f"{json.dumps(name)}: {format_units(n)}" for name, n in node_type.resources.items())
     return [
@@ -15,4 +15,5 @@ def raylet_flags(node_type: NodeType) -> list[str]:
         f"--resources={{{', '.join(amounts)}}}",
         f"--labels={json.dumps(node_type.labels)}",
         "--no-detect",
+        *(["--detect-memory"] if node_type.detects_memory else []),
     ]

@@ -32,7 +32,8 @@ KEPT = {
     "TaskClass": "job_id shape bundle priority preference",
     "Awaited": "demand_ids lease_ids untimed task_name paused since_ms",
     "FunctionCount": "name count",
-    "NodeInfo": "id address hostname pid head node_type instance_id resources labels versions",
+    "NodeInfo": """id address hostname pid head node_type instance_id resources labels versions
+        object_store_bytes""",
     "JobSpec": """id namespace home_id home_address shape priority max_resources parent_id retries
         parent_try""",
     "ActorSpec": """id job_id home_id class_name name namespace detached shape needs_cpu_to_place
@@ -40,7 +41,7 @@ KEPT = {
     "GroupSpec": "id job_id name namespace bundles strategy priority creator_id submitted_us",
     "Earmark": "demand_id count bundles",
     "NodeType": """name resources labels min_workers max_workers initial_workers hosts suspended
-        price_micros idle_timeout_ms""",
+        price_micros idle_timeout_ms detects_memory detected_memory""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
         idle_timeout_ms launch_timeout_ms provider dialect""",
     "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid

@@ -364,6 +364,7 @@ class NodeInfo(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
+    OBJECT_STORE_BYTES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     address: _builtins.str
     """The HOST:PORT of the raylet's gRPC server."""
@@ -375,6 +376,8 @@ class NodeInfo(_message.Message):
     """Empty unless the autoscaler launched it."""
     versions: _builtins.str
     """The versions of Roost and Python. Pickled code runs only where they are the head's."""
+    object_store_bytes: _builtins.int
+    """The most memory that its object store uses. Work cannot ask for it."""
     @_builtins.property
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -392,10 +395,11 @@ class NodeInfo(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         versions: _builtins.str = ...,
+        object_store_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "head", b"head", "hostname", b"hostname", "id", b"id", "instance_id", b"instance_id", "labels", b"labels", "node_type", b"node_type", "pid", b"pid", "resources", b"resources", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "head", b"head", "hostname", b"hostname", "id", b"id", "instance_id", b"instance_id", "labels", b"labels", "node_type", b"node_type", "object_store_bytes", b"object_store_bytes", "pid", b"pid", "resources", b"resources", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -732,6 +736,8 @@ class NodeType(_message.Message):
     PRICE_MICROS_FIELD_NUMBER: _builtins.int
     IDLE_TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     NODE_CONFIG_JSON_FIELD_NUMBER: _builtins.int
+    DETECTS_MEMORY_FIELD_NUMBER: _builtins.int
+    DETECTED_MEMORY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     min_workers: _builtins.int
     max_workers: _builtins.int
@@ -742,6 +748,10 @@ class NodeType(_message.Message):
     """The price of one node for one hour, in millionths."""
     idle_timeout_ms: _builtins.int
     node_config_json: _builtins.str
+    detects_memory: _builtins.bool
+    """True if the file states no memory, so that each node offers what it finds."""
+    detected_memory: _builtins.int
+    """What the last such node to join found. Only a snapshot has it."""
     @_builtins.property
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -760,10 +770,12 @@ class NodeType(_message.Message):
         price_micros: _builtins.int | None = ...,
         idle_timeout_ms: _builtins.int | None = ...,
         node_config_json: _builtins.str = ...,
+        detects_memory: _builtins.bool = ...,
+        detected_memory: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_price_micros", b"_price_micros", "idle_timeout_ms", b"idle_timeout_ms", "price_micros", b"price_micros"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_price_micros", b"_price_micros", "hosts", b"hosts", "idle_timeout_ms", b"idle_timeout_ms", "initial_workers", b"initial_workers", "labels", b"labels", "max_workers", b"max_workers", "min_workers", b"min_workers", "name", b"name", "node_config_json", b"node_config_json", "price_micros", b"price_micros", "resources", b"resources", "suspended", b"suspended"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms", "_price_micros", b"_price_micros", "detected_memory", b"detected_memory", "detects_memory", b"detects_memory", "hosts", b"hosts", "idle_timeout_ms", b"idle_timeout_ms", "initial_workers", b"initial_workers", "labels", b"labels", "max_workers", b"max_workers", "min_workers", b"min_workers", "name", b"name", "node_config_json", b"node_config_json", "price_micros", b"price_micros", "resources", b"resources", "suspended", b"suspended"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_timeout_ms: _TypeAlias = _typing.Literal["idle_timeout_ms"]  # noqa: Y015
     _WhichOneofArgType__idle_timeout_ms: _TypeAlias = _typing.Literal["_idle_timeout_ms", b"_idle_timeout_ms"]  # noqa: Y015

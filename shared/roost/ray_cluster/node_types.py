@@ -63,6 +63,8 @@ def with_what_runs(
 
 def _as_it_runs(node_type: NodeType, nodes: Sequence[ray.Node]) -> NodeType:
     """Return the type with the resources and labels that its running nodes have as well."""
+    # Ray's autoscaler launches for no memory that the file does not state.
+    node_type = replace(node_type, detects_memory=False)
     resources, labels = dict(node_type.resources), dict(node_type.labels)
     for node in nodes:
         for name, units in by_bundle(node.total)[None].items():

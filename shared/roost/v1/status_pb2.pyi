@@ -150,6 +150,7 @@ class Node(_message.Message):
     DETAIL_FIELD_NUMBER: _builtins.int
     OBSTACLE_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
+    OBJECT_STORE_MEMORY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A raylet that joins again has a new one."""
     type: _builtins.str
@@ -171,6 +172,8 @@ class Node(_message.Message):
     """Why it drains or died."""
     obstacle: _builtins.str
     """What keeps it from leaving, other than the work placed on it. Set only by `GetStatus`."""
+    object_store_memory: _builtins.float
+    """The most memory that its object store uses, in bytes. Objects beyond it go to disk."""
     @_builtins.property
     def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """What it offers, and how much of that is free."""
@@ -210,10 +213,11 @@ class Node(_message.Message):
         detail: _builtins.str = ...,
         obstacle: _builtins.str = ...,
         holders: _abc.Iterable[Global___Holder] | None = ...,
+        object_store_memory: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "idle_s", b"idle_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "holders", b"holders", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "obstacle", b"obstacle", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "holders", b"holders", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "object_store_memory", b"object_store_memory", "obstacle", b"obstacle", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_s: _TypeAlias = _typing.Literal["idle_s"]  # noqa: Y015
     _WhichOneofArgType__idle_s: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s"]  # noqa: Y015

@@ -15,6 +15,7 @@ from tests.support.driving import (
     call,
     cluster_of,
     driving,
+    free_besides_memory,
     is_all_free,
     is_gone,
     reason_of,
@@ -87,7 +88,7 @@ def test_an_actor_holds_a_cpu_only_if_it_states_resources(job):
     actors = [Log.remote() for _ in range(5)]
     actors += [Log.options(resources=stated).remote() for stated in ({}, {"far": 1})]
     roost.get([actor.add.remote(1) for actor in actors])
-    assert roost.available_resources() == {"CPU": 2}
+    assert free_besides_memory() == {"CPU": 2}
 
 
 def test_an_actor_takes_no_resources_until_its_arguments_are_ready(job, tmp_path):

@@ -166,7 +166,8 @@ def test_init_starts_a_cluster_that_ends_even_if_its_driver_is_killed(sandbox):
 
         roost.init(num_cpus=3, num_gpus=0, resources={"licence": 0.5})
         found = roost.cluster_resources()
-        assert found.pop("memory") and found == {"CPU": 3, "licence": 0.5}, found
+        assert found.pop("memory") > found.pop("object_store_memory") > 0
+        assert found == {"CPU": 3, "licence": 0.5}, found
         if (child := os.fork()) == 0:
             time.sleep(600)
         print(roost.get(roost.remote(os.getpid).remote()) and child)

@@ -19,6 +19,7 @@ from tests.support.driving import (
     call,
     cluster_of,
     driving,
+    free_besides_memory,
     is_all_free,
     is_gone,
     node_id,
@@ -36,7 +37,7 @@ def cluster(start_module_cluster):
 @pytest.fixture
 def job(cluster):
     with driving(cluster):
-        wait_until(lambda: roost.available_resources() == {"CPU": 4, "GPU": 2})
+        wait_until(lambda: free_besides_memory() == {"CPU": 4, "GPU": 2})
         yield
 
 
@@ -73,7 +74,7 @@ def test_actors_get_their_bundles_devices(job):
 
 def test_what_is_free_may_be_a_device_and_part_of_another(job):
     assert placement_group([{"GPU": 0.7}]).wait(30)
-    assert roost.available_resources() == {"CPU": 4, "GPU": 1.3}
+    assert free_besides_memory() == {"CPU": 4, "GPU": 1.3}
 
 
 def test_a_request_that_can_never_fit_its_bundle_raises_at_once(job):

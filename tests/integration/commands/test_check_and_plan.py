@@ -230,6 +230,35 @@ print(sorted((node["NodeType"], node["Resources"].get("CPU", 0)) for node in roo
     assert done.stdout == "[('headgroup', 0), ('small', 2.0)]\n", done.stderr
 
 
+DETECTING = """\
+import time, roost
+roost.init()
+roost.get(roost.remote(memory=2**20)(lambda: None).remote())
+head, worker = (node["Resources"] for node in roost.nodes())
+print(head, worker["object_store_memory"], worker["memory"] > 0)
+print(*(f()["object_store_memory"] for f in (roost.cluster_resources, roost.available_resources)))
+huge = roost.remote(memory=worker["memory"] + 1)(lambda: None).remote()
+while not (why := roost.why(huge)) or why.outlook != "never":
+    time.sleep(0.02)
+print(why.reason, len(roost.nodes()))
+"""
+
+
+def test_a_type_that_states_no_memory_offers_what_it_detects(sandbox, plan):
+    cluster = launcher(cpu={"resources": {"CPU": 1}}, none={"resources": {"CPU": 1, "memory": 0}})
+    status, planned = plan(cluster, tasks(a=({"CPU": 1, "memory": GIB}, 2)), "--json")
+    assert (status, planned["launch"], planned["assumed_memory"]) == (0, {"cpu": 2}, ["cpu"])
+    _, page = plan(cluster, tasks(a=({"CPU": 1, "memory": GIB}, 2)))
+    assert "states no memory for cpu" in page and "memory  [" not in page
+    files = sandbox.write("c.yaml", cluster), sandbox.write("script.py", DETECTING)
+    done = sandbox.roost("run", "--cluster", *files, env={"ROOST_OBJECT_STORE_MEMORY": "5M"})
+    assert done.stdout.splitlines() == [
+        "{'object_store_memory': 5000000.0} 5000000.0 True",
+        "10000000.0 10000000.0",
+        "NO_NODE_TYPE 2",
+    ], done.stderr
+
+
 def test_up_and_apply_take_a_kuberay_file_and_its_prices(sandbox):
     prices = sandbox.write("p.yaml", "small: 0.25")
     sandbox.json("up", "-", "--local", input=manifest("a"))

@@ -44,6 +44,7 @@ def test_up_returns_a_ready_cluster_and_down_leaves_nothing(start_cluster):
     roles = sorted((service["role"], service["leader"]) for service in status["services"])
     assert roles == [("autoscaler", False), ("gcs", False), ("gcs", True), ("redis", False)]
     nodes = {node["type"]: node for node in status["nodes"]}
+    assert nodes["head"]["total"].pop("memory") == nodes["worker"]["total"].pop("memory") > 0
     assert (nodes["head"]["total"], nodes["worker"]["total"]) == ({"desk": 1.5}, {"CPU": 1})
     assert nodes["head"]["labels"]["zone"] == "a"
     processes = cluster.processes()

@@ -106,7 +106,7 @@ def _undeclared_but_detected(
         name for name in resources - declared_resources if name.startswith(_DETECTED_PREFIXES)
     ]
     undeclared += [key for key in labels - declared_labels if key.startswith(_DETECTED_LABELS)]
-    if MEMORY in resources and any(MEMORY not in node_type.resources for node_type in types):
+    if MEMORY in resources and any(MEMORY not in each.expected_resources for each in types):
         undeclared.append(MEMORY)
     if CPU in resources and detects_cpu:
         undeclared.append(CPU)

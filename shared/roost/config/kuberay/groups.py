@@ -9,6 +9,7 @@ from roost.config.keys import required, unused_keys
 from roost.config.kuberay import start_params
 from roost.config.kuberay.pods import Pod, read_pod
 from roost.config.value import YamlValue
+from roost.core.model.quantities import MEMORY
 from roost.core.model.spec import MAX_WORKERS, NodeType
 
 HEAD_GROUP = "headgroup"
@@ -114,6 +115,7 @@ def node_type(
             suspended=suspended or counts.suspended,
             idle_timeout_ms=idle_timeout_ms,
             node_config_json=json.dumps({"template": group.pod.template.plain()}, sort_keys=True),
+            detects_memory=MEMORY not in resources,
         )
 
 

@@ -97,6 +97,7 @@ def _node_type(name: str, section: YamlValue, image: str) -> NodeType:
             max_workers=maximum,
             initial_workers=minimum,
             node_config_json=json.dumps({"podType": pod | placement}, sort_keys=True),
+            detects_memory=MEMORY not in resources,
         )
 
 

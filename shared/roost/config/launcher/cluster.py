@@ -12,7 +12,7 @@ from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
 from roost.config.value import YamlValue
 from roost.core.model.providers import AWS_PROVIDER, PROCESS_PROVIDER
-from roost.core.model.quantities import to_units
+from roost.core.model.quantities import MEMORY, to_units
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
 _MAX_SETTING = 10**9
@@ -103,6 +103,7 @@ def _node_type(
             price_micros=read_price(entry["price"]),
             idle_timeout_ms=_scaled(entry["idle_timeout_s"], 1000),
             node_config_json=_to_json(node_config),
+            detects_memory=not declared.resources[MEMORY].given,
         )
 
 

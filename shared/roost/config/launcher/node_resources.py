@@ -104,7 +104,7 @@ def _unknown_type_findings(
     if CPU not in written:
         yield error_finding(location, message, fix)
     elif MEMORY not in written and not head:
-        yield warning(location, f"{message}, so the type offers no memory", fix)
+        yield warning(location, f"{message}, so no plan knows its memory before one runs", fix)
 
 
 def _no_resources_warning(name: str, section: YamlValue, head: bool) -> Finding:

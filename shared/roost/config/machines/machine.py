@@ -22,7 +22,7 @@ class MachineType(NamedTuple):
     hosts: int = 1
 
     def resources(self, head: bool) -> dict[str, int]:
-        """Return a node's resources in units. As under Ray, a head offers no memory."""
+        """Return a node's resources in units. As under Ray, a head's memory is left out."""
         amounts = {CPU: self.cpus}
         if not head:
             amounts[MEMORY] = self.memory_mib * 2**20 * _MEMORY_PERCENT // 100

@@ -20,7 +20,7 @@ from roost.core.fit.resources import FreeResources, copies, fill
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.phrases import counted, listed, sentence
-from roost.core.model.quantities import DEVICE_RESOURCES, ONE
+from roost.core.model.quantities import DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.spec import NodeType
@@ -111,10 +111,20 @@ class _VerdictWords:
             rest = ", and no node type can take the rest" if knows_types else ""
             problem = f"That is more than fits on {listed([node.name for node in fixed])}{rest}."
             fix = ""
+        if too_large or self._needs_one_node:
+            problem += self._detected_memory(too_large[0] if too_large else self._together())
         if named_nodes(too_large or shapes):
             fix = f"name a node that is in the cluster and has room, or drop {NODE_ID_LABEL}"
             return problem, fix
         return problem, ", or ".join(filter(None, [fix, self._new_types(types)]))
+
+    def _detected_memory(self, shape: Shape) -> str:
+        """Say where the memory comes from of the types that state none and have too little."""
+        needed = shape.amount(MEMORY)
+        names = [each.name for each in self._spec.node_types if 0 < each.detected_memory < needed]
+        if not names:
+            return ""
+        return f" The file states no memory for {listed(names)}, so that is as last detected."
 
     def _fits_if_split(self) -> bool:
         split = GroupAsk(tuple(self._shapes), Strategy.PACK)

@@ -11,6 +11,7 @@ from roost.core.feasibility.empty_cluster import EmptyClusterTrial, named_nodes,
 from roost.core.feasibility.spec_search import smallest_changes
 from roost.core.fit.index import ids_in
 from roost.core.fit.resources import copies
+from roost.core.model.quantities import MEMORY
 from roost.core.model.reasons import ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.plan.caps import empty_resources
@@ -68,13 +69,28 @@ class ImpossibilityCheck:
     def _fixed_nodes(self, shapes: Sequence[Shape]) -> list[list[EmptyNode]]:
         """Return the nodes that no launch could replace, with equal ones together.
 
-        They are the head, those joined by hand, and those that the shapes are pinned to.
+        They are the head, those joined by hand, those that the shapes are pinned to, and those
+        with memory that a shape needs and that a new node of their type would lack.
         """
-        if not (mentioned := ids_in(shapes)):
+        mentioned, larger = ids_in(shapes), self._larger_than_their_type(shapes)
+        if not mentioned and not larger:
             return self._nodes_without_instances
-        nodes, pinned = self._state.nodes.live.values(), named_nodes(shapes)
-        fixed = [node for node in nodes if not node.info.instance_id or node.id in pinned]
+        nodes, needed = self._state.nodes.live.values(), named_nodes(shapes) | larger
+        fixed = [node for node in nodes if not node.info.instance_id or node.id in needed]
         return self._group_equal(fixed, mentioned)
+
+    def _larger_than_their_type(self, shapes: Sequence[Shape]) -> set[str]:
+        state = self._state
+        detected = [each.detected_memory for each in state.spec.node_types if each.detected_memory]
+        if not detected or (most := max((s.amount(MEMORY) for s in shapes), default=0)) <= min(
+            detected
+        ):
+            return set()
+        return {
+            node.id
+            for node in state.nodes.live.values()
+            if (node_type := state.smaller_replacement(node)) and node_type.detected_memory < most
+        }
 
     @cached_property
     def _nodes_without_instances(self) -> list[list[EmptyNode]]:

@@ -10,7 +10,8 @@ from dataclasses import replace
 from roost.core.fold.table import applies
 from roost.core.model.causes import copy_of
 from roost.core.model.errors import InvariantError
-from roost.core.model.spec import ClusterSpec
+from roost.core.model.quantities import MEMORY
+from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.cluster import State
 from roost.core.state.nodes import BackOff, Drain, Instance, Node
@@ -32,15 +33,17 @@ def use_changed(state: State, node: Node) -> None:
 
 @applies
 def spec_applied(state: State, event: types.ClusterSpec) -> None:
-    """Take a new spec. A node type keeps its back-off only if its machine is unchanged."""
+    """Take a new spec. What was learned of a node type is kept only if its machine is unchanged."""
     old, new = state.spec, ClusterSpec.from_proto(event)
-    state.spec, state.launch_sequence = new, state.sequence
-    # A change to a node type may have mended its launches, so its back-off is dropped.
-    state.back_offs = {
-        name: back_off
-        for name, back_off in state.back_offs.items()
-        if name in new.types and new.types[name].same_machine(old.types[name])
+    unchanged = {
+        name: each
+        for name, each in old.types.items()
+        if name in new.types and new.types[name].same_machine(each)
     }
+    detected = {name: each.detected_memory for name, each in unchanged.items()}
+    state.spec, state.launch_sequence = new.with_detected_memory(detected), state.sequence
+    # A change to a node type may have mended its launches, so its back-off is dropped.
+    state.back_offs = {name: each for name, each in state.back_offs.items() if name in unchanged}
     # An instance of a type that has changed is still the old machine, at the old price.
     for instance in state.instances.live.values():
         node_type = new.types.get(instance.node_type.name)
@@ -70,6 +73,8 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
     back_off = state.back_offs.get(instance.node_type.name)
     if back_off and instance.launched_ms > back_off.failed_ms:
         del state.back_offs[instance.node_type.name]
+    if instance.node_type.detects_memory:
+        _learn_memory(state, instance.node_type, info.resources.get(MEMORY, 0))
 
 
 @applies
@@ -116,8 +121,8 @@ def node_died(state: State, event: events.Ended) -> None:
     state.dirty.arrivals.discard(node.id)
     state.leader_local.nodes.pop(node.id, None)
     state.leader_local.unreachable.pop(node.id, None)
-    if not node.info.instance_id:
-        # A node joined by hand may have been the only one that some work fits.
+    if not node.info.instance_id or state.smaller_replacement(node):
+        # Such a node may have been the only one that some work fits.
         state.verdicts.clear()
 
 
@@ -180,6 +185,23 @@ def type_backed_off(state: State, event: events.TypeBackedOff) -> None:
     state.back_offs[event.node_type] = BackOff(
         failures, copy_of(event.cause), state.time_ms, event.retry_at_ms, event.avoid_until_ms
     )
+
+
+def _learn_memory(state: State, launched_as: NodeType, memory: int) -> None:
+    """Expect of a type's starting and later nodes the memory that one has just detected.
+
+    Work that needs more then causes no further launch of it.
+    """
+    node_type = state.spec.types.get(launched_as.name)
+    if not node_type or not node_type.same_machine(launched_as):
+        return
+    if memory != node_type.detected_memory:
+        state.spec = state.spec.with_detected_memory({node_type.name: memory})
+        state.launch_sequence = state.sequence
+        state.verdicts.clear()
+        for each in state.instances.live.values():
+            if each.node_type.name == node_type.name and each.node_type.same_machine(node_type):
+                each.node_type = replace(each.node_type, detected_memory=memory)
 
 
 def _note_departure(state: State, node: Node) -> None:

@@ -19,7 +19,8 @@ MAX_DEVICES = 1024
 CPU = "CPU"
 GPU = "GPU"
 MEMORY = "memory"
-BYTE_RESOURCES = frozenset({MEMORY, "object_store_memory"})
+OBJECT_STORE_MEMORY = "object_store_memory"
+BYTE_RESOURCES = frozenset({MEMORY, OBJECT_STORE_MEMORY})
 # These are counted device by device, and a fraction must come from a single device.
 DEVICE_RESOURCES = frozenset(
     {GPU, "TPU", "neuron_cores", "NPU", "HPU", "RBLN", "FURIOSA", "TTNPU", "MBLT"}

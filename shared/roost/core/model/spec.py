@@ -6,7 +6,7 @@ nodes, so that all readers agree on them.
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -16,11 +16,13 @@ from google.protobuf.message import Message
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import checked_labels
 from roost.core.model.providers import PROCESS_PROVIDER
-from roost.core.model.quantities import ONE, checked_offer
+from roost.core.model.quantities import MAX_AMOUNT, MEMORY, ONE, checked_offer
 from roost.internal import types_pb2
 
 MAX_WORKERS = 2**31 - 1
 MICROS = 1_000_000
+# What plans take a type's memory to be until one of its nodes has detected it: enough for any ask.
+UNKNOWN_MEMORY = MAX_AMOUNT * ONE
 
 
 class Dialect(StrEnum):
@@ -55,12 +57,19 @@ class NodeType:
     price_micros: int | None = None
     idle_timeout_ms: int | None = None
     node_config_json: str = ""
+    # True if the file states no memory, so that each node offers what it finds, as under Ray. A
+    # type that offers nothing else, as a head often does, is meant for no work and offers none.
+    detects_memory: bool = False
+    # What the last such node to join found, or 0. The fold sets it; it is no part of the file.
+    detected_memory: int = field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         if not self.name:
             raise InvalidInput("a node type needs a name")
         object.__setattr__(self, "resources", checked_offer(self.resources))
         object.__setattr__(self, "labels", checked_labels(self.labels))
+        if not self.resources or MEMORY in self.resources:
+            object.__setattr__(self, "detects_memory", False)
         if self.hosts < 1:
             raise InvalidInput(f"node type {self.name}: hosts must be at least 1")
         if self.min_workers > self.max_workers:
@@ -73,6 +82,14 @@ class NodeType:
                 f"node type {self.name}: no multiple of hosts ({self.hosts}) lies between "
                 f"min_workers ({self.min_workers}) and max_workers ({self.max_workers})"
             )
+
+    @cached_property
+    def expected_resources(self) -> Mapping[str, int]:
+        """What plans take a new node to offer: `resources`, and the memory that it will detect."""
+        if not self.detects_memory:
+            return self.resources
+        memory = {MEMORY: self.detected_memory or UNKNOWN_MEMORY}
+        return dict(sorted({**self.resources, **memory}.items()))
 
     def whole_replicas(self, nodes: int) -> int:
         """Round a number of nodes up to a multiple of `hosts`."""
@@ -87,7 +104,7 @@ class NodeType:
 
     def same_machine(self, other: "NodeType") -> bool:
         """True if a node launched as this type is as good as one launched as the other."""
-        keys = ("resources", "labels", "hosts", "node_config_json")
+        keys = ("resources", "labels", "hosts", "node_config_json", "detects_memory")
         return all(getattr(self, key) == getattr(other, key) for key in keys)
 
 
@@ -160,6 +177,14 @@ class ClusterSpec:
         # A count that has saturated means "no limit", whatever the hosts.
         unlimited = node_type.max_workers == MAX_WORKERS
         return Bounds(minimum, MAX_WORKERS if unlimited else maximum, initial)
+
+    def with_detected_memory(self, detected: Mapping[str, int]) -> Self:
+        """Return this spec with the `detected_memory` of the named node types replaced."""
+        node_types = tuple(
+            replace(each, detected_memory=detected[each.name]) if each.name in detected else each
+            for each in self.node_types
+        )
+        return replace(self, node_types=node_types)
 
     def idle_timeout_of(self, node_type: NodeType) -> int:
         """Return a type's idle timeout in milliseconds: its own, or else the cluster's."""

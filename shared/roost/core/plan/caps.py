@@ -165,7 +165,7 @@ def backed_off(state: State, name: str, now_ms: int) -> bool:
 def empty_resources(node_type: NodeType) -> FreeResources:
     """Return the resources of an empty node of a type. They are shared: copy before taking."""
     return _empty_resources(
-        node_type.name, (*node_type.resources.items(),), (*node_type.labels.items(),)
+        node_type.name, (*node_type.expected_resources.items(),), (*node_type.labels.items(),)
     )
 
 

@@ -11,7 +11,8 @@ from typing import Generic, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.errors import InvariantError
-from roost.core.model.spec import NO_FILE, ClusterSpec
+from roost.core.model.quantities import MEMORY
+from roost.core.model.spec import NO_FILE, ClusterSpec, NodeType
 from roost.core.state.demands import (
     Actor,
     Ask,
@@ -202,6 +203,13 @@ class State:
     def replica(self, replica_id: str) -> list[Instance]:
         """Return the instances of a replica, which are its hosts."""
         return [self.instances.live[id] for id in self.replicas.get(replica_id, ())]
+
+    def smaller_replacement(self, node: Node) -> NodeType | None:
+        """Return a node's type if the last node of that type detected less memory than it has."""
+        node_type = self.spec.types.get(node.info.node_type)
+        if node_type and 0 < node_type.detected_memory < node.empty.amounts.get(MEMORY, 0):
+            return node_type
+        return None
 
     def next_ordinal(self) -> int:
         """Return a number above all earlier ones, as a demand's age or a node's order."""

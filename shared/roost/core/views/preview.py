@@ -13,6 +13,7 @@ from roost.core.fit.resources import FreeResources, Share
 from roost.core.fold.turn import Turn
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import node_labels
+from roost.core.model.quantities import MEMORY
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import check_bundles
 from roost.core.model.spec import ClusterSpec
@@ -74,6 +75,8 @@ class Preview(NamedTuple):
     # The head comes first.
     nodes: list[PreviewNodes]
     waiting: list[PreviewWait]
+    # The node types that state no memory, and are taken to have all that their work asks for.
+    assumed_memory: list[str]
 
 
 def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups]) -> Preview:
@@ -103,7 +106,13 @@ def preview(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups
             )
     launched = new_nodes(planned)
     launch = {name: launched[name] for name in spec.types if launched[name]}
-    return Preview(launch, _price(spec, launch), nodes, waiting)
+    assumed = {
+        each.node_type
+        for each in nodes
+        if spec.types[each.node_type].detects_memory
+        and each.free.amounts[MEMORY] < each.empty.amounts[MEMORY]
+    }
+    return Preview(launch, _price(spec, launch), nodes, waiting, sorted(assumed))
 
 
 def _state_with(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGroups]) -> State:
@@ -114,7 +123,7 @@ def _state_with(spec: ClusterSpec, workload: Sequence[WorkloadTasks | WorkloadGr
     turn, head = Turn(State(), 0), spec.types[spec.head_type]
     labels = node_labels(head.labels, head.name, resources=head.resources)
     info = types.NodeInfo(
-        id=_HEAD, head=True, node_type=head.name, resources=head.resources, labels=labels
+        id=_HEAD, head=True, node_type=head.name, resources=head.expected_resources, labels=labels
     )
     turn.emit(Event(spec_applied=spec.to_proto()))
     turn.emit(Event(node_joined=info))

@@ -100,6 +100,7 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
             (name, max(u, 0) if alive else 0) for name, u in node.resources.amounts.items()
         ),
         labels=info.labels,
+        object_store_memory=info.object_store_bytes,
         devices=[
             v1.Device(
                 resource=name,

@@ -6,7 +6,7 @@ from typing import Any
 
 from roost import protocol as p
 from roost._pickled import public
-from roost.core.model.quantities import GPU, to_numbers, to_units
+from roost.core.model.quantities import GPU, OBJECT_STORE_MEMORY, to_numbers, to_units
 from roost.core.model.shapes import Shape
 from roost.core.model.states import NodeState
 from roost.internal.calls_pb2 import Call, Floor
@@ -54,14 +54,14 @@ def nodes() -> list[dict[str, Any]]:
 @public("roost")
 def cluster_resources() -> dict[str, float]:
     """Return the total amount of each resource on the nodes that have not died."""
-    return _total(_with_pins(node.total, node) for node in _nodes() if node.state != NodeState.DEAD)
+    return _total(_as_listed(node.total, node) for node in _nodes() if node.state != NodeState.DEAD)
 
 
 @public("roost")
 def available_resources() -> dict[str, float]:
     """Return the free amount of each resource. A resource with nothing free is left out."""
     return _total(
-        _with_pins(node.available, node) for node in _nodes() if node.state == NodeState.ALIVE
+        _as_listed(node.available, node) for node in _nodes() if node.state == NodeState.ALIVE
     )
 
 
@@ -116,13 +116,16 @@ def _total(offers: Iterable[Mapping[str, float]]) -> dict[str, float]:
     return to_numbers(sorted(units.items()))
 
 
-def _with_pins(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
-    """Return a node's amounts, and under `--as-ray` its `node:...` resources too.
+def _as_listed(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
+    """Return a node's amounts with its object store's cap, and under `--as-ray` its `node:...`.
 
     Programs written for Ray look among a node's resources for the name to pin work to.
     """
     listed = node_pins.names_of(node) if runtime.process.as_ray else []
-    return dict(amounts) | dict.fromkeys(listed, 1.0)
+    # Where a node type declares it, bundles can reserve some.
+    reserved = node.total.get(OBJECT_STORE_MEMORY, 0) - amounts.get(OBJECT_STORE_MEMORY, 0)
+    store = {OBJECT_STORE_MEMORY: max(node.object_store_memory - reserved, 0.0)}
+    return dict(amounts) | store | dict.fromkeys(listed, 1.0)
 
 
 def _row(node: Node) -> dict[str, Any]:
@@ -134,7 +137,7 @@ def _row(node: Node) -> dict[str, Any]:
         "NodeType": node.type,
         "IsHead": node.head,
         "State": node.state,
-        "Available": _with_pins(node.available, node) if alive else {},
+        "Available": _as_listed(node.available, node) if alive else {},
         "Alive": alive,
         "alive": alive,
         "NodeManagerAddress": host,
@@ -142,6 +145,6 @@ def _row(node: Node) -> dict[str, Any]:
         "NodeManagerPort": port,
         "NodeName": host,
         "DeathReasonMessage": "" if alive else node.detail,
-        "Resources": _with_pins(node.total, node) if alive else {},
+        "Resources": _as_listed(node.total, node) if alive else {},
         "Labels": dict(node.labels),
     }

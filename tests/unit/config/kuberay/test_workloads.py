@@ -91,7 +91,6 @@ def test_one_replica_to_a_node_is_planned_and_a_larger_limit_is_named():
             {"ray_actor_options": {"accelerator_type": "L4"}},
             "warning...Declare accelerator_type:L4",
         ),
-        ({"ray_actor_options": {"memory": GI}}, "warning...Declare memory"),
         (
             {"placement_group_bundles": [{"CPU": 1}], "ray_actor_options": {"num_cpus": 2}},
             "error | placement_group_bundles: | ...bundle 0",
@@ -112,6 +111,10 @@ def test_one_replica_to_a_node_is_planned_and_a_larger_limit_is_named():
 )
 def test_findings_point_at_the_files_own_lines(deployment, finding):
     serve(**deployment).says(finding)
+
+
+def test_a_replica_may_ask_for_memory_that_its_group_will_detect():
+    serve(ray_actor_options={"memory": GI}).says()
 
 
 def test_replicas_beyond_the_cluster_are_told_in_kuberays_words():
