@@ -27,6 +27,7 @@ from roost_raylet.background import Background
 from roost_raylet.clients.advice import WaitAdvisor
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.clients.drivers import Drivers
+from roost_raylet.clients.kv import KvStore
 from roost_raylet.gcs.callbacks import GcsCallbacks
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
@@ -133,6 +134,9 @@ class RayletNode:
             actor_backups,
             why,
             WorkerWaits(peers, objects, reporter, background),
+            waits,
+            KvStore(peers, leader, background, info.head),
+            machine.cluster_store.cluster_id,
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
         self._advice = WaitAdvisor(

@@ -6,7 +6,7 @@ What a driver or worker sends is routed by its `Client` instead.
 
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from roost import protocol as p
 from roost_raylet.background import called_back
@@ -51,6 +51,7 @@ def routing_table(
             p.Output: drivers.on_output,
             p.ShowReason: drivers.on_show_reason,
             p.RequestScriptModules: drivers.on_script_modules_requested,
+            p.KvCopy: home.kv.on_copy,
             # Between an object's owner and its borrowers.
             p.Borrow: lending.on_borrow,
             p.Unborrow: lending.on_unborrow,
@@ -82,6 +83,8 @@ def routing_table(
             p.LocateObject: locator.answer,
             p.LocateActor: locator.answer,
             p.TraceObjects: home.worker_waits.answer,
+            **dict.fromkeys(get_args(p.KvQuestion), home.kv.answer),
+            p.ListKvCopies: home.kv.list_copies,
         },
         death_steps=(
             # First take over the dead node's objects of which this node has a copy, and begin to

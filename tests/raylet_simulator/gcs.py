@@ -241,6 +241,8 @@ class LeaderLink:
 class StoreLink:
     """Stands for a raylet's `ClusterStore`."""
 
+    cluster_id = "simulated"
+
     def __init__(self, gcs, host):
         self._gcs = gcs
         self._host = host

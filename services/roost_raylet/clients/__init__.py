@@ -2,4 +2,6 @@
 
 `client` handles the messages of one process, and passes them to `home`, `objects` and `reasons`.
 `drivers` admits drivers and ends their jobs, and `advice` tells a driver why its work waits.
+`kv` is the key-value store that the processes of all nodes share, and `actor_watches` tells a
+process of changes in actors' states.
 """

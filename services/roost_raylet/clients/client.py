@@ -22,7 +22,10 @@ from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import Failure, Message, NodeRef, ObjectId, Value
 from roost.rpc.leader_client import LeaderClient
 from roost_raylet.background import Background, called_back
+from roost_raylet.clients.actor_watches import ActorWatches
+from roost_raylet.clients.kv import KvStore
 from roost_raylet.gcs.reporter import Reporter
+from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.actor_calls import ActorCalls
 from roost_raylet.home.backlogs import Backlogs
 from roost_raylet.home.creations import Creations
@@ -60,6 +63,9 @@ class HomeParts:
     actor_backups: ActorBackups
     why: WhyResolver
     worker_waits: WorkerWaits
+    gcs_waits: GcsWaits
+    kv: KvStore
+    cluster_id: str
 
 
 class Client:
@@ -77,6 +83,7 @@ class Client:
         self._blobs: dict[ObjectId, tuple[ObjectId, bool]] = {}
         home.objects.loss_watchers[self._on_values_lost] = None
         self._wait: WorkerWait | None = None
+        self._actor_watches: ActorWatches | None = None
         self._submitter = Submitter(home.tasks, home.objects)
         # The handler for each type of message. `Drivers` and a worker's host add their own.
         self.handlers: dict[type, Callable[[Any], object]] = {
@@ -113,6 +120,9 @@ class Client:
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
         self.handlers.clear()
+        if self._actor_watches:
+            self._actor_watches.stop()
+            self._actor_watches = None
         if self._wait:
             self._wait.leave()
             self._wait = None
@@ -339,6 +349,19 @@ class Client:
                 return await called_back(partial(home.tasks.await_stream_capacity, question))
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
             return await home.why.answer(question)
+        if isinstance(question, p.GetClusterId):
+            return p.ClusterId(home.cluster_id)
+        if isinstance(question, p.KvQuestion):
+            return await home.kv.ask_head(question)
+        if isinstance(question, p.WatchActor) and question.actor in self._refs:
+            self._actor_watches = self._actor_watches or ActorWatches(
+                home.gcs_waits,
+                home.objects,
+                home.background,
+                self.link.send,
+                lambda actor: actor in self._refs,
+            )
+            return await self._actor_watches.start(question.actor)
         raise Refused(RefusalCode.UNIMPLEMENTED, "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:

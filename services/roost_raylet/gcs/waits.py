@@ -35,6 +35,11 @@ class GcsWaits:
         wait = WaitActor(id=actor_id, after_incarnation=restarts, or_restarts=restarts)
         return self._leader.call(Call(wait_actor=wait))
 
+    def actor_stop(self, actor_id: str, incarnation: int) -> asyncio.Future[Answer]:
+        """Wait until an incarnation of an actor has ended, with or without a restart to follow."""
+        wait = WaitActor(id=actor_id, after_incarnation=incarnation, or_restarts=incarnation)
+        return self._shared((f"end of {actor_id}", incarnation), Call(wait_actor=wait))
+
     def cancel_all(self) -> None:
         for answer in self._open.values():
             answer.cancel()

@@ -159,6 +159,11 @@ class Call(_message.Message):
     IDENTIFY_NODE_FIELD_NUMBER: _builtins.int
     WHY_TASK_FIELD_NUMBER: _builtins.int
     LIST_OWNERS_FIELD_NUMBER: _builtins.int
+    LIST_HOMES_FIELD_NUMBER: _builtins.int
+    WAIT_JOB_FIELD_NUMBER: _builtins.int
+    LIST_ACTORS_FIELD_NUMBER: _builtins.int
+    LIST_NODE_TYPES_FIELD_NUMBER: _builtins.int
+    LIST_DRAINS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
     job_try: _builtins.int
@@ -181,6 +186,16 @@ class Call(_message.Message):
     """Names the node whose stream this is. It is never answered, so each new leader gets it too."""
     list_owners: _builtins.str
     """Takes a node's id. Answers `status`, with the live nodes that may have objects which it made."""
+    list_homes: _builtins.bool
+    """Answers `status`, with the head and the other live nodes that have a driver."""
+    wait_job: _builtins.str
+    """Takes a job's id. Answers nothing, once that job has ended."""
+    list_actors: _builtins.str
+    """Answers `status`, with the actor that has this id, or with all if it is empty."""
+    list_node_types: _builtins.bool
+    """Answers `node_types`."""
+    list_drains: _builtins.bool
+    """Answers `drains`."""
     @_builtins.property
     def after(self) -> Global___ReportId:
         """A report that the leader must read before this call. Calls travel faster than reports, so a
@@ -266,12 +281,17 @@ class Call(_message.Message):
         identify_node: _builtins.str = ...,
         why_task: _reports_pb2.TaskWait | None = ...,
         list_owners: _builtins.str = ...,
+        list_homes: _builtins.bool = ...,
+        wait_job: _builtins.str = ...,
+        list_actors: _builtins.str = ...,
+        list_node_types: _builtins.bool = ...,
+        list_drains: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_groups", b"list_groups", "list_named_actors", b"list_named_actors", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners", "list_homes", "wait_job", "list_actors", "list_node_types", "list_drains"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -509,6 +529,8 @@ class Answer(_message.Message):
     STATUS_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    NODE_TYPES_FIELD_NUMBER: _builtins.int
+    DRAINS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def refusal(self) -> Global___Refusal: ...
@@ -524,6 +546,10 @@ class Answer(_message.Message):
     def names(self) -> Global___Names: ...
     @_builtins.property
     def reason(self) -> _events_pb2.LoggedReason: ...
+    @_builtins.property
+    def node_types(self) -> Global___NodeTypes: ...
+    @_builtins.property
+    def drains(self) -> Global___Drains: ...
     def __init__(
         self,
         *,
@@ -535,16 +561,92 @@ class Answer(_message.Message):
         status: _control_plane_pb2.GetStatusResponse | None = ...,
         names: Global___Names | None = ...,
         reason: _events_pb2.LoggedReason | None = ...,
+        node_types: Global___NodeTypes | None = ...,
+        drains: Global___Drains | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "number", b"number", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "number", b"number", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "reason"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "reason", "node_types", "drains"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
 Global___Answer: _TypeAlias = Answer  # noqa: Y015
+
+@_typing.final
+class NodeTypes(_message.Message):
+    """The node types of the cluster file. There are none if the cluster has no file."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TYPES_FIELD_NUMBER: _builtins.int
+    HEAD_TYPE_FIELD_NUMBER: _builtins.int
+    MAX_WORKERS_FIELD_NUMBER: _builtins.int
+    head_type: _builtins.str
+    """The name of the head's type."""
+    max_workers: _builtins.int
+    """The cap on the workers of all types together."""
+    @_builtins.property
+    def types(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeType]: ...
+    def __init__(
+        self,
+        *,
+        types: _abc.Iterable[_status_pb2.NodeType] | None = ...,
+        head_type: _builtins.str = ...,
+        max_workers: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["head_type", b"head_type", "max_workers", b"max_workers", "types", b"types"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeTypes: _TypeAlias = NodeTypes  # noqa: Y015
+
+@_typing.final
+class Drains(_message.Message):
+    """The nodes that drain."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class DeadlinesMsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DEADLINES_MS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def deadlines_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By node id: the deadline in milliseconds since 1970, or 0 if there is none."""
+
+    def __init__(
+        self,
+        *,
+        deadlines_ms: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadlines_ms", b"deadlines_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drains: _TypeAlias = Drains  # noqa: Y015
 
 @_typing.final
 class Refusal(_message.Message):

@@ -1,16 +1,17 @@
 """Internal: the messages that drivers, workers and raylets send each other.
 
 `records` has the parts that messages are made of, and `wire` turns messages into bytes. The
-messages are in `messages` (tasks and actors), `objects`, `losses`, `streams`, `preparing` and
-`questions`, and this package exports them all. `blob_files`, `tickets` and `job_variables` cover
-what passes between a raylet and its processes outside messages. `resumable` keeps a stream whole
-when its connection breaks.
+messages are in `messages` (tasks and actors), `objects`, `losses`, `streams`, `preparing`, `kv`
+and `questions`, and this package exports them all. `blob_files`, `tickets` and `job_variables`
+cover what passes between a raylet and its processes outside messages. `resumable` keeps a stream
+whole when its connection breaks.
 
 Users' code and values are opaque bytes here, so a raylet never unpickles.
 """
 
 # ruff: noqa: F403
 from roost.protocol.environments import *
+from roost.protocol.kv import *
 from roost.protocol.losses import *
 from roost.protocol.messages import *
 from roost.protocol.objects import *

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct, field
 
+from roost.protocol.kv import KvEntry, KvKey
 from roost.protocol.objects import TransferredActor
 from roost.protocol.records import Message, NodeRef, ObjectId, Reason, Record, Value
 
@@ -100,6 +101,30 @@ class KillActor(Question[Ack]):
     restart: bool
 
 
+class ClusterId(Answer):
+    """The id under which the cluster's state is stored."""
+
+    id: str
+
+
+class GetClusterId(Question[ClusterId]):
+    """Ask which cluster the home belongs to."""
+
+
+class WatchActor(Question[Ack]):
+    """Ask for an ActorChanged before the answer, and for another at each change."""
+
+    actor: ObjectId
+
+
+class ActorChanged(Message):
+    """Tells a process the state of an actor that it watches, as the GCS names it."""
+
+    actor: ObjectId
+    state: str
+    restarts: int
+
+
 class BlobTier(Answer):
     """Where a new blob must be written: to shared memory, or else to disk."""
 
@@ -135,6 +160,67 @@ class WhyGroup(Question[WhyAnswer]):
     """Ask why a group is not placed, for `roost.why`."""
 
     id: str
+
+
+# The key-value store. A process asks its home, which asks the head.
+
+
+class KvCount(Answer):
+    """How many of the keys that a change concerns had a value before it."""
+
+    count: int
+
+
+class KvPut(Question[KvCount]):
+    """Store an entry. Without `overwrite`, a key that has a value keeps it."""
+
+    entry: KvEntry
+    overwrite: bool
+
+
+class KvDelete(Question[KvCount]):
+    """Delete a key, or all the keys in its namespace that start with it."""
+
+    key: KvKey
+    by_prefix: bool
+
+
+class KvValue(Answer):
+    """A key's value, or None if it has none."""
+
+    value: bytes | None
+
+
+class KvGet(Question[KvValue]):
+    """Ask for a key's value."""
+
+    key: KvKey
+
+
+class KvKeys(Answer):
+    """Some keys of one namespace."""
+
+    keys: list[bytes]
+
+
+class KvList(Question[KvKeys]):
+    """Ask whether a key has a value, or for all the keys in its namespace that start with it."""
+
+    key: KvKey
+    by_prefix: bool
+
+
+KvQuestion = KvPut | KvDelete | KvGet | KvList
+
+
+class KvEntries(Answer):
+    """The entries of which a node keeps copies."""
+
+    entries: list[KvEntry]
+
+
+class ListKvCopies(Question[KvEntries]):
+    """Ask a job's home for its copies, as a new head."""
 
 
 # Between raylets: why work waits.

@@ -4,6 +4,7 @@ Each folder imports only those above it in this list:
 
 - `client`: a process's session with its home raylet, and the values and references in it.
 - `runtime_env`: checks runtime environments, and uploads their files.
+- `cluster_state`: the key-value store, and what else only Ray's libraries ask of a cluster.
 - `api`: Ray's Python API for tasks, actors, objects and placement groups.
 - `driver` and `worker`: `init` and `shutdown`; and the process that runs tasks or an actor.
 

@@ -12,9 +12,11 @@ from roost_raylet.node import MachineParts, RayletNode
 PROCESS_MESSAGES = """
     AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
     Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
-    RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
+    ActorChanged RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
 """
-PROCESS_QUESTIONS = "AllocateBlob CallGcs KillActor WhyActor WhyGroup WhyObject"
+PROCESS_QUESTIONS = """
+    AllocateBlob CallGcs GetClusterId KillActor WatchActor WhyActor WhyGroup WhyObject
+"""
 
 
 @pytest.fixture

@@ -16,6 +16,7 @@ from roost.core.feasibility.reasons import loop_reasons, wait_reasons
 from roost.core.feasibility.task_waits import reason_of_task
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import listed
+from roost.core.model.spec import NO_FILE
 from roost.core.model.states import ActorState
 from roost.core.state.cluster import State, Table
 from roost.core.state.demands import Actor, Demand, Floor, Group, Job
@@ -24,7 +25,7 @@ from roost.core.state.submitted_jobs import credit_to_whole_jobs, whole_job
 from roost.core.views import status as views
 from roost.core.views.subject import WhySubject
 from roost.core.views.waiting_list import ReportedWait, reported_waits, waiting_list
-from roost.internal.calls_pb2 import Answer, Call, Name, Names
+from roost.internal.calls_pb2 import Answer, Call, Drains, Name, Names, NodeTypes
 from roost.internal.reports_pb2 import TaskWait
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost.v1.status_pb2 import Waiting
@@ -89,6 +90,21 @@ class StateReader:
                     if state.leader_local.may_own_objects_of(node.id, call.list_owners)
                 ]
                 return Answer(status=GetStatusResponse(nodes=owners))
+            case "list_homes":
+                homes = [
+                    each for each in state.nodes.live.values() if each.info.head or each.drivers
+                ]
+                return Answer(
+                    status=GetStatusResponse(nodes=[views.node(n, self.now_ms) for n in homes])
+                )
+            case "wait_job":
+                return None if call.wait_job in state.jobs.live else Answer()
+            case "list_actors":
+                return self._actors(call.list_actors)
+            case "list_node_types":
+                return Answer(node_types=self._node_types())
+            case "list_drains":
+                return Answer(drains=self._drains())
             case "list_groups":
                 groups = [*state.groups.live.values(), *state.groups.past.values()]
                 return Answer(status=GetStatusResponse(groups=map(views.group, groups)))
@@ -195,6 +211,29 @@ class StateReader:
         info.node_address = node.info.address if node else ""
         return answer
 
+    def _actors(self, id: str) -> Answer:
+        """Return the actor with this id, if there is one, or all actors if it is empty."""
+        table, answer = self.state.actors, Answer()
+        found = [table.get(id)] if id else [*table.live.values(), *table.past.values()]
+        for actor in filter(None, found):
+            views.show_actor(actor, answer.status.actors.add())
+        return answer
+
+    def _node_types(self) -> NodeTypes:
+        spec = self.state.spec
+        if spec == NO_FILE:
+            return NodeTypes()
+        types = [views.node_type(self.state, each) for each in spec.node_types]
+        return NodeTypes(types=types, head_type=spec.head_type, max_workers=spec.max_workers)
+
+    def _drains(self) -> Drains:
+        drains, offset_ms = Drains(), self.state.clock_offset_ms
+        for node in self.state.nodes.live.values():
+            if node.drain:
+                deadline_ms = node.drain.deadline_ms
+                drains.deadlines_ms[node.id] = 0 if deadline_ms is None else deadline_ms + offset_ms
+        return drains
+
     def _group(self, id: str) -> Answer:
         answer = Answer()
         views.show_group(_get(self.state.groups, id, Group), answer.group)
@@ -210,8 +249,8 @@ class StateReader:
 
 
 def awaited(call: Call) -> str:
-    """Return the id of the group or actor that a call waits for."""
-    return call.wait_group or call.wait_actor.id
+    """Return the id of the group, job or actor that a call waits for."""
+    return call.wait_group or call.wait_job or call.wait_actor.id
 
 
 def _get(table: Table[D], id: str, kind: type[D]) -> D:

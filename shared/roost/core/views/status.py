@@ -32,7 +32,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         sequence=state.sequence,
         time_ms=now_ms + state.clock_offset_ms,
         nodes=[node(each, now_ms, _obstacle(state, each)) for each in _recent(state.nodes)],
-        node_types=[_node_type(state, each) for each in spec.node_types],
+        node_types=[node_type(state, each) for each in spec.node_types],
         instances=[_instance(each, now_ms) for each in _recent(state.instances)],
         jobs=[job(each, now_ms) for each in _recent(state.jobs) if not state.actors.get(each.id)],
         groups=[group(each) for each in _recent(state.groups)],
@@ -161,7 +161,7 @@ def show_group(group: Group, shown: v1.Group) -> v1.Group:
     return shown
 
 
-def _node_type(state: State, node_type: NodeType) -> v1.NodeType:
+def node_type(state: State, node_type: NodeType) -> v1.NodeType:
     bounds, back_off = state.spec.bounds[node_type.name], state.back_offs.get(node_type.name)
     return v1.NodeType(
         name=node_type.name,

@@ -15,6 +15,7 @@ from roost.sdk.api.ids import ActorID
 from roost.sdk.api.options import Options
 from roost.sdk.client import runtime, stored_pickles
 from roost.sdk.client.refs import ObjectRef
+from roost.sdk.cluster_state.actors import RayActorState, local_state
 
 T = TypeVar("T")
 pickled_by_value(T)
@@ -62,6 +63,10 @@ class ActorHandle(Generic[T]):
     @property
     def _actor_id(self) -> ActorID:
         return ActorID(self._roost_ref.hex())
+
+    def _get_local_state(self) -> RayActorState:
+        """Return the actor's last known state. Ray Data reads it for each actor at each step."""
+        return local_state(self._roost_ref)
 
     def __getattr__(self, name: str) -> "ActorMethod":
         if name not in self._roost_info.methods:

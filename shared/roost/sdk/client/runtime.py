@@ -4,6 +4,7 @@
 """
 
 import os
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -36,6 +37,8 @@ class ProcessState:
     actor: p.ConstructActor | None = None
     # The task that began last. A thread that a task starts inherits no context, and so sees this.
     latest: RunningTask | None = None
+    # In a worker: the functions and classes that it has loaded, by their digests.
+    code: Mapping[bytes, object] = field(default_factory=dict)
     # The threads that wait for objects, and have lent out the task's CPU.
     blocked_threads: set[int] = field(default_factory=set)
 

@@ -80,6 +80,8 @@ class Session:
         # In an actor that was built from its backup: the id of the copy that stands in for each
         # object that its pickles name.
         self.copies: dict[ObjectId, ObjectId] = {}
+        # The actors that this process watches, each with the last news of it, once there is any.
+        self.actor_states: dict[ObjectId, p.ActorChanged | None] = {}
         # Why the session is over, once it is.
         self.ended: str | None = None
         self._error_type = RaySystemError
@@ -378,6 +380,8 @@ class Session:
                         call_back(on_answer, message.answer)
                 elif type(message) is p.ValuesLost:
                     self._on_lost(message.ids)
+                elif type(message) is p.ActorChanged:
+                    self._on_actor_changed(message)
                 elif type(message) is p.Goodbye:
                     goodbye = message
                     break
@@ -428,6 +432,11 @@ class Session:
                     for waiter in known.waiters:
                         waiter.on_lost()
 
+    def _on_actor_changed(self, change: p.ActorChanged) -> None:
+        with self._lock:
+            if change.actor in self.actor_states:
+                self.actor_states[change.actor] = change
+
     def _end(self, why: str) -> None:
         """Mark the session as over, and wake everything that waits on it."""
         with self._lock:
@@ -473,6 +482,8 @@ class Session:
         if not known.ref_count:
             del self._objects[object_id]
             self._unstored.discard(object_id)
+            if self.actor_states:
+                self.actor_states.pop(object_id, None)
         return not known.ref_count
 
 

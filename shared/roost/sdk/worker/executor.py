@@ -51,6 +51,7 @@ class TaskExecutor:
         self.unfinished: dict[p.ObjectId, RunningTask] = {}
         # Loaded functions by their digests, the least recently used first.
         self._code: OrderedDict[bytes, Any] = OrderedDict()
+        process.code = self._code
         self._call_counts: Counter[bytes] = Counter()
         # The task whose own code is running on the main thread, where a signal may stop it.
         self._interruptible: RunningTask | None = None

@@ -1,25 +1,17 @@
-"""The key-value store, which Roost lacks."""
+"""The key-value store, through which Tune sends its trainables and `collective` its addresses."""
 
-from typing import NoReturn
+from roost.sdk.cluster_state.kv import delete as _internal_kv_del
+from roost.sdk.cluster_state.kv import exists as _internal_kv_exists
+from roost.sdk.cluster_state.kv import get as _internal_kv_get
+from roost.sdk.cluster_state.kv import list_keys as _internal_kv_list
+from roost.sdk.cluster_state.kv import put as _internal_kv_put
+from roost.sdk.driver.lifecycle import is_initialized as _internal_kv_initialized
 
-from roost.ray_compat import refusals
-
-__all__ = ["_internal_kv_del", "_internal_kv_get", "_internal_kv_initialized", "_internal_kv_put"]
-
-
-def _internal_kv_del(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(refusals.refuse("ray.experimental.internal_kv._internal_kv_del"))
-
-
-def _internal_kv_get(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(refusals.refuse("ray.experimental.internal_kv._internal_kv_get"))
-
-
-def _internal_kv_initialized(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(
-        refusals.refuse("ray.experimental.internal_kv._internal_kv_initialized")
-    )
-
-
-def _internal_kv_put(*args: object, **kwargs: object) -> NoReturn:
-    raise NotImplementedError(refusals.refuse("ray.experimental.internal_kv._internal_kv_put"))
+__all__ = [
+    "_internal_kv_del",
+    "_internal_kv_exists",
+    "_internal_kv_get",
+    "_internal_kv_initialized",
+    "_internal_kv_list",
+    "_internal_kv_put",
+]
