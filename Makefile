@@ -2,9 +2,13 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# Ray is installed only here, with Roost beside it, so that both are measured on the same libraries.
-BENCH := .tools/bench
-IN_BENCH := PATH="$(CURDIR)/$(BENCH)/bin:$$PATH"
+# Ray's wheel is installed only here, with Roost beside it, for test-libraries and for bench.
+LIBRARIES := .tools/libraries
+IN_LIBRARIES := PATH="$(CURDIR)/$(LIBRARIES)/bin:$$PATH"
+# It is in no lock, as what it needs differs between its builds for CPUs and for GPUs.
+TORCH := torch==2.13.0
+# The other releases of Ray that are supported, for the scan of private names.
+OTHER_WHEELS := 2.59 2.61
 INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 # Most tests wait on processes, so more files than cores run at once.
@@ -13,8 +17,8 @@ BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-recovery test-infra kubernetes promtool simulate simulate-raylet chaos
-.PHONY: bench bench-scale bench-parts lint protos lock redis chromium
+.PHONY: help demo test test-recovery test-libraries test-infra kubernetes promtool simulate
+.PHONY: simulate-raylet chaos bench bench-scale bench-parts lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -30,6 +34,10 @@ test: $(VENV)/.dev redis chromium ## Run the tests; ARGS="-k up" goes to pytest
 test-recovery: $(VENV)/.dev redis ## Test crashes and outages, which wait out real timeouts
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rfEs -n $(JOBS) --dist loadfile tests/recovery tests/chaos $(ARGS)
+
+test-libraries: $(LIBRARIES)/.ray $(OTHER_WHEELS:%=$(LIBRARIES)/wheels/%) ## Test Ray's libraries on Roost
+	$(LIBRARIES)/bin/python -m compileall -q shared services
+	$(IN_LIBRARIES) pytest -rfEs -n 2 --timeout 400 tests/libraries $(ARGS)
 
 test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, EC2 and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
@@ -51,9 +59,9 @@ chaos: $(VENV)/.dev redis ## Put a real cluster through 1,000 faults
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/python -m tests.chaos $(ARGS)
 
-bench: $(BENCH)/.ray ## Measure Roost and Ray side by side; ARGS=--help shows the options
-	@$(BENCH)/bin/python -m compileall -q shared services
-	@$(IN_BENCH) python -m tests.bench.side_by_side $(ARGS)
+bench: $(LIBRARIES)/.ray ## Measure Roost and Ray side by side; ARGS=--help shows the options
+	@$(LIBRARIES)/bin/python -m compileall -q shared services
+	@$(IN_LIBRARIES) python -m tests.bench.side_by_side $(ARGS)
 
 bench-scale: $(VENV)/.dev redis ## Drive a real GCS and autoscaler with 2,000 simulated nodes
 	$(BIN)/python -m compileall -q shared services
@@ -81,7 +89,8 @@ protos: $(VENV)/.dev ## Generate Python code from protos/, and move their baseli
 lock: $(VENV)/.dev ## Pin the dependencies in pyproject.toml; ARGS=--upgrade moves the pins
 	$(LOCK) $(ARGS) pyproject.toml -o requirements.lock
 	$(LOCK) $(ARGS) pyproject.toml --extra dev -c requirements.lock -o requirements-dev.lock
-	$(LOCK) $(ARGS) pyproject.toml --extra ray -c requirements.lock -o requirements-bench.lock
+	$(LOCK) $(ARGS) pyproject.toml --extra dev-libraries -c requirements.lock \
+		-o requirements-libraries.lock
 
 redis: $(VENV)/.roost
 	@sh scripts/install-redis.sh
@@ -89,7 +98,7 @@ redis: $(VENV)/.roost
 chromium: $(VENV)/.dev
 	@sh scripts/install-chromium.sh
 
-$(BIN)/pip $(BENCH)/bin/pip: %/bin/pip:
+$(BIN)/pip $(LIBRARIES)/bin/pip: %/bin/pip:
 	@$(PYTHON) scripts/make_venv.py $*
 
 $(VENV)/.roost: requirements.lock pyproject.toml | $(BIN)/pip
@@ -103,8 +112,12 @@ $(VENV)/.dev: requirements-dev.lock $(VENV)/.roost
 	@$(BIN)/python $(INSTALL) -r requirements-dev.lock
 	@touch $@
 
-$(BENCH)/.ray: requirements-bench.lock pyproject.toml | $(BENCH)/bin/pip
-	@echo "Installing Roost and Ray into $(BENCH)" >&2
-	@$(BENCH)/bin/python $(INSTALL) -r requirements-bench.lock -e .
-	@$(IN_BENCH) sh scripts/install-redis.sh >&2
+# Compiling all of these packages would take longer than the tests, which import few of their files.
+$(LIBRARIES)/.ray: requirements-libraries.lock pyproject.toml | $(LIBRARIES)/bin/pip
+	@echo "Installing Roost, Ray and PyTorch into $(LIBRARIES)" >&2
+	@$(LIBRARIES)/bin/python $(INSTALL) --no-compile -r requirements-libraries.lock $(TORCH) -e .
+	@$(IN_LIBRARIES) sh scripts/install-redis.sh >&2
 	@touch $@
+
+$(LIBRARIES)/wheels/%: | $(LIBRARIES)/bin/pip
+	@$(LIBRARIES)/bin/python $(INSTALL) --no-compile --no-deps --target $@ "ray==$*.*"

@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from tests.bench.side_by_side import report
-from tests.bench.side_by_side.isolation import ROOT, NoIsolation, isolating_command, run_isolated
 from tests.bench.side_by_side.measures import MEASURES, Row
+from tests.support.isolation import ROOT, NoIsolation, isolating_command, run_isolated
 
 BENCHMARK = (sys.executable, "-m", "tests.bench.side_by_side")
 ROOST_ONCE = ("--only=roost", "--quick", "--rounds=1")

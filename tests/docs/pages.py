@@ -11,7 +11,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-_NOTE = re.compile(r"<!-- (not run|file|setup): (.+?) -->", re.DOTALL)
+_NOTE = re.compile(r"<!-- (not run|needs|file|setup): (.+?) -->", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -22,8 +22,10 @@ class Block:
     place: str
     kind: str
     text: str
-    # From the comments above it: why it is not run, a name to save it under, a hidden command.
+    # From the comments above it: why it is not run, what it needs, a name to save it under, and a
+    # hidden command.
     not_run: str = ""
+    needs: str = ""
     file: str = ""
     setup: str = ""
 
@@ -69,6 +71,8 @@ class Page:
                 continue
             if token.type in ("fence", "code_block"):
                 place = f"{self.name}:{token.map[0] + 1}"
+                if token.info.strip() == "output" and blocks:
+                    notes["needs"] = blocks[-1].needs
                 blocks.append(Block(place, token.info.strip(), token.content, **notes))
             notes = {}
         return blocks

@@ -45,12 +45,13 @@ class Reader:
             "no_proxy": "*",
         }
 
-    def follow(self, page):
+    def follow(self, page, needs=""):
+        """Run those of the page's blocks that need this, which by default is nothing."""
         # Before anything runs, as an unmarked block could reach an engine or a cloud.
         found = "\n".join(mistakes(page))
         assert not found, found
         for block in page.blocks:
-            if block.not_run:
+            if block.not_run or block.needs != needs:
                 continue
             if block.setup:
                 self._type(block, block.setup)

@@ -14,9 +14,9 @@ from pathlib import Path
 from roost.system.errors import ClusterError
 from tests.bench.side_by_side import report
 from tests.bench.side_by_side.driver import FIGURES_FILE
-from tests.bench.side_by_side.isolation import NoIsolation, isolating_command, run_isolated
 from tests.bench.side_by_side.measures import MEASURES
 from tests.bench.side_by_side.trial import SYSTEMS
+from tests.support.isolation import NoIsolation, isolating_command, run_isolated
 
 CPUS = 2
 TRIAL_TIMEOUT_S = 400

@@ -5,9 +5,9 @@ import os
 import sys
 from pathlib import Path
 
-from tests.bench.side_by_side.isolation import require_isolation
 from tests.bench.side_by_side.measures import MEASURES
 from tests.bench.side_by_side.trial import Trial
+from tests.support.isolation import require_isolation
 
 FIGURES_FILE = "figures.json"
 

@@ -13,11 +13,11 @@ import sys
 import threading
 from pathlib import Path
 
-ROOT = Path(__file__).parents[3]
+ROOT = Path(__file__).parents[2]
 _UNSHARE = ("unshare", "--net", "--ipc", "--pid", "--fork", "--kill-child", "--mount-proc")
 _AS_MAPPED_ROOT = ("--user", "--map-root-user")
 _FIRST_PROCESS = (sys.executable, "-I", "-S", __file__)
-# All other variables are dropped, so that both systems run with their default settings.
+# All other variables are dropped, so that Roost and Ray run with their default settings.
 _KEPT = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 # The namespace is the barrier. With these, Ray does not even try to report its usage, to find its
 # address by a route out, or to ask a cloud's metadata server about the machine and its TPUs.
@@ -35,7 +35,7 @@ _IFREQ = struct.Struct("16sH22x")
 
 
 class NoIsolation(Exception):
-    """This machine does not let the benchmark create its namespaces."""
+    """This machine does not let a test or the benchmark create its namespaces."""
 
 
 @functools.cache
@@ -56,10 +56,11 @@ def isolating_command():
     raise NoIsolation(f"{cause}. Run it as root, or allow unprivileged user namespaces.")
 
 
-def run_isolated(command, folder, log, timeout_s):
+def run_isolated(command, folder, log, timeout_s, variables=None):
     """Run a command in new namespaces, and return its exit status.
 
-    `folder` is its HOME, its temporary folder and its working folder.
+    `folder` is its HOME, its temporary folder and its working folder. `variables` are added to
+    the few that it gets.
     """
     # Unless this names a provider, Ray asks three clouds which of them it runs on.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
@@ -69,6 +70,7 @@ def run_isolated(command, folder, log, timeout_s):
         "ROOST_HOME": str(folder / "home"),
         "PYTHONPATH": str(ROOT),
         **_RAY_OFFLINE_SETTINGS,
+        **(variables or {}),
     }
     process = subprocess.Popen(
         [*isolating_command(), *command],
