@@ -29,6 +29,8 @@ _MODULES = (
     "actor",
     "autoscaler",
     "cloudpickle",
+    "cluster_utils",
+    "dag",
     "exceptions",
     "remote_function",
     "runtime_context",
@@ -39,7 +41,7 @@ _MODULES = (
 )
 # The public modules of the classes whose instances those names return. cloudpickle copies a class
 # whole, in place of naming it, unless the class's `__module__` has been imported.
-_MODULES_OF_CLASSES = ("actor", "remote_function", "runtime_context", "runtime_env")
+_MODULES_OF_CLASSES = ("actor", "dag", "remote_function", "runtime_context", "runtime_env")
 
 __all__ = [
     "ActorID",
@@ -100,7 +102,7 @@ else:
                     _import_module(f"roost.{public}")
                 globals()[name] = getattr(_import_module(f"roost.{module}"), name)
                 return globals()[name]
-        raise AttributeError(f"Roost does not support ray.{name}")
+        raise AttributeError(_import_module("roost._unsupported").refusal(f"ray.{name}"))
 
     def __dir__():
         return [*__all__, *_MODULES, "__version__"]

@@ -19,12 +19,21 @@ from roost_cli.signals import Terminated, exit_status, replace_process
 
 
 def run(
-    script: str, arguments: Sequence[str], *, source: ClusterSource | None, as_ray: bool
+    script: str,
+    arguments: Sequence[str],
+    *,
+    source: ClusterSource | None,
+    as_ray: bool,
+    is_module: bool = False,
 ) -> int:
-    if not os.path.exists(script):
+    if is_module:
+        program = ["-m", script]
+    elif os.path.exists(script):
+        program = [f"./{script}" if script[0] == "-" else script]
+    else:
         raise InvalidInput(f"there is no script {script}")
     wrapper = ["-m", "roost.ray_compat.as_ray"] if as_ray else []
-    command = [sys.executable, *wrapper, f"./{script}" if script[0] == "-" else script, *arguments]
+    command = [sys.executable, *wrapper, *program, *arguments]
     if source is None:
         with _reporting_node_changes(dict(os.environ)):
             replace_process(command)

@@ -85,6 +85,9 @@ def run(
     as_ray: Annotated[
         bool, Option("--as-ray", help="Make `import ray` give Roost, in workers too.")
     ] = False,
+    is_module: Annotated[
+        bool, Option("-m", help="SCRIPT names a module, as with `python -m`.")
+    ] = False,
     prices: Prices = None,
     pick: Pick = None,
 ) -> None:
@@ -95,7 +98,9 @@ def run(
     from roost_cli.commands import run
 
     source = optional_source(file, prices, pick)
-    raise typer.Exit(run.run(script, arguments or [], source=source, as_ray=as_ray))
+    raise typer.Exit(
+        run.run(script, arguments or [], source=source, as_ray=as_ray, is_module=is_module)
+    )
 
 
 @app.command(cls=PlainHelp)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Mapping
 from types import ModuleType
 from typing import Any
 
+from roost._unsupported import nearest_way, refusal
 from roost.config import requirements
 from roost.core.model.spelling import closest
 
@@ -24,7 +25,8 @@ def checked_entry(key: str, value: Any, others: Container[str]) -> Any:
     if key not in CHECKS:
         meant = closest(key, CHECKS)
         hint = f"did you mean {meant!r}?" if meant else f"it takes {', '.join(CHECKS)}"
-        raise NotImplementedError(f"Roost does not support runtime_env[{key!r}]; {hint}")
+        words = refusal(str(key), f"runtime_env[{key!r}]")
+        raise NotImplementedError(words if nearest_way(str(key)) else f"{words}; {hint}")
     if key in PACKAGE_TOOLS and any(tool in others for tool in PACKAGE_TOOLS if tool != key):
         raise ValueError("a runtime_env takes 'pip' or 'uv', and not both")
     return CHECKS[key](value)

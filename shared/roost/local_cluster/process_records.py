@@ -83,10 +83,10 @@ def stop(processes: Collection[ProcessRecord], grace_s: float) -> None:
         process.signal(signal.SIGTERM)
         # A process that is paused handles no signal until it continues.
         process.signal(signal.SIGCONT)
-    _wait(processes, grace_s)
+    wait(processes, grace_s)
     for process in processes:
         process.signal(signal.SIGKILL)
-    _wait(processes, _KILL_TIMEOUT_S)
+    wait(processes, _KILL_TIMEOUT_S)
 
 
 def stop_with_descendants(processes: Collection[ProcessRecord], grace_s: float) -> None:
@@ -97,7 +97,8 @@ def stop_with_descendants(processes: Collection[ProcessRecord], grace_s: float) 
     stop(descendants, grace_s=0)
 
 
-def _wait(processes: Iterable[ProcessRecord], timeout_s: float) -> None:
+def wait(processes: Iterable[ProcessRecord], timeout_s: float) -> None:
+    """Return once the processes have ended, or the time is up."""
     deadline = time.monotonic() + timeout_s
     for process in processes:
         while process.alive and time.monotonic() < deadline:

@@ -1,8 +1,8 @@
 """Installs the import hook by which `import ray` gives Roost.
 
-`python -m roost.ray_compat.as_ray SCRIPT ARGS` installs it and runs SCRIPT. The workers of such a
-job, and its subprocesses, call `install` too. It changes `sys.modules`, `sys.meta_path`, `sys.path`
-and PYTHONPATH.
+`python -m roost.ray_compat.as_ray SCRIPT ARGS` installs it and runs SCRIPT, which may also be
+`-m MODULE`. The workers of such a job, and its subprocesses, call `install` too. It changes
+`sys.modules`, `sys.meta_path`, `sys.path` and PYTHONPATH.
 """
 
 import importlib.util
@@ -67,10 +67,28 @@ def _fail(message: str) -> NoReturn:
 
 
 def main() -> None:
-    """Install the hook, and run the script in the arguments as `python SCRIPT` would."""
-    if len(sys.argv) < 2:
-        _fail("name a script to run")
+    """Install the hook, and run the script or the module in the arguments as `python` would."""
     del sys.argv[0]
+    if sys.argv in ([], ["-m"]):
+        _fail("name a script to run, or a module after -m")
+    if sys.argv[0] == "-m":
+        _run_module(sys.argv.pop(1))
+    else:
+        _run_script()
+
+
+def _run_module(name: str) -> None:
+    import runpy
+
+    current_folder = [] if sys.flags.safe_path else [sys.path.pop(0)]
+    install()
+    sys.path[:0] = current_folder
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    # `python -m` itself calls this. `run_module` would take `__main__` back when the module ends.
+    runpy._run_module_as_main(name)  # type: ignore[attr-defined]
+
+
+def _run_script() -> None:
     path = os.path.abspath(sys.argv[0])
     loader = SourceFileLoader("__main__", path)
     try:

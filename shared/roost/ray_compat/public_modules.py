@@ -6,6 +6,7 @@ PUBLIC_MODULES = (
     "roost.autoscaler",
     "roost.autoscaler.sdk",
     "roost.cloudpickle",
+    "roost.dag",
     "roost.exceptions",
     "roost.remote_function",
     "roost.runtime_context",
@@ -18,7 +19,8 @@ PUBLIC_MODULES = (
     "roost.util.queue",
     "roost.util.scheduling_strategies",
 )
-# Serve's public modules are listed apart, as workers start with only the others loaded.
+# Workers start with those loaded, and not with the ones for drivers or with Serve's.
+DRIVER_MODULES = ("roost.cluster_utils", "roost.util.client_connect")
 SERVE_MODULES = (
     "roost.serve",
     "roost.serve.config",
@@ -27,13 +29,23 @@ SERVE_MODULES = (
     "roost.serve.handle",
     "roost.serve.schema",
 )
+ALL_MODULES = PUBLIC_MODULES + DRIVER_MODULES + SERVE_MODULES
 # For each module of Ray's, the one of Roost's that has its public names.
-ALIASES = {"ray" + name.removeprefix("roost"): name for name in PUBLIC_MODULES + SERVE_MODULES}
+ALIASES = {"ray" + name.removeprefix("roost"): name for name in ALL_MODULES}
 # Other paths by which programs import public names, the first as Ray's own manual does.
 ALIASES |= {
     "ray._raylet": "roost",
+    "ray.autoscaler.sdk.sdk": "roost.autoscaler.sdk",
+    "ray.dag.class_node": "roost.dag",
+    "ray.dag.dag_node": "roost.dag",
+    "ray.dag.function_node": "roost.dag",
+    "ray.dag.input_node": "roost.dag",
+    "ray.dag.output_node": "roost.dag",
+    "ray.experimental.queue": "roost.util.queue",
+    "ray.runtime_env.runtime_env": "roost.runtime_env",
     "ray.serve.api": "roost.serve",
     "ray.serve.deployment": "roost.serve",
     "ray.util.check_serialize": "roost.util",
+    "ray.util.helpers": "roost.util",
     "ray.util.serialization": "roost.util",
 }

@@ -8,6 +8,7 @@ import sys
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
+from roost._unsupported import refusal
 from roost.ray_compat import wheel
 
 # Names a file, to which each refusal adds a line: the name, a tab, and the code that asked.
@@ -24,7 +25,7 @@ def refuse(name: str) -> str:
             f"{root} loads from Ray's wheel, which {sys.executable} does not have: "
             f"install roost[{wheel.LIBRARIES.get(root, 'ray')}], here and on every node"
         )
-    return f"Roost does not support {name}"
+    return refusal(name)
 
 
 class StandIn:

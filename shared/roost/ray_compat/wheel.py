@@ -21,6 +21,7 @@ LIBRARIES = {
     "ray.train": "train",
     "ray.tune": "tune",
     "ray.util.collective": "ray",
+    "ray.util.dask": "ray",
     "ray.util.joblib": "ray",
     "ray.util.multiprocessing": "ray",
 }
@@ -51,6 +52,7 @@ HELPERS = (
     "ray.core.generated",
     "ray.dashboard.modules.metrics.dashboards",
     "ray.experimental.tqdm_ray",
+    "ray.util.actor_group",
     "ray.util.annotations",
     "ray.util.common",
     "ray.util.debug",

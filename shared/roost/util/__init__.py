@@ -42,17 +42,23 @@ __all__ = [
 ]
 
 TYPE_CHECKING = False
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from roost.util.client_connect import connect as connect
+    from roost.util.client_connect import disconnect as disconnect
+else:
 
     def __getattr__(name):
         # The queue is imported on first use, as it brings in asyncio, which most workers never
         # need.
         if name == "queue":
             return _import_module("roost.util.queue")
-        raise AttributeError(f"Roost does not support ray.util.{name}")
+        # These bring in all that a driver needs.
+        if name in ("connect", "disconnect"):
+            return getattr(_import_module("roost.util.client_connect"), name)
+        raise AttributeError(_import_module("roost._unsupported").refusal(f"ray.util.{name}"))
 
     def __dir__():
-        return [*__all__, "actor_pool", "queue"]
+        return [*__all__, "actor_pool", "connect", "disconnect", "queue"]
 
 
 del TYPE_CHECKING

@@ -44,6 +44,10 @@ HOLDS_ALL_KINDS = """
     roost.get(naps)
 """
 
+NO_WORKFLOW = (
+    "Roost does not support ray.workflow: build a graph with .bind(), and save its results yourself"
+)
+
 
 @pytest.fixture(scope="module")
 def cluster(start_module_cluster):
@@ -200,7 +204,7 @@ def test_as_ray_holds_in_workers_and_names_what_is_missing(cluster):
     """
     path = script(cluster, source)[-1]
     done = cluster.run(sys.executable, "-m", "roost.ray_compat.as_ray", path, "-x")
-    found = ("ray", True, "Roost does not support ray.workflow")
+    found = ("ray", True, NO_WORKFLOW)
     assert (done.returncode, done.stdout) == (1, f"__main__ ['-x'] {found}\n")
     assert done.stderr.count("File ") == 1
     assert done.stderr.endswith("KeyError: 'last'\n")
@@ -239,7 +243,7 @@ def test_as_ray_reads_rays_address_and_names_what_cannot_be_imported(cluster, sa
     env = {"RAY_ADDRESS": f"ray://{cluster.address}", "ROOST_TOKEN": cluster.token}
     done = sandbox.roost("run", "--as-ray", script(sandbox, source)[-1], env=env)
     assert done.stdout == f"{cluster.address}\n"
-    assert done.stderr.endswith("ImportError: Roost does not support ray.workflow\n")
+    assert done.stderr.endswith(f"ImportError: {NO_WORKFLOW}\n")
 
 
 def test_a_driver_elsewhere_needs_only_the_address_and_the_token(cluster, sandbox):

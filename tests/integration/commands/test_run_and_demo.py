@@ -6,6 +6,7 @@ import os
 import pty
 import signal
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -49,6 +50,48 @@ def test_run_passes_arguments_input_and_status_through(sandbox, options):
     arguments = ["--help", "--", "--cluster", "", "a b", "*"]
     done = sandbox.roost("run", *options, script, *arguments, input="typed\n")
     assert (done.returncode, done.stdout, done.stderr) == (5, f"{arguments} typed\n", "")
+    assert sandbox.processes() == []
+
+
+@pytest.mark.parametrize("options", [[], ["--as-ray"]])
+def test_run_takes_a_module_as_python_does(sandbox, options):
+    source = "import sys; print(__name__, __spec__.name, sys.argv[1:]); sys.exit(5)"
+    sandbox.write("tool.py", source)
+    done = sandbox.roost("run", *options, "-m", "tool", "-m", "--help")
+    assert (done.returncode, done.stdout) == (5, "__main__ tool ['-m', '--help']\n")
+    done = sandbox.roost("run", *options, "-m", "absent")
+    assert done.returncode == 1 and done.stderr.endswith(": No module named absent\n")
+
+
+def test_a_test_suite_for_ray_runs_with_a_cluster_for_each_test(sandbox):
+    suite = """
+        import pytest, ray
+        from ray.dag.input_node import InputNode
+
+        @pytest.fixture(params=[1, 2])
+        def cpus(request):
+            ray.init(num_cpus=request.param)
+            yield request.param
+            ray.shutdown()
+
+        def double(n):
+            assert n > 0
+            return 2 * n
+
+        @ray.remote
+        def task(n):
+            return double(n)
+
+        def test_it(cpus):
+            assert ray.cluster_resources()["CPU"] == cpus
+            with InputNode() as n:
+                assert ray.get(task.bind(n).execute(cpus)) == 2 * cpus
+            with pytest.raises(AssertionError):
+                ray.get(task.remote(0))
+    """
+    sandbox.write("test_suite.py", textwrap.dedent(suite))
+    done = sandbox.roost("run", "--as-ray", "-m", "pytest", "-q", "test_suite.py")
+    assert done.returncode == 0 and "2 passed" in done.stdout, done.stdout + done.stderr
     assert sandbox.processes() == []
 
 

@@ -10,10 +10,10 @@ import pickletools
 import re
 
 from roost import _pickled
-from roost.ray_compat.public_modules import PUBLIC_MODULES, SERVE_MODULES
+from roost.ray_compat.public_modules import ALL_MODULES
 from tests.integration.stored_data import stored_fixtures as fixtures
 
-PUBLIC = PUBLIC_MODULES + SERVE_MODULES
+PUBLIC = ALL_MODULES
 # Private names in public modules.
 PRIVATE_PATHS = {
     "roost.exceptions._task_error",

@@ -15,10 +15,10 @@ import pytest
 
 import roost
 from roost import _pickled
-from roost.ray_compat.public_modules import PUBLIC_MODULES, SERVE_MODULES
+from roost.ray_compat.public_modules import ALL_MODULES
 from roost.sdk.client import stored_pickles
 
-PUBLIC = PUBLIC_MODULES + SERVE_MODULES
+PUBLIC = ALL_MODULES
 OLD_PATHS = [
     (module, name, path)
     for module, paths in stored_pickles.FORMAT_1_PATHS.items()

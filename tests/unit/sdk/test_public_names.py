@@ -19,7 +19,7 @@ import pytest
 import roost
 from roost import exceptions, protocol
 from roost.config.runtime_env import CHECKS
-from roost.ray_compat.public_modules import PUBLIC_MODULES, SERVE_MODULES
+from roost.ray_compat.public_modules import ALL_MODULES
 from roost.sdk.api import options, serializers
 from roost.sdk.driver import lifecycle
 from roost.serve._deploying import settings
@@ -27,7 +27,7 @@ from roost.v1.control_plane_pb2 import DESCRIPTOR
 
 LISTING = Path(__file__).with_name("public_names.txt")
 DOCS = Path(__file__).parents[3] / "docs"
-MODULES = PUBLIC_MODULES + SERVE_MODULES
+MODULES = ALL_MODULES
 # Programs read the instances of their classes, and make none.
 READ_ONLY_MODULES = ("roost.serve.context", "roost.serve.schema")
 # No public module has these classes, but programs hold their instances.

@@ -8,16 +8,24 @@ Every worker of an `--as-ray` job loads this file, so it imports next to nothing
 """
 
 import logging
+from importlib import import_module
+from typing import Any
 
 from roost.ray_compat import wheel
+from roost.sdk.client.refs import ObjectRef as ObjectID
 
-__all__ = ["SCRIPT_MODE", "WORKER_MODE", "__commit__", "__version__", "logger"]
+__all__ = ["SCRIPT_MODE", "WORKER_MODE", "ObjectID", "__commit__", "__version__", "logger"]
+# These private modules were once public, and packages still reach them as attributes of `ray`.
+_ONCE_PUBLIC = ("ray_constants", "state", "worker")
+__all__ += _ONCE_PUBLIC
 
 SCRIPT_MODE, WORKER_MODE = 0, 1
 logger = logging.getLogger("ray")
 
 
-def __getattr__(name: str) -> str:
+def __getattr__(name: str) -> Any:
+    if name in _ONCE_PUBLIC:
+        return import_module(f"ray._private.{name}")
     if name not in ("__version__", "__commit__"):
         raise AttributeError(name)
     found = wheel.find() or wheel.Wheel("", wheel.API_VERSION, "")

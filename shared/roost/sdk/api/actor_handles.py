@@ -11,6 +11,7 @@ from roost._pickled import pickled_as, pickled_by_value, public
 from roost.core.model.escapes import escaped
 from roost.exceptions import PendingCallsLimitExceeded
 from roost.sdk.api import calls, objects, options
+from roost.sdk.api.graphs import ClassMethodNode, InputAttributeNode
 from roost.sdk.api.ids import ActorID
 from roost.sdk.api.options import Options
 from roost.sdk.client import runtime, stored_pickles
@@ -144,6 +145,16 @@ class ActorMethod:
         if info.max_pending_calls > 0 and task.num_returns:
             self._handle._roost_pending.append(ObjectRef(task.id, session))
         return returned
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Return a graph's node for this call, or with several results a tuple of one for each."""
+        info = self._handle._roost_info
+        info.methods[self._name].parameters.check(f"{info.class_name}.{self._name}", args, kwargs)
+        call = ClassMethodNode(self._handle, self._name, self._options, args, kwargs)
+        count = self._options.get("num_returns", 1)
+        if isinstance(count, str) or count < 2:
+            return call
+        return tuple(InputAttributeNode(call, index, is_attribute=False) for index in range(count))
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = escaped(self._name)

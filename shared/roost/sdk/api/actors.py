@@ -24,6 +24,7 @@ from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
 from roost.sdk.api import calls, options, scheduling
 from roost.sdk.api.actor_handles import ActorHandle, HandleInfo, MethodInfo, handle_from
+from roost.sdk.api.graphs import ClassNode
 from roost.sdk.api.options import Options
 from roost.sdk.client import runtime, values
 from roost.sdk.client.fetching import get_all
@@ -104,6 +105,10 @@ class ActorClass(Generic[T]):
             with contextlib.suppress(ActorAlreadyExistsError):
                 return self._create(args, kwargs)
         return self._create(args, kwargs)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> ClassNode:
+        """Return a graph's node for an actor, which is created when the graph is executed."""
+        return ClassNode(self, args, kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

@@ -12,6 +12,7 @@ from roost.core.model.quantities import GPU
 from roost.protocol import Task
 from roost.sdk.api import calls, options, scheduling
 from roost.sdk.api.actors import ActorClass
+from roost.sdk.api.graphs import FunctionNode
 from roost.sdk.api.options import Options
 from roost.sdk.api.scheduling import SchedulingSpec
 from roost.sdk.client import runtime
@@ -102,6 +103,10 @@ class RemoteFunction:
             yields=self._yields,
         )
         return calls.submit(session, task)
+
+    def bind(self, /, *args: Any, **kwargs: Any) -> FunctionNode:
+        """Return a graph's node for this call, which is submitted when the graph is executed."""
+        return FunctionNode(self, args, kwargs)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError(

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from numbers import Integral
 from typing import Any
 
+from roost._unsupported import refusal
 from roost.core.model.escapes import escaped
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.model.shapes import ANY_BUNDLE
@@ -36,8 +37,10 @@ _STRATEGIES = (
 # Ray has these options, and Roost takes only None or False for them.
 _UNSUPPORTED = frozenset(
     {
+        "_actor_generator_backpressure_num_objects",
         "_labels",
         "_metadata",
+        "_num_objects_per_yield",
         "enable_tensor_transport",
         "fallback_strategy",
         "object_store_memory",
@@ -204,7 +207,7 @@ def check_unknown(
     if name in unsupported:
         if value is None or value is False:
             return
-        raise NotImplementedError(f"Roost does not support the option {name}")
+        raise NotImplementedError(refusal(name, f"the option {name}"))
     if close := difflib.get_close_matches(name, known, n=1, cutoff=0.8):
         raise error(f"unknown option {escaped(name)}; did you mean {close[0]}?")
     raise error(f"unknown option {escaped(name)}; the options here are {', '.join(sorted(known))}")

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from roost.local_cluster import stored_cluster
 from roost.sdk.client.printing import say
 from roost.sdk.client.session import Session
-from roost.sdk.driver.throwaway_cluster import inherited_state_dir
-from roost.state_dir.folder import ADDRESS, CLUSTER_ID, STOP_COMMAND, TOKEN, StateDir
+from roost.sdk.driver.throwaway_cluster import inherited_state_dir, started_here
+from roost.state_dir.folder import ADDRESS, CLUSTER_ID, LOOPBACK, STOP_COMMAND, TOKEN, StateDir
 from roost.system.errors import Unavailable
 
 # This is several times the supervisor's longest pause before it restarts a service.
@@ -29,9 +29,12 @@ Attach = Callable[[str, str], Session]
 def join(named: str, attach: Attach) -> Session | None:
     """Attach to the cluster at HOST:PORT, or for "auto" or "" to that of the state directory.
 
-    "auto" prefers a cluster that `init` started in an ancestor of this process. Returns None only
-    if `named` is empty and no cluster runs in the state directory.
+    Both prefer a cluster of `cluster_utils` in this process, and "auto" then one that an ancestor
+    started. Returns None only if `named` is empty and no cluster runs in the state directory.
     """
+    for own in reversed(started_here):
+        if named.replace("localhost:", f"{LOOPBACK}:") in ("", "auto", own.address):
+            return attach(own.address, own.token)
     inherited, state_dir = inherited_state_dir(), StateDir.current()
     if inherited and (running := inherited.stored(ADDRESS)) and named in ("auto", running):
         return attach(running, inherited.stored(TOKEN) or "")

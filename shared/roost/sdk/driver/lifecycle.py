@@ -52,15 +52,16 @@ _UNSUPPORTED = frozenset(
         "system_reserved_cpu",
         "system_reserved_memory",
         "_driver_object_store_memory",
-        "_enable_object_reconstruction",
         "_metrics_export_port",
         "_node_name",
         "_plasma_directory",
-        "_redis_password",
-        "_redis_username",
         "_system_config",
         "_tracing_startup_hook",
     }
+)
+# With any value, these ask for nothing that Roost does not do. Modin always gives a password.
+_WITHOUT_EFFECT = frozenset(
+    {"_enable_object_reconstruction", "_redis_password", "_redis_username", "_skip_env_hook"}
 )
 
 
@@ -260,6 +261,8 @@ def is_initialized() -> bool:
 def _check_other_arguments(others: Mapping[str, Any]) -> None:
     """Raise for arguments that `init` lacks, unless they leave a feature of Ray's off."""
     for name, value in others.items():
+        if name in _WITHOUT_EFFECT:
+            continue
         known = inspect.getfullargspec(inspect.unwrap(init)).kwonlyargs
         options.check_unknown(name, value, known, _UNSUPPORTED, TypeError)
 

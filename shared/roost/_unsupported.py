@@ -1,0 +1,116 @@
+"""The parts of Ray that Roost lacks, each with the nearest way to do the same here.
+
+Whatever refuses a module, a name, an option or a key takes its words from `refusal`.
+"""
+
+_AS_RAY = "run the program with `roost run --as-ray`, which loads it from Ray's wheel"
+_BACKPRESSURE = "bound a generator with _generator_backpressure_num_objects"
+_CLUSTER_FILE = "start and end clusters with `roost up FILE` and `roost down`"
+_DEBUG = "debug the plain function in the driver, as f._function(...)"
+_IMAGE = "install the packages with 'pip' or 'uv', or put them in the image of a node type"
+_INIT = "connect with init('HOST:PORT')"
+_ISOLATION = "limit the node's container, and offer less with num_cpus and _memory"
+_LABELS = "tell nodes apart with labels"
+_NO_COMPILING = "call execute() on the graph itself"
+_NO_SETTINGS = "Ray's settings do not apply. To spill elsewhere, pass object_spilling_directory"
+_NO_TRANSPORT = "pass tensors as ordinary values, or send them with ray.util.collective"
+_OWN_DEPLOYMENT = "serve the model from a deployment of your own"
+_PROFILER = "run the profiler's own command around a script, with `roost submit`"
+_PYTHON_ONLY = "Roost runs only Python, so call other languages from a Python task"
+_STANDARD_LOGGING = "set up Python's logging in your code, or in a worker_process_setup_hook"
+_STATE = "use nodes(), placement_group_table(), util.list_named_actors() or `roost status --json`"
+_TLS_PROXY = "put a proxy that ends TLS in front of Serve's"
+_TRACING = "set up OpenTelemetry in a worker_process_setup_hook"
+
+_NEAREST_WAYS = {
+    # Modules and names. A path stands for all that is inside it too.
+    "ray.ClientBuilder": _INIT,
+    "ray.Language": _PYTHON_ONLY,
+    "ray.LoggingConfig": _STANDARD_LOGGING,
+    "ray.air": _AS_RAY,
+    "ray.autoscaler": _CLUSTER_FILE,
+    "ray.client": _INIT,
+    "ray.cpp_function": _PYTHON_ONLY,
+    "ray.cross_language": _PYTHON_ONLY,
+    "ray.dag.DAGContext": _NO_COMPILING,
+    "ray.dag.compiled_dag_node": _NO_COMPILING,
+    "ray.data": _AS_RAY,
+    "ray.experimental.channel": _NO_COMPILING,
+    "ray.experimental.collective": _NO_TRANSPORT,
+    "ray.experimental.compiled_dag_ref": _NO_COMPILING,
+    "ray.experimental.rdt": _NO_TRANSPORT,
+    "ray.experimental.state": _STATE,
+    "ray.java_actor_class": _PYTHON_ONLY,
+    "ray.java_function": _PYTHON_ONLY,
+    "ray.job_submission": "use `roost submit`, or run Ray's client without --as-ray",
+    "ray.llm": _OWN_DEPLOYMENT,
+    "ray.rllib": _AS_RAY,
+    "ray.scripts": _CLUSTER_FILE,
+    "ray.serve.llm": _OWN_DEPLOYMENT,
+    "ray.timeline": "`roost history` tells what happened to nodes, jobs and actors",
+    "ray.train": _AS_RAY,
+    "ray.tune": _AS_RAY,
+    "ray.util.client": _INIT,
+    "ray.util.collective": _AS_RAY,
+    "ray.util.dask": _AS_RAY,
+    "ray.util.debugpy": _DEBUG,
+    "ray.util.iter": _AS_RAY,
+    "ray.util.joblib": _AS_RAY,
+    "ray.util.metrics": "export your own metrics with prometheus_client",
+    "ray.util.multiprocessing": _AS_RAY,
+    "ray.util.pdb": _DEBUG,
+    "ray.util.ray_debugpy": _DEBUG,
+    "ray.util.rpdb": _DEBUG,
+    "ray.util.state": _STATE,
+    "ray.util.tracing": _TRACING,
+    "ray.workflow": "build a graph with .bind(), and save its results yourself",
+    # Options, methods, and the keys of a runtime environment.
+    "_actor_generator_backpressure_num_objects": _BACKPRESSURE,
+    "_metrics_export_port": "pass include_dashboard=True, and read the dashboard's /metrics",
+    "_node_name": _LABELS,
+    "_num_objects_per_yield": _BACKPRESSURE,
+    "_plasma_directory": _NO_SETTINGS,
+    "_system_config": _NO_SETTINGS,
+    "_tracing_startup_hook": _TRACING,
+    "cgroup_path": _ISOLATION,
+    "conda": _IMAGE,
+    "container": _IMAGE,
+    "enable_resource_isolation": _ISOLATION,
+    "enable_tensor_transport": _NO_TRANSPORT,
+    "experimental_compile": _NO_COMPILING,
+    "grpc_options": "use HTTP, or a handle",
+    "image_uri": _IMAGE,
+    "java_jars": _PYTHON_ONLY,
+    "local_mode": "call the plain function or class, or use init(num_cpus=1)",
+    "logging_config": _STANDARD_LOGGING,
+    "max_concurrent_queries": "use max_ongoing_requests",
+    "node_name": _LABELS,
+    "nsight": _PROFILER,
+    "rocprof_sys": _PROFILER,
+    "route_prefix": "pass it to serve.run",
+    "ssl_ca_certs": _TLS_PROXY,
+    "ssl_certfile": _TLS_PROXY,
+    "ssl_keyfile": _TLS_PROXY,
+    "ssl_keyfile_password": _TLS_PROXY,
+    "system_reserved_cpu": _ISOLATION,
+    "system_reserved_memory": _ISOLATION,
+    "target_num_ongoing_requests_per_replica": "use target_ongoing_requests",
+    "tensor_transport": _NO_TRANSPORT,
+    "tracing_config": _TRACING,
+    "with_tensor_transport": _NO_TRANSPORT,
+}
+_PRIVATE = "it is private to Ray, and Roost has only the private names that Ray's libraries use"
+
+
+def nearest_way(key: str) -> str | None:
+    """Return what to do in place of this option, or of the module or name at this path."""
+    path = key
+    while path and path not in _NEAREST_WAYS:
+        path = path.rpartition(".")[0]
+    return _NEAREST_WAYS[path] if path else _PRIVATE if "._" in key else None
+
+
+def refusal(key: str, subject: str = "") -> str:
+    """Return the error's words for what Roost lacks. They call it `subject`, or else by its key."""
+    way = nearest_way(key)
+    return f"Roost does not support {subject or key}{f': {way}' if way else ''}"
