@@ -16,7 +16,7 @@ from roost.core.model.errors import InvalidInput, Refused
 from roost.core.model.labels import checked_labels, node_labels
 from roost.core.model.quantities import checked_offer
 from roost.core.model.states import ActorState, InstanceState, JobState, LeaseState
-from roost.core.schedule.drains import follow_drain, request_drain
+from roost.core.schedule.drains import drain_with_replica, follow_drain, request_drain
 from roost.core.schedule.endings import end_backlog, end_job, end_lease, end_node, revoke_lease
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Job, functions_of
@@ -121,7 +121,9 @@ def _join(turn: Turn, report: NodeReport) -> Node | None:
         if old.id in turn.state.nodes.live:
             end_node(turn, old, Cause(code=Cause.RAYLET_RESTARTED))
     turn.emit(Event(node_joined=info))
-    return turn.state.nodes.live[info.id]
+    node = turn.state.nodes.live[info.id]
+    drain_with_replica(turn, node)
+    return node
 
 
 def _predecessors(state: State, info: NodeInfo) -> list[Node]:

@@ -46,6 +46,21 @@ def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -
         turn.emit(Event(drain_started=started))
 
 
+def drain_with_replica(turn: Turn, node: Node) -> None:
+    """Drain a node that has just joined, if another host of its replica has been asked to.
+
+    That drain ends only when every host is cleared, so the replica would otherwise stay for ever.
+    """
+    for host in _hosts(turn.state, node):
+        if host.drain and host.drain.requested and not node.drain:
+            why = host.cause
+            if why is None or why.code != Cause.GOES_WITH_NODE:
+                why = Cause(code=Cause.GOES_WITH_NODE, subject=host.as_subject(), behind=why)
+            deadline_ms = host.drain.deadline_ms
+            started = DrainStarted(id=node.id, cause=why, requested=True, deadline_ms=deadline_ms)
+            turn.emit(Event(drain_started=started))
+
+
 def follow_drain(turn: Turn, node: Node, has_objects: bool) -> None:
     """End a draining replica once nothing needs it, or call off an idle drain if it is in use.
 
