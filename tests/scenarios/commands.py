@@ -50,7 +50,7 @@ class Commands:
         self.told = len(self.cluster.log)
 
     def apply(self, types=None, **top):
-        """Apply the cluster file again, with only the given keys changed."""
+        """Apply the cluster file again, with only the given keys changed. `null` removes a type."""
         self.cluster.apply(self._read(types or {}, top))
 
     def provider(self, start=None, **settings):
@@ -212,7 +212,10 @@ class Commands:
     def _read(self, types, top):
         self.file |= top
         for name, keys in types.items():
-            self.file["available_node_types"].setdefault(name, {}).update(keys)
+            if keys is None:
+                del self.file["available_node_types"][name]
+            else:
+                self.file["available_node_types"].setdefault(name, {}).update(keys)
         return read_cluster(json.dumps(self.file).encode(), "transcript").spec
 
 

@@ -173,6 +173,7 @@ class DeadlockDetector:
             or (
                 instance.state is InstanceState.RUNNING
                 and instance.node_type.name not in launchable
+                and stays(self.state, instance)
             )
         }
         found = self._fitting_beside(asks, free_by_node, staying, spec)
