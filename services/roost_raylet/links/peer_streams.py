@@ -105,6 +105,13 @@ class Inbound:
         self._deliver = deliver
         self._unpacker = Unpacker()
         self._receiver = StreamReceiver()
+        # The reader of each gRPC stream that is open.
+        self._readers: dict[asyncio.Future[None], None] = {}
+
+    def close(self) -> None:
+        """End the gRPC streams that are open."""
+        for reading in self._readers:
+            reading.cancel()
 
     async def serve(self, frames: AsyncIterator[Frame]) -> AsyncGenerator[Frame]:
         """Read one gRPC stream, and yield acknowledgements. An earlier stream may still be open."""
@@ -126,12 +133,15 @@ class Inbound:
 
         reading = asyncio.ensure_future(read())
         reading.add_done_callback(wake)
+        self._readers[reading] = None
         try:
             while not reading.done():
                 any_new.clear()
                 yield Frame(offset=self._receiver.acknowledge())
                 await any_new.wait()
                 await wait_for_event(many_new, ACKNOWLEDGE_WITHIN_S)
-            reading.result()
+            if not reading.cancelled():
+                reading.result()
         finally:
+            del self._readers[reading]
             reading.cancel()

@@ -218,7 +218,7 @@ class Peers:
 
     async def receive(self, sender: NodeRef, frames: AsyncIterator[Frame]) -> AsyncIterator[Frame]:
         """Serve one Deliver stream. An earlier one from that sender may still be open."""
-        if sender in self._deaths:
+        if self._stopped or sender in self._deaths:
             return
         if sender not in self._inbound:
             self._inbound[sender] = Inbound(functools.partial(self._dispatch, sender))
@@ -251,8 +251,14 @@ class Peers:
                 self._log_fault(f"the death of node {p.id_of(node)}", error)
 
     def stop(self) -> None:
-        """Stop sending and handling messages. Peers learn from the GCS that this node is gone."""
+        """Stop sending and handling messages. Peers learn from the GCS that this node is gone.
+
+        One that joined after this node was declared dead gets no notice of that, and asks the GCS
+        only once its stream has ended. The process may live on as a new node, so that is done here.
+        """
         self._stopped = True
+        for inbound in self._inbound.values():
+            inbound.close()
         for outbound in self._outbound.values():
             outbound.link.close()
 

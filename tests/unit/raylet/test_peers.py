@@ -25,6 +25,11 @@ class SilentLeader:
         return asyncio.get_running_loop().create_future()
 
 
+class ForgetfulLeader:
+    async def call(self, call):
+        return Answer()
+
+
 @contextlib.asynccontextmanager
 async def cutting_proxy(target, cuts):
     async def copy(reader, writer):
@@ -87,6 +92,22 @@ async def test_a_later_node_at_the_same_address_gets_nothing_meant_for_an_earlie
     assert not received
 
 
+async def test_a_node_that_stops_without_answering_is_found_dead_though_its_process_lives(pair):
+    a, b, _ = pair
+    a._leader, heard = ForgetfulLeader(), asyncio.Event()
+
+    async def never_answer(question):
+        heard.set()
+        await asyncio.Event().wait()
+
+    b.routing.answerers[p.Ping] = never_answer
+    asked = asyncio.ensure_future(a.ask(b.me, p.Ping()))
+    await heard.wait()
+    b.stop()
+    with pytest.raises(NodeGone, match="no longer in the cluster"):
+        await asked
+
+
 @pytest.mark.parametrize("has_ended_its_work", [False, True])
 async def test_a_dead_node_may_have_begun_a_task_unless_it_said_that_its_work_had_ended(
     pair, has_ended_its_work
@@ -123,10 +144,6 @@ async def test_unreachable_nodes_share_a_listing_but_none_that_began_before_they
 
 
 async def test_a_node_that_left_before_this_one_joined_is_found_dead_though_it_is_silent():
-    class ForgetfulLeader:
-        async def call(self, call):
-            return Answer()
-
     background = Background()
     peers = Peers(p.node_ref("a", "127.0.0.1:1"), TOKEN, ForgetfulLeader(), background)
     with socket.create_server(("127.0.0.1", 0)) as silent:
