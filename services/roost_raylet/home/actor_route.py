@@ -166,7 +166,7 @@ class ActorRoute:
         self.lose_incarnation(lost.detail, begun, lost.final, lost.failure)
         # The GCS sees no crash loop in an actor that answers other calls beside the one that
         # crashes it. That call soon becomes the oldest, so the loop is counted here.
-        if oldest is None or oldest.task.ordered:
+        if oldest is None or oldest.task.ordered or not lost.crashed:
             return
         key = oldest.task.id
         is_retried = key in begun and key in self._unsent

@@ -300,11 +300,8 @@ class TaskBacklog:
                 again.append(pending)
             elif lost.final or not pending.use_retry():
                 crashed.append(pending)
-            else:
-                # A node's death is not the task's doing, so it does not count towards a crash loop.
-                may_loop = lost.failure is not Failure.NODE_DIED
-                if not (may_loop and self.paused.after_crash(pending, lost.detail)):
-                    again.append(pending)
+            elif not (lost.crashed and self.paused.after_crash(pending, lost.detail)):
+                again.append(pending)
         self._requeue(again)
         self._fail(crashed, lambda task: _crashed(task, lost))
         self._dispatch()
@@ -319,7 +316,8 @@ class TaskBacklog:
         """Lose every lease on a dead node. Its tasks use a retry if they may have begun."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
             begun = list(lease.pushed) if may_have_begun else []
-            self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED))
+            died = Failure.NODE_DIED
+            self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=died, crashed=False))
 
     def fail_all(self, failure: Value) -> None:
         """Fail every task, pushed ones included, and end the backlog."""

@@ -131,9 +131,11 @@ class WorkerLease(LocalLease):
         failure: Failure | None = None,
     ) -> None:
         """Tell each home with tasks here that the grant is lost, and which of them began."""
+        crashed = self.status.crashed or self.stop_cause is None
         for home in dict.fromkeys(pushed.home for pushed in self.unfinished.values()):
             ids = [pushed.task.id for pushed in begun if pushed.home == home]
-            lost = p.GrantLost(self.demand_id, self.grant, ids, cause_words(cause), final, failure)
+            detail = cause_words(cause)
+            lost = p.GrantLost(self.demand_id, self.grant, ids, detail, final, failure, crashed)
             self.host.peers.send(home, lost)
         refs = [ref for pushed in self.unfinished.values() for ref in pushed.task.refs]
         self.unfinished.clear()

@@ -289,6 +289,8 @@ class GrantLost(Message):
     final: bool = False
     # What the tasks that had begun fail with, if it was not a plain crash.
     failure: Failure | None = None
+    # False if the node died or Roost stopped the worker. That is no part of a crash loop.
+    crashed: bool = True
 
 
 class Interrupt(Message):

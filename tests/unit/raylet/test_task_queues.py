@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from roost import protocol as p
+from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.internal.types_pb2 import Preference, TaskClass
 from roost_raylet.background import Background
 from roost_raylet.home import generators
@@ -102,6 +103,15 @@ async def test_a_result_from_a_lost_lease_does_not_count(home):
     backlog.on_death(HOST, "its node died")
     assert home.value(pending).failure is p.Failure.NODE_DIED
     assert backlog.wanted == 0
+
+
+@pytest.mark.parametrize("crashed", [False, True])
+async def test_only_a_worker_s_own_crash_counts_towards_a_loop(home, crashed):
+    backlog = home.backlog(pending := home.admit("task", retries=-1))
+    for grant in range(1, CRASHES_IN_A_LOOP + 1):
+        backlog.grant(grant, HOST, grant)
+        backlog.on_lost(p.GrantLost(backlog.id, grant, [pending.task.id], "", crashed=crashed))
+    assert len(backlog.paused) == crashed
 
 
 async def test_a_superseded_incarnation_cannot_answer(home):
