@@ -131,7 +131,9 @@ class Excuses:
         if call.actor and (call.actor.is_unreferenced or self._may_be_dead(call.actor)):
             return True
         # One of the nodes that have gone took the value, and cost no try by that.
-        took_value = 0 if self._ledger.lost_files else 1
+        # A generator's node may have taken both at once.
+        took_both = call.task.yields and call.tries_lost_with_node
+        took_value = 0 if self._ledger.lost_files or took_both else 1
         return 0 <= call.task.retries < max(self._most_tries(call) - took_value, call.tries)
 
     def has_lost_its_owner(self, object_id):
@@ -147,6 +149,9 @@ class Excuses:
         """True if a large value may have lost its last copy."""
         ledger = self._ledger
         if object_id in ledger.lost_files:
+            return True
+        # A node drops its copy if the owner goes before it has said where the object has moved.
+        if ledger.writers[object_id] and ledger.gone.get(p.owner_of(object_id)) is False:
             return True
         return self._any_crash and any(node in ledger.gone for node in ledger.writers[object_id])
 

@@ -71,7 +71,7 @@ class ActorRecord:
         self.crashes = 0
         # How many of its workers in a row have crashed without answering a call.
         self.early_crashes = 0
-        self.is_killed = self.constructor_raised = False
+        self.is_killed = self.constructor_raised = self.has_died = False
         # How often it has started, and how many starts it may have given up for a lost input.
         self.starts = self.free_starts = 0
         # True once the GCS has ended it, as no handle was left, and if a call ran again after that.
@@ -140,7 +140,7 @@ class Ledger:
         if actor := getattr(process, "actor", None):
             job_id = actor.spec.job_id
             # An actor that is ended while it starts may find its class freed.
-            if process.call is None and (actor.is_killed or actor.is_unreferenced):
+            if process.call is None and (actor.is_killed or actor.has_died):
                 return False
         if process.home in self.gone or job_id in self._ended_jobs:
             return False
@@ -305,8 +305,10 @@ class Ledger:
         for event in decision.events:
             if event.HasField("node_died"):
                 self._on_declared_dead(event.node_died)
-            elif event.actor_died.cause.code == Cause.NO_HANDLE_LEFT:
-                self._actors_by_demand[event.actor_died.id].is_unreferenced = True
+            elif event.HasField("actor_died"):
+                actor = self._actors_by_demand[event.actor_died.id]
+                actor.has_died = True
+                actor.is_unreferenced |= event.actor_died.cause.code == Cause.NO_HANDLE_LEFT
 
     def check_all_ran(self, drivers):
         """Check that each call of a driver that is still there has run, or had a cause not to."""

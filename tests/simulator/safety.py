@@ -85,6 +85,10 @@ class Ledger:
         """Check that nothing of a lost try is left, and note the leases that are still ending."""
         drivers = [each for each in state.jobs.live.values() if each.spec.parent_id == job.id]
         left = job.owned | {each.id for each in drivers if each.home_id}
+        # The workload gives tasks to the job itself, where a real driver is a job of its own. So
+        # a home that has not heard of the loss may report them anew later in the same turn.
+        requeued = [event.job_requeued.id for event in events].index(job.id)
+        left -= {event.backlog_changed.id for event in events[requeued:]}
         assert not left, f"{left} outlived a try of {job.id}"
         revoked = [event.lease_revoked for event in events if event.HasField("lease_revoked")]
         self.ending_leases[job.id] = {

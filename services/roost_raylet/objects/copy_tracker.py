@@ -103,10 +103,12 @@ class CopyTracker:
 
     def on_check_copy(self, owner: NodeRef, check: p.CheckCopy) -> None:
         if not self.is_stored_here(check.blob):
-            self._peers.send(owner, p.CopyLost(check.blob))
+            self._peers.send(owner, p.CopyLost(check.blob, was_checked=True))
 
     def on_copy_lost(self, node: NodeRef, lost: p.CopyLost) -> None:
         cause = f"its file was removed or damaged in the folder of node {p.id_of(node)}"
+        if lost.was_checked:
+            cause = f"node {p.id_of(node)} lost it while its owner handed it over"
         self._forget_copies(node, [lost.blob], cause)
 
     def _forget_copies(self, node: NodeRef, blobs: list[ObjectId], cause: str) -> None:

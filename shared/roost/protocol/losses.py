@@ -16,6 +16,8 @@ class CopyLost(Message):
     """Tells a blob's owner that the sending node's copy has been removed or damaged."""
 
     blob: ObjectId
+    # True in answer to a CheckCopy. The copy may then also have been dropped for want of an owner.
+    was_checked: bool = False
 
 
 class CheckCopy(Message):
