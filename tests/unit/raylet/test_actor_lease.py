@@ -51,7 +51,7 @@ def test_an_exit_that_a_kill_did_not_cause_is_a_crash(lease, exit_code, cause):
 
 @pytest.mark.parametrize("exit_code", [-signal.SIGKILL, 7])
 def test_a_crash_as_its_node_leaves_is_no_preemption(lease, exit_code):
-    lease.run("home@there", p.Task("home@there/call", "call", 1, b"", b""))
+    lease.run("home@there", p.Task("home@there/call", "call", b"", 1, b"", (), ()))
     lease.evict(PREEMPTED)
     lease.on_exit(ExitInfo(exit_code, EXITED, None))
     assert lease.host.peers.send.call_args.args[1].crashed == (exit_code == 7)
