@@ -182,4 +182,24 @@ def _make_way(forecast: Forecast) -> tuple[set[str], set[str]]:
                 nodes_left -= len(replica)
             else:
                 in_the_way.add(id)
-    return planned, in_the_way
+    bought_again = _bought_again(forecast, in_the_way)
+    return planned | bought_again, in_the_way - bought_again
+
+
+def _bought_again(forecast: Forecast, in_the_way: set[str]) -> set[str]:
+    """Return the starting replicas in the way that the next round would only launch again.
+
+    With room under the cap, that round may lay the work out differently. Cancelling these would
+    then repeat for ever, and no node would finish starting.
+    """
+    replicas = [replica for replica in forecast.displaced if replica[0].replica_id in in_the_way]
+    starting = [replica for replica in replicas if idle_since_ms(forecast.state, replica) is None]
+    if not starting:
+        return set()
+    next_plan, ids = forecast.now_without(replicas).plan, set()
+    bought = new_nodes(next_plan.planned_nodes) - new_nodes(forecast.now.plan.planned_nodes)
+    for replica in reversed(starting):
+        if bought[name := replica[0].node_type.name] > 0:
+            bought[name] -= len(replica)
+            ids.add(replica[0].replica_id)
+    return ids

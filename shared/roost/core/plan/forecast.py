@@ -67,12 +67,22 @@ class Forecast:
     @cached_property
     def now(self) -> Stage:
         """The plan on the nodes that run or start, and those that may be launched at once."""
-        counts = [sum(queue.counts) for queue in self.queues]
-        headroom = Headroom.of(self.state)
-        problem = self._problem(
-            self.inputs.planned_nodes, headroom, self._available, self._requests(counts)
+        return self._plan_all(self.inputs.planned_nodes, Headroom.of(self.state), self._earmarked())
+
+    def now_without(self, replicas: Sequence[list[Instance]]) -> Stage:
+        """Return what `now` will be once these unused replicas, and the leaving nodes, have gone.
+
+        Unlike `after_leaving`, it may move the work that `now` has assigned.
+        """
+        earmarked = [
+            planned
+            for planned in self.now.plan.planned_nodes
+            if planned.assignments and planned.origin is not Origin.RUNNING
+        ]
+        nodes, headroom = self._without(
+            replicas, self.inputs.planned_nodes, Headroom.of(self.state)
         )
-        return _solve(self._planner, problem._replace(earmarked=self._earmarked()), headroom)
+        return self._plan_all(nodes, headroom, earmarked)
 
     @cached_property
     def unused_replicas(self) -> list[list[Instance]]:
@@ -110,14 +120,9 @@ class Forecast:
         """The plan once unused and leaving nodes have stopped counting against the caps."""
         if not any(self.now.plan.unassigned) or not (self.displaced or self.leaving):
             return _unchanged(self.now)
-        headroom = self.now.headroom.copy()
-        for replica in self.displaced:
-            headroom.add(replica[0].node_type.name, -len(replica))
-        headroom.existing.subtract(instance.node_type.name for instance in self.leaving)
-        gone = {planned_id(host) for replica in self.displaced for host in replica}
-        planned_nodes = [
-            planned for planned in self.now.plan.planned_nodes if planned.id not in gone
-        ]
+        planned_nodes, headroom = self._without(
+            self.displaced, self.now.plan.planned_nodes, self.now.headroom
+        )
         return self._plan(
             planned_nodes, headroom, self._available, self._requests(self.now.plan.unassigned)
         )
@@ -246,6 +251,25 @@ class Forecast:
             for planned, earmarks in marked
             if earmarks
         ]
+
+    def _without(
+        self, replicas: Sequence[list[Instance]], nodes: list[PlannedNodes], headroom: Headroom
+    ) -> tuple[list[PlannedNodes], Headroom]:
+        """Return the nodes and headroom that are left once these replicas and `leaving` go."""
+        headroom = headroom.copy()
+        for replica in replicas:
+            headroom.add(replica[0].node_type.name, -len(replica))
+        headroom.existing.subtract(instance.node_type.name for instance in self.leaving)
+        gone = {planned_id(host) for replica in replicas for host in replica}
+        return [planned for planned in nodes if planned.id not in gone], headroom
+
+    def _plan_all(
+        self, planned_nodes: list[PlannedNodes], headroom: Headroom, earmarked: list[PlannedNodes]
+    ) -> Stage:
+        """Plan all the waiting demand with `planner`."""
+        counts = [sum(queue.counts) for queue in self.queues]
+        problem = self._problem(planned_nodes, headroom, self._available, self._requests(counts))
+        return _solve(self._planner, problem._replace(earmarked=earmarked), headroom)
 
     def _plan(
         self,
