@@ -13,10 +13,11 @@ from tests.docs.pages import PAGES, ROOT, Page
 PAGE = Page(ROOT / "docs/reference/commands.md")
 TEXT = PAGE.path.read_text()
 VARIABLE = r"\bROOST_[A-Z_]*[A-Z]\b"
-# Only Roost's own parts set these.
+# Only Roost's own parts and tests set these.
 INTERNAL_VARIABLES = {
     *("ROOST_DOCKER_IMAGE", "ROOST_DOCKER_NETWORK", "ROOST_REDIS_PASSWORD", "ROOST_STOP_COMMAND"),
     *("ROOST_INHERITED_HOME", "ROOST_JOB_ID", "ROOST_JOB_PRIORITY", "ROOST_STAND_IN"),
+    "ROOST_REFUSED_NAMES_FILE",
 }
 # Messages use it for all four of them.
 PREFIXES = {"ROOST_TLS"}
