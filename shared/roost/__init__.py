@@ -32,6 +32,7 @@ _MODULES = (
     "cluster_utils",
     "dag",
     "exceptions",
+    "job_config",
     "remote_function",
     "runtime_context",
     "runtime_env",

@@ -66,6 +66,7 @@ _NEAREST_WAYS = {
     "ray.workflow": "build a graph with .bind(), and save its results yourself",
     # Options, methods, and the keys of a runtime environment.
     "_actor_generator_backpressure_num_objects": _BACKPRESSURE,
+    "_disable_job_level_lineage_reconstruction": "give the tasks max_retries=0",
     "_metrics_export_port": "pass include_dashboard=True, and read the dashboard's /metrics",
     "_node_name": _LABELS,
     "_num_objects_per_yield": _BACKPRESSURE,
@@ -81,6 +82,7 @@ _NEAREST_WAYS = {
     "grpc_options": "use HTTP, or a handle",
     "image_uri": _IMAGE,
     "java_jars": _PYTHON_ONLY,
+    "jvm_options": _PYTHON_ONLY,
     "local_mode": "call the plain function or class, or use init(num_cpus=1)",
     "logging_config": _STANDARD_LOGGING,
     "max_concurrent_queries": "use max_ongoing_requests",

@@ -127,6 +127,7 @@ class Drivers:
             max_resources=hello.max_resources,
             parent_id=hello.parent_id,
             parent_try=hello.parent_try,
+            metadata=hello.metadata,
         )
         started = self._home.leader.call(Call(start_job=spec))
         self._reporter.changed()

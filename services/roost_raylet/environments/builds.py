@@ -20,7 +20,7 @@ from roost_raylet.processes.output import LineReader
 _MAX_LINES = 200
 _MAX_LINE_CHARACTERS = 500
 # An actor's failure goes into the cluster's log, as the cause of its death.
-_MAX_LOG_CHARACTERS = 6000
+MAX_LOG_CHARACTERS = 6000
 _CREDENTIALS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+\?)[^\s`'\")]+")
 _SECRET_NAME = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|KEY", re.IGNORECASE)
@@ -70,7 +70,7 @@ class Build:
 
     @property
     def log(self) -> str:
-        return "\n".join(self._lines)[-_MAX_LOG_CHARACTERS:]
+        return "\n".join(self._lines)[-MAX_LOG_CHARACTERS:]
 
     def kill(self) -> None:
         self._forks.signal(self._child)

@@ -10,7 +10,7 @@ import hashlib
 import os
 import socket
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -50,6 +50,23 @@ class PreparedEnvironment(NamedTuple):
 
     launch: p.StartWorker
     artifacts: list[Artifact]
+    # How long a `py_executable` and a set-up hook may take to start the worker. -1 is unlimited.
+    timeout_s: int = -1
+
+    @classmethod
+    def of(
+        cls,
+        launch: p.StartWorker,
+        artifacts: list[Artifact],
+        job: p.JobInfo,
+        environment: p.Environment | None,
+    ) -> Self:
+        """Return it with those settings of the job and the environment that need no building."""
+        launch.folders += job.options.code_search_path
+        if environment is None:
+            return cls(launch, artifacts)
+        launch.py_executable, launch.setup_hook = environment.py_executable, environment.setup_hook
+        return cls(launch, artifacts, environment.setup_timeout_s)
 
     def fill_working_dir(self, variables: Iterable[tuple[str, str]]) -> dict[str, str]:
         """Return variables from `expand_variables`, with the working_dir's folder filled in."""
@@ -86,7 +103,8 @@ class Environments:
         )
         if needs_artifacts or not self.is_drivers_machine(job):
             return None
-        return PreparedEnvironment(p.StartWorker(job.options.cwd, (), job.options.sys_path, ""), [])
+        launch = p.StartWorker(job.options.cwd, (), job.options.sys_path, "")
+        return PreparedEnvironment.of(launch, [], job, environment)
 
     async def prepare(
         self, job: p.JobInfo, environment: p.Environment | None, on_step: OnStep
@@ -108,7 +126,7 @@ class Environments:
             except OSError as error:
                 raise setup.failed(f"could not start: {error.strerror}") from None
             on_error.pop_all()
-        return PreparedEnvironment(launch, setup.artifacts)
+        return PreparedEnvironment.of(launch, setup.artifacts, job, environment)
 
     def is_drivers_machine(self, job: p.JobInfo) -> bool:
         """True if this node has the driver's files. Containers may share only a hostname."""

@@ -128,6 +128,8 @@ class ActorLease(WorkerLease):
         """
         cause, failure, crashed = self._cause_of(ended)
         status = self.status
+        if failure is Failure.ENVIRONMENT_FAILED:
+            status.final, crashed = True, False
         is_young = self._now_s() - self._began_s < _EARLY_CRASH_S
         status.failure, status.crashed = failure or "", crashed
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)

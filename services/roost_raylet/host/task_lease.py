@@ -168,6 +168,9 @@ class TaskLease(WorkerLease):
         A task that was killed for memory while others ran gets a pause in place of the loss.
         """
         worker, self.worker = self.worker, None
+        if ended.failure is Failure.ENVIRONMENT_FAILED and not self.stop_cause:
+            self._environment_failed(ended.cause)
+            return
         # The tickets that are left show which tasks never began. Those lose no retry.
         unread_tickets = worker.take_tickets_back() if worker else []
         begun = [each for each in self.unfinished.values() if each.ticket not in unread_tickets]
@@ -230,8 +233,7 @@ class TaskLease(WorkerLease):
             prepared = await self._prepare(self.job(), environment)
             self._attach_worker(self.host.workers.start(self.job(), key, prepared))
         except SetupFailed as error:
-            self._report_lost([], error.cause, final=True, failure=Failure.ENVIRONMENT_FAILED)
-            self.end(1, Cause(code=Cause.ENVIRONMENT_FAILED))
+            self._environment_failed(error.cause)
         except OSError as error:
             self._could_not_start(error)
         else:
@@ -240,6 +242,10 @@ class TaskLease(WorkerLease):
             for pushed in waiting.values():
                 self.run(pushed.home, pushed.task)
                 self.host.home.objects.remove_refs(pushed.task.refs)
+
+    def _environment_failed(self, cause: Cause) -> None:
+        self._report_lost([], cause, final=True, failure=Failure.ENVIRONMENT_FAILED)
+        self.end(1, Cause(code=Cause.ENVIRONMENT_FAILED))
 
     def _could_not_start(self, error: OSError) -> None:
         cause = Cause(code=Cause.WORKER_NOT_STARTED, text=error.strerror or "")

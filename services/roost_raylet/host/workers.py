@@ -19,6 +19,7 @@ from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import tickets
 from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.environments.preparation import Environments, PreparedEnvironment
+from roost_raylet.host.custom_start import CustomStart
 from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.memory import MemoryReader
@@ -97,7 +98,12 @@ class WorkerProcess:
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
-        self._client.welcome(prepared.fill_working_dir(key.variables))
+        variables = prepared.fill_working_dir(key.variables)
+        self._client.welcome(variables)
+        self._custom_start: CustomStart | None = None
+        if prepared.launch.py_executable or prepared.launch.setup_hook:
+            self._custom_start = CustomStart(prepared, variables, self.kill)
+            self._client.handlers[p.LeaseStarted] = self._on_custom_start_done
         self._client.show_waits_in(lambda: self.lease.status if self.lease else None)
         self.send_output_to(job)
 
@@ -163,6 +169,8 @@ class WorkerProcess:
 
     def _forward_output(self, text: str, stderr: bool) -> None:
         """Send output to the driver's home. It is dropped if too much is unsent there already."""
+        if stderr and self._custom_start:
+            self._custom_start.add_stderr(text)
         job, peers = self._output_job, self._pool.peers
         if not (job.home and job.options.log_to_driver):
             return
@@ -176,6 +184,12 @@ class WorkerProcess:
         if self.lease:
             self.lease.on_message(message)
 
+    def _on_custom_start_done(self, started: p.LeaseStarted) -> None:
+        if self._custom_start:
+            self._custom_start.stop_timer()
+            self._custom_start = None
+        self._pass_to_lease(started)
+
     def _on_exit(self, exit_code: int) -> None:
         """Clean up after the process, and tell its lease how it ended."""
         for reader in self._output:
@@ -183,12 +197,16 @@ class WorkerProcess:
         self._pool.cancel_timeout(self)
         self._pool.alive.remove(self)
         self._pool.environments.artifacts.release(self._artifacts)
+        if self._custom_start:
+            self._custom_start.stop_timer()
         if self.lease:
             node_id = p.id_of(self._pool.peers.me)
             how, failure = self._pool.describe_exit(exit_code, self.killed)
             if self.memory_kill:
                 how, failure = self.memory_kill.cause, p.Failure.OUT_OF_MEMORY
             cause = Cause(code=Cause.WORKER_ENDED, pid=self.pid, node_id=node_id, behind=how)
+            if self._custom_start and (failed := self._custom_start.failure(exit_code, node_id)):
+                cause, failure = failed, p.Failure.ENVIRONMENT_FAILED
             self.lease.on_exit(ExitInfo(exit_code, cause, failure))
         self._client.leave()
         os.close(self._child.tickets_write)

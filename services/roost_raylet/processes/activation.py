@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.machinery import all_suffixes
 
 from roost import protocol as p
@@ -25,8 +25,8 @@ def site_packages(venv: str) -> str:
     return sysconfig.get_path("purelib", "venv", {"base": venv})
 
 
-def enter_environment(launch: p.StartWorker, variables: dict[str, str]) -> None:
-    """Apply an environment to this process, and unload the modules of which it has a version."""
+def enter_folder(launch: p.StartWorker, variables: dict[str, str]) -> None:
+    """Apply the part of an environment that a new program inherits: its variables and folder."""
     os.environ.update(variables)
     if "TZ" in variables:
         time.tzset()
@@ -35,15 +35,34 @@ def enter_environment(launch: p.StartWorker, variables: dict[str, str]) -> None:
         _change_folder(launch.cwd)
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
+    if launch.venv:
+        os.environ["VIRTUAL_ENV"] = launch.venv
+        _prepend("PATH", os.path.join(launch.venv, "bin"))
+
+
+def set_import_path(
+    launch: p.StartWorker, variables: dict[str, str], interpreter_path: Sequence[str] = ()
+) -> None:
+    """Put an environment on `sys.path`, and unload the modules of which it has a version.
+
+    `interpreter_path` is what a `py_executable` began with. `sys.path` is then the node's.
+    """
     python_path = [each for each in variables.get("PYTHONPATH", "").split(os.pathsep) if each]
     own_folders = [*launch.folders, *python_path]
     ahead = own_folders.copy()
+    packages = [each for each in interpreter_path if each not in sys.path]
+    if interpreter_path:
+        sys.path[:] = dict.fromkeys([*interpreter_path, *sys.path])
+    elif launch.venv:
+        sys.prefix = sys.exec_prefix = launch.venv
+        sys.executable = os.path.join(launch.venv, "bin", "python")
     if launch.venv:
-        _activate(launch.venv)
+        packages.append(site_packages(launch.venv))
+        _add_packages(launch.venv)
+    if packages:
         # The driver's packages must not hide the environment's. Its script's folder still may.
         ahead += [*launch.driver_path[:1], *sys.path]
     sys.path[:] = dict.fromkeys([*ahead, *launch.driver_path, *sys.path])
-    packages = [site_packages(launch.venv)] if launch.venv else []
     replaced: set[str] = set()
     for folder in (*own_folders, *packages):
         replaced.update(_loaded_from(folder))
@@ -64,18 +83,14 @@ def _change_folder(folder: str) -> None:
         os.environ["PWD"] = folder
 
 
-def _activate(venv: str) -> None:
-    """Make this process look as if the virtual environment's own interpreter had started it."""
+def _add_packages(venv: str) -> None:
+    """Put a virtual environment's packages after the standard library, and ahead of the others."""
     node_sites = {*site.getsitepackages(), site.getusersitepackages()}
-    # The environment's packages go after the standard library, and ahead of the node's packages.
     index = next((n for n, folder in enumerate(sys.path) if folder in node_sites), len(sys.path))
     behind = sys.path[index:]
     del sys.path[index:]
     site.addsitedir(site_packages(venv))
     sys.path += behind
-    sys.prefix = sys.exec_prefix = os.environ["VIRTUAL_ENV"] = venv
-    sys.executable = os.path.join(venv, "bin", "python")
-    _prepend("PATH", os.path.dirname(sys.executable))
 
 
 def _prepend(variable: str, *folders: str) -> None:

@@ -1,7 +1,7 @@
 """Makes a new child of the fork server a worker, an installer or a command, by its first message.
 
 It runs in the child. A worker whose variables only a new interpreter would read starts one, with
-this module as `__main__`.
+this module as `__main__`. One with a `py_executable` has that run `bootstrap`.
 """
 
 import contextlib
@@ -11,15 +11,19 @@ import re
 import socket
 import sys
 import tempfile
+from collections.abc import Sequence
 from typing import NoReturn
 
+import roost
+import roost_raylet
 from roost import protocol as p
+from roost.protocol.records import PYTHON
 from roost.protocol.wire import Unpacker
 from roost.ray_compat import as_ray
 from roost.ray_compat.public_modules import PUBLIC_MODULES
 from roost.sdk.client.transport import SocketTransport
 from roost.sdk.worker.main import run_worker
-from roost_raylet.processes.activation import enter_environment
+from roost_raylet.processes.activation import enter_folder, set_import_path
 from roost_raylet.processes.command import execute_command
 
 # The loader, the C library or the interpreter reads these once, as a process starts.
@@ -28,10 +32,13 @@ _READ_AT_START = re.compile(
 )
 
 
-def run_child(link: int, tickets: int, read_before: bytes | None = None) -> None:
+def run_child(
+    link: int, tickets: int, read_before: bytes | None = None, interpreter_path: Sequence[str] = ()
+) -> None:
     """Read the first messages and take on that role. Returns only if the raylet has gone.
 
-    After an exec, `read_before` has the bytes that the earlier interpreter had read from the link.
+    After an exec, `read_before` has the bytes that the earlier interpreter had read from the link,
+    and `interpreter_path` is the `sys.path` that a `py_executable` began with.
     """
     for descriptor in (link, tickets):
         os.set_inheritable(descriptor, False)
@@ -56,14 +63,16 @@ def run_child(link: int, tickets: int, read_before: bytes | None = None) -> None
     batches = map(unpacker.feed, iter(transport.receive, b""))
     messages = itertools.chain(first[2:], itertools.chain.from_iterable(batches))
     if isinstance(request, p.StartWorker):
-        if read_before is None and any(map(_READ_AT_START.match, welcome.variables)):
-            _restart_interpreter(welcome.variables, link, tickets, read)
-        _raise_oom_score()
-        enter_environment(request, welcome.variables)
+        if read_before is None:
+            _raise_oom_score()
+            _start_other_interpreter(request, welcome.variables, (link, tickets), read)
+        if not request.py_executable:
+            enter_folder(request, welcome.variables)
+        set_import_path(request, welcome.variables, interpreter_path)
         del first, read
         if welcome.job.options.as_ray:
             as_ray.install()
-        run_worker(transport, welcome, messages, tickets)
+        run_worker(transport, welcome, messages, tickets, request.setup_hook)
     if isinstance(request, p.Unpack | p.Install):
         from roost_raylet.processes import installer
 
@@ -71,14 +80,15 @@ def run_child(link: int, tickets: int, read_before: bytes | None = None) -> None
         installer.run(request, transport, welcome, messages)
 
 
-def _resume(link: int, tickets: int, saved_input: int) -> NoReturn:
-    """Go on in the new interpreter that `_restart_interpreter` has started."""
+def resume(descriptors: Sequence[int], interpreter_path: Sequence[str] = ()) -> NoReturn:
+    """Go on in the new interpreter that `_exec` has started."""
+    link, tickets, saved_input = descriptors
     with open(saved_input, "rb") as file:
         read_before = file.read()
     del sys.argv[1:]
     preload()
     open_output()
-    run_child(link, tickets, read_before)
+    run_child(link, tickets, read_before, interpreter_path)
     os._exit(1)
 
 
@@ -100,22 +110,37 @@ def open_output() -> None:
     )
 
 
-def _restart_interpreter(
-    variables: dict[str, str], link: int, tickets: int, read: bytearray
-) -> NoReturn:
-    """Exec a new interpreter with the variables that are read at start, and pass it the link.
+def _start_other_interpreter(
+    request: p.StartWorker, variables: dict[str, str], pipes: tuple[int, int], read: bytearray
+) -> None:
+    """Exec the worker's `py_executable`, or a new interpreter if only one would read its variables.
 
-    That costs many times what a fork does, so it is only for workers that need it.
+    That costs many times what a fork does, so this returns for a worker that needs neither.
     """
+    if request.py_executable:
+        folder = os.path.dirname(os.path.abspath(__file__))
+        # An editable installation may be found by a hook that the other interpreter lacks.
+        roots = [os.path.dirname(package.__path__[0]) for package in (roost, roost_raylet)]
+        node_path = os.pathsep.join(dict.fromkeys([*sys.path, *roots]))
+        arguments = [os.path.join(folder, "bootstrap.py"), PYTHON, node_path]
+        shell = ["/bin/sh", "-c", f'exec {request.py_executable} "$@"', "py_executable"]
+        enter_folder(request, variables)
+        _exec([*shell, *arguments], {}, pipes, read)
+    if early := {name: text for name, text in variables.items() if _READ_AT_START.match(name)}:
+        _exec([sys.executable, "-P", "-m", __name__], early, pipes, read)
+
+
+def _exec(
+    words: list[str], variables: dict[str, str], pipes: tuple[int, int], read: bytearray
+) -> NoReturn:
+    """Run a program in this one's place, and pass it the link, the tickets and what was read."""
     with tempfile.TemporaryFile() as saved_input:
         saved_input.write(read)
         saved_input.seek(0)
-        descriptors = (link, tickets, saved_input.fileno())
+        descriptors = (*pipes, saved_input.fileno())
         for descriptor in descriptors:
             os.set_inheritable(descriptor, True)
-        words = [sys.executable, "-P", "-m", __name__, *map(str, descriptors)]
-        early = {name: text for name, text in variables.items() if _READ_AT_START.match(name)}
-        os.execve(sys.executable, words, os.environ | early)
+        os.execve(words[0], [*words, *map(str, descriptors)], os.environ | variables)
 
 
 def _raise_oom_score() -> None:
@@ -125,4 +150,4 @@ def _raise_oom_score() -> None:
 
 
 if __name__ == "__main__":
-    _resume(*map(int, sys.argv[1:]))
+    resume(list(map(int, sys.argv[1:])))

@@ -5,6 +5,7 @@ The checks read local files and make paths absolute. They upload nothing, and ne
 
 import os
 import re
+import shlex
 import warnings
 from collections.abc import Callable, Container, Mapping
 from types import ModuleType
@@ -15,6 +16,7 @@ from roost.config import requirements
 from roost.core.model.spelling import closest
 
 PACKAGE_TOOLS = ("pip", "uv")
+SETUP_HOOK_KEY = "worker_process_setup_hook"
 # The runtime context names an uploaded archive with this, so that what it shows can be given again.
 UPLOADED_SCHEME = "roost://"
 URL_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
@@ -122,6 +124,30 @@ def _checked_config(given: Any) -> dict[str, Any]:
     return config
 
 
+def _checked_executable(given: Any) -> str:
+    """Return a shell command. No error repeats it, as it may hold a secret."""
+    if isinstance(given, os.PathLike):
+        given = shlex.quote(os.fsdecode(given))
+    if not isinstance(given, str):
+        raise TypeError(f"runtime_env['py_executable'] must be a str, not {type(given).__name__}")
+    try:
+        shlex.split(given)
+    except ValueError as error:
+        raise ValueError(f"runtime_env['py_executable'] is no shell command: {error}") from None
+    if not given.strip().isprintable():
+        raise ValueError("runtime_env['py_executable'] must be one line of printable text")
+    return given.strip()
+
+
+def _checked_hook(given: Any) -> Any:
+    key = f"runtime_env[{SETUP_HOOK_KEY!r}]"
+    if not callable(given) and not isinstance(given, str):
+        raise TypeError(f"{key} must be a function or its import path, not {given!r}")
+    if isinstance(given, str) and not (given.isprintable() and all(given.rpartition("."))):
+        raise ValueError(f"{key} is {given!r}; an import path is written module.function")
+    return given
+
+
 CHECKS: dict[str, Callable[[Any], object]] = {
     "env_vars": _checked_variables,
     "working_dir": lambda given: _checked_path("working_dir", given, (".zip",)),
@@ -130,4 +156,6 @@ CHECKS: dict[str, Callable[[Any], object]] = {
     "pip": lambda given: requirements.checked("pip", given),
     "uv": lambda given: requirements.checked("uv", given),
     "config": _checked_config,
+    "py_executable": _checked_executable,
+    SETUP_HOOK_KEY: _checked_hook,
 }

@@ -40,6 +40,14 @@ class Packages(Struct, array_like=True, gc=False, frozen=True):
     constraints: tuple[str, ...] = ()
 
 
+class SetupHook(Struct, array_like=True, gc=False, frozen=True):
+    """The function that each new worker calls before its first task."""
+
+    # As in `package.module.function`. The worker imports that, unless the function is pickled.
+    name: str
+    pickled: bytes = b""
+
+
 class Environment(Struct, array_like=True, gc=False, frozen=True):
     """A runtime environment, with what it inherits merged in."""
 
@@ -55,6 +63,9 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
     script_modules: Archive | None = None
     # The names in `env_vars` whose values are not expanded, as they came from `roost submit --env`.
     literal_vars: tuple[str, ...] = ()
+    # The shell command that starts a worker's interpreter. Empty for the node's own.
+    py_executable: str = ""
+    setup_hook: SetupHook | None = None
 
     def archives(self) -> list[Archive]:
         return [each for each in (self.working_dir, *self.py_modules, self.script_modules) if each]

@@ -34,10 +34,11 @@ class Attach(Message):
     name: str
     namespace: str
     options: JobOptions
-    # These three are passed on to the GCS, in the JobSpec.
+    # The rest is passed on to the GCS, in the JobSpec.
     max_resources: dict[str, int] = {}  # noqa: RUF012
     parent_id: str = ""
     parent_try: int = 0
+    metadata: dict[str, str] = {}  # noqa: RUF012
 
     def __repr__(self) -> str:
         """Leave out the token, so that it cannot reach a log."""

@@ -1,6 +1,6 @@
 """Messages that prepare a node, or a new process there, for a runtime environment."""
 
-from roost.protocol.environments import Archive, Packages
+from roost.protocol.environments import Archive, Packages, SetupHook
 from roost.protocol.records import Message, NodeRef
 
 # From a host to a new process, ahead of Welcome. The kind of message decides what it becomes.
@@ -17,6 +17,9 @@ class StartWorker(Message):
     driver_path: tuple[str, ...]
     # The virtual environment with its packages, if it has any.
     venv: str
+    # These two are as in Environment.
+    py_executable: str = ""
+    setup_hook: SetupHook | None = None
 
 
 class Unpack(Message):

@@ -156,6 +156,10 @@ class JobOptions(Record):
     priority: int = 0
     # The entry of `sys_path` that has the driver's own modules, if one does.
     script_folder: str = ""
+    # Folders on the nodes, which go on each worker's `sys.path` after its environment's own.
+    code_search_path: tuple[str, ...] = ()
+    # Whether an actor that states no `lifetime` is detached.
+    detaches_actors: bool = False
 
 
 class JobInfo(Record):

@@ -20,7 +20,7 @@ PUBLIC_MODULES = (
     "roost.util.scheduling_strategies",
 )
 # Workers start with those loaded, and not with the ones for drivers or with Serve's.
-DRIVER_MODULES = ("roost.cluster_utils", "roost.util.client_connect")
+DRIVER_MODULES = ("roost.cluster_utils", "roost.job_config", "roost.util.client_connect")
 SERVE_MODULES = (
     "roost.serve",
     "roost.serve.config",

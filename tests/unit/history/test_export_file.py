@@ -23,6 +23,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures/export"
 LEFT_OUT_FIELDS = {
     "JobSpec.payload",
     "JobSpec.env",
+    "JobSpec.metadata",
     "JobSpec.working_dir",
     "ActorSpec.payload",
     "ClusterSpec.provider_config_json",

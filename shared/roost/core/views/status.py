@@ -129,6 +129,7 @@ def job(job: Job, now_ms: int) -> v1.Job:
         age_s=_seconds(now_ms - job.created_ms),
         retries=job.spec.retries,
         tries=job.tries,
+        metadata=job.spec.metadata,
     )
 
 

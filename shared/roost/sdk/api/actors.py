@@ -136,6 +136,8 @@ class ActorClass(Generic[T]):
         """Send the home a new actor. Only a named one waits for the GCS's answer."""
         self._parameters.check(self.__name__, args, kwargs)
         session, chosen = runtime.session(), self._options
+        if session.job.options.detaches_actors:
+            chosen = {"lifetime": "detached"} | chosen
         if "name" in chosen:
             # The name is free if its actor's last handle has just been dropped.
             session.flush_removed_refs()
@@ -170,7 +172,7 @@ class ActorClass(Generic[T]):
         needed = (code._id, *arguments.refs, *archives)
         constructor = put_value(session, p.Value(encoded, needed))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
-        spec = self._spec(session, task, payload)
+        spec = self._spec(session, chosen, task, payload)
         ref: ObjectRef[Any] = ObjectRef(actor, session, is_new=True)
         session.send(p.CreateActor(actor, spec.SerializeToString(), constructor._id, task.inputs))
         if spec.name:
@@ -195,9 +197,11 @@ class ActorClass(Generic[T]):
             tuple(chosen.get("concurrency_groups", ())),
         )
 
-    def _spec(self, session: Session, task: p.Task, payload: p.ActorPayload) -> ActorSpec:
+    def _spec(
+        self, session: Session, chosen: Options, task: p.Task, payload: p.ActorPayload
+    ) -> ActorSpec:
         """Return what the GCS stores of the actor."""
-        chosen, task_class = self._options, TaskClass.FromString(task.task_class)
+        task_class = TaskClass.FromString(task.task_class)
         return ActorSpec(
             id=p.hex_of(task.id),
             job_id=session.job.id,

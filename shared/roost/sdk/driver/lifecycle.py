@@ -33,6 +33,7 @@ from roost.sdk.driver.attach import attach, named_address
 from roost.sdk.driver.dashboard_options import DashboardOptions, link_of, state_dir_of
 from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
+from roost.sdk.driver.job_config import JobConfig, checked_job_config, search_path_of
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.runtime_env import environments, script_modules
 from roost.state_dir.folder import StateDir
@@ -45,7 +46,6 @@ _UNSUPPORTED = frozenset(
     {
         "cgroup_path",
         "enable_resource_isolation",
-        "job_config",
         "local_mode",
         "logging_config",
         "proxy_server_url",
@@ -128,6 +128,7 @@ def init(
     object_spilling_directory: str | None = None,
     namespace: str | None = None,
     runtime_env: dict[str, Any] | None = None,
+    job_config: JobConfig | None = None,
     log_to_driver: bool | None = None,
     ignore_reinit_error: bool = False,
     fail_impossible: bool = False,
@@ -155,6 +156,7 @@ def init(
       that is started. They raise ValueError if one runs already.
     - `namespace` is where the job names its actors and groups, and `runtime_env` is inherited by
       all its work. `log_to_driver=False` keeps workers' output from being printed here.
+    - `job_config` has further settings, and defaults for `namespace` and `runtime_env`.
     - With `fail_impossible`, work that the cluster can never run raises ImpossibleError.
     - `priority` is the default for the job's work, and `max_resources` the most that it may use at
       once.
@@ -164,6 +166,10 @@ def init(
     A second call raises RuntimeError, unless `ignore_reinit_error` is set.
     """
     _check_other_arguments(others)
+    config = checked_job_config(job_config)
+    namespace = config.ray_namespace if namespace is None else namespace
+    if config.runtime_env and not runtime_env:
+        runtime_env = config.runtime_env
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
     options.merged({}, given, options.ACTOR)
     head = HeadOptions(
@@ -178,8 +184,9 @@ def init(
         _temp_dir,
     )
     dashboard = DashboardOptions(include_dashboard, dashboard_host, dashboard_port)
-    job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority)
+    job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority, config)
     hello = _hello(namespace, job, max_resources)
+    hello.metadata = dict(config.metadata)
     if configure_logging:
         configure_logger(logging_level, logging_format)
     with _driver.connecting:
@@ -330,7 +337,9 @@ def _submitted_priority() -> int:
     return priority
 
 
-def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | None) -> p.JobOptions:
+def _job_options(
+    log_to_driver: bool, fail_impossible: bool, priority: int | None, config: JobConfig
+) -> p.JobOptions:
     """Return the job's options, with this process's hostname, folder and `sys.path`."""
     cwd, folders = "", []
     with contextlib.suppress(FileNotFoundError):
@@ -345,6 +354,8 @@ def _job_options(log_to_driver: bool, fail_impossible: bool, priority: int | Non
         fail_impossible,
         priority=_submitted_priority() if priority is None else int(priority),
         script_folder=script_modules.script_folder(tuple(folders), cwd) or "",
+        code_search_path=search_path_of(config),
+        detaches_actors=config._detaches_actors,
     )
 
 

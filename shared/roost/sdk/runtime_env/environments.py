@@ -7,20 +7,22 @@ uploads local files through its session.
 import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from msgspec.structs import replace
 
 from roost._pickled import pickled_as
-from roost.config.runtime_env import UPLOADED_SCHEME, URL_SCHEME
+from roost.config.runtime_env import SETUP_HOOK_KEY, UPLOADED_SCHEME, URL_SCHEME
 from roost.protocol.environments import (
     DEFAULT_SETUP_TIMEOUT_S,
     WORKING_DIR_VARIABLE,
     Archive,
     Environment,
+    SetupHook,
 )
-from roost.sdk.client import runtime
+from roost.protocol.records import INLINE_BYTES
+from roost.sdk.client import runtime, values
 from roost.sdk.client.refs import ObjectRef
 from roost.sdk.runtime_env import requirements, script_modules
 from roost.sdk.runtime_env.merging import merge
@@ -77,7 +79,10 @@ def environment_of(
     if not runtime_env and not detached:
         return inherited
     given, base = check_runtime_env("runtime_env", runtime_env or {}), inherited or Environment()
-    merged = merge(base, given, lambda path, key: _archive(path, key, given, base))
+    entries = dict(given)
+    if callable(hook := given.get(SETUP_HOOK_KEY)):
+        entries[SETUP_HOOK_KEY] = _pickled_hook(hook)
+    merged = merge(base, entries, lambda path, key: _archive(path, key, given, base))
     if detached and base.has_script_modules and not runtime.process.is_worker:
         # A detached actor may start on another machine when its driver is gone, and cannot be asked
         # for the script modules.
@@ -94,12 +99,27 @@ def describe(environment: Environment | None) -> RuntimeEnv:
         "env_vars": dict(environment.env_vars),
         "working_dir": environment.working_dir and UPLOADED_SCHEME + environment.working_dir.digest,
         "py_modules": [UPLOADED_SCHEME + archive.digest for archive in environment.py_modules],
+        "py_executable": environment.py_executable,
+        SETUP_HOOK_KEY: environment.setup_hook and environment.setup_hook.name,
     }
     if packages := environment.packages:
         shown[packages.tool] = requirements.to_entry(packages)
     if environment.setup_timeout_s != DEFAULT_SETUP_TIMEOUT_S:
         shown["config"] = {"setup_timeout_seconds": environment.setup_timeout_s}
     return unchecked_runtime_env({key: value for key, value in shown.items() if value})
+
+
+def _pickled_hook(hook: Callable[[], object]) -> SetupHook:
+    """Return a set-up hook in the form in which it travels inside each task."""
+    named = hook if hasattr(hook, "__qualname__") else type(hook)
+    name = f"{named.__module__}.{named.__qualname__}"
+    pickled = values.dump(hook, f"the {SETUP_HOOK_KEY} {name}", in_one_piece=True)
+    if pickled.refs or len(pickled.data) > INLINE_BYTES:
+        problem = "an ObjectRef or a handle" if pickled.refs else f"over {INLINE_BYTES // 1024} KiB"
+        raise ValueError(
+            f"the {SETUP_HOOK_KEY} {name} captures {problem}: have it look up or load what it needs"
+        )
+    return SetupHook(name, pickled.data)
 
 
 def _warn_of_no_effect(given: RuntimeEnv, merged: Environment) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from roost.config.runtime_env import PACKAGE_TOOLS
-from roost.protocol.environments import DEFAULT_SETUP_TIMEOUT_S, Archive, Environment
+from roost.config.runtime_env import PACKAGE_TOOLS, SETUP_HOOK_KEY
+from roost.protocol.environments import DEFAULT_SETUP_TIMEOUT_S, Archive, Environment, SetupHook
 from roost.sdk.runtime_env import requirements
 
 
@@ -18,7 +18,8 @@ def merge(
 ) -> Environment:
     """Return `base` with the entries of `given`. `archive_of` takes a path and its entry's key.
 
-    Variables are merged one by one. Any other key takes the place of the inherited one.
+    Variables are merged one by one. Any other key takes the place of the inherited one. A set-up
+    hook that is a function must have been made a `SetupHook`.
     """
     variables = base.env_vars | given.get("env_vars", {})
     literal = tuple(name for name in base.literal_vars if variables[name] == base.env_vars[name])
@@ -34,4 +35,10 @@ def merge(
     if "config" in given:
         timeout_s = given["config"].get("setup_timeout_seconds", DEFAULT_SETUP_TIMEOUT_S)
         changes["setup_timeout_s"] = timeout_s
+    if "py_executable" in given:
+        changes["py_executable"] = given["py_executable"]
+    hook = given.get(SETUP_HOOK_KEY)
+    # The runtime context shows a pickled hook by its name, and that may be given again.
+    if hook is not None and not (base.setup_hook and hook == base.setup_hook.name):
+        changes["setup_hook"] = hook if isinstance(hook, SetupHook) else SetupHook(hook)
     return replace(base, **changes)

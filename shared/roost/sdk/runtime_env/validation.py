@@ -31,8 +31,9 @@ class RuntimeEnvConfig(dict[str, Any]):
 class RuntimeEnv(dict[str, Any]):
     """A `runtime_env` dict that is checked as it is made, and whose paths are absolute.
 
-    Its keys are env_vars, working_dir, py_modules, excludes, pip, uv and config. Setting a key to
-    None removes it, and any other key raises NotImplementedError.
+    Its keys are env_vars, working_dir, py_modules, excludes, pip, uv, config, py_executable and
+    worker_process_setup_hook. Setting a key to None removes it, and any other key raises
+    NotImplementedError.
     """
 
     def __init__(self, **given: Any) -> None:
@@ -68,6 +69,10 @@ class RuntimeEnv(dict[str, Any]):
     def py_modules(self) -> list[str]:
         """Return the paths or URLs of the modules."""
         return list(self.get("py_modules", []))
+
+    def py_executable(self) -> str | None:
+        """Return the command that starts workers, or None for the node's own Python."""
+        return self.get("py_executable")
 
     def pip_config(self) -> dict[str, Any]:
         """Return the `pip` entry as a dict, which is empty if there is none."""

@@ -22,16 +22,23 @@ from roost.sdk.worker.executor import TaskExecutor
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.postponed import PostponedCalls, Resume
+from roost.sdk.worker.setup_hook import run_setup_hook
 
 
 def run_worker(
-    transport: Transport, welcome: p.Welcome, messages: Iterator[p.Message], ticket_pipe: int
+    transport: Transport,
+    welcome: p.Welcome,
+    messages: Iterator[p.Message],
+    ticket_pipe: int,
+    setup_hook: p.SetupHook | None = None,
 ) -> NoReturn:
     """Serve the raylet at the other end of `transport` until the process ends."""
     process.is_worker = True
     process.session = Session(transport, welcome)
     worker = Worker(process.session, ticket_pipe)
     process.session.start(messages, worker.receive)
+    if setup_hook:
+        run_setup_hook(setup_hook)
     try:
         worker.serve()
     except SystemExit as request:
