@@ -118,7 +118,8 @@ def test_a_miss_makes_a_new_owner_find_out_whether_a_copy_was_lost_during_the_mo
     world.send.assert_called_once_with(FIRST, p.CheckCopy(ID))
     holder.on_check_copy(ME, p.CheckCopy(ID))
     assert owner.copies_of(ID) == ([FIRST] if is_stored else [])
-    assert owner.on_lost.called != is_stored
+    cause = f"node {p.id_of(FIRST)} lost it while its owner handed it over"
+    assert owner.on_lost.call_args_list == ([] if is_stored else [mock.call([ID], cause)])
 
 
 def test_a_move_is_reported_and_remembered_only_while_the_id_is_here(world):
