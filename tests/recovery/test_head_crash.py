@@ -3,12 +3,16 @@
 Each job has its driver on a node of its own, and gets its objects from nodes that then leave.
 """
 
+import contextlib
 import os
 import signal
 import subprocess
 
 import pytest
 
+from roost.local_cluster import process_records
+from roost.state_dir.folder import StateDir
+from roost_cli.control import client
 from tests.support.driving import cluster_of, script, stored_blobs
 from tests.support.joining import raylet_command
 from tests.support.waiting import wait_until
@@ -234,3 +238,13 @@ def test_objects_that_only_an_actor_of_the_job_refers_to_outlive_their_receiver(
     nodes.end(leaving)
     nodes.end(head, signal.SIGKILL)
     assert reader("read(roost.get(keeper.call.remote(lambda: sys.kept)))") is True
+
+
+def test_a_command_that_starts_while_the_head_is_away_waits_for_it(start_cluster, monkeypatch):
+    monkeypatch.setattr(client, "FIRST_CONTACT_TIMEOUT_S", 0)
+    state_dir = StateDir(start_cluster(cluster_of({"CPU": 0})).state_dir)
+    (head,) = process_records.running(state_dir, "raylet")
+    with contextlib.closing(client.ControlClient.of_state_dir(state_dir)) as control:
+        head.signal(signal.SIGKILL)
+        wait_until(lambda: not head.alive)
+        assert control.status().nodes

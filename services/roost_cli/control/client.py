@@ -29,7 +29,7 @@ CALL_TIMEOUT_S = 20.0
 PAST_TIMEOUT_S = 900.0
 # How long a call is tried again while the cluster is unavailable.
 RETRY_TIMEOUT_S = 20.0
-# The same if nothing has ever answered at the address. A restart of the head takes about 2 s.
+# The same if nothing has answered at the address, and no supervisor here will start a head there.
 FIRST_CONTACT_TIMEOUT_S = 2.0
 # How often a command that waits for something asks the cluster again.
 POLL_S = 0.1
@@ -181,9 +181,10 @@ class ControlClient:
                 if mismatch := tls_mismatch(error, self.address, self._state_dir):
                     raise mismatch from None
                 self._reached |= lacks_leader(error)
-                retry_timeout_s = RETRY_TIMEOUT_S if self._reached else FIRST_CONTACT_TIMEOUT_S
                 is_unavailable = error.code() == grpc.StatusCode.UNAVAILABLE
-                if self._reached and self._grace_s is not None:
+                is_expected = self._reached or (is_unavailable and self._is_supervised())
+                retry_timeout_s = RETRY_TIMEOUT_S if is_expected else FIRST_CONTACT_TIMEOUT_S
+                if is_expected and self._grace_s is not None:
                     retry_timeout_s = self._grace_s
                     # A network that drops packets refuses nothing, so the call runs out of time.
                     is_unavailable |= error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
@@ -205,6 +206,11 @@ class ControlClient:
                 f"{_RESUME_OR_DELETE}"
             )
         return to_cluster_error(error, self.address, self._state_dir)
+
+    def _is_supervised(self) -> bool:
+        """True if this is the state directory's cluster, whose supervisor restarts a dead head."""
+        state_dir = self._state_dir or StateDir.current()
+        return state_dir.stored(ADDRESS) == self.address and state_dir.is_supervised()
 
     def _is_stopped(self) -> bool:
         """True if this is the state directory's cluster, and none of its processes runs."""
