@@ -173,7 +173,7 @@ class Lineage:
         """Note that a tracked object has no reference left. Return True if its value is kept.
 
         The caller still removes the references to the value's contents, which are needed in turn.
-        An object whose first value `is_coming` from a task is kept too, so as to take that value.
+        An object whose value `is_coming`, from a task or its owner, is kept so as to take it.
         """
         tracked = self.tracked[object_id]
         tracked.is_referenced = False

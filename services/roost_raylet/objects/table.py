@@ -258,8 +258,14 @@ class ObjectTable:
         """Tell lineage that an object has no reference left. True if its entry is to stay."""
         value = entry.value
         size_bytes = self.values.size_of(value) if value else 0
-        is_coming = entry.producer is not None and entry.producer.outlasts_references
-        is_kept = self.lineage.on_unreferenced(object_id, value, size_bytes, is_coming)
+        is_unfetched = value is None and not self.owns(object_id)
+        is_made = entry.producer is not None and entry.producer.outlasts_references
+        is_kept = self.lineage.on_unreferenced(
+            object_id, value, size_bytes, is_coming=is_made or is_unfetched
+        )
+        if is_kept and is_unfetched:
+            # Only its value shows its size, its contents, and whether it is an actor's handle.
+            self.when_ready(object_id, lambda *_: None)
         self.free_released()
         return is_kept
 
@@ -350,6 +356,12 @@ class ObjectTable:
     def _set_value(
         self, object_id: ObjectId, entry: ObjectEntry, value: Value, keep_producer: bool
     ) -> None:
+        if not entry.count:
+            # Only lineage needs the object, and decides afresh whether to keep it with this value.
+            self.add_refs([object_id])
+            self._set_value(object_id, entry, value, keep_producer)
+            self.remove_refs([object_id])
+            return
         if self.lost:
             self.lost.pop(object_id, None)
         if len(value.data) >= COUNTED_FROM_BYTES:

@@ -22,7 +22,7 @@ class Owner:
     def __init__(self):
         self.due, self.runs, self.blobs = deque(), [], {}
         self._numbers = itertools.count()
-        peers = mock.Mock(me=ME, **{"death_of.return_value": None})
+        self.peers = peers = mock.Mock(me=ME, **{"death_of.return_value": None})
         loop = mock.Mock(
             soon=self.due.append,
             in_slices=lambda items, handle: handle(items),
@@ -228,6 +228,28 @@ def test_an_unfinished_result_inside_the_arguments_is_there_for_a_rerun(owner, i
         owner.tasks.finish(inner, [value])
     assert not owner.objects.value_of(inner.task.id).failure
     owner.drop(inner.task.id, outer.id)
+    assert owner.is_empty()
+
+
+@pytest.mark.parametrize(
+    ("value", "is_kept"),
+    [(None, True), (p.Value(b"small"), True), (p.Value(), False)],
+    ids=["unfinished", "small", "an actor's handle"],
+)
+def test_another_owners_unread_object_inside_the_arguments_stays_borrowed(owner, value, is_kept):
+    def sent():
+        return [call.args[1] for call in owner.peers.send.call_args_list]
+
+    borrowed = f"{HOST}/{7:012x}"
+    task = p.Task(owner.new_id(), "g", b"", 1, b"", (), (borrowed,), owner.code, retries=1)
+    owner._start(PendingTask(task, JOB, "caller", 0))
+    owner.settle()
+    assert sent() == [p.Borrow(borrowed), p.RequestValue(borrowed)]
+    if value:
+        owner.objects.on_ready(HOST, p.Ready(borrowed, value))
+    assert (p.Unborrow(borrowed) not in sent()) == is_kept
+    owner.drop(task.id)
+    assert sent()[2:] == [p.Unborrow(borrowed)]
     assert owner.is_empty()
 
 
