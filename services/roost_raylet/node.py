@@ -28,6 +28,7 @@ from roost_raylet.clients.advice import WaitAdvisor
 from roost_raylet.clients.client import HomeParts
 from roost_raylet.clients.drivers import Drivers
 from roost_raylet.clients.kv import KvStore
+from roost_raylet.clients.object_questions import ObjectQuestions
 from roost_raylet.gcs.callbacks import GcsCallbacks
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
@@ -134,6 +135,7 @@ class RayletNode:
             actor_backups,
             why,
             WorkerWaits(peers, objects, reporter, background),
+            ObjectQuestions(peers, objects, blobs, background),
             waits,
             KvStore(peers, leader, background, info.head),
             machine.cluster_store.cluster_id,

@@ -32,6 +32,8 @@ _MODULES = (
     "cluster_utils",
     "dag",
     "exceptions",
+    "experimental",
+    "internal",
     "job_config",
     "remote_function",
     "runtime_context",

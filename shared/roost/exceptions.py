@@ -18,6 +18,7 @@ __all__ = [
     "LocalRayletDiedError",
     "NodeDiedError",
     "ObjectFetchTimedOutError",
+    "ObjectFreedError",
     "ObjectLostError",
     "ObjectReconstructionFailedError",
     "ObjectStoreFullError",
@@ -216,6 +217,10 @@ class ObjectLostError(RayError):
 
 class ObjectReconstructionFailedError(ObjectLostError):
     """The last copy of an object is gone, and it cannot be made again. The message says why."""
+
+
+class ObjectFreedError(ObjectLostError):
+    """The program freed the object's value with `internal.free`."""
 
 
 class OwnerDiedError(ObjectLostError):

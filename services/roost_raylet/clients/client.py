@@ -24,6 +24,7 @@ from roost.rpc.leader_client import LeaderClient
 from roost_raylet.background import Background, called_back
 from roost_raylet.clients.actor_watches import ActorWatches
 from roost_raylet.clients.kv import KvStore
+from roost_raylet.clients.object_questions import ObjectQuestions
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.actor_calls import ActorCalls
@@ -63,6 +64,7 @@ class HomeParts:
     actor_backups: ActorBackups
     why: WhyResolver
     worker_waits: WorkerWaits
+    object_questions: ObjectQuestions
     gcs_waits: GcsWaits
     kv: KvStore
     cluster_id: str
@@ -82,6 +84,7 @@ class Client:
         # whether the process counts on a copy on this node.
         self._blobs: dict[ObjectId, tuple[ObjectId, bool]] = {}
         home.objects.loss_watchers[self._on_values_lost] = None
+        home.objects.small_loss_watchers[self._on_small_values_lost] = None
         self._wait: WorkerWait | None = None
         self._actor_watches: ActorWatches | None = None
         self._submitter = Submitter(home.tasks, home.objects)
@@ -116,6 +119,7 @@ class Client:
         """Clean up after a process that has ended: its orphans, its references and its drafts."""
         self._submitter.on_gone()
         self._home.objects.loss_watchers.pop(self._on_values_lost, None)
+        self._home.objects.small_loss_watchers.pop(self._on_small_values_lost, None)
         referenced, self._refs = list(self._refs), {}
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
@@ -270,6 +274,10 @@ class Client:
                 if self._wait:
                     self._wait.watch([object_id])
 
+    def _on_small_values_lost(self, lost: list[ObjectId]) -> None:
+        """Send the next value of each, as no record says whether the process had the last."""
+        self._watch(p.Watch([key for key in lost if key in self._refs], fetch=True))
+
     def _send_value(self, object_id: ObjectId, value: Value) -> None:
         try:
             if self._wait:
@@ -322,6 +330,9 @@ class Client:
             self.link.send(p.Reply(asked.number, p.Ack()))
         elif isinstance(question, p.AllocateBlob):
             self.link.send(p.Reply(asked.number, home.blobs.allocate(question)))
+        elif isinstance(question, p.AwaitFreed):
+            reply = partial(self.link.send, p.Reply(asked.number, p.Ack()))
+            home.object_questions.freeing.when_freed(question.id, reply)
         elif isinstance(question, p.CallGcs):
             # Queued here and now, so that one process's calls take effect in its order.
             call = home.leader.call(_complete_call(question.call, home))
@@ -362,6 +373,14 @@ class Client:
                 lambda actor: actor in self._refs,
             )
             return await self._actor_watches.start(question.actor)
+        if isinstance(question, p.DescribeObjects):
+            return await home.object_questions.describe(question)
+        if isinstance(question, p.FreeObjects):
+            return await home.object_questions.free(question)
+        if isinstance(question, p.ListReruns):
+            return home.object_questions.list_reruns(self.job.id)
+        if isinstance(question, p.MeasureSpill):
+            return await home.object_questions.measure_spill(question)
         raise Refused(RefusalCode.UNIMPLEMENTED, "only a raylet may ask that")
 
     def _pass_on(self, number: int, call: asyncio.Future[Answer]) -> None:

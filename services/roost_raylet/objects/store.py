@@ -8,6 +8,7 @@ readers would free nothing.
 import asyncio
 import contextlib
 import shutil
+import time
 from pathlib import Path
 
 from roost.protocol import ObjectId, Value, blob_files
@@ -29,6 +30,11 @@ class ObjectStore:
         self._used_bytes = 0
         self._in_memory: dict[ObjectId, int] = {}
         self._spill = Spill(folder)
+        # The totals of the blobs that have gone to disk.
+        self.spilled_bytes = 0
+        self.spilling_s = 0.0
+        # The size of each blob that is being written there, and when that began.
+        self._spilling: dict[ObjectId, tuple[int, float]] = {}
 
     @property
     def is_behind(self) -> bool:
@@ -41,16 +47,22 @@ class ObjectStore:
         if blob not in self._in_memory and self._has_space(size_bytes):
             self._in_memory[blob] = size_bytes
             self._used_bytes += size_bytes
+        if blob not in self._in_memory:
+            self._spilling[blob] = size_bytes, time.monotonic()
         return blob in self._in_memory
 
     def written(self, blob: ObjectId) -> None:
-        """Stop counting a blob that went to disk after all, as /dev/shm filled up meanwhile."""
+        """Record where a blob went. That may be the disk after all, if /dev/shm filled up."""
+        if spilling := self._spilling.pop(blob, None):
+            self.spilled_bytes += spilling[0]
+            self.spilling_s += time.monotonic() - spilling[1]
         if blob in self._in_memory and not blob_files.path_of(self.folder, MEMORY, blob).exists():
             self._used_bytes -= self._in_memory.pop(blob)
 
     def remove(self, blob: ObjectId) -> asyncio.Future[None]:
         """Delete a blob's file in a thread, as a large one takes long, then stop counting it."""
         size_bytes = self._in_memory.pop(blob, 0)
+        self._spilling.pop(blob, None)
         loop = asyncio.get_running_loop()
         removed = loop.run_in_executor(None, blob_files.remove, self.folder, blob)
         removed.add_done_callback(lambda _: self.uncount(size_bytes))

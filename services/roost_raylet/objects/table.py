@@ -84,6 +84,10 @@ class ObjectTable:
         self.on_missing: Callable[[ObjectId], None] = lambda object_id: None
         # Each is called with the objects whose values have been taken back.
         self.loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
+        # Each is called next with those of them that were small, as when a program frees them.
+        self.small_loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
+        # By object: what to call once it has no reference left, or `freeing` has freed its value.
+        self.free_watchers: dict[ObjectId, list[Callable[[], None]]] = {}
         # The object of each blob that this node owns.
         self._object_of_blob: dict[ObjectId, ObjectId] = {}
         self._peers = peers
@@ -243,9 +247,15 @@ class ObjectTable:
                 left += entry.value.refs
             if entry.producer:
                 entry.producer.on_freed()
+            if self.free_watchers:
+                self.announce_freed(object_id)
             if (on_unread := entry.on_unread) and entry.value:
                 entry.on_unread = None
                 on_unread(entry.value)
+
+    def announce_freed(self, object_id: ObjectId) -> None:
+        for watcher in self.free_watchers.pop(object_id, ()):
+            watcher()
 
     def free_released(self) -> None:
         """Free the objects that lineage has ceased to keep. Call this after each change to it."""
@@ -290,11 +300,16 @@ class ObjectTable:
     def on_blobs_lost(self, blobs: list[ObjectId], cause: str) -> None:
         """Take back the values whose last copies are gone, as their owner, and ask for new ones."""
         ids = [self._object_of_blob.pop(blob) for blob in blobs if blob in self._object_of_blob]
+        self.take_back_owned(ids, cause)
+
+    def take_back_owned(self, ids: list[ObjectId], cause: str) -> None:
+        """Take back the values of objects that this node owns, everywhere, and ask for new ones."""
         for node, borrowed in self.lent.items():
             if theirs := [object_id for object_id in ids if object_id in borrowed]:
                 self._peers.send(node, p.ValuesLost(theirs))
         for object_id in ids:
-            if value := self._entries[object_id].value:
+            if (value := self._entries[object_id].value) and value.blob:
+                self._object_of_blob.pop(value.blob, None)
                 self._blobs.free(value)
             self.on_missing(object_id)
         self._take_back(ids, cause)
@@ -317,10 +332,13 @@ class ObjectTable:
         kept = [object_id for object_id in ids if not self._entries[object_id].count]
         self.add_refs(kept)
         contents: list[ObjectId] = []
+        small: list[ObjectId] = []
         for object_id in ids:
             entry = self._entries[object_id]
             self.lost[object_id] = cause
             if entry.value:
+                if not entry.value.blob:
+                    small.append(object_id)
                 contents += entry.value.refs
                 self.values.free(entry.value)
                 entry.value = None
@@ -330,6 +348,8 @@ class ObjectTable:
             self.when_ready(object_id, lambda key, _: self.remove_refs([key]))
         for watcher in list(self.loss_watchers) if ids else ():
             watcher(ids)
+        for watcher in list(self.small_loss_watchers) if small else ():
+            watcher(small)
         self.remove_refs(contents)
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_producer: bool = False) -> None:

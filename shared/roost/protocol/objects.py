@@ -36,6 +36,12 @@ class RequestValue(Message):
     id: ObjectId
 
 
+class FreeValue(Message):
+    """Asks an owner to free its object's value, though references to the object remain."""
+
+    id: ObjectId
+
+
 class Pinned(Message):
     """Follows a message that carries references. The sender keeps them until it gets Unpin."""
 

@@ -223,6 +223,75 @@ class ListKvCopies(Question[KvEntries]):
     """Ask a job's home for its copies, as a new head."""
 
 
+# About objects, but for their values. A process asks its home, which may ask other raylets.
+
+
+class ObjectPlace(Record):
+    """An object's size, which is None until it has a value, and for a blob where it lies."""
+
+    size_bytes: int | None
+    node_ids: list[str] = field(default_factory=list)
+    on_disk: bool = False
+
+
+class ObjectPlaces(Answer):
+    """The place of each object that could be described."""
+
+    places: dict[ObjectId, ObjectPlace]
+
+
+class DescribeObjects(Question[ObjectPlaces]):
+    """Ask for objects' sizes and places. Without `ask_owners`, a node says only what it knows."""
+
+    ids: list[ObjectId]
+    ask_owners: bool
+
+
+class FreeObjects(Question[Ack]):
+    """Free objects' values, though references to them remain."""
+
+    ids: list[ObjectId]
+
+
+class AwaitFreed(Question[Ack]):
+    """Wait until an object is freed."""
+
+    id: ObjectId
+
+
+class Rerun(Record):
+    """Some alike tasks that run again to make lost results."""
+
+    name: str
+    labels: dict[str, str]
+    # False while they wait for inputs or for a place to run.
+    is_pushed: bool
+    count: int
+
+
+class Reruns(Answer):
+    """The unfinished reruns of one job at one home."""
+
+    reruns: list[Rerun]
+
+
+class ListReruns(Question[Reruns]):
+    """Ask which of the job's tasks are running again."""
+
+
+class SpillTotals(Answer):
+    """The size of all the blobs that have been written to disk, and the time that it took."""
+
+    size_bytes: int
+    duration_s: float
+
+
+class MeasureSpill(Question[SpillTotals]):
+    """Ask a node for its own totals, added to those of these nodes."""
+
+    nodes: list[NodeRef]
+
+
 # Between raylets: why work waits.
 
 

@@ -83,6 +83,7 @@ class Failure(StrEnum):
     OUT_OF_DISK = "out_of_disk"
     ENVIRONMENT_FAILED = "environment_failed"
     OUT_OF_MEMORY = "out_of_memory"
+    FREED = "freed"
 
 
 class Value(Record):
@@ -101,6 +102,8 @@ class Value(Record):
     needed_by: str = ""
     # With a blob: the size of its file, or 0 if that is not known.
     blob_bytes: int = 0
+    # With a blob: it was written to disk, as its node's object memory was full.
+    on_disk: bool = False
 
 
 def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:
@@ -191,6 +194,9 @@ class Yields(Record):
     returns: Returns
     # A stream pauses when this many items are unread. 0 leaves that to its owner.
     max_unread: int = 0
+    # The option `_labels`, by which Ray Data recognises its tasks when they run again. They are all
+    # generators, so no other task carries it.
+    labels: dict[str, str] | None = None
 
 
 class Task(Record):

@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import pickle
 import threading
 
 import pytest
@@ -237,3 +238,44 @@ def test_misuse_is_named():
         call.remote(list, stream.remote())
     with pytest.raises(ValueError, match="needs a generator"):
         call.options(num_returns="streaming")
+
+
+def test_yield_gives_the_time_that_its_item_took_to_store_and_yield_from_takes_any_iterator():
+    class Channel(map):
+        def send(self, message):
+            raise AssertionError(message)
+
+    def inner():
+        stats = yield "item"
+        yield from range(2)
+        yield from Channel(str, ["received"])
+        yield stats.object_creation_dur_s > 0
+
+    def outer(*_):
+        yield from inner()
+
+    async def in_async(*_):
+        stats = yield "item"
+        yield stats.object_creation_dur_s > 0
+
+    expected = ["item", 0, 1, "received", True]
+    in_async_actor = roost.remote(type("Both", (), {"outer": outer, "other": in_async})).remote()
+    assert outcomes(roost.remote(outer).remote()) == expected
+    assert outcomes(in_async_actor.outer.remote()) == expected
+    assert outcomes(roost.remote(in_async).remote()) == ["item", True]
+
+
+def test_a_read_with_a_timeout_gives_the_nil_reference_until_there_is_an_item(tmp_path):
+    items = stream.remote(lambda: until_exists(tmp_path / "go"), "item")
+    nothing = items._next_sync(timeout_s=0)
+    assert nothing.is_nil()
+    assert pickle.loads(pickle.dumps(nothing)) == roost.ObjectRef.nil()
+    with pytest.raises(ValueError, match="names no object"):
+        roost.get(nothing)
+    (tmp_path / "go").touch()
+    assert not items._stream_exhausted()
+    assert roost.get(items._next_sync(timeout_s=-1)) == "item"
+    wait_until(items.is_finished)
+    assert items._stream_exhausted()
+    with pytest.raises(StopIteration):
+        items._next_sync(timeout_s=0)

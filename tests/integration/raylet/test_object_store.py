@@ -15,6 +15,8 @@ import pytest
 
 import roost
 from roost import exceptions
+from roost.experimental import get_object_locations
+from roost.sdk.api.object_store import spill_totals
 from roost.sdk.client.transport import SocketTransport
 from roost_raylet.machine.folder import SHARED_MEMORY
 from tests.support.driving import call, cluster_of, driving, node_id, raylet_pid, stored_blobs
@@ -50,8 +52,12 @@ def file_behind(array):
 
 
 def test_arrays_are_read_in_place_from_memory_and_past_the_cap_from_disk(join, cluster):
+    before = spill_totals()
     refs = [roost.put(numpy.full(MB, n, numpy.uint8)) for n in range(5)]
     assert tiers(cluster) == ["disk"] * 2 + ["memory"] * 3
+    spilled = [each["did_spill"] for each in get_object_locations(refs).values()]
+    assert spilled == [False] * 3 + [True] * 2
+    assert (spill_totals().size_bytes - before.size_bytes) // MB == 2
     arrays = roost.get(refs)
     assert [array.sum() for array in arrays] == [n * MB for n in range(5)]
     assert not any(array.flags.writeable for array in arrays)

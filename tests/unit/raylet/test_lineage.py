@@ -10,6 +10,7 @@ from roost import protocol as p
 from roost_raylet.home.reconstruction import Reconstruction
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
+from roost_raylet.objects.freeing import Freeing
 from roost_raylet.objects.table import ObjectTable
 
 ME, HOST = "me@here", "host@there"
@@ -259,3 +260,27 @@ def test_a_value_that_is_lost_while_it_is_handed_over_fails_at_its_new_owner(own
     owner.objects.on_values_lost(HOST, p.ValuesLost([moved]))
     owner.settle()
     assert "handed it over" in owner.error(moved)
+
+
+def test_a_freed_result_lets_go_of_its_record_and_of_the_inputs_that_it_kept(owner):
+    result = owner.call(owner.put(owner.large()))
+    Freeing(owner.objects, mock.Mock()).free([result])
+    owner.settle()
+    assert owner.objects.value_of(result).failure is p.Failure.FREED
+    assert (owner.runs, owner.blobs, owner.lineage.tracked) == ([result], {}, {})
+    owner.drop(result)
+    assert owner.is_empty()
+
+
+@pytest.mark.parametrize("is_dropped", [False, True])
+def test_a_freed_input_is_made_again_for_a_lost_result_unless_it_was_put(owner, is_dropped):
+    inputs = [owner.call(), owner.put(owner.large())]
+    results = [owner.call(each, keep_inputs=True) for each in inputs]
+    Freeing(owner.objects, mock.Mock()).free(inputs)
+    owner.drop(*inputs * is_dropped)
+    owner.runs.clear()
+    owner.lose(*results)
+    assert owner.runs == [inputs[0], results[0]]
+    assert "internal.free()" in owner.error(results[1])
+    owner.drop(*results, *inputs * (not is_dropped))
+    assert owner.is_empty()

@@ -15,7 +15,8 @@ PROCESS_MESSAGES = """
     ActorChanged RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
 """
 PROCESS_QUESTIONS = """
-    AllocateBlob CallGcs GetClusterId KillActor WatchActor WhyActor WhyGroup WhyObject
+    AllocateBlob AwaitFreed CallGcs FreeObjects GetClusterId KillActor ListReruns WatchActor
+    WhyActor WhyGroup WhyObject
 """
 
 

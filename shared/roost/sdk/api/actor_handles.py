@@ -44,6 +44,8 @@ class HandleInfo(NamedTuple):
     # The limit on unfinished calls through one handle. Unless it is above 0, there is none.
     max_pending_calls: int
     concurrency_groups: tuple[str, ...]
+    # The actor's `_labels`, which its calls have too.
+    labels: dict[str, str] | None = None
 
 
 @public("roost.actor")
@@ -116,7 +118,7 @@ class ActorMethod:
         info, chosen = self._handle._roost_info, self._options
         method, name = info.methods[self._name], f"{info.class_name}.{self._name}"
         method.parameters.check(name, args, kwargs)
-        num_returns, yields = calls.returns_of(name, method.is_generator, chosen)
+        num_returns, yields = calls.returns_of(name, method.is_generator, chosen, info.labels)
         group = chosen.get("concurrency_group", "")
         if group and group not in info.concurrency_groups:
             raise ValueError(f"{name}(): {group!r} is not among the actor's concurrency_groups")

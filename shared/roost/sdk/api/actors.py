@@ -195,6 +195,7 @@ class ActorClass(Generic[T]):
             not out_of_order,
             chosen.get("max_pending_calls", -1),
             tuple(chosen.get("concurrency_groups", ())),
+            chosen.get("_labels"),
         )
 
     def _spec(

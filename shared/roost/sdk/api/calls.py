@@ -213,7 +213,9 @@ def retry_on(options: Options) -> bytes:
     return values.dump((Exception,) if kinds is True else tuple(kinds), "retry_exceptions").data
 
 
-def returns_of(name: str, is_generator: bool, options: Options) -> tuple[int, Yields | None]:
+def returns_of(
+    name: str, is_generator: bool, options: Options, actor_labels: dict[str, str] | None = None
+) -> tuple[int, Yields | None]:
     """Return the `num_returns` and `yields` of a task with these options."""
     count = options.get("num_returns", Returns.STREAMING if is_generator else 1)
     if not isinstance(count, str):
@@ -221,7 +223,8 @@ def returns_of(name: str, is_generator: bool, options: Options) -> tuple[int, Yi
     if not is_generator:
         raise ValueError(f"num_returns={count!r} needs a generator, and {name}() has no yield")
     max_unread = max(options.get("_generator_backpressure_num_objects", 0), 0)
-    return 1, Yields(Returns(count), max_unread)
+    labels = (actor_labels or {}) | options.get("_labels", {})
+    return 1, Yields(Returns(count), max_unread, labels or None)
 
 
 def is_generator(function: object) -> bool:

@@ -7,7 +7,7 @@ import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, Self, TypeVar
 
 from roost import protocol as p
 from roost._pickled import pickled_by_value, public
@@ -19,6 +19,13 @@ T = TypeVar("T")
 pickled_by_value(T)
 
 _ONE_READY = WaitCondition(1, fetch=False)
+
+
+class StreamingGeneratorStats(NamedTuple):
+    """What `yield` evaluates to in a streaming generator. Ray Data puts it in its statistics."""
+
+    # How long the item took to pickle and store.
+    object_creation_dur_s: float
 
 
 @public("roost")
@@ -60,11 +67,7 @@ class ObjectRefGenerator(Generic[T]):
         return self
 
     def __next__(self) -> ObjectRef[T]:
-        with self._lock:
-            self._wait_for_next(None)
-            if self._at_end():
-                raise StopIteration
-            return self._take()
+        return self._next_sync()
 
     def __aiter__(self) -> Self:
         return self
@@ -84,6 +87,25 @@ class ObjectRefGenerator(Generic[T]):
 
     def __repr__(self) -> str:
         return f"ObjectRefGenerator({self._completed.hex()})"
+
+    # Ray Data reads its tasks' generators through the next three, which have Ray's names.
+
+    @property
+    def _generator_ref(self) -> ObjectRef[None]:
+        return self._completed
+
+    def _next_sync(self, timeout_s: float | None = None) -> ObjectRef[T]:
+        """Do as `next`, but return the nil reference after `timeout_s`, unless that is negative."""
+        with self._lock:
+            if not self._wait_for_next(None if timeout_s is None or timeout_s < 0 else timeout_s):
+                return ObjectRef.nil()
+            if self._at_end():
+                raise StopIteration
+            return self._take()
+
+    def _stream_exhausted(self) -> bool:
+        """True if every item is known to have been read. The task's own error may still follow."""
+        return self._over or self._value(self._next) == p.END_OF_STREAM
 
     def _cancel(self) -> ObjectRef[None]:
         """Return the reference that `cancel` acts on. If that works, unread items are skipped."""

@@ -44,7 +44,7 @@ def get(object_refs: Any, *, timeout: float | None = None) -> Any:
         raise ValueError(
             f"get takes an ObjectRef or a list of them, not {type(object_refs).__name__}"
         )
-    _check_refs("get", object_refs)
+    check_refs("get", object_refs)
     return get_all(object_refs, checked_timeout(timeout))
 
 
@@ -97,7 +97,7 @@ def wait(
 def awaited_ids(waitables: list[Any]) -> tuple[Session, list[p.ObjectId]]:
     """Check a list that is not empty. Return its session, and the id to wait for in each item."""
     refs = list(map(awaited_ref, waitables))
-    _check_refs("wait", refs)
+    check_refs("wait", refs)
     session = session_of(refs[0])
     ids = [session.id_of(ref) for ref in refs]
     if len(set(ids)) != len(ids):
@@ -156,7 +156,7 @@ def cancel(
     """
     if isinstance(ray_waitable, ObjectRefGenerator):
         ray_waitable = ray_waitable._cancel()
-    _check_refs("cancel", [ray_waitable])
+    check_refs("cancel", [ray_waitable])
     session = session_of(ray_waitable)
     if force:
         session.ask(p.ForceCancel(session.id_of(ray_waitable), bool(recursive)))
@@ -164,7 +164,7 @@ def cancel(
         session.send(p.Cancel(session.id_of(ray_waitable), False, bool(recursive)))
 
 
-def _check_refs(function: str, refs: list[Any]) -> None:
+def check_refs(function: str, refs: Sequence[Any]) -> None:
     for ref in refs:
         if not isinstance(ref, ObjectRef):
             raise TypeError(f"{function} takes ObjectRefs, but was given {type(ref).__name__}")

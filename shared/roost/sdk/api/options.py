@@ -38,7 +38,6 @@ _STRATEGIES = (
 _UNSUPPORTED = frozenset(
     {
         "_actor_generator_backpressure_num_objects",
-        "_labels",
         "_metadata",
         "_num_objects_per_yield",
         "enable_tensor_transport",
@@ -83,6 +82,13 @@ def _check_resources(name: str, value: Any) -> None:
     for resource, option in AMOUNT_OPTIONS.items():
         if resource in value:
             raise ValueError(f"{name} cannot hold {resource!r}: use the option {option}")
+
+
+def _check_labels(name: str, value: Any) -> dict[str, str]:
+    _of_type(dict)(name, value)
+    if not all(isinstance(each, str) for each in (*value, *value.values())):
+        raise TypeError(f"{name} must have only str keys and values, not {value!r}")
+    return dict(value)
 
 
 def _check_name(name: str, value: Any) -> None:
@@ -152,6 +158,7 @@ _CALL_CHECKS: dict[str, Check] = {
     "num_returns": _check_num_returns,
     "_generator_backpressure_num_objects": _check_backpressure,
     "retry_exceptions": _check_retry_exceptions,
+    "_labels": _check_labels,
     # Either value is accepted: Roost keeps no record of single tasks, and has nothing that shows
     # one.
     "enable_task_events": _of_type(bool),
@@ -173,6 +180,7 @@ ACTOR = _SCHEDULING_CHECKS | {
     "concurrency_groups": _check_concurrency_groups,
     "max_pending_calls": whole_number(-1),
     "allow_out_of_order_execution": _of_type(bool),
+    "_labels": _check_labels,
     "enable_task_events": _CALL_CHECKS["enable_task_events"],
 }
 

@@ -27,6 +27,7 @@ _ERRORS: dict[Failure | None, type[RayError]] = {
     Failure.GROUP_REMOVED: exceptions.TaskPlacementGroupRemoved,
     Failure.REFUSED: exceptions.TaskUnschedulableError,
     Failure.OBJECT_LOST: exceptions.ObjectLostError,
+    Failure.FREED: exceptions.ObjectFreedError,
     Failure.NOT_REMADE: exceptions.ObjectReconstructionFailedError,
     Failure.OWNER_DIED: exceptions.OwnerDiedError,
     Failure.STORE_FULL: exceptions.ObjectStoreFullError,

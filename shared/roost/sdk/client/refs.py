@@ -36,6 +36,15 @@ class ObjectRef(CountedRef, Generic[T]):
         """Return the object's id as bytes."""
         return bytes.fromhex(self.hex())
 
+    @staticmethod
+    def nil() -> "ObjectRef[Any]":
+        """Return the reference that names no object, for use as a placeholder."""
+        return _NIL
+
+    def is_nil(self) -> bool:
+        """True for the reference that `nil` returns."""
+        return self is _NIL
+
     def future(self) -> "Future[T]":
         """Return a `concurrent.futures.Future` of the value."""
         # Most workers never need `concurrent.futures` or asyncio.
@@ -75,6 +84,26 @@ class ObjectRef(CountedRef, Generic[T]):
         else:
             pickling.found.append(self)
         return _restore, (self._id,)
+
+
+class _NilRef(ObjectRef[Any]):
+    """The class of `ObjectRef.nil()`, which belongs to no session."""
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        self._id = "/" + "f" * 28
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_session":
+            raise ValueError("the nil ObjectRef names no object")
+        raise AttributeError(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ObjectRef.nil, ()
+
+
+_NIL = _NilRef()
 
 
 class UncountedRef:

@@ -29,7 +29,7 @@ A = TypeVar("A", bound=p.Answer)
 GCS_TIMEOUT_S = 120.0
 _REMOVE_REFS_EVERY_S = 0.01
 # A million ids in one message would stall the raylet.
-_MAX_IDS_PER_MESSAGE = 5000
+MAX_IDS_PER_MESSAGE = 5000
 # The messages that wait while a remote link's queue is full, and that `shutdown` does not drop. The
 # number of all others is bounded by the references and the threads that the process has.
 _CALLS = (p.Submit, p.CreateActor, p.Put, p.Cancel)
@@ -241,6 +241,12 @@ class Session:
             return None
         return value
 
+    def small_values_bytes(self) -> int:
+        """Return the size of the values that this process keeps in its own memory."""
+        return sum(
+            len(value.data) for each in list(self._objects.values()) if (value := each.value)
+        )
+
     def watch(self, ids: Iterable[ObjectId], waiter: Waiter) -> bool:
         """Register a waiter for these objects.
 
@@ -260,8 +266,8 @@ class Session:
                     waiter.on_lost()
                 if not (known.fetching if fetch else known.watching):
                     new.append(object_id)
-        for start in range(0, len(new), _MAX_IDS_PER_MESSAGE):
-            self.send(p.Watch(new[start : start + _MAX_IDS_PER_MESSAGE], fetch))
+        for start in range(0, len(new), MAX_IDS_PER_MESSAGE):
+            self.send(p.Watch(new[start : start + MAX_IDS_PER_MESSAGE], fetch))
         # Ids are marked only once the message is sent, so that a wait that Ctrl-C cut short asks
         # again. Asking twice does no harm.
         for object_id in new:
@@ -455,11 +461,11 @@ class Session:
         """Send the home the dropped references in batches, until the session ends."""
         while self.ended is None:
             dropped = [self.dropped.get()]
-            if self.dropped.qsize() < _MAX_IDS_PER_MESSAGE:
+            if self.dropped.qsize() < MAX_IDS_PER_MESSAGE:
                 self._flush_requested.wait(_REMOVE_REFS_EVERY_S)
             self._flush_requested.clear()
             dropped += [
-                self.dropped.get() for _ in range(min(self.dropped.qsize(), _MAX_IDS_PER_MESSAGE))
+                self.dropped.get() for _ in range(min(self.dropped.qsize(), MAX_IDS_PER_MESSAGE))
             ]
             with self._lock:
                 if self.ended is not None:

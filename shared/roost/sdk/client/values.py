@@ -137,6 +137,7 @@ def store(session: Session, pickled: Pickled, owner: str, message_bytes: int = 0
     try:
         in_memory = session.ask(AllocateBlob(blob, value.blob_bytes)).in_memory
         session.transport.write_blob(blob, parts, in_memory)
+        value.on_disk = not in_memory
     except BaseException as error:
         discard(session, [value])
         if not isinstance(error, OSError):

@@ -2,17 +2,20 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import AsyncGenerator, Generator
 from typing import Any, cast
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
-from roost.sdk.api.generators import DynamicObjectRefGenerator
+from roost.sdk.api.generators import DynamicObjectRefGenerator, StreamingGeneratorStats
 from roost.sdk.client import values
 from roost.sdk.client.refs import ObjectRef, UncountedRef
 from roost.sdk.client.runtime import RunningTask
 from roost.sdk.client.session import CountedRef, Session
 from roost.sdk.worker.output import print_error
+
+_ENDED = object()
 
 
 class GeneratorRunner:
@@ -43,8 +46,9 @@ class GeneratorRunner:
             asyncio.run(self._run_on_own_loop(generator))
             return
         with contextlib.closing(self._checked(generator)):
-            for item in generator:
-                self._add(item)
+            stats = None
+            while (item := _resume(generator, stats)) is not _ENDED:
+                stats = self._add(item)
                 del item
                 if question := self._backpressure_question():
                     self._allowed = self._session.ask(question, timeout_s=None).max_items
@@ -57,8 +61,9 @@ class GeneratorRunner:
         is_async = isinstance(generator, AsyncGenerator)
         items = generator if is_async else _as_async(self._checked(generator))
         async with contextlib.aclosing(items):
-            async for item in items:
-                self._add(item)
+            stats = None
+            while (item := await _resume_async(items, stats)) is not _ENDED:
+                stats = self._add(item)
                 del item
                 if question := self._backpressure_question():
                     self._allowed = await _await_allowance(self._session, question)
@@ -96,9 +101,10 @@ class GeneratorRunner:
             )
         return result
 
-    def _add(self, item: object) -> None:
-        """Store or send one item, as the task's `num_returns` requires."""
+    def _add(self, item: object) -> StreamingGeneratorStats | None:
+        """Store or send one item, as `num_returns` requires. Return the value of its `yield`."""
         session, task, index = self._session, self._task, self._count
+        began_s = time.perf_counter()
         if self._returns is p.Returns.COUNTED:
             if index < task.num_returns:
                 self._store(item)
@@ -112,6 +118,9 @@ class GeneratorRunner:
             value = values.store(session, pickled, p.owner_of(task.id))
             session.send(p.Yielded(task.id, index, value))
         self._count += 1
+        if self._returns is not p.Returns.STREAMING:
+            return None
+        return StreamingGeneratorStats(time.perf_counter() - began_s)
 
     def _store(self, result: object) -> None:
         """Store a value as the next of the task's results."""
@@ -143,10 +152,35 @@ class GeneratorRunner:
             )
 
 
-async def _as_async(generator: Generator[Any]) -> AsyncGenerator[Any]:
+def _resume(generator: Generator[Any, Any], stats: StreamingGeneratorStats | None) -> Any:
+    """Return a generator's next item, or _ENDED. Its last `yield` evaluates to `stats`.
+
+    Under `yield from`, Python passes that on to the inner iterator's `send`. A list's or a range's
+    has none, and that of a channel means something else, so only a generator is sent anything.
+    """
+    inner: Any = generator
+    while inner is not None and hasattr(inner, "gi_yieldfrom"):
+        inner = inner.gi_yieldfrom
+    try:
+        return generator.send(stats if inner is None else None)
+    except StopIteration:
+        return _ENDED
+
+
+async def _resume_async(
+    generator: AsyncGenerator[Any, Any], stats: StreamingGeneratorStats | None
+) -> Any:
+    try:
+        return await generator.asend(stats)
+    except StopAsyncIteration:
+        return _ENDED
+
+
+async def _as_async(generator: Generator[Any, Any]) -> AsyncGenerator[Any, Any]:
     with contextlib.closing(generator):
-        for item in generator:
-            yield item
+        stats = None
+        while (item := _resume(generator, stats)) is not _ENDED:
+            stats = yield item
 
 
 async def _await_allowance(session: Session, question: p.AwaitStreamCapacity) -> int:
