@@ -7,5 +7,6 @@
   load from it unchanged, such as Tune, Train and Data.
 - `adapter` has the private names of Ray's core that those modules use, and `members` the private
   members of its classes.
+- `arrow` and `progress_bars` do for Data what Ray's own workers and drivers do.
 - `refusals` says what is missing.
 """

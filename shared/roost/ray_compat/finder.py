@@ -7,6 +7,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from roost.ray_compat import refusals, wheel
+from roost.ray_compat.arrow import DataLoader
 from roost.ray_compat.public_modules import ALIASES
 from roost.ray_compat.ray_module import RayModule, has_adapter
 
@@ -30,6 +31,8 @@ class RayFinder:
         is_import = "_find_and_load_unlocked" in callers[:2]
         if root and (spec := wheel.find_spec(name)):
             wheel.use()
+            if name == "ray.data" and spec.origin:
+                spec.loader = DataLoader(name, spec.origin)
             return spec
         if not is_import or (root and wheel.find()):
             return None

@@ -5,10 +5,15 @@ Every worker of an `--as-ray` job runs `add_all`, so a member imports what it ne
 
 from typing import Any
 
+from roost.ray_compat import progress_bars
 from roost.sdk.api import ids
 from roost.sdk.api.runtime_context import RuntimeContext
+from roost.sdk.client import printing
+from roost.sdk.client.refs import ObjectRef
 
 _NIL_HEX = "f" * 32
+# The length of what `Session.new_id` makes. A task's further results and its items add digits.
+_TASK_ID_DIGITS = 28
 
 
 class _IDMembers:
@@ -19,6 +24,14 @@ class _IDMembers:
 
     def is_nil(self: Any) -> bool:
         return bool(self.hex() == _NIL_HEX)
+
+
+class _ObjectRefMembers:
+    """The private members of an ObjectRef."""
+
+    def task_id(self: Any) -> ids.TaskID:
+        """Return the id of the task that makes the object. A `put` counts as a task of its own."""
+        return ids.TaskID(self.hex()[:_TASK_ID_DIGITS])
 
 
 class _RuntimeContextMembers:
@@ -35,12 +48,14 @@ class _RuntimeContextMembers:
 
 _MEMBERS: dict[type, type] = {
     ids._ID: _IDMembers,
+    ObjectRef: _ObjectRefMembers,
     RuntimeContext: _RuntimeContextMembers,
 }
 
 
 def add_all() -> None:
     """Copy the members of each class here to the class of Roost's that it extends."""
+    printing.around_output = progress_bars.around_output
     for target, members in _MEMBERS.items():
         for name, member in vars(members).items():
             if not name.startswith("__"):

@@ -1,11 +1,11 @@
 """The names that the libraries take from Ray's native module, besides the public ones."""
 
 import ipaddress
-from typing import NamedTuple
 
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.ray_compat import refusals
 from roost.sdk.api.cluster import get_node_ip_address
+from roost.sdk.api.generators import StreamingGeneratorStats
 
 __all__ = [
     "GRPC_STATUS_CODE_RESOURCE_EXHAUSTED",
@@ -38,12 +38,6 @@ class GcsClient:
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise NotImplementedError(refusals.refuse("ray._raylet.GcsClient"))
-
-
-class StreamingGeneratorStats(NamedTuple):
-    """What a generator is told about the value that it last yielded."""
-
-    object_creation_dur_s: float
 
 
 def is_ipv6(host: str) -> bool:

@@ -7,9 +7,15 @@ terminal.
 import contextlib
 import os
 import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from roost.core.model.escapes import escaped
+
+# Surrounds the printing of a worker's output, and gives the part of it to print, if any. Under
+# `--as-ray` it draws progress bars.
+around_output: Callable[[str], AbstractContextManager[str | None]] = contextlib.nullcontext
 
 
 def say(*lines: str) -> None:
@@ -24,7 +30,9 @@ def relay(source: str, text: str, stderr: bool) -> None:
     with contextlib.suppress(Exception):
         if stream.isatty() and not os.environ.get("NO_COLOR"):
             prefix = f"\x1b[36m{prefix}\x1b[0m"
-    _write(stream, "".join(f"{prefix} {line}\n" for line in text.split("\n")))
+    with around_output(text) as rest:
+        if rest is not None:
+            _write(stream, "".join(f"{prefix} {line}\n" for line in rest.split("\n")))
 
 
 def _write(stream: Any, text: str) -> None:

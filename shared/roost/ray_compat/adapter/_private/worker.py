@@ -1,14 +1,28 @@
 """`global_worker`, through which the libraries learn about the process that they run in."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 from roost.ray_compat.adapter import SCRIPT_MODE, WORKER_MODE
+from roost.ray_compat.adapter._private.node import Node
 from roost.ray_compat.adapter._private.serialization import SerializationContext
 from roost.ray_compat.refusals import StandIn
 from roost.sdk.api.ids import ActorID
+from roost.sdk.api.object_store import call_when_freed
 from roost.sdk.api.runtime_context import get_runtime_context
 from roost.sdk.client.auto_init import after_init as _post_init_hooks
+from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.runtime import process
 
-__all__ = ["SCRIPT_MODE", "WORKER_MODE", "_post_init_hooks", "global_worker"]
+__all__ = [
+    "SCRIPT_MODE",
+    "WORKER_MODE",
+    "_global_node",  # noqa: F822
+    "_mode",
+    "_post_init_hooks",
+    "global_worker",
+]
 
 
 class CoreWorker(StandIn):
@@ -18,6 +32,20 @@ class CoreWorker(StandIn):
 
     def get_actor_id(self) -> ActorID:
         return global_worker.actor_id
+
+    def add_object_out_of_scope_callback(
+        self, ref: ObjectRef[Any], callback: Callable[[bytes], object]
+    ) -> bool:
+        """Have `callback` called with an object's id once it is freed, and return True."""
+        call_when_freed(ref, partial(callback, ref.binary()))
+        return True
+
+    def get_local_memory_store_bytes_used(self) -> int:
+        return process.session.small_values_bytes() if process.session else 0
+
+    def get_disable_job_level_lineage_reconstruction(self) -> bool:
+        """Return False, as no job can stop Roost from making lost results again."""
+        return False
 
 
 class Worker(StandIn):
@@ -37,6 +65,10 @@ class Worker(StandIn):
         return WORKER_MODE if process.is_worker else SCRIPT_MODE
 
     @property
+    def node(self) -> Node | None:
+        return Node() if self.connected else None
+
+    @property
     def actor_id(self) -> ActorID:
         """This actor's id, which is nil outside an actor."""
         found = get_runtime_context().actor_id if process.actor else None
@@ -51,3 +83,13 @@ class Worker(StandIn):
 
 
 global_worker = Worker()
+
+
+def _mode() -> int | None:
+    return global_worker.mode
+
+
+def __getattr__(name: str) -> Node | None:
+    if name != "_global_node":
+        raise AttributeError(name)
+    return global_worker.node

@@ -1,8 +1,3 @@
-"""The parts of `ray.experimental` that the libraries use."""
+"""The private parts of `ray.experimental` that the libraries use."""
 
-from roost.ray_compat.adapter.experimental.locations import (
-    get_local_object_locations,
-    get_object_locations,
-)
-
-__all__ = ["get_local_object_locations", "get_object_locations"]
+__all__: list[str] = []
