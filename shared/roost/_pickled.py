@@ -37,6 +37,8 @@ _DEFINED_IN = {
     "roost.serve._common.messages": ("DeploymentId", "ServeImport", "ServeTuning"),
     "roost.serve._deploying.release": ("ServeRelease",),
     "roost.serve._replica.actor": ("ServeReplica",),
+    "roost.serve._replica.batching": ("ServeBatcher",),
+    "roost.serve._replica.multiplexing": ("ServeMultiplexer",),
     "roost.serve._deploying.settings": ("ServeSettings",),
 }
 

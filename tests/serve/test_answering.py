@@ -269,6 +269,3 @@ def test_misuse_of_ingress_is_named():
         ingress(Item)
     with pytest.raises(ValueError, match="needs an application"):
         ingress()()
-    app.websocket("/talk")(bare)
-    with pytest.warns(UserWarning, match="does not support WebSockets: /talk"):
-        ingress(app)()

@@ -163,8 +163,8 @@ def test_a_bad_call_names_its_fault_and_keeps_no_slot(worker):
             worker.fail.remote(StopIteration()).result()
     with pytest.raises(RayServeException, match="cannot be serialized"):
         worker.remote([worker.remote(1)]).result()
-    with pytest.raises(NotImplementedError, match="multiplexed_model_id"):
-        worker.options(multiplexed_model_id="a")
+    with pytest.raises(NotImplementedError, match="session_id"):
+        worker.options(session_id="a")
 
 
 def test_the_queue_is_bounded_and_requests_can_be_cancelled(worker, tmp_path):

@@ -157,8 +157,6 @@ async def test_a_refused_body_leaves_its_budget_to_the_others():
 
 def test_failures_are_named_without_the_applications_secrets(web):
     assert web.ask("/site/fail")[:2] == (500, "Internal Server Error")
-    upgrade = {"Connection": "Upgrade", "Upgrade": "websocket"}
-    assert web.ask("/site", None, upgrade)[:2] == (501, "Roost does not support WebSockets.")
     assert web.ask("/site/crash")[:2] == (500, "The replica was lost while it answered.")
     assert web.ask("/site").status == 200
 

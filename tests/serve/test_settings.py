@@ -60,8 +60,8 @@ def test_misuse_says_what_to_write():
         serve.run(Model)
     with pytest.raises(NotImplementedError, match="logging_config"):
         serve.run(Model.bind(), logging_config={"log_level": "INFO"})
-    with pytest.raises(AttributeError, match=r"does not support ray\.serve\.batch"):
-        _ = serve.batch
+    with pytest.raises(AttributeError, match=r"does not support ray\.serve\.grpc_util"):
+        _ = serve.grpc_util
     with pytest.raises(RayServeException, match="only inside a replica"):
         serve.get_replica_context()
 

@@ -7,7 +7,7 @@ internal, and each imports only those after it:
 - `_client` has the public functions, and the drivers behind Roost's commands.
 - `_control` is the controller, and `_http` is the HTTP proxy.
 - `_deploying` turns an application into a release.
-- `_replica` is the actor that runs the user's code.
+- `_replica` is the actor that runs the user's code, with `batch` and `multiplexed`.
 - `_ingress` fits an ASGI application to a class, and `_routing` picks a request's replica.
 - `_common` has what they all share.
 """
@@ -25,12 +25,15 @@ from roost.serve._client.functions import (
 )
 from roost.serve._deploying.deployment import Application, Deployment, deployment
 from roost.serve._ingress.decorator import ingress
+from roost.serve._replica.batching import batch
+from roost.serve._replica.multiplexing import get_multiplexed_model_id, multiplexed
 from roost.serve.config import HTTPOptions
 
 __all__ = [
     "Application",
     "Deployment",
     "HTTPOptions",
+    "batch",
     "config",
     "context",
     "delete",
@@ -38,9 +41,11 @@ __all__ = [
     "exceptions",
     "get_app_handle",
     "get_deployment_handle",
+    "get_multiplexed_model_id",
     "get_replica_context",
     "handle",
     "ingress",
+    "multiplexed",
     "run",
     "schema",
     "shutdown",

@@ -1,6 +1,6 @@
 """What a replica's own code can learn about itself, from `serve.get_replica_context()`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 __all__ = ["ReplicaContext", "ReplicaID"]
@@ -25,6 +25,7 @@ class ReplicaContext:
     deployment: str
     replica_id: ReplicaID
     servable_object: Any = None
+    _max_ongoing_requests: int = field(default=0, repr=False, compare=False)
 
     @property
     def replica_tag(self) -> str:

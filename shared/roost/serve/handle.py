@@ -27,7 +27,8 @@ __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerato
 T = TypeVar("T")
 _Send = Callable[[], Awaitable[ObjectRefGenerator[Any]]]
 
-_UNSUPPORTED = frozenset({"multiplexed_model_id", "session_id", "use_new_handle_api"})
+_OPTIONS = ("method_name", "multiplexed_model_id", "stream")
+_UNSUPPORTED = frozenset({"session_id", "use_new_handle_api"})
 _router_loop_lock = threading.Lock()
 
 
@@ -41,28 +42,47 @@ class DeploymentHandle(Generic[T]):
     """
 
     def __init__(
-        self, deployment_name: str, app_name: str, _method: str = "__call__", _stream: bool = False
+        self,
+        deployment_name: str,
+        app_name: str,
+        _method: str = "__call__",
+        _stream: bool = False,
+        _model_id: str = "",
     ) -> None:
         """Internal: use `serve.run`, `get_app_handle` or `get_deployment_handle`."""
         self.deployment_name = deployment_name
         self.app_name = app_name
         self._method = _method
         self._stream = _stream
+        self._model_id = _model_id
 
     def options(
-        self, *, method_name: str | None = None, stream: bool | None = None, **others: Any
+        self,
+        *,
+        method_name: str | None = None,
+        multiplexed_model_id: str | None = None,
+        stream: bool | None = None,
+        **others: Any,
     ) -> Self:
         """Return a handle to the same deployment, with other options.
 
         `method_name` is the method that `remote` calls. Set `stream=True` to call a generator, and
-        `remote` returns a `DeploymentResponseGenerator`.
+        `remote` returns a `DeploymentResponseGenerator`. `multiplexed_model_id` is what
+        `serve.get_multiplexed_model_id()` gives there, and steers requests to replicas with it.
         """
         for name, value in others.items():
-            check_unknown(name, value, ("method_name", "stream"), _UNSUPPORTED, TypeError)
+            check_unknown(name, value, _OPTIONS, _UNSUPPORTED, TypeError)
         if not isinstance(method_name, str | None):
             raise TypeError(f"method_name must be a str, not {method_name!r}")
-        streams = self._stream if stream is None else bool(stream)
-        return type(self)(self.deployment_name, self.app_name, method_name or self._method, streams)
+        if not isinstance(multiplexed_model_id, str | None):
+            raise TypeError(f"multiplexed_model_id must be a str, not {multiplexed_model_id!r}")
+        return type(self)(
+            self.deployment_name,
+            self.app_name,
+            method_name or self._method,
+            self._stream if stream is None else bool(stream),
+            self._model_id if multiplexed_model_id is None else multiplexed_model_id,
+        )
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Send a request, and return its `DeploymentResponse` without waiting.
@@ -74,7 +94,7 @@ class DeploymentHandle(Generic[T]):
             raise RayServeException("a DeploymentResponseGenerator cannot be an argument")
         router = _router_of(DeploymentId(self.app_name, self.deployment_name))
         request = RequestMetadata(
-            RequestKind.STREAM if self._stream else RequestKind.UNARY, self._method
+            RequestKind.STREAM if self._stream else RequestKind.UNARY, self._method, self._model_id
         )
         kind = DeploymentResponseGenerator if self._stream else DeploymentResponse
         return kind(functools.partial(_send, router, request, args, kwargs), router)
@@ -100,8 +120,8 @@ class DeploymentHandle(Generic[T]):
     def __reduce__(self) -> tuple[Any, ...]:
         return DeploymentHandle, self._fields()
 
-    def _fields(self) -> tuple[str, str, str, bool]:
-        return self.deployment_name, self.app_name, self._method, self._stream
+    def _fields(self) -> tuple[str, str, str, bool, str]:
+        return self.deployment_name, self.app_name, self._method, self._stream, self._model_id
 
     def __repr__(self) -> str:
         return f"DeploymentHandle(deployment={self.deployment_name!r}, app={self.app_name!r})"
@@ -293,7 +313,8 @@ async def _send(
     router: Router, request: RequestMetadata, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ObjectRefGenerator[Any]:
     resolved = [await _resolved(each) for each in args]
-    return await router.send(request, resolved, {k: await _resolved(v) for k, v in kwargs.items()})
+    named = {name: await _resolved(each) for name, each in kwargs.items()}
+    return (await router.send(request, resolved, named))[1]
 
 
 async def _resolved(argument: Any) -> Any:

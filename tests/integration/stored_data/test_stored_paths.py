@@ -28,7 +28,10 @@ STORED_NAMES = {
     *("ServeImport", "ServeIngress", "ServePlan", "ServeProxy", "ServeRelease", "ServeReplica"),
     *("ServeSettings", "ServeTuning", "ray_module_v1"),
 }
-OTHER_NAMES = {"DeployFailed", "FailureTuple", "ingress_class_v1", "ingress_v1"}
+OTHER_NAMES = {
+    *("DeployFailed", "FailureTuple", "ingress_class_v1", "ingress_v1"),
+    *("ServeBatcher", "ServeMultiplexer"),
+}
 
 
 def paths_in_pickle(data):

@@ -56,6 +56,8 @@ class DeploymentTargets(NamedTuple):
     problem: str = ""
     # Whether no replica runs, and one waits for a reason whose outlook is never.
     infeasible: bool = False
+    # For each replica that has any: the multiplexed models that it has loaded, or is loading.
+    models: Mapping[str, frozenset[str]] = {}
 
 
 @pickled_as("ServeTuning")
@@ -94,11 +96,12 @@ class ReplicaProfile(NamedTuple):
 
 
 class RequestKind(Enum):
-    """What a replica sends back: one result, a generator's items, or an HTTP response's chunks."""
+    """What a replica sends back: a result, a generator's items, chunks, or lists of messages."""
 
     UNARY = auto()
     STREAM = auto()
     HTTP = auto()
+    WEBSOCKET = auto()
 
 
 class RequestMetadata(NamedTuple):
@@ -106,6 +109,8 @@ class RequestMetadata(NamedTuple):
 
     kind: RequestKind
     method: str = "__call__"
+    # The multiplexed model that it is for, or "".
+    model_id: str = ""
 
 
 class Admission(NamedTuple):

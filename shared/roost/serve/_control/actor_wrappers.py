@@ -41,6 +41,11 @@ _WHY_EVERY_S = 0.5
 _MAX_WHYS_PER_S = 100
 # Without autoscaling the load is still polled, because that call fails as soon as the replica dies.
 _IDLE_POLL_S = 2.0
+# Each change of a replica's models goes to all its routers, so they are read at most this often.
+_MODELS_EVERY_S = 0.1
+# A stopping replica closes its WebSockets this long before its graceful timeout, so that their
+# handlers and its own clean-up can run.
+_CLEAN_UP_S = 2.0
 
 
 class _ActorWrapper:
@@ -120,7 +125,7 @@ class ReleaseWrapper(_ActorWrapper):
 
 
 class ReplicaWrapper(_ActorWrapper):
-    """Follows one replica from its creation to its end, polling its load and its health."""
+    """Follows one replica from its creation to its end, polling its load, models and health."""
 
     def __init__(
         self,
@@ -182,6 +187,7 @@ class ReplicaWrapper(_ActorWrapper):
             replica.fault = ReplicaFault("an earlier controller had begun to stop it")
             return
         self._spawn_noting_faults(self._poll_load, actor)
+        self._spawn_noting_faults(self._poll_models, actor)
         self._spawn_noting_faults(self._check_health, actor)
 
     async def _poll_load(self, actor: ActorHandle[Any]) -> None:
@@ -189,6 +195,12 @@ class ReplicaWrapper(_ActorWrapper):
             config = self._settings.autoscaling_config
             period_s = sample_period_s(config) if config else _IDLE_POLL_S
             self.replica.load = await actor.load_over.remote(period_s)
+
+    async def _poll_models(self, actor: ActorHandle[Any]) -> None:
+        while True:
+            self.replica.models = await actor.models_after.remote(self.replica.models)
+            self._changed()
+            await asyncio.sleep(_MODELS_EVERY_S)
 
     async def _check_health(self, actor: ActorHandle[Any]) -> None:
         """Check the replica's health, and record a fault once too many checks fail in a row."""
@@ -248,10 +260,12 @@ class ReplicaWrapper(_ActorWrapper):
         timeout_s = self._settings.graceful_shutdown_timeout_s
         # The wait is capped, so that the replica has time left to clean up.
         linger_s = min(self._settings.graceful_shutdown_wait_loop_s, timeout_s / 2)
+        websockets_s = max(timeout_s - _CLEAN_UP_S, timeout_s / 2)
         # What the controller says reaches the driver that started Serve, while that one runs.
         subject = f"a replica of {self._deployment.id}"
         try:
-            if error := await asyncio.wait_for(actor.drain.remote(linger_s).as_future(), timeout_s):
+            draining = actor.drain.remote(linger_s, websockets_s).as_future()
+            if error := await asyncio.wait_for(draining, timeout_s):
                 say(f"{subject} did not clean up: {error}")
         except TimeoutError:
             say(f"{subject} was still busy after {timeout_s:g} s")

@@ -214,6 +214,7 @@ class ServeController:
             failure=problem if deployment.failed or deployment.cannot_start else "",
             problem=problem,
             infeasible=not actors and views.is_infeasible(deployment),
+            models={each.name.id: each.models for each in deployment.replicas if each.models},
         )
 
     async def _recover(self) -> None:
@@ -260,11 +261,11 @@ class ServeController:
                 continue
             if isinstance(name, ReleaseName):
                 await self._adopt_release(name, actor, alone=releases[name.app] == 1)
-            elif hasattr(actor, "begin"):
+            elif hasattr(actor, "models_after"):
                 self._adopt_replica(name, actor)
             else:
                 # This replica was still waiting to start when Roost was upgraded. Its stored handle
-                # lists only the methods that replicas had then, so no router could call it.
+                # lists only the methods that replicas had then, and lacks the newest.
                 with contextlib.suppress(RayError):
                     await call_with_retries(roost.kill, actor)
         apps = self._state.apps.values()

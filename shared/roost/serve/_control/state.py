@@ -79,6 +79,8 @@ class DeploymentReplica:
     resources: dict[str, float] = field(default_factory=dict)
     # The mean number of its ongoing requests, over the last sample period.
     load: float = 0.0
+    # The multiplexed models that it has loaded, or is loading.
+    models: frozenset[str] = frozenset()
     # Why it is not up yet, and when the cluster was asked that.
     reason: Reason | None = None
     reason_at_s: float = 0.0

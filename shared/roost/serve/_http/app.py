@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
@@ -10,23 +11,34 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from roost.serve._common.http_messages import HttpRequest
-from roost.serve._common.messages import DeploymentId, Route, UnavailableRoute
+from roost.serve._common.messages import (
+    DeploymentId,
+    RequestKind,
+    RequestMetadata,
+    Route,
+    UnavailableRoute,
+)
 from roost.serve._common.route_prefixes import HEALTH_PATH, ROUTES_PATH
 from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
 from roost.serve._http.relay import REQUEST_ID, RequestRelay
+from roost.serve._http.websocket_relay import WebSocketRelay
 from roost.serve._routing.router import Router
 from roost.serve.config import HTTPOptions
 
-_FORWARDED_SCOPE_KEYS = (
-    *("type", "http_version", "method", "scheme", "path", "raw_path", "query_string"),
+_SHARED_SCOPE_KEYS = (
+    *("type", "http_version", "scheme", "path", "raw_path", "query_string"),
     *("headers", "client", "server"),
 )
+_HTTP_SCOPE_KEYS = (*_SHARED_SCOPE_KEYS, "method")
+_WEBSOCKET_SCOPE_KEYS = (*_SHARED_SCOPE_KEYS, "subprotocols", "extensions")
+# Some reverse proxies drop a header with underscores, and others turn them into hyphens.
+_MODEL_ID_HEADERS = frozenset({b"serve_multiplexed_model_id", b"serve-multiplexed-model-id"})
 # From 2.4 on, Starlette leaves it to the server to stop a stream whose client has gone.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
 
 
 class ProxyApp:
-    """Routes HTTP requests, and itself answers the health check, the route list and errors."""
+    """Routes requests and WebSockets. It answers the health check, the route list and errors."""
 
     def __init__(self, options: HTTPOptions) -> None:
         # The route table by prefix. It is None while there is no controller.
@@ -51,6 +63,8 @@ class ProxyApp:
             self._routers[deployment] = Router(deployment, self._options.max_queued_requests)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await self._relay_websocket(scope, receive, send)
         with RequestBody(receive, self._body_budget) as body, contextlib.suppress(ClientDisconnect):
             try:
                 await self._answer(scope, body, receive, send)
@@ -61,29 +75,40 @@ class ProxyApp:
 
     async def _answer(self, scope: Scope, body: RequestBody, receive: Receive, send: Send) -> None:
         """Answer the proxy's own paths, or read the body and relay the request by its route."""
-        path, headers = scope["path"].removeprefix(scope["root_path"]), Headers(scope=scope)
-        if self.table is None:
-            raise RequestRejected(503, "The proxy has no routes until Serve's controller answers.")
+        path = self._path_of(scope)
         if path == HEALTH_PATH:
             return await _send_proxy_response(PlainTextResponse("success"), body, send)
         if path == ROUTES_PATH:
             names = {prefix: route.app for prefix, route in self._routes.items()}
             return await _send_proxy_response(JSONResponse(names), body, send)
-        if headers.get("upgrade", "").lower() == "websocket":
-            raise RequestRejected(501, "Roost does not support WebSockets.")
         # A path with no route is rejected before its body is read.
         self._prefix_of(path)
-        content = await body.read(headers)
+        content = await body.read(Headers(scope=scope))
         # The routes may have changed while the body came.
         prefix = self._prefix_of(path)
-        forwarded = {key: scope[key] for key in _FORWARDED_SCOPE_KEYS}
-        forwarded |= {"asgi": _ASGI, "root_path": scope["root_path"] + prefix.rstrip("/")}
-        if not (request_id := headers.get(REQUEST_ID.decode(), "").encode("latin-1")):
-            request_id = str(uuid.uuid4()).encode()
-            forwarded["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
+        forwarded, request_id, model_id = _forwarded(scope, _HTTP_SCOPE_KEYS, prefix)
         router = self._routers[self._routes[prefix].deployment]
-        relay = RequestRelay(router, HttpRequest(forwarded, content), request_id, send)
+        metadata = RequestMetadata(RequestKind.HTTP, model_id=model_id)
+        relay = RequestRelay(router, metadata, HttpRequest(forwarded, content), request_id, send)
         return await relay.run(receive, self._options.request_timeout_s)
+
+    async def _relay_websocket(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Relay a WebSocket by its route, or refuse its handshake as a request would be."""
+        try:
+            prefix = self._prefix_of(self._path_of(scope))
+            forwarded, request_id, model_id = _forwarded(scope, _WEBSOCKET_SCOPE_KEYS, prefix)
+            router = self._routers[self._routes[prefix].deployment]
+            metadata = RequestMetadata(RequestKind.WEBSOCKET, model_id=model_id)
+            relay = WebSocketRelay(router, metadata, forwarded, request_id, send)
+            await relay.run(receive, self._options.request_timeout_s)
+        except RequestRejected as rejection:
+            await PlainTextResponse(rejection.text, rejection.status)(scope, receive, send)
+
+    def _path_of(self, scope: Scope) -> str:
+        """Return the path to route by, or raise RequestRejected if there are no routes yet."""
+        if self.table is None:
+            raise RequestRejected(503, "The proxy has no routes until Serve's controller answers.")
+        return str(scope["path"]).removeprefix(scope["root_path"])
 
     def _prefix_of(self, path: str) -> str:
         """Return the prefix of the route that serves `path`, or raise RequestRejected.
@@ -95,6 +120,22 @@ class ProxyApp:
         if prefix := _longest_prefix(path, self._unavailable):
             raise RequestRejected(503, self._unavailable[prefix].text)
         raise RequestRejected(404, f"Path {path!r} not found. {ROUTES_PATH} lists the routes.")
+
+
+def _forwarded(scope: Scope, keys: Iterable[str], prefix: str) -> tuple[dict[str, Any], bytes, str]:
+    """Return the scope that a replica gets, the request's id, and the id of its model or ""."""
+    forwarded = {key: scope[key] for key in keys}
+    forwarded |= {"asgi": _ASGI, "root_path": scope["root_path"] + prefix.rstrip("/")}
+    request_id, model_id = b"", ""
+    for name, value in scope["headers"]:
+        if name == REQUEST_ID:
+            request_id = request_id or value
+        elif name in _MODEL_ID_HEADERS:
+            model_id = value.decode(errors="replace")
+    if not request_id:
+        request_id = str(uuid.uuid4()).encode()
+        forwarded["headers"] = [*scope["headers"], (REQUEST_ID, request_id)]
+    return forwarded, request_id, model_id
 
 
 def _longest_prefix(path: str, prefixes: Iterable[str]) -> str | None:

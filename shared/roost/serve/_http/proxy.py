@@ -6,7 +6,7 @@ Drivers start and stop it. It runs on the head, and serves `ProxyApp` with uvico
 import asyncio
 import contextlib
 import socket
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from roost._pickled import pickled_as
 from roost.exceptions import RayError
@@ -24,6 +24,7 @@ _LISTEN_RETRY_S = 0.5
 _DRAIN_TIMEOUT_S = 5
 _ROUTES_TIMEOUT_S = 5.0
 _POLL_S = 0.005
+_MAX_MESSAGE_BYTES = 16 * 2**20
 
 
 @pickled_as("ServeProxy")
@@ -100,7 +101,10 @@ class ServeProxy:
             self._app,
             interface="asgi3",
             lifespan="off",
-            ws="none",
+            ws=_websocket_protocol,  # type: ignore[arg-type]
+            ws_max_size=min(_MAX_MESSAGE_BYTES, self._options.max_body_bytes),
+            # One read of compressed messages could fill the head's memory.
+            ws_per_message_deflate=False,
             root_path=self._options.root_path,
             timeout_keep_alive=self._options.keep_alive_timeout_s,  # type: ignore[arg-type]
             timeout_graceful_shutdown=_DRAIN_TIMEOUT_S,
@@ -132,3 +136,10 @@ class ServeProxy:
             finally:
                 self._listen_attempted.set()
             await asyncio.sleep(_LISTEN_RETRY_S)
+
+
+def _websocket_protocol(**options: Any) -> asyncio.Protocol:
+    """Return a new WebSocket's protocol. A proxy that gets none never imports the library."""
+    from roost.serve._http.websocket_protocol import WebSocketProtocol
+
+    return WebSocketProtocol(**options)

@@ -9,13 +9,11 @@ import contextlib
 import inspect
 import sys
 import types
-import warnings
 from typing import Any
 
-from starlette.routing import Route, WebSocketRoute, request_response
+from starlette.routing import Route, WebSocketRoute, request_response, websocket_session
 
 from roost._pickled import pickled_as
-from roost.core.model.escapes import escaped
 from roost.sdk.client.printing import say
 from roost.serve._ingress import pickling
 from roost.serve._ingress.methods import FirstArgument, IngressMethods, functions_in, takes_self
@@ -30,14 +28,15 @@ from roost.serve._ingress.traversal import (
 
 # Marks a function whose signature has been made to depend on the instance or the class.
 _BOUND = "__roost_bound__"
-_WARNED = "__roost_warned__"
+# How Starlette makes an ASGI application of an endpoint, by the class of its route.
+_ADAPTERS: dict[type, Any] = {Route: request_response, WebSocketRoute: websocket_session}
 
 # The instance of the ingress class. A replica's process has only one.
 _instance: object = None
 
 
 def prepare(app: object, methods: IngressMethods) -> None:
-    """Make the application ready to be pickled with a class, and warn of WebSocket routes.
+    """Make the application ready to be pickled with a class.
 
     This runs where the class is defined or deployed. It can be repeated, and for several classes.
     """
@@ -47,11 +46,7 @@ def prepare(app: object, methods: IngressMethods) -> None:
             for dependant in with_dependencies(root):
                 pickling.resolve_annotations(dependant.call)
         for route in router.routes:
-            if isinstance(route, WebSocketRoute) and not hasattr(route, _WARNED):
-                setattr(route, _WARNED, True)
-                text = f"Roost does not support WebSockets: {escaped(route.path)} will answer 501"
-                warnings.warn(text, stacklevel=4)
-            elif getattr(route, "stream_item_type", None):
+            if getattr(route, "stream_item_type", None):
                 pickling.resolve_annotations(route.endpoint, returned=True)
     for layer in layers_of(app):
         for call in getattr(layer, "dependency_overrides", {}).values():
@@ -118,7 +113,7 @@ def _bind_dependants(app: object, methods: IngressMethods) -> None:
         for router in routers:
             for route in router.routes:
                 if is_api_route(route) and bind(route.dependant):
-                    _analyse_again(route)
+                    _analyse_again(route, router)
             _invalidate_route_cache(router)
 
 
@@ -164,7 +159,7 @@ def _apply_overrides(app: object, methods: IngressMethods) -> None:
                 inspect.signature(method.override).bind(**declared.parameters)
                 method.override.__signature__ = declared
             route.endpoint = method.override
-            _analyse_again(route)
+            _analyse_again(route, router)
             _invalidate_route_cache(router)
 
 
@@ -188,8 +183,9 @@ def _bind_callbacks(app: object, methods: IngressMethods) -> None:
         for events in (getattr(router, "on_startup", []), getattr(router, "on_shutdown", [])):
             events[:] = map(bound, events)
         for route in router.routes:
-            if type(route) is Route and (endpoint := bound(route.endpoint)) is not route.endpoint:
-                route.endpoint, route.app = endpoint, request_response(endpoint)
+            adapt = _ADAPTERS.get(type(route))
+            if adapt and (endpoint := bound(route.endpoint)) is not route.endpoint:
+                route.endpoint, route.app = endpoint, adapt(endpoint)
                 _invalidate_route_cache(router)
 
 
@@ -202,7 +198,9 @@ def _is_unbound_method(endpoint: Any) -> bool:
 
 
 def _covers(route: Any, other: Any) -> bool:
-    """True if `route` has the path of `other`, and all of its HTTP methods."""
+    """True if `route` has the path of `other`, and all of its HTTP methods or its WebSocket."""
+    if isinstance(route, WebSocketRoute) and isinstance(other, WebSocketRoute):
+        return route.path == other.path
     verbs, others = getattr(route, "methods", None), getattr(other, "methods", None)
     return bool(route.path == other.path and verbs and others and verbs >= others)
 
@@ -230,13 +228,23 @@ def _by_keyword(parameter: inspect.Parameter) -> inspect.Parameter:
     return parameter.replace(kind=parameter.KEYWORD_ONLY)
 
 
-def _analyse_again(route: Any) -> None:
+def _analyse_again(route: Any, router: Any) -> None:
     """Make FastAPI read a route's signature again, by running the route's constructor anew.
 
     This relies on a route keeping each argument of its constructor under the same name.
     """
-    from fastapi.routing import APIRoute
+    from fastapi.routing import APIRoute, APIWebSocketRoute
 
+    if isinstance(route, APIWebSocketRoute):
+        APIWebSocketRoute.__init__(
+            route,
+            route.path,
+            route.endpoint,
+            name=route.name,
+            dependencies=route.dependencies,
+            dependency_overrides_provider=getattr(router, "dependency_overrides_provider", None),
+        )
+        return
     names = inspect.getfullargspec(APIRoute.__init__).kwonlyargs
     arguments = {name: getattr(route, name) for name in names if hasattr(route, name)}
     if getattr(route, "stream_item_type", None):

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from starlette.routing import Router, WebSocketRoute
+from starlette.routing import Router
 
 
 def layers_of(app: object, seen: set[int] | None = None) -> Iterator[Any]:
@@ -26,15 +26,17 @@ def routers_of(app: object) -> list[Any]:
 
 
 def dependants_of(router: Any) -> Iterator[Any]:
-    """Yield FastAPI's analysis (its `Dependant`) of each of the router's HTTP routes.
+    """Yield FastAPI's analysis (its `Dependant`) of each of the router's routes.
 
     A route of an included router is yielded as it is included, which may add dependencies.
     """
     for route in router.routes:
         included = getattr(route, "effective_route_contexts", None)
         for each in included() if included else [route]:
-            if not isinstance(each, WebSocketRoute) and getattr(each, "dependant", None):
-                yield each.dependant
+            # An included WebSocket's route is a copy, which its context holds.
+            analysed = getattr(each, "starlette_route", None) or each
+            if getattr(analysed, "dependant", None):
+                yield analysed.dependant
 
 
 def with_dependencies(dependant: Any) -> Iterator[Any]:
@@ -51,4 +53,5 @@ def is_fastapi(value: object, kind: str) -> bool:
 
 
 def is_api_route(route: object) -> bool:
-    return is_fastapi(route, "APIRoute")
+    """True for a route that FastAPI analyses, whether for HTTP or for WebSockets."""
+    return is_fastapi(route, "APIRoute") or is_fastapi(route, "APIWebSocketRoute")

@@ -1,7 +1,8 @@
 """The actor that is one replica of a deployment.
 
-Routers call `answer` and `begin`, and the controller calls the rest. The actor's own loop only
-admits requests and answers the controller. The user's code runs apart from it, in `UserCode`.
+Routers call `answer` and `begin`, the proxy calls `deliver`, and the controller calls the rest. The
+actor's own loop only admits requests and answers the controller. The user's code runs apart from
+it, in `UserCode`.
 """
 
 import asyncio
@@ -26,6 +27,8 @@ from roost.serve._common.messages import (
     RequestMetadata,
 )
 from roost.serve._common.tracebacks import describe_error, hide_own_frames
+from roost.serve._common.websocket_messages import Message
+from roost.serve._replica import multiplexing, request_context
 from roost.serve._replica.http_handler import HttpHandler
 from roost.serve._replica.limiter import RequestLimiter
 from roost.serve._replica.user_code import UserCode
@@ -33,6 +36,8 @@ from roost.util import get_current_placement_group, placement_group_table
 
 # How long an accepted request keeps its slot while the replica waits for its router's `begin`.
 _BEGIN_TIMEOUT_S = 10.0
+# A poll ends after this long, so that one from a controller that has gone does not stay for ever.
+_POLL_TIMEOUT_S = 30.0
 
 
 @pickled_as("ServeReplica")
@@ -56,7 +61,9 @@ class ServeReplica:
         All of start-up is in the constructor, so `roost why` says STARTING until it can serve.
         """
         replica_context = context.ReplicaContext(*name.deployment, context.ReplicaID(name.id))
-        context._current = replica_context
+        replica_context._max_ongoing_requests = live_config.max_ongoing_requests
+        context._current = self._context = replica_context
+        request_context.remember_constructor()
         self._resources = resources
         self._limiter = RequestLimiter(live_config.max_ongoing_requests)
         self._live_config = live_config
@@ -65,6 +72,8 @@ class ServeReplica:
         self._unconfirmed: dict[int, asyncio.Future[None]] = {}
         self._shutdown_task: asyncio.Task[str] | None = None
         loop = asyncio.get_running_loop()
+        self._models_changed = asyncio.Event()
+        multiplexing.caches.on_change = lambda: loop.call_soon_threadsafe(self._models_changed.set)
         # A `sys.exit()` on the user's loop is raised again on the actor's own, where it ends the
         # replica as it would any actor.
         user = self._user = UserCode(lambda request: loop.call_soon_threadsafe(_raise, request))
@@ -109,11 +118,16 @@ class ServeReplica:
             await asyncio.wait([confirmed], timeout=_BEGIN_TIMEOUT_S)
             if not confirmed.done():
                 return
+            if request.model_id:
+                request_context.model_id.set(request.model_id)
             if request.kind is RequestKind.UNARY:
                 yield await user.result_of(request.method, args, kwargs)
                 return
+            items: AsyncGenerator[Any]
             if request.kind is RequestKind.HTTP:
                 items = self._http_handler.handle(*args)
+            elif request.kind is RequestKind.WEBSOCKET:
+                items = self._http_handler.handle_websocket(*args)
             else:
                 items = user.items_of(request.method, args, kwargs)
             async with contextlib.aclosing(user.stream(items)) as streamed:
@@ -131,6 +145,10 @@ class ServeReplica:
         if confirmed := self._unconfirmed.pop(ticket, None):
             confirmed.set_result(None)
         return confirmed is not None
+
+    async def deliver(self, session_id: str, messages: list[Message] | None) -> None:
+        """Take what a WebSocket's client has sent. See `WebSocketSession.deliver`."""
+        await self._user.run(self._http_handler.deliver(session_id, messages))
 
     async def profile(self) -> ReplicaProfile:
         """Return where this replica runs, and with which config and resources."""
@@ -170,32 +188,52 @@ class ServeReplica:
         await asyncio.sleep(period_s)
         return (self._limiter.request_seconds() - before) / (time.monotonic() - began_s)
 
+    async def models_after(self, known: frozenset[str]) -> frozenset[str]:
+        """Return the ids of the multiplexed models once they are not `known`, or on a timeout."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_POLL_TIMEOUT_S):
+                while multiplexing.caches.model_ids == known:
+                    self._models_changed.clear()
+                    await self._models_changed.wait()
+        return multiplexing.caches.model_ids
+
     async def finish(self) -> None:
         """Take no more requests, and return when the last one has ended."""
         await self._limiter.close(0)
 
-    async def drain(self, linger_s: float) -> str:
+    async def drain(self, linger_s: float, websockets_s: float) -> str:
         """Finish the ongoing requests and clean up. Return the clean-up's error text, or "".
 
-        This takes at least `linger_s`. It is done once, even if a new controller asks again.
+        This takes at least `linger_s`. WebSockets that are still open after `websockets_s` are
+        closed. It is done once, even if a new controller asks again.
         """
         if self._shutdown_task is None:
-            self._shutdown_task = asyncio.create_task(_error_text_of(self._shut_down(linger_s)))
+            shutting_down = self._shut_down(linger_s, websockets_s)
+            self._shutdown_task = asyncio.create_task(_error_text_of(shutting_down))
         return await asyncio.shield(self._shutdown_task)
 
-    async def _shut_down(self, linger_s: float) -> None:
-        await self._limiter.close(linger_s)
+    async def _shut_down(self, linger_s: float, websockets_s: float) -> None:
+        closing = asyncio.create_task(self._limiter.close(linger_s))
+        await asyncio.wait([closing], timeout=websockets_s)
+        if not closing.done():
+            await self._user.run(self._http_handler.close_websockets())
+            await closing
         try:
             if self._http_handler.has_lifespan:
                 await self._user.run(self._http_handler.stop())
         finally:
-            await self._user.destroy()
+            try:
+                await self._user.destroy()
+            finally:
+                if multiplexing.caches.model_ids:
+                    await self._user.run(multiplexing.caches.unload_all())
 
     async def _reconfigure(self, user_config: bytes) -> None:
         await self._user.run(self._user.reconfigure(stored_pickles.loads(user_config)))
 
     def _resume_with(self, live_config: LiveConfig) -> None:
         self._live_config = live_config
+        self._context._max_ongoing_requests = live_config.max_ongoing_requests
         self._limiter.resume(live_config.max_ongoing_requests)
 
 

@@ -5,6 +5,7 @@ no HTTP does not load it.
 """
 
 import asyncio
+import contextlib
 import inspect
 import sys
 import traceback
@@ -15,6 +16,7 @@ from roost.core.model.escapes import escaped
 from roost.serve._common.http_messages import HttpRequest, ResponseChunk
 from roost.serve._ingress.decorator import application_of
 from roost.serve._replica.user_code import MAX_THREADS
+from roost.serve._replica.websocket_session import WebSocketSession
 from roost.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 if TYPE_CHECKING:
@@ -42,6 +44,7 @@ class HttpHandler:
         self._call = call
         self._app: ASGIApp = self._call_target
         self._lifespan: Lifespan | None = None
+        self._websockets: dict[str, WebSocketSession] = {}
 
     async def start(self) -> None:
         """Make the `ingress` application, if there is one, and run its lifespan's start-up."""
@@ -72,8 +75,7 @@ class HttpHandler:
         response that fails midway has no chunk that is marked as the last.
         """
         exchange = _AsgiExchange(request.body)
-        scope = request.scope | {"state": dict(self._lifespan.state) if self._lifespan else {}}
-        running = asyncio.create_task(exchange.run(self._app, scope))
+        running = asyncio.create_task(exchange.run(self._app, self._with_state(request.scope)))
         try:
             while chunk := await exchange.next_chunk():
                 yield chunk
@@ -81,6 +83,31 @@ class HttpHandler:
             if not running.done():
                 exchange.abandoned = True
                 await _cancel_outside_threads(running)
+
+    async def handle_websocket(
+        self, session_id: str, scope: dict[str, Any]
+    ) -> AsyncGenerator[list["Message"]]:
+        """Run one WebSocket, and yield lists of what the application sends, until it returns."""
+        session = self._websockets[session_id] = WebSocketSession()
+        app = self._app if self._lifespan else _refuse_websocket
+        try:
+            async with contextlib.aclosing(session.run(app, self._with_state(scope))) as sent:
+                async for messages in sent:
+                    yield messages
+        finally:
+            del self._websockets[session_id]
+
+    async def deliver(self, session_id: str, messages: list["Message"] | None) -> None:
+        """Pass a client's messages to its WebSocket's session, unless that has ended."""
+        if session := self._websockets.get(session_id):
+            await session.deliver(messages)
+
+    async def close_websockets(self) -> None:
+        for session in self._websockets.values():
+            session.close_for_restart()
+
+    def _with_state(self, scope: dict[str, Any]) -> dict[str, Any]:
+        return scope | {"state": dict(self._lifespan.state) if self._lifespan else {}}
 
     async def _call_target(self, scope: "Scope", receive: "Receive", send: "Send") -> None:
         """The ASGI application of a deployment without `ingress`: it calls the target itself."""
@@ -200,6 +227,13 @@ class _AsgiExchange:
             # Let the reader run, or a generator that computes between its items would send none of
             # them until its end.
             await asyncio.sleep(0)
+
+
+async def _refuse_websocket(scope: "Scope", receive: "Receive", send: "Send") -> None:
+    from starlette.responses import PlainTextResponse
+
+    text = "Only a deployment with @serve.ingress takes WebSockets."
+    await PlainTextResponse(text, 501)(scope, receive, send)
 
 
 async def _cancel_outside_threads(request: asyncio.Task[None]) -> None:

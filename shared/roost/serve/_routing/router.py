@@ -13,7 +13,7 @@ import random
 import uuid
 from collections import deque
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import roost
@@ -35,6 +35,9 @@ _REPORT_EVERY_S = 0.25
 _ADMISSION_TIMEOUT_S = 0.2
 # How long a replica's count of other routers' requests is believed.
 _OTHER_REQUESTS_TTL_S = 1.0
+# How long a replica is taken to have a model because it was sent a request for it. By then, the
+# controller has said which models it has.
+_SENT_MODEL_TTL_S = 2.0
 
 
 @dataclass(eq=False)
@@ -49,9 +52,26 @@ class _RoutedReplica:
     other_requests_expire_s: float = 0.0
     # Whether it has died or is draining, which the router can learn before the controller says so.
     gone: bool = False
+    # Its multiplexed models, as the controller has published them.
+    models: frozenset[str] = frozenset()
+    # The models that it was lately sent requests for, each with when that expires, soonest first.
+    sent_models: dict[str, float] = field(default_factory=dict)
 
     def load(self, now_s: float) -> int:
         return self.in_flight + (self.other_requests if now_s < self.other_requests_expire_s else 0)
+
+    def rank_for(self, model_id: str, now_s: float) -> tuple[int, int]:
+        """Rank a replica with the model first, then one that is getting it, then the emptiest."""
+        sent = self.sent_models
+        while sent and sent[oldest := next(iter(sent))] <= now_s:
+            del sent[oldest]
+        if model_id in self.models:
+            return 0, 0
+        return (1, 0) if model_id in sent else (2, len(self.models.union(sent)))
+
+    def note_sent(self, model_id: str, now_s: float) -> None:
+        self.sent_models.pop(model_id, None)
+        self.sent_models[model_id] = now_s + _SENT_MODEL_TTL_S
 
 
 class Router:
@@ -69,8 +89,8 @@ class Router:
         self._random = random.Random()
         self._targets: DeploymentTargets | None = None
         self._replicas: dict[str, _RoutedReplica] = {}
-        # The requests that wait for a slot, oldest first.
-        self._waiters: deque[asyncio.Future[_RoutedReplica]] = deque()
+        # The requests that wait for a slot, oldest first, each with the id of its model.
+        self._waiters: deque[tuple[asyncio.Future[_RoutedReplica], str]] = deque()
         # The number of those, plus the requests that a replica has refused and that try again.
         self._queued = 0
         self._targets_known = asyncio.Event()
@@ -101,8 +121,8 @@ class Router:
         args: Sequence[Any],
         kwargs: Mapping[str, Any],
         max_unread: int = 0,
-    ) -> ObjectRefGenerator[Any]:
-        """Send a request, and return the reply's items once a replica has accepted it.
+    ) -> tuple[ActorHandle[Any], ObjectRefGenerator[Any]]:
+        """Send a request. Once a replica has accepted it, return that and the reply's items.
 
         With `max_unread`, the replica pauses while that many items are unread. Raises
         BackPressureError if the queue is full, and RayServeException if the deployment is missing
@@ -113,11 +133,11 @@ class Router:
         with contextlib.ExitStack() as queueing:
             queued = False
             while True:
-                replica = self._take_slot(refused)
+                replica = self._take_slot(refused, request.model_id)
                 if not queued and (refused or replica is None):
                     queueing.enter_context(self._counted_as_queued(replica))
                     queued = True
-                replica = replica or await self._wait_for_slot(first=bool(refused))
+                replica = replica or await self._wait_for_slot(bool(refused), request.model_id)
                 admission_timeout_s = _ADMISSION_TIMEOUT_S if replica in refused else 0.0
                 call = replica.actor.answer.options(
                     name=f"{self.deployment}.{request.method}",
@@ -131,7 +151,7 @@ class Router:
                     self._return_slot(replica)
                     raise
                 if await self._is_accepted(replica, reply):
-                    return reply
+                    return replica.actor, reply
                 if not replica.gone:
                     refused.add(replica)
 
@@ -171,6 +191,9 @@ class Router:
         }
         if targets is None:
             self._subscription = None
+        else:
+            for key, replica in self._replicas.items():
+                replica.models = targets.models.get(key, frozenset())
         self._targets_known.set()
         self._wake_waiters()
 
@@ -184,10 +207,11 @@ class Router:
             )
         return self._targets
 
-    def _take_slot(self, refused: set[_RoutedReplica]) -> _RoutedReplica | None:
+    def _take_slot(self, refused: set[_RoutedReplica], model_id: str) -> _RoutedReplica | None:
         """Take a slot at the less busy of two random replicas, or return None if all are full.
 
-        Replicas that have refused this request are chosen only if there is no other.
+        Replicas that have refused this request are chosen only if there is no other. For a model,
+        the two are among those that rank best.
         """
         limit = self._checked_targets().max_ongoing_requests
         usable = [r for r in self._replicas.values() if r.in_flight < limit and not r.gone]
@@ -195,9 +219,15 @@ class Router:
             return None
         candidates = [each for each in usable if each not in refused] or usable
         now_s = asyncio.get_running_loop().time()
+        if model_id:
+            ranks = {each: each.rank_for(model_id, now_s) for each in candidates}
+            best = min(ranks.values())
+            candidates = [each for each, rank in ranks.items() if rank == best]
         pair = self._random.sample(candidates, min(len(candidates), 2))
         chosen = min(pair, key=lambda each: each.load(now_s))
         chosen.in_flight += 1
+        if model_id:
+            chosen.note_sent(model_id, now_s)
         return chosen
 
     def _return_slot(self, replica: _RoutedReplica, wake_waiters: bool = True) -> None:
@@ -208,25 +238,26 @@ class Router:
     def _wake_waiters(self) -> None:
         """Give free slots to the waiting requests in order, or fail them if none can be served."""
         while self._waiters:
-            if not (first := self._waiters[0]).done():
+            first, model_id = self._waiters[0]
+            if not first.done():
                 try:
-                    if (replica := self._take_slot(set())) is None:
+                    if (replica := self._take_slot(set(), model_id)) is None:
                         return
                     first.set_result(replica)
                 except RayServeException as error:
                     first.set_exception(error)
             self._waiters.popleft()
 
-    async def _wait_for_slot(self, first: bool) -> _RoutedReplica:
+    async def _wait_for_slot(self, first: bool, model_id: str) -> _RoutedReplica:
         """Wait in the queue for a slot, at its front if `first`."""
         waiter: asyncio.Future[_RoutedReplica] = asyncio.get_running_loop().create_future()
-        self._waiters.insert(0 if first else len(self._waiters), waiter)
+        self._waiters.insert(0 if first else len(self._waiters), (waiter, model_id))
         try:
             return await waiter
         except asyncio.CancelledError:
             if waiter.cancelled():
                 with contextlib.suppress(ValueError):
-                    self._waiters.remove(waiter)
+                    self._waiters.remove((waiter, model_id))
             elif waiter.exception() is None:
                 # The slot was granted between the cancellation and this task's waking.
                 self._return_slot(waiter.result())
