@@ -3,14 +3,13 @@
 The GCS knows nothing of Serve, so the command joins as a driver and asks Serve's controller.
 """
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
-from roost.system.errors import ClusterError
+from roost_cli.control import applications
 from roost_cli.control.client import ControlClient
 from roost_cli.output.display import Cell, labelled, reason_title, show, state, table, text
 from roost_cli.output.messages import print_json
@@ -28,28 +27,16 @@ def status(*, json: bool) -> None:
     client = ControlClient.find()
     content: dict[str, Any] = {"url": None, "proxy_problem": "", "applications": {}}
     if status_page.serve_runs(client.status()):
-        content = _ask_controller(client.address)
+        from roost.serve._client.overview import overview
+
+        with applications.as_driver(client.address, "status"):
+            content = overview()
     if json:
         print_json(content)
     elif content["applications"]:
         show(*_page(content))
     else:
         show("No application is deployed.")
-
-
-def _ask_controller(address: str) -> dict[str, Any]:
-    """Join the cluster as a driver, and return the controller's overview."""
-    import roost
-    from roost.exceptions import RayError
-    from roost.serve._client.overview import overview
-
-    # This names the driver's job in the cluster's status.
-    sys.argv[0] = "roost serve status"
-    try:
-        with roost.init(address, log_to_driver=False, configure_logging=False):
-            return overview()
-    except (ConnectionError, RayError) as error:
-        raise ClusterError(f"Serve's controller did not answer: {error}") from None
 
 
 def _page(content: dict[str, Any]) -> Iterator[RenderableType]:

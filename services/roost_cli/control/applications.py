@@ -1,32 +1,37 @@
-"""Deploys a RayService's applications, for `up`, `apply` and the Helm chart.
+"""Reaches Serve through a driver, for `roost serve`, `up`, `apply` and the Helm chart.
 
-Deploying takes a driver, so this runs `roost.serve._client.manifest` as a child process.
+The GCS knows nothing of Serve. A driver that deploys is a program of its own, because replicas take
+their driver's folder and import path.
 """
 
+import contextlib
 import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from roost.config.files.cluster import STDIN
-from roost.config.serve_config import ServeConfig
 from roost.core.model.escapes import escaped
 from roost.core.model.phrases import listed
 from roost.state_dir.folder import STATE_DIR_VARIABLE, TLS_CA, TLS_CERT, TLS_KEY, StateDir
 from roost.system.errors import ClusterError
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.cluster_file import FileFinding, LoadedFile
+from roost_cli.inputs.serve_target import ServeTarget
 from roost_cli.output.messages import warn
 from roost_cli.pages import status_page
+from roost_cli.signals import replace_process
 
 if TYPE_CHECKING:
     from roost_cli.control.client import ControlClient
 
 # The driver uploads local folders, and waits for no install.
 _DRIVER_TIMEOUT_S = 200
+_PYTHON = (sys.executable, "-P", "-m")
 
 
 class DeployOutcome(NamedTuple):
@@ -58,37 +63,80 @@ def deploy(
     if config is None or not (config.applications or status_page.serve_runs(client.status())):
         return None
     cluster_file.report(FileFinding(loaded.file, finding) for finding in config.ignored_keys)
-    outcome = _run_driver(config, file, client.address, environment)
-    for name, cause in outcome["refused"].items():
-        warn(f"application {name} has failed: {cause}")
-    if problem := outcome["proxy_problem"]:
-        warn(f"http_options are not in force: {problem}")
-    names = list(dict.fromkeys(application.name for application in config.applications))
-    return DeployOutcome(names, outcome["refused"], outcome["deleted"], outcome["url"])
+    target = ServeTarget(config, file, _folder_of(file))
+    outcome, problems = hand_over(target, client.address, environment, "roost apply")
+    for problem in problems:
+        warn(problem)
+    return outcome
 
 
-def _run_driver(
-    config: ServeConfig, file: Path, address: str, environment: Mapping[str, str]
-) -> Any:
-    """Deploy from a child process, and return the JSON that it prints.
+def hand_over(
+    target: ServeTarget, address: str, environment: Mapping[str, str], retry: str
+) -> tuple[DeployOutcome, list[str]]:
+    """Make Serve run these applications. Return the outcome, and words for what it refused.
 
-    It is a process of its own, because replicas take their driver's folder and import path.
+    `retry` is the command that an error tells the user to try again.
     """
-    state_dir = StateDir.current().path.absolute()
-    request = {
+    reply = _run_driver(target, address, environment, retry)
+    names = list(dict.fromkeys(application.name for application in target.config.applications))
+    return DeployOutcome(names, reply["refused"], reply["deleted"], reply["url"]), reply["problems"]
+
+
+def become_driver(target: ServeTarget, address: str | None, blocking: bool) -> NoReturn:
+    """Replace this process with the driver of `roost serve run`."""
+    request = _request(target, address) | {"blocking": blocking, "is_import_path": not target.file}
+    os.environ.update(_with_absolute_paths(os.environ))
+    os.chdir(target.app_dir)
+    with tempfile.TemporaryFile("w+") as file:
+        json.dump(request, file)
+        file.seek(0)
+        os.set_inheritable(file.fileno(), True)
+        replace_process([*_PYTHON, "roost.serve._client.foreground", str(file.fileno())])
+
+
+@contextlib.contextmanager
+def as_driver(address: str, verb: str) -> Iterator[None]:
+    """Join the cluster for the block, as the driver of `roost serve VERB`."""
+    import roost
+    from roost.exceptions import RayError
+
+    # This names the driver's job in the cluster's status.
+    sys.argv[0] = f"roost serve {verb}"
+    try:
+        with roost.init(address, log_to_driver=False, configure_logging=False):
+            yield
+    except (ConnectionError, RayError) as error:
+        raise ClusterError(f"Serve's controller did not answer: {error}") from None
+
+
+def _request(target: ServeTarget, address: str | None) -> dict[str, Any]:
+    config, file = target.config, target.file
+    return {
         "address": address,
         "applications": config.applications,
         "http_options": config.http_options,
         "target_capacity": config.target_capacity,
-        "private_paths": [os.path.realpath(file), os.path.realpath(state_dir)],
+        "paths_start_at": os.path.abspath(_folder_of(file)),
+        "private_paths": [os.path.realpath(p) for p in (file, StateDir.current().path) if p],
     }
+
+
+def _folder_of(file: Path | None) -> Path:
+    """Return the file's folder, or the current one if there is no file or it is a pipe."""
+    return file.parent if file and str(file) != STDIN and file.is_file() else Path()
+
+
+def _run_driver(
+    target: ServeTarget, address: str, environment: Mapping[str, str], retry: str
+) -> Any:
+    """Deploy from a child process, and return the JSON that it prints."""
     try:
         done = subprocess.run(
-            [sys.executable, "-P", "-m", "roost.serve._client.manifest"],
-            input=json.dumps(request),
+            [*_PYTHON, "roost.serve._client.manifest"],
+            input=json.dumps(_request(target, address)),
             text=True,
             capture_output=True,
-            cwd=file.parent if str(file) != STDIN and file.is_file() else None,
+            cwd=target.app_dir,
             env=_with_absolute_paths(environment),
             timeout=_DRIVER_TIMEOUT_S,
         )
@@ -99,7 +147,7 @@ def _run_driver(
             print(escaped(done.stderr, keep="\n"), end="", file=sys.stderr)
             return json.loads(done.stdout.splitlines()[-1])
         cause = done.stderr.strip().rpartition("\n")[2]
-    raise ClusterError(f"the applications were not deployed: {cause}. Try `roost apply` again.")
+    raise ClusterError(f"the applications were not deployed: {cause}. Try `{retry}` again.")
 
 
 def _with_absolute_paths(environment: Mapping[str, str]) -> dict[str, str]:

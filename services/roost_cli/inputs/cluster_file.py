@@ -78,11 +78,16 @@ def load(source: ClusterSource) -> LoadedFile:
 def load_to_run(source: ClusterSource) -> LoadedFile:
     """Load the file, print its findings on stderr, and raise if any is an error."""
     loaded = load(source)
-    report(loaded.findings)
-    if errors := count_errors(loaded.findings):
-        them = "the error" if errors == 1 else f"the {errors} errors"
-        raise InvalidInput(f"{loaded.file} cannot be used until you fix {them} above")
+    check_findings(loaded.file, loaded.findings)
     return loaded
+
+
+def check_findings(file: str, findings: Sequence[FileFinding]) -> None:
+    """Print the findings on stderr, and raise if any is an error."""
+    report(findings)
+    if errors := count_errors(findings):
+        them = "the error" if errors == 1 else f"the {errors} errors"
+        raise InvalidInput(f"{file} cannot be used until you fix {them} above")
 
 
 def startable(loaded: LoadedFile, local: bool) -> ClusterSpec:

@@ -1,4 +1,4 @@
-"""What a RayService deploys, as the KubeRay reader hands it to the CLI and to Serve."""
+"""What a RayService or Serve's config file deploys, as its reader hands it to the CLI and Serve."""
 
 from typing import Any, NamedTuple
 
@@ -27,3 +27,10 @@ class ServeConfig(NamedTuple):
     target_capacity: float
     # Warnings about keys that Ray acts on and Roost does not. They are shown only on deploying.
     ignored_keys: list[Finding]
+
+
+def split_import_path(path: str) -> tuple[str, str] | None:
+    """Return the module and attribute of `module:name` or `module.name`, or None for other text."""
+    module, _, attribute = path.partition(":") if ":" in path else path.rpartition(".")
+    is_valid = module and all(part.isidentifier() for part in attribute.split("."))
+    return (module, attribute) if is_valid else None

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from roost.config.cluster_config import ClusterConfig, FileReading
+from roost.config.documents import parse_embedded
 from roost.config.errors import Unreadable
 from roost.config.findings import Finding, warning
 from roost.config.keys import misspelt_keys, required, unused_keys
@@ -101,7 +102,7 @@ def _ray_service(manifest: YamlValue, spec: YamlValue) -> FileReading:
     cluster, findings = read_cluster_spec(
         manifest, required(spec, "rayClusterConfig"), "KubeRay RayService"
     )
-    serve, demands, found = read_serve_config(spec["serveConfigV2"])
+    serve, demands, found = read_serve_config(parse_embedded(spec["serveConfigV2"]))
     findings += [*found, *_outer_findings(spec, _SERVICE_KEYS, "rayClusterConfig")]
     if (old := spec["serveConfig"]).content:
         findings.append(warning(old, f"{old.name} has no effect", "Rewrite it as serveConfigV2."))

@@ -6,7 +6,6 @@ from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from roost.config.documents import parse_embedded
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.keys import misspelt_keys, required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES, applications
@@ -86,9 +85,13 @@ _AUTO_MAX_REPLICAS = 100
 _MAX_REPLICAS_PER_NODE = 100
 
 
-def read_serve_config(string: YamlValue) -> tuple[ServeConfig, list[ManifestDemand], list[Finding]]:
-    """Parse the YAML in a serveConfigV2 into its config, a demand per deployment, and findings."""
-    config = parse_embedded(string)
+def read_serve_config(
+    config: YamlValue, for_plan: bool = True
+) -> tuple[ServeConfig, list[ManifestDemand], list[Finding]]:
+    """Read the YAML of a serveConfigV2 into its config, a demand per deployment, and findings.
+
+    Without `for_plan`, there are no warnings about the plan or about how soon nodes are ready.
+    """
     if (capacity := config["target_capacity"].number(default=100)) > 100:
         raise config["target_capacity"].error("target_capacity is a percentage, of at most 100")
     demands: dict[str, ManifestDemand] = {}
@@ -99,11 +102,12 @@ def read_serve_config(string: YamlValue) -> tuple[ServeConfig, list[ManifestDema
     sections, deployed = config["applications"].items(MAX_ENTRIES), []
     for application in sections:
         prefix, overrides = application["name"].text("default"), {}
-        findings += _application_findings(application, prefix)
+        findings += unused_keys(application, _APPLICATION_KEYS, _APPLICATION_KEYS_WITHOUT_EFFECT)
+        findings += _plan_warnings(application, prefix) if for_plan else ()
         ignored_keys += applications.ignored_keys(application, _APPLICATION_IGNORED)
         for section in application["deployments"].items(MAX_ENTRIES):
             name = f"{prefix}/{required(section, 'name').text()}"
-            deployment = _DeploymentReader(name, section)
+            deployment = _DeploymentReader(name, section, for_plan)
             demand = deployment.demand(capacity)
             overrides[section["name"].text()] = deployment.overrides()
             findings += deployment.findings
@@ -120,8 +124,7 @@ def read_serve_config(string: YamlValue) -> tuple[ServeConfig, list[ManifestDema
     return serve, list(demands.values()), findings
 
 
-def _application_findings(application: YamlValue, name: str) -> Iterator[Finding]:
-    yield from unused_keys(application, _APPLICATION_KEYS, _APPLICATION_KEYS_WITHOUT_EFFECT)
+def _plan_warnings(application: YamlValue, name: str) -> Iterator[Finding]:
     yield from environment_installs(application["runtime_env"], f"a replica of {name}")
     if not application["deployments"].items():
         yield warning(
@@ -136,16 +139,18 @@ def _application_findings(application: YamlValue, name: str) -> Iterator[Finding
 class _DeploymentReader:
     """Reads one entry of an application's `deployments`, and collects its `findings`."""
 
-    def __init__(self, name: str, section: YamlValue) -> None:
+    def __init__(self, name: str, section: YamlValue, for_plan: bool) -> None:
         self._name = name
+        self._for_plan = for_plan
         self._section = section
         self._options = options = section["ray_actor_options"]
         self.findings = [
             *unused_keys(section, _DEPLOYMENT_KEYS, _DEPLOYMENT_KEYS_WITHOUT_EFFECT),
             *unused_keys(options, _ACTOR_KEYS, _ACTOR_KEYS_WITHOUT_EFFECT),
             *misspelt_keys(section["autoscaling_config"], _SCALING_KEYS),
-            *environment_installs(options["runtime_env"], f"a replica of {name}"),
         ]
+        if for_plan:
+            self.findings += environment_installs(options["runtime_env"], f"a replica of {name}")
 
     def demand(self, capacity: Decimal) -> ManifestDemand:
         """Return the replicas that the deployment starts with, at a target_capacity in percent."""
@@ -282,7 +287,7 @@ class _DeploymentReader:
             return False
         if not (most := location.count(1, _MAX_REPLICAS_PER_NODE)):
             raise location.error(f"{location.name} must be at least 1")
-        if replicas <= most:
+        if replicas <= most or not self._for_plan:
             return False
         if most == 1 and actor.amounts and replicas <= MAX_BUNDLES:
             return True

@@ -1,8 +1,8 @@
-"""The driver that deploys a RayService's applications, without waiting for them to run.
+"""The driver that deploys a config's applications, without waiting for them to run.
 
-`roost up` and `roost apply` run this module as a program in the manifest's folder, which stands for
-a script's. The request comes on stdin, because it holds environment values, and the result goes to
-stdout. Both are JSON.
+`roost up`, `apply` and `serve deploy` run this module as a program in the applications' folder,
+which stands for a script's. The request comes on stdin, because it holds environment values, and
+the result goes to stdout. Both are JSON.
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from roost.serve._common.route_prefixes import checked_route_prefix
 from roost.serve.config import HTTPOptions
 from roost.serve.exceptions import RayServeException
 
-_BAD_INPUT = (ValueError, TypeError, NotImplementedError, RayServeException)
+BAD_INPUT = (ValueError, TypeError, NotImplementedError, RayServeException)
 
 
 def deploy(request: dict[str, Any]) -> dict[str, Any]:
@@ -40,22 +40,26 @@ def deploy(request: dict[str, Any]) -> dict[str, Any]:
     deleted = [name for name in releases.imported_applications() if name not in applications]
     for name in deleted:
         serve.delete(name, _blocking=False)
-    refused = {}
+    refused, serials = {}, {}
     for name, application in applications.items():
         try:
-            source = _import_source_of(
-                application, request["target_capacity"], request["private_paths"]
-            )
-            releases.deploy_import(name, checked_route_prefix(application.route_prefix), source)
-        except _BAD_INPUT as error:
+            with contextlib.chdir(request["paths_start_at"]):
+                source = _import_source_of(
+                    application, request["target_capacity"], request["private_paths"]
+                )
+                route_prefix = checked_route_prefix(application.route_prefix)
+                serials[name] = releases.deploy_import(name, route_prefix, source)
+        except BAD_INPUT as error:
             refused[name] = str(error)
             # The name may be what is invalid, and then no failure can be recorded under it.
             with contextlib.suppress(ValueError):
                 releases.record_failed_import(name, str(error))
-    problem = _apply_http_options(request["http_options"]) if applications else ""
+    problems = [f"application {name} has failed: {cause}" for name, cause in refused.items()]
+    if applications and (cause := _apply_http_options(request["http_options"])):
+        problems.append(f"http_options are not in force: {cause}")
     proxy = proxy_lifecycle.proxy_info()
-    url = proxy.url if proxy else None
-    return {"refused": refused, "deleted": deleted, "url": url, "proxy_problem": problem}
+    outcome = {"serials": serials, "refused": refused, "deleted": deleted}
+    return outcome | {"url": proxy.url if proxy else None, "problems": problems}
 
 
 def _apply_http_options(http_options: dict[str, Any] | None) -> str:
@@ -65,7 +69,7 @@ def _apply_http_options(http_options: dict[str, Any] | None) -> str:
             proxy_lifecycle.replace_proxy(running.options)
         else:
             proxy_lifecycle.replace_proxy(HTTPOptions(**(http_options or {})))
-    except _BAD_INPUT as error:
+    except BAD_INPUT as error:
         return str(error)
     return ""
 

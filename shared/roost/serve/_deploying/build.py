@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import roost
 from roost import ObjectRef, cloudpickle
 from roost._pickled import pickled_as
+from roost.config.serve_config import split_import_path
 from roost.core.model.spelling import closest
 from roost.sdk.runtime_env.environments import uploaded
 from roost.serve._common.messages import ImportSource, LiveConfig
@@ -86,20 +87,25 @@ def build_import(source: ImportSource, app_name: str) -> BuiltApplication | str:
         return "".join(traceback.format_exception(error)).rstrip()
 
 
-def _build_import(source: ImportSource, app_name: str) -> BuiltApplication:
-    """Import an application, or call the function that makes it, and build its deployments."""
-    found = _import_attribute(source.import_path)
+def import_application(import_path: str, args: Mapping[str, Any]) -> Application:
+    """Import an application, or the function that makes it from `args`, and return it."""
+    found = _import_attribute(import_path)
     if isinstance(found, Deployment):
-        raise TypeError(f"{source.import_path} is a deployment: name what its bind() returns")
+        raise TypeError(f"{import_path} is a deployment: name what its bind() returns")
     if callable(found):
-        found = _call_builder(found, source)
-    elif source.args:
-        raise ValueError(f"args are for a function that builds, and {source.import_path} is none")
+        found = _call_builder(found, import_path, args)
+    elif args:
+        raise ValueError(f"args are for a function that builds, and {import_path} is none")
     if not isinstance(found, Application):
         raise TypeError(
-            f"{source.import_path} gives a {type(found).__name__}, and not an application, which "
+            f"{import_path} gives a {type(found).__name__}, and not an application, which "
             "is what a deployment's bind() returns"
         )
+    return found
+
+
+def _build_import(source: ImportSource, app_name: str) -> BuiltApplication:
+    found = import_application(source.import_path, source.args)
     built = _ApplicationBuilder(app_name, source).build(found)
     for name in source.overrides.keys() - built.specs.keys():
         meant = closest(name, built.specs)
@@ -251,23 +257,23 @@ def _merge_runtime_envs(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict
 
 def _import_attribute(path: str) -> Any:
     """Return the object that `module:name` or `module.name` names."""
-    module_name, _, attribute = path.partition(":") if ":" in path else path.rpartition(".")
-    if not all(part.isidentifier() for part in attribute.split(".")) or not module_name:
+    if not (parts := split_import_path(path)):
         raise ValueError(f"the import_path {path!r} is not of the form module:name")
+    module_name, attribute = parts
     found = importlib.import_module(module_name)
     for part in attribute.split("."):
         found = getattr(found, part)
     return found
 
 
-def _call_builder(builder: Callable[..., Any], source: ImportSource) -> Any:
-    """Call a function that builds an application from the source's `args`.
+def _call_builder(builder: Callable[..., Any], import_path: str, args: Mapping[str, Any]) -> Any:
+    """Call a function that builds an application from `args`.
 
     Its one parameter gets a dict, or the pydantic model that it is annotated with.
     """
     parameters = list(inspect.signature(builder).parameters.values())
     if len(parameters) != 1:
-        raise TypeError(f"{source.import_path} must take one parameter, for the args")
+        raise TypeError(f"{import_path} must take one parameter, for the args")
     annotation = parameters[0].annotation
     if isinstance(annotation, str):
         holder = types.SimpleNamespace(__annotations__={"args": annotation})
@@ -275,4 +281,4 @@ def _call_builder(builder: Callable[..., Any], source: ImportSource) -> Any:
             annotation = typing.get_type_hints(holder, getattr(builder, "__globals__", {}))["args"]
         except NameError:
             annotation = None
-    return builder(getattr(annotation, "model_validate", dict)(source.args))
+    return builder(getattr(annotation, "model_validate", dict)(args))
