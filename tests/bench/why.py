@@ -12,7 +12,7 @@ import time
 from roost.core.autoscale.propose import propose
 from roost.core.decide import review
 from roost.core.views.answers import StateReader
-from tests.support.large_clusters import situations
+from tests.unit.core.large_clusters import situations
 
 COLUMNS = ["why ID", "why", "review", "status", "round"]
 

@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MAX_MODULES_PER_FOLDER = 20
+NAMED_BY_RAY = "shared/roost/ray_compat/adapter/"
 
 
 def modules_under(*folders):
@@ -39,6 +40,8 @@ def test_no_folder_has_too_many_modules():
 def test_no_class_name_is_defined_twice(source):
     paths_by_name = defaultdict(list)
     for path, tree in source.items():
+        if path.startswith(NAMED_BY_RAY):
+            continue
         for node in classes_in(tree):
             paths_by_name[node.name].append(path)
     assert not {name: paths for name, paths in paths_by_name.items() if len(paths) > 1}

@@ -17,6 +17,8 @@ _TASK_ID_DIGITS = 28
 
 
 class _IDMembers:
+    """Members of every kind of id."""
+
     @classmethod
     def nil(cls: Any) -> Any:
         """Return the id that names nothing."""
@@ -35,6 +37,8 @@ class _ObjectRefMembers:
 
 
 class _RuntimeContextMembers:
+    """Members of what `get_runtime_context` returns."""
+
     @property
     def worker(self) -> Any:
         from roost.ray_compat.adapter._private.worker import global_worker

@@ -248,17 +248,21 @@ class _Argument:
             return results[self._value]
         parts = [results[each] if isinstance(each, DAGNode) else each for each in self._left_out]
 
-        class Unpickler(pickle.Unpickler):
+        class FillingUnpickler(pickle.Unpickler):
+            """Puts back the parts that were left out."""
+
             def persistent_load(self, index: int) -> Any:
                 return parts[index]
 
         self._file.seek(0)
-        return Unpickler(self._file, buffers=self._buffers).load()
+        return FillingUnpickler(self._file, buffers=self._buffers).load()
 
     def _pickle(self) -> None:
         left_out = self._left_out
 
-        class Pickler(values.Pickler):
+        class SkippingPickler(values.Pickler):
+            """Leaves out nodes and references."""
+
             def persistent_id(self, part: object) -> int | None:
                 # A reference that is pickled here would keep its object for ever.
                 if not isinstance(part, DAGNode | ObjectRef):
@@ -267,7 +271,7 @@ class _Argument:
                 return len(left_out) - 1
 
         try:
-            Pickler(self._file, _PICKLE_PROTOCOL, self._buffers.append).dump(self._value)
+            SkippingPickler(self._file, _PICKLE_PROTOCOL, self._buffers.append).dump(self._value)
         except (TypeError, pickle.PicklingError) as error:
             what = f"a bound argument of type {type(self._value).__name__}"
             raise TypeError(f"could not serialize {what}: {error}") from None

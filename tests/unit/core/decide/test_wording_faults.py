@@ -19,8 +19,8 @@ from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
 from tests.scenarios.commands import Commands
 from tests.scenarios.test_transcripts import TRANSCRIPTS, blocks_of, run
-from tests.support.large_clusters import LargeCluster, situations
 from tests.support.sample_history import cluster_of
+from tests.unit.core.large_clusters import LargeCluster, situations
 from tests.virtual import cluster
 
 FAULT = KeyError("no words")

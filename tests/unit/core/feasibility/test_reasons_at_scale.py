@@ -15,7 +15,7 @@ from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import planning_inputs
 from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
-from tests.support.large_clusters import LargeCluster
+from tests.unit.core.large_clusters import LargeCluster
 
 ACTIONS = {
     "why": lambda state: StateReader(state, 0).why(""),

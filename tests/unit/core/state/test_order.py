@@ -3,7 +3,7 @@
 from roost.core.model.shapes import Strategy
 from roost.core.model.states import GroupState
 from roost.core.state.order import makes_way_for, may_recall_from, rank
-from tests.support.large_clusters import LargeCluster
+from tests.unit.core.large_clusters import LargeCluster
 
 
 def waiting_demands():

@@ -27,16 +27,22 @@ class Metric:
 
 
 class Counter(Metric):
+    """A metric that only rises."""
+
     def inc(self, value: float = 1.0, tags: Tags | None = None) -> None:
         pass
 
 
 class Gauge(Metric):
+    """A metric that has its latest value."""
+
     def set(self, value: float | None, tags: Tags | None = None) -> None:
         pass
 
 
 class Histogram(Metric):
+    """A metric that counts values between boundaries."""
+
     def __init__(
         self,
         name: str,

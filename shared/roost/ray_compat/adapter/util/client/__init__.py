@@ -6,6 +6,8 @@ __all__ = ["ray"]
 
 
 class _Client(StandIn):
+    """Stands for the one client of a process."""
+
     ray_path = "ray.util.client.ray"
 
     def is_connected(self) -> bool:
