@@ -58,6 +58,15 @@ def test_a_blocked_replica_starts_afresh_once_a_node_is_not_full(avoided_nodes, 
     assert spread_of(model) == ({"a"}, 0, [waits] if is_stale else [])
 
 
+@pytest.mark.parametrize(
+    "other", [{"max_replicas_per_node": 1}, {"placement_group_bundles": [{"CPU": 1}]}]
+)
+def test_a_fallback_that_names_a_node_cannot_go_with_it_nor_any_with_bundles(other):
+    options = {"fallback_strategy": [{"label_selector": {"ray.io/node-id": "a"}}]}
+    with pytest.raises(ValueError, match="cannot go with"):
+        DeploymentSettings().updated({"ray_actor_options": options} | other)
+
+
 def test_it_cannot_go_with_bundles():
     with pytest.raises(ValueError, match="cannot go with placement_group_bundles"):
         DeploymentSettings().updated(

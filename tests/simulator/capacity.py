@@ -91,7 +91,7 @@ def fits_ever(state, request, resumed=False, uncapped=False):
 
     With `resumed` the suspended types count too, and with `uncapped` no cap applies.
     """
-    spec, named = state.spec, {id for shape in request.shapes for id in shape.named_nodes}
+    spec, named = state.spec, {id for shape in request.shapes for id in shape.wanted_nodes}
     fixed = [n for n in state.nodes.live.values() if not n.info.instance_id or n.id in named]
     offers = [node_offer(node) for node in fixed]
     if not any(node.info.head for node in fixed):
@@ -108,7 +108,7 @@ def fits_by_growing(state, request, leases, groups):
     """
     nodes, used = state.nodes.live, {lease.node_id for lease in leases}
     used.update(placed.node_id for group in groups for placed in group.placed.values())
-    used.update(id for shape in request.shapes for id in shape.named_nodes)
+    used.update(id for shape in request.shapes for id in shape.wanted_nodes)
     used.update(id for id, node in nodes.items() if node.pinned or not node.info.instance_id)
     instances = state.instances.live.values()
     replicas = {instance.replica_id for instance in instances if instance.node_id in used}

@@ -7,10 +7,8 @@ ONE = 10_000
 
 def holds(resources, labels, shapes):
     """True if one empty node can take all the shapes at once."""
-    for shape in shapes:
-        for key, values, negated in shape.selector:
-            if (labels.get(key) in values) == negated:
-                return False
+    if not all(_meets(labels, each) for shape in shapes for each in shape.selector):
+        return False
     for name in {name for shape in shapes for name, _ in shape.amounts}:
         amounts = [dict(shape.amounts).get(name, 0) for shape in shapes]
         have = resources.get(name, 0)
@@ -22,6 +20,13 @@ def holds(resources, labels, shapes):
         elif sum(amounts) > max(have, 0):
             return False
     return True
+
+
+def _meets(labels, requirement):
+    if choices := getattr(requirement, "choices", None):
+        return any(all(_meets(labels, each) for each in choice) for choice in choices)
+    key, values, negated = requirement
+    return (labels.get(key) in values if values else key in labels) != negated
 
 
 def fits(bundles, strategy, nodes):

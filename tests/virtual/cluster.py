@@ -6,6 +6,7 @@ Nothing here decides anything: it only passes reports, calls and notices, and mo
 from roost.core.decide import Tick, decide, review, review_is_due
 from roost.core.fold import apply_batch
 from roost.core.model.errors import Refused
+from roost.core.model.labels import parse_selector
 from roost.core.model.quantities import ONE, to_cap
 from roost.core.model.shapes import Shape
 from roost.core.model.states import DemandKind
@@ -267,10 +268,11 @@ class VirtualCluster:
         raise AssertionError("the autoscaler does not settle")
 
 
-def _ask(needs, where=None, inside=None, bundle=-1, priority=0, **preference):
+def _ask(needs, where=None, choices=(), inside=None, bundle=-1, priority=0, **preference):
+    shape = Shape.parse(needs, where).with_choices(map(parse_selector, choices))
     return {
         "preference": types.Preference(**preference) if preference else None,
-        "shape": Shape.parse(needs, where).to_proto(),
+        "shape": shape.to_proto(),
         "bundle": types.BundleRef(group_id=inside, index=bundle) if inside else None,
         "priority": priority,
     }

@@ -24,7 +24,8 @@ LEFT_OUT = "(left out of the export)"
 
 # By message: the fields that hold only ids, names, labels, amounts, times and other messages.
 KEPT = {
-    "Shape": "amounts selector",
+    "Shape": "amounts selector choices",
+    "Selector": "requirements",
     "ShapeCount": "shape count",
     "DeviceShare": "resource index units",
     "BundleRef": "group_id index",

@@ -10,6 +10,8 @@ import roost
 from roost.exceptions import ActorUnschedulableError, TaskUnschedulableError
 from roost.util import placement_group, placement_group_table
 from roost.util.scheduling_strategies import (
+    DoesNotExist,
+    Exists,
     In,
     NodeAffinitySchedulingStrategy,
     NodeLabelSchedulingStrategy,
@@ -112,6 +114,46 @@ def test_a_label_strategy_and_a_selector_both_hold(nodes):
     assert place_of(scheduling_strategy=no_head, label_selector={TYPE: "!spot"}) == nodes["near"]
     with pytest.raises(ValueError, match="no node can match both"):
         place_of(scheduling_strategy=workers, label_selector={TYPE: "head"})
+
+
+def test_labels_may_have_to_exist_or_be_missing(nodes):
+    def labelled(key, operator):
+        return {"scheduling_strategy": NodeLabelSchedulingStrategy({key: operator})}
+
+    for options in (labelled(TYPE, Exists()), labelled("zone", DoesNotExist())):
+        assert place_of(**options, label_selector={TYPE: "spot"}) == nodes["spot"]
+    assert place_of(**labelled("ray.io/node-id", Exists())) in nodes.values()
+    assert place_of(**labelled("zone", DoesNotExist()), label_selector={"zone": "!a"})
+    waiting = call.options(**labelled("zone", Exists())).remote(node_id)
+    wait_until(lambda: reason_of(waiting) == "NO_NODE_TYPE")
+    with pytest.raises(ValueError, match="no node can match both"):
+        place_of(**labelled(TYPE, DoesNotExist()), label_selector={TYPE: "spot"})
+    with pytest.raises(ValueError, match="list the values to accept"):
+        place_of(**labelled(TYPE, Exists()), label_selector={TYPE: "!spot"})
+
+
+def test_soft_labels_and_fallbacks_give_way_only_while_their_node_is_full(nodes):
+    soft = NodeLabelSchedulingStrategy({TYPE: NotIn("head")}, soft={TYPE: In("spot")})
+    later = [{"label_selector": {TYPE: name}} for name in ("none", "near", "head")]
+    ways = [
+        {"scheduling_strategy": soft},
+        {"label_selector": {TYPE: "spot"}, "fallback_strategy": later},
+    ]
+    for options in ways:
+        assert place_of(**options) == nodes["spot"]
+        wait_until(is_all_free)
+    holder = filling(nodes["spot"])
+    assert [place_of(**options) for options in ways] == [nodes["near"]] * 2
+    roost.kill(holder)
+
+
+def test_a_fallback_replaces_the_selector_and_leaves_the_strategy(nodes):
+    actor = Caller.options(
+        label_selector={"ray.io/node-id": roost.NodeID.from_random().hex()},
+        fallback_strategy=[{"label_selector": None}],
+        scheduling_strategy=NodeLabelSchedulingStrategy({TYPE: In("spot")}),
+    ).remote()
+    assert roost.get(actor.call.remote(node_id)) == nodes["spot"]
 
 
 def test_rays_node_resources_select_nodes(nodes):

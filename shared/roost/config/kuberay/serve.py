@@ -48,7 +48,7 @@ _APPLICATION_KEYS_WITHOUT_EFFECT = dict.fromkeys(
     ("num_replicas", "autoscaling_config", "ray_actor_options", "placement_group_bundles"),
     "Move it into an entry of the application's deployments.",
 )
-# Keys that bear on placement and that Roost lacks. They are passed on, for Serve to refuse by name.
+# Keys that bear on placement and that a plan ignores. Serve gets them, to use or refuse by name.
 _UNPLANNED_DEPLOYMENT_KEYS = ("gang_scheduling_config", "deployment_actors")
 _UNPLANNED_ACTOR_KEYS = ("fallback_strategy", "object_store_memory")
 _NOT_PLANNED = "Roost plans without it: check by hand what it needs."

@@ -13,12 +13,12 @@ from roost.core.explain.asks import needs
 from roost.core.explain.cause_words import cause_words
 from roost.core.explain.departed import last_that_could
 from roost.core.explain.near_misses import advice, gaps
-from roost.core.feasibility.empty_cluster import EmptyClusterTrial, named_nodes, shapes_of
+from roost.core.feasibility.empty_cluster import EmptyClusterTrial, shapes_of
 from roost.core.feasibility.evidence import ProvedImpossible
 from roost.core.feasibility.spec_search import smallest_changes
 from roost.core.fit.resources import FreeResources, copies, fill
 from roost.core.model.errors import InvalidInput
-from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.labels import NODE_ID_LABEL, Requirement, pinned_nodes
 from roost.core.model.phrases import counted, listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.model.reasons import Wording
@@ -113,7 +113,7 @@ class _VerdictWords:
             fix = ""
         if too_large or self._needs_one_node:
             problem += self._detected_memory(too_large[0] if too_large else self._together())
-        if named_nodes(too_large or shapes):
+        if any(shape.named_nodes for shape in too_large or shapes):
             fix = f"name a node that is in the cluster and has room, or drop {NODE_ID_LABEL}"
             return problem, fix
         return problem, ", or ".join(filter(None, [fix, self._new_types(types)]))
@@ -182,11 +182,13 @@ def _devices_for(name: str, amounts: Sequence[int]) -> int:
 
 
 def _type_for(name: str, shape: Shape) -> NodeType:
-    """Return the smallest node type that holds a shape."""
-    labels = {}
-    for wanted in shape.selector:
-        same_key = [other for other in shape.selector if other.key == wanted.key]
-        for value in wanted.values:
+    """Return the smallest node type that holds a shape, by its first choice that names no node."""
+    selector, labels = [each for each in shape.selector if isinstance(each, Requirement)], {}
+    if any_of := shape.any_of:
+        selector += next((each for each in any_of.sufficient if not pinned_nodes(each)), ())
+    for wanted in selector:
+        same_key = [other for other in selector if other.key == wanted.key]
+        for value in wanted.values or ("any",):
             if all(other.matches({wanted.key: value}) for other in same_key):
                 labels[wanted.key] = value
     return NodeType(name, dict(shape.amounts), labels)

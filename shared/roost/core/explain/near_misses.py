@@ -3,10 +3,11 @@
 It also guesses what the user meant, such as another spelling or another unit of memory.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 from roost.core.fit.resources import Misfit, Shortfall, copies, fit
-from roost.core.model.labels import Requirement
+from roost.core.model.labels import AnyOf, Requirement
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import MEMORY, ONE, format_amount, format_amounts
 from roost.core.model.shapes import Shape
@@ -22,7 +23,7 @@ def gaps(shape: Shape, nodes: Sequence[EmptyNode]) -> str:
     lacking: dict[str, list[str]] = {}
     for node, misfit in _closest_first(shape, nodes):
         lacks = [_shortfall(shortfall) for shortfall in misfit.shortfalls]
-        lacks += [_unmatched(requirement, node) for requirement in misfit.unmatched]
+        lacks += [words for each in misfit.unmatched for words in _unmatched(each, node)]
         lacking.setdefault(listed(list(dict.fromkeys(lacks))), []).append(node.name)
     parts = [
         f"{listed(names)} {'has' if len(names) == 1 else 'have'} {lacks}"
@@ -37,6 +38,9 @@ def advice(shape: Shape, nodes: Sequence[EmptyNode]) -> str:
     if changes and any(copies(node.resources, respelt) for node in nodes):
         return f"ask for {listed(changes)}"
     node, misfit = _closest_first(shape, (node for node in nodes if node.usable))[0]
+    if any(isinstance(each, AnyOf) for each in misfit.unmatched):
+        is_all = not misfit.shortfalls and len(misfit.unmatched) == 1
+        return "end its fallback_strategy with an empty label_selector" if is_all else ""
     if misfit.unmatched:
         labels = listed([requirement.key for requirement in misfit.unmatched])
         return "" if misfit.shortfalls else f"drop {labels} from the selector"
@@ -67,9 +71,12 @@ def _shortfall(shortfall: Shortfall) -> str:
     return f"{name} {format_amount(name, usable)} ({format_amount(name, needed - usable)} short)"
 
 
-def _unmatched(requirement: Requirement, node: EmptyNode) -> str:
-    value = node.resources.labels.get(requirement.key)
-    return f"no label {requirement.key}" if value is None else f"{requirement.key}={value}"
+def _unmatched(requirement: Requirement | AnyOf, node: EmptyNode) -> Iterator[str]:
+    """Yield what a node has in place of each label that it fails."""
+    labels = node.resources.labels
+    for each in chain(*requirement.sufficient) if isinstance(requirement, AnyOf) else [requirement]:
+        if not each.matches(labels):
+            yield f"{each.key}={labels[each.key]}" if each.key in labels else f"no label {each.key}"
 
 
 def _respelt(shape: Shape, nodes: Sequence[EmptyNode]) -> tuple[Shape, list[str]]:
@@ -85,8 +92,12 @@ def _respelt(shape: Shape, nodes: Sequence[EmptyNode]) -> tuple[Shape, list[str]
     resources = {name for node in nodes for name in node.resources.amounts}
     labels = {pair for node in nodes for pair in node.resources.labels.items()}
     amounts = {respell(name, resources): units for name, units in shape.amounts}
-    selector = []
-    for key, values, negated in shape.selector:
+    selector: list[Requirement | AnyOf] = []
+    for requirement in shape.selector:
+        if isinstance(requirement, AnyOf):
+            selector.append(requirement)
+            continue
+        key, values, negated = requirement
         if not negated:
             key = respell(key, {known for known, _ in labels})
             known = {value for label, value in labels if label == key}

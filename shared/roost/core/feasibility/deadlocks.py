@@ -133,7 +133,7 @@ class DeadlockDetector:
         free_by_node, found = self._free_by_node(groups), set[Ask | GroupAsk]()
         by_nodes: dict[frozenset[str], list[Ask | GroupAsk]] = {}
         for ask in asks:
-            named = {id for shape in ask.shapes for id in shape.named_nodes}
+            named = {id for shape in ask.shapes for id in shape.wanted_nodes}
             if isinstance(ask, GroupAsk):
                 named.update(ask.kept)
             elif any(self._fits_on(id, ask, free_by_node) for id in named):

@@ -78,8 +78,8 @@ def shapes_of(subject: Ask | GroupAsk | Floor) -> Sequence[Shape]:
 
 
 def named_nodes(shapes: Sequence[Shape]) -> set[str]:
-    """Return the ids of the nodes that any of these shapes is pinned to."""
-    return {id for shape in shapes if shape.selector for id in shape.named_nodes}
+    """Return the ids of the nodes that any of these shapes, or a choice of one, is pinned to."""
+    return {id for shape in shapes if shape.selector for id in shape.wanted_nodes}
 
 
 def _most_copies(problem: Problem, shape: Shape) -> int:

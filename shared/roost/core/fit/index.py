@@ -8,10 +8,10 @@ filed by how many thresholds it reaches, so a query is a bisection and an AND fo
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
-from typing import TypeVar
+from typing import TypeGuard, TypeVar
 
 from roost.core.fit.resources import FreeResources, largest_request
-from roost.core.model.labels import NODE_ID_LABEL, Requirement
+from roost.core.model.labels import NODE_ID_LABEL, AnyOf, Requirement
 from roost.core.model.shapes import Shape
 
 K = TypeVar("K")
@@ -45,8 +45,8 @@ def ids_in(shapes: Iterable[Shape]) -> set[str]:
 
     These shapes cannot tell apart any other nodes that have the same signature.
     """
-    selectors = (requirement for shape in shapes for requirement in shape.selector)
-    return {id for each in selectors if each.key == NODE_ID_LABEL for id in each.values}
+    requirements = (each for shape in shapes if shape.selector for each in shape.requirements())
+    return {id for each in requirements if each.key == NODE_ID_LABEL for id in each.values}
 
 
 def masks_by(keys: Iterable[K]) -> dict[K, int]:
@@ -129,7 +129,8 @@ class FitIndex:
 class ShapeIndex:
     """Tells which of some shapes fit a node.
 
-    It ignores negated requirements, so it can over-include, and callers check again.
+    It heeds only the requirements that list what they accept, so it can over-include, and callers
+    check again.
     """
 
     def __init__(self, shapes: Sequence[Shape]) -> None:
@@ -142,7 +143,8 @@ class ShapeIndex:
         self._selecting: dict[str, int] = {}
         self._accepting: dict[tuple[str, str | None], int] = {}
         for at, shape in enumerate(shapes):
-            for key, values, _ in (each for each in shape.selector if not each.negated):
+            listing = (each for each in shape.selector if _lists_values(each))
+            for key, values, _ in (each for each in listing if not each.negated):
                 self._selecting[key] = self._selecting.get(key, 0) | 1 << at
                 for value in values:
                     self._accepting[key, value] = self._accepting.get((key, value), 0) | 1 << at
@@ -161,6 +163,10 @@ class ShapeIndex:
         return mask
 
 
+def _lists_values(requirement: Requirement | AnyOf) -> TypeGuard[Requirement]:
+    return isinstance(requirement, Requirement) and bool(requirement.values)
+
+
 def _thresholds(shapes: Iterable[Shape]) -> dict[str, list[int]]:
     """Return the distinct amounts that the shapes ask of each resource, smallest first."""
     thresholds: dict[str, list[int]] = {}
@@ -170,8 +176,8 @@ def _thresholds(shapes: Iterable[Shape]) -> dict[str, list[int]]:
 
 
 def _matching(
-    nodes: Sequence[FreeResources], requirements: set[Requirement]
-) -> dict[Requirement, int]:
+    nodes: Sequence[FreeResources], requirements: set[Requirement | AnyOf]
+) -> dict[Requirement | AnyOf, int]:
     """Return the mask of the nodes that meet each requirement.
 
     A label value that a requirement does not name is the same to it as no value, so only the named
@@ -179,8 +185,11 @@ def _matching(
     """
     keys = {requirement.key for requirement in requirements}
     having = {key: masks_by(free.labels.get(key) for free in nodes) for key in keys}
-    matching = {}
+    matching: dict[Requirement | AnyOf, int] = {}
     for requirement in requirements:
+        if not _lists_values(requirement):
+            matching[requirement] = mask_of(requirement.matches(free.labels) for free in nodes)
+            continue
         named = sum(having[requirement.key].get(value, 0) for value in requirement.values)
         others = (1 << len(nodes)) - 1 - named
         matching[requirement] = others if requirement.matches({}) else named

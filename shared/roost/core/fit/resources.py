@@ -11,7 +11,7 @@ from itertools import product
 from typing import NamedTuple, Self
 
 from roost.core.model.errors import InvalidInput, InvariantError
-from roost.core.model.labels import Requirement
+from roost.core.model.labels import AnyOf, Requirement
 from roost.core.model.quantities import DEVICE_RESOURCES, ONE
 from roost.core.model.shapes import ANY_BUNDLE, Shape
 
@@ -49,7 +49,7 @@ class Misfit(NamedTuple):
     """Why a shape does not fit."""
 
     shortfalls: tuple[Shortfall, ...]
-    unmatched: tuple[Requirement, ...]
+    unmatched: tuple[Requirement | AnyOf, ...]
 
 
 @dataclass(slots=True)

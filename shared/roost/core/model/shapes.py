@@ -3,14 +3,22 @@
 The SDK and the GCS both check users' requests with these.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import StrEnum
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple, Self
 
 from roost._pickled import pickled_as
 from roost.core.model.errors import InvalidInput
-from roost.core.model.labels import NODE_ID_LABEL, Requirement, parse_selector
+from roost.core.model.labels import (
+    NODE_ID_LABEL,
+    AnyOf,
+    Requirement,
+    parse_choice,
+    parse_selector,
+    pinned_nodes,
+)
 from roost.core.model.quantities import CPU, ONE, checked_amounts, format_amounts, to_amounts
 from roost.internal import types_pb2
 
@@ -41,7 +49,8 @@ class Shape(NamedTuple):
     """Resource amounts and a label selector, both sorted so that equal shapes compare equal."""
 
     amounts: tuple[tuple[str, int], ...] = ()
-    selector: tuple[Requirement, ...] = ()
+    # It has at most one `AnyOf`, which sorts last.
+    selector: tuple[Requirement | AnyOf, ...] = ()
 
     @classmethod
     def parse(
@@ -59,14 +68,34 @@ class Shape(NamedTuple):
     @staticmethod
     def from_proto(shape: types_pb2.Shape) -> "Shape":
         if len(data := shape.SerializeToString()) > _MAX_CACHED_BYTES:
-            return Shape.of(shape.amounts, shape.selector)
+            return _parse(shape)
         return _parse_cached(data)
 
     def to_proto(self) -> types_pb2.Shape:
-        return types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
+        shape = types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
+        if any_of := self.any_of:
+            for choice in any_of.choices:
+                shape.choices.add(requirements=map(str, choice))
+        return shape
 
     def selector_text(self) -> dict[str, str]:
-        return {requirement.key: requirement.text for requirement in self.selector}
+        return {each.key: each.text for each in self.selector if isinstance(each, Requirement)}
+
+    @property
+    def any_of(self) -> AnyOf | None:
+        """Its choices of labels, if it has fallbacks or soft labels."""
+        last = self.selector[-1] if self.selector else None
+        return last if isinstance(last, AnyOf) else None
+
+    def with_choices(self, choices: Iterable[Iterable[Requirement]]) -> "Shape":
+        """Return this shape, which has no choices, with these."""
+        any_of = AnyOf.of(choices)
+        return Shape(self.amounts, (*self.selector, any_of)) if any(any_of.choices) else self
+
+    def requirements(self) -> list[Requirement]:
+        """Return the requirements of its selector, and those of each choice."""
+        plain = [each for each in self.selector if isinstance(each, Requirement)]
+        return plain + list(chain(*self.any_of.choices)) if self.any_of else plain
 
     def amount(self, name: str) -> int:
         return next((units for key, units in self.amounts if key == name), 0)
@@ -74,8 +103,16 @@ class Shape(NamedTuple):
     @property
     def named_nodes(self) -> tuple[str, ...]:
         """The ids of the nodes that its selector pins it to. Empty if it is not pinned."""
-        pins = (r.values for r in self.selector if r.key == NODE_ID_LABEL and not r.negated)
-        return min(pins, key=len, default=())
+        return pinned_nodes(self.selector) if self.selector else ()
+
+    @property
+    def wanted_nodes(self) -> tuple[str, ...]:
+        """The ids of the nodes that it is pinned to, or else that any of its choices names."""
+        if not self.selector:
+            return ()
+        if (named := self.named_nodes) or not (any_of := self.any_of):
+            return named
+        return tuple(id for choice in any_of.choices for id in pinned_nodes(choice))
 
     def pinned_to(self, node_id: str) -> "Shape":
         pin = parse_selector({NODE_ID_LABEL: node_id})
@@ -94,8 +131,12 @@ class Shape(NamedTuple):
 @lru_cache(maxsize=1024)
 def _parse_cached(data: bytes) -> Shape:
     """Parse a serialized shape. Most demand repeats a few, which then share one checked object."""
-    shape = types_pb2.Shape.FromString(data)
-    return Shape.of(shape.amounts, shape.selector)
+    return _parse(types_pb2.Shape.FromString(data))
+
+
+def _parse(shape: types_pb2.Shape) -> Shape:
+    choices = (parse_choice(choice.requirements) for choice in shape.choices)
+    return Shape.of(shape.amounts, shape.selector).with_choices(choices)
 
 
 def check_bundles(bundles: Sequence[Shape]) -> None:

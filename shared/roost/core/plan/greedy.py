@@ -1,7 +1,8 @@
 """Chooses which node type to buy next for one request, without regard to the other requests.
 
-For leases that is the type with the lowest price per lease served. For a group, the group search
-chooses. Both keep to the rule in `device_nodes`. `packing` calls this to make the greedy plan.
+For leases that is the type with the lowest price per lease served, among those that meet their best
+choice of labels. For a group, the group search chooses. Both keep to the rule in `device_nodes`.
+`packing` calls this to make the greedy plan.
 """
 
 import math
@@ -43,6 +44,12 @@ class GreedyChooser:
         }
         self._plain = [index for index in self._per_node if supplies[index].node_type in waits_for]
         self._wastes_devices = [wastes_devices(supply.resources, ask.shapes) for supply in supplies]
+        # By index too: which to buy first, whatever the price. One that has failed lately is last.
+        any_of = ask.to_place.any_of
+        self._standing = [
+            (supply.penalty, any_of.rank(supply.resources.labels) if any_of else 0)
+            for supply in supplies
+        ]
 
     def best_buy(self, budget: LaunchBudget, leases: int) -> tuple[int, int] | None:
         """Return the index of the supply to buy next and a number of replicas, or None.
@@ -61,7 +68,7 @@ class GreedyChooser:
                 price <= plain_price or not self._wastes_devices[index]
             ):
                 per_node[index] = min(count, leases)
-                prices[index] = supply.penalty, price, -min(count * supply.hosts, leases)
+                prices[index] = self._standing[index], price, -min(count * supply.hosts, leases)
         if not per_node:
             return None
         # Where the cluster's cap would leave work over, larger nodes beat cheaper ones; but that
@@ -72,7 +79,7 @@ class GreedyChooser:
         *_, best = min(
             (-min(per_node[index], enough), price, index)
             for index, price in prices.items()
-            if supplies[index].penalty == supplies[cheapest].penalty
+            if self._standing[index] == self._standing[cheapest]
             and self._wastes_devices[index] <= self._wastes_devices[cheapest]
         )
         filled = leases // (per_node[best] * supplies[best].hosts)

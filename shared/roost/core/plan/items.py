@@ -87,7 +87,8 @@ def items_of(requests: Sequence[Request], counts: Sequence[int]) -> list[Item]:
             groups.setdefault(ask, []).extend(
                 Assignment(request_index, copy=copy) for copy in range(count)
             )
-        elif count:
+        elif count and not ask.to_place.any_of:
+            # Work with choices of labels is left to the greedy pass, which puts them before cost.
             add([ask], None, Assignment(request_index, count))
     for ask, assignments in groups.items():
         for assignment, family in _pieces(ask, assignments):

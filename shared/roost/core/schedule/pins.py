@@ -22,17 +22,18 @@ from roost.internal.events_pb2 import Ended, Event
 def follow_pins(turn: Turn) -> None:
     """Drop a soft pin, or fail the work with a hard one, if none of its nodes will take it.
 
-    If one may, call off the idle drains of the nodes that it names.
+    If one may, call off the idle drains of the nodes that it names. Work that names nodes in only
+    some of its choices of labels is not pinned, so it never fails here.
     """
     state, turn.trigger_id = turn.state, "scheduler"
     asks = state.queues if state.dirty.departures else state.dirty.asks
-    pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.to_place.named_nodes]
+    pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.to_place.wanted_nodes]
     for ask in sorted(pinned):
-        if obstacle := _obstacle(state, ask):
+        if ask.to_place.named_nodes and (obstacle := _obstacle(state, ask)):
             for demand in list(state.queues.get(ask, ())):
                 _give_up(turn, demand, obstacle)
             continue
-        for id in ask.to_place.named_nodes:
+        for id in ask.to_place.wanted_nodes:
             if (node := state.nodes.live.get(id)) and node.drain and node.drain.idle:
                 call_off_drain(turn, node, Cause(code=Cause.NAMED_BY_WORK))
 

@@ -8,7 +8,7 @@ import heapq
 from bisect import insort
 from collections import deque
 from collections.abc import Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 
 from roost.core.fit.resources import copies
@@ -118,7 +118,7 @@ class _Round:
         while target := targets.first():
             if self.placer.grant(demand, target):
                 if ask.spread:
-                    insort(targets.known, targets.known.popleft(), key=self._spread_order)
+                    insort(targets.known, targets.known.popleft(), key=partial(self._order, ask))
                 return True
             targets.known.popleft()
         return False
@@ -127,11 +127,14 @@ class _Round:
         """Return the bundles that the ask names, or else the nodes where it may fit."""
         if ask.bundle:
             group = self.state.groups.live[ask.bundle.group_id]
-            return _Targets(
+            bundles = [
                 Target(placed.node_id, placed.resources, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
                 if (placed := group.usable(position))
-            )
+            ]
+            if ask.to_place.any_of:
+                bundles.sort(key=partial(self._order, ask))
+            return _Targets(bundles)
         index, live = self.state.node_index, self.state.nodes.live
         among = EVERY_NODE if ask in self.dirty.asks else self._freed_mask
         preferred = among & index.named(live, [ask.preferred_node_id])
@@ -139,20 +142,22 @@ class _Round:
         if preferred:
             nodes = chain(index.fitting(live, ask.to_place, preferred), nodes)
         targets = (Target(node.id, node.resources) for node in nodes)
-        return (
-            _Targets(sorted(targets, key=self._spread_order))
-            if ask.spread
-            else _Targets(later=targets)
-        )
+        if ask.spread or ask.to_place.any_of:
+            return _Targets(sorted(targets, key=partial(self._order, ask)))
+        return _Targets(later=targets)
 
     @cached_property
     def _freed_mask(self) -> int:
         return self.state.node_index.named(self.state.nodes.live, self.dirty.nodes)
 
-    def _spread_order(self, target: Target) -> tuple[int, int]:
-        """Return the sort key for SPREAD: fewest such leases, then longest without a new one."""
-        node = self.state.nodes.live[target.node_id]
-        return node.spread_leases, node.last_spread
+    def _order(self, ask: Ask, target: Target) -> tuple[int, ...]:
+        """Return a target's sort key: first the best choice of labels that its node meets.
+
+        SPREAD then goes by the fewest such leases, and the longest time without a new one.
+        """
+        node, any_of = self.state.nodes.live[target.node_id], ask.to_place.any_of
+        choice = any_of.rank(node.empty.labels) if any_of else 0
+        return (choice, node.spread_leases, node.last_spread) if ask.spread else (choice,)
 
 
 def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:

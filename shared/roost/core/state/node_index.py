@@ -8,8 +8,8 @@ joining. The fold notes which nodes have changed, and the index catches up when 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from itertools import islice
 
+from roost.core.fit.index import ids_in
 from roost.core.fit.resources import copies
-from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import Shape
 from roost.core.model.states import NodeState
 from roost.core.state.nodes import Node
@@ -84,10 +84,7 @@ class NodeIndex:
         selector names, are each given for themselves, whether or not a shape fits.
         """
         key = frozenset(shapes)
-        selected = (
-            id for s in key for r in s.selector if r.key == NODE_ID_LABEL for id in r.values
-        )
-        apart = self.named(live, (*special, *selected))
+        apart = self.named(live, (*special, *ids_in(key)))
         open_nodes = sum(self._by_preference.parts.values())
         found = [(node, 1) for node in self._each(open_nodes & apart)]
         left = open_nodes & ~apart & ~self._refusals.get(key, 0)

@@ -45,8 +45,8 @@ def resolved(shape: Shape) -> Shape:
 
 
 def narrowed(shape: Shape, requirements: Iterable[Requirement]) -> Shape:
-    """Return the shape with these requirements too, merged so that each label has only one."""
-    by_key = {requirement.key: requirement for requirement in shape.selector}
+    """Return a shape that has no choices with these requirements too, one for each label."""
+    by_key = {requirement.key: requirement for requirement in shape.requirements()}
     for added in requirements:
         by_key[added.key] = _both(by_key.get(added.key, added), added)
     return Shape(shape.amounts, tuple(sorted(by_key.values())))
@@ -54,6 +54,12 @@ def narrowed(shape: Shape, requirements: Iterable[Requirement]) -> Shape:
 
 def _both(first: Requirement, second: Requirement) -> Requirement:
     """Return one requirement that means both of these. Raises ValueError if nothing can match."""
+    # A requirement that the label exists, or is missing, lists no values and so comes first.
+    plainer, other = sorted((first, second))
+    if plainer == other or (plainer.negated and other.negated and not plainer.values):
+        return plainer
+    if other.negated and other.values and not plainer.values:
+        raise ValueError(f"{first} and {second} cannot be combined: list the values to accept")
     values = sorted({*first.values, *second.values})
     if first.negated and second.negated:
         return Requirement(first.key, tuple(values), negated=True)

@@ -10,7 +10,9 @@ from numbers import Integral
 from typing import Any
 
 from roost._unsupported import refusal
+from roost.core.model.errors import InvalidInput
 from roost.core.model.escapes import escaped
+from roost.core.model.labels import parse_selector
 from roost.core.model.quantities import CPU, GPU, MEMORY, to_units
 from roost.core.model.shapes import ANY_BUNDLE
 from roost.sdk.api import strategies
@@ -41,7 +43,6 @@ _UNSUPPORTED = frozenset(
         "_metadata",
         "_num_objects_per_yield",
         "enable_tensor_transport",
-        "fallback_strategy",
         "object_store_memory",
         "tensor_transport",
     }
@@ -129,6 +130,18 @@ def _check_strategy(name: str, value: Any) -> None:
         raise ValueError(f"unknown {name} {value!r}; use 'DEFAULT', 'SPREAD' or one of {kinds}")
 
 
+def _check_fallbacks(name: str, value: Any) -> list[Options]:
+    _of_type(list)(name, value)
+    for index, each in enumerate(value):
+        if not isinstance(each, dict) or each.keys() != {"label_selector"}:
+            raise ValueError(f"{name}[{index}] must be {{'label_selector': {{...}}}}, not {each!r}")
+        try:
+            parse_selector(each["label_selector"] or {})
+        except InvalidInput as error:
+            raise ValueError(f"{name}[{index}]: {error}") from None
+    return [{"label_selector": dict(each["label_selector"] or {})} for each in value]
+
+
 def _check_group(name: str, value: Any) -> None:
     if value != "default":
         _of_type(PlacementGroup)(name, value)
@@ -146,6 +159,7 @@ _SCHEDULING_CHECKS: dict[str, Check] = {
     "resources": _check_resources,
     "accelerator_type": _check_name,
     "label_selector": _of_type(dict),
+    "fallback_strategy": _check_fallbacks,
     "priority": whole_number(-_INT32),
     "scheduling_strategy": _check_strategy,
     "placement_group": _check_group,

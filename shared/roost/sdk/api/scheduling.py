@@ -5,11 +5,13 @@ about a group or a pinned node.
 """
 
 import hashlib
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import msgpack
 
 from roost.core.fit.resources import check_fits_group
+from roost.core.model.labels import Selector, parse_selector
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import ANY_BUNDLE, Shape
 from roost.internal import types_pb2
@@ -62,7 +64,7 @@ def spec_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Sch
     """
     environment = environment_of(options.get("runtime_env"), options.get("lifetime") == "detached")
     chosen = options.get("scheduling_strategy")
-    shape = node_pins.narrowed(node_pins.resolved(shape), strategies.requirements_of(chosen))
+    shape = _with_labels(shape, chosen, options.get("fallback_strategy", ()))
     task_class = types_pb2.TaskClass(
         job_id=job_id,
         shape=shape.to_proto(),
@@ -81,6 +83,21 @@ def spec_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Sch
         if strategy.placement_group_capture_child_tasks is None:
             capture = capturing_group_id() == group.id.hex()
     return SchedulingSpec(task_class.SerializeToString(deterministic=True), environment, capture)
+
+
+def _with_labels(shape: Shape, strategy: object, fallbacks: Sequence[Options]) -> Shape:
+    """Return the shape with its node pins, its strategy's labels, and its fallbacks.
+
+    A fallback replaces only the `label_selector`. Soft labels count for less than that order.
+    """
+    choices: list[Selector] = [()]
+    if fallbacks:
+        later = (parse_selector(each["label_selector"]) for each in fallbacks)
+        shape, choices = Shape(shape.amounts), [tuple(shape.requirements()), *later]
+    if soft := strategies.soft_labels_of(strategy):
+        choices = [each for choice in choices for each in ((*choice, *soft), choice)]
+    shape = node_pins.narrowed(node_pins.resolved(shape), strategies.requirements_of(strategy))
+    return shape.with_choices(choices) if fallbacks or soft else shape
 
 
 def capturing_group_id() -> str:

@@ -5,14 +5,15 @@ The strategy for a placement group is in `placement_groups`.
 
 import re
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from roost._pickled import public
-from roost.core.model.labels import NODE_ID_LABEL, Requirement, checked_labels
+from roost.core.model.labels import NODE_ID_LABEL, Requirement, Selector, checked_labels, presence
 from roost.internal.types_pb2 import Preference
 from roost.sdk.api.plain_errors import plain_errors
 
 SPREAD = "SPREAD"
+_CONDITIONS = "In, NotIn, Exists or DoesNotExist"
 
 
 @public("roost.util.scheduling_strategies")
@@ -68,37 +69,41 @@ class NotIn(_Operator):
 
 
 class _Presence:
-    """The base of Ray's conditions on a label's presence, which exist here only to be imported."""
+    """The base of the conditions on whether a node has a label at all."""
 
-    def __init__(self) -> NoReturn:
-        raise NotImplementedError(f"Roost does not support {type(self).__name__}: use In or NotIn")
+    _negated: bool
 
 
 @public("roost.util.scheduling_strategies")
 class Exists(_Presence):
-    """Ray's condition that a label is present. Making one raises NotImplementedError."""
+    """Matches a node that has the label, with any value."""
+
+    _negated = False
 
 
 @public("roost.util.scheduling_strategies")
 class DoesNotExist(_Presence):
-    """Ray's condition that a label is missing. Making one raises NotImplementedError."""
+    """Matches a node that lacks the label."""
+
+    _negated = True
+
+
+_Conditions = Mapping[str, In | NotIn | Exists | DoesNotExist]
 
 
 @public("roost.util.scheduling_strategies")
 class NodeLabelSchedulingStrategy:
     """A `scheduling_strategy` that runs a task or actor on a node whose labels match `hard`.
 
-    It does what the option `label_selector` does. `soft` is not supported.
+    Among those that have room, or could be launched, it prefers one that matches all of `soft` too.
     """
 
-    def __init__(
-        self, hard: Mapping[str, In | NotIn], *, soft: Mapping[str, In | NotIn] | None = None
-    ) -> None:
-        if soft:
-            raise NotImplementedError("Roost does not support NodeLabelSchedulingStrategy's soft")
-        if not isinstance(hard, Mapping) or not hard:
-            raise ValueError(f"hard must map labels to In or NotIn, not be {hard!r}")
-        self._hard = tuple(_requirement(key, operator) for key, operator in hard.items())
+    _soft: Selector = ()
+
+    def __init__(self, hard: _Conditions | None, *, soft: _Conditions | None = None) -> None:
+        self._hard, self._soft = _selector("hard", hard), _selector("soft", soft)
+        if not hard and not soft:
+            raise ValueError("hard and soft cannot both be empty")
 
 
 def requirements_of(strategy: object) -> tuple[Requirement, ...]:
@@ -106,6 +111,11 @@ def requirements_of(strategy: object) -> tuple[Requirement, ...]:
     if isinstance(strategy, NodeAffinitySchedulingStrategy) and not strategy.soft:
         return (Requirement(NODE_ID_LABEL, (strategy.node_id,), negated=False),)
     return strategy._hard if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
+
+
+def soft_labels_of(strategy: object) -> Selector:
+    """Return the labels that a strategy prefers, and can do without."""
+    return strategy._soft if isinstance(strategy, NodeLabelSchedulingStrategy) else ()
 
 
 def preference_of(strategy: object) -> Preference | None:
@@ -116,9 +126,22 @@ def preference_of(strategy: object) -> Preference | None:
 
 
 @plain_errors()
+def _selector(name: str, conditions: _Conditions | None) -> Selector:
+    if not isinstance(conditions, Mapping | None):
+        raise ValueError(f"{name} must map labels to {_CONDITIONS}, not be {conditions!r}")
+    # Every node has an id.
+    return tuple(
+        _requirement(key, operator)
+        for key, operator in (conditions or {}).items()
+        if not (key == NODE_ID_LABEL and isinstance(operator, Exists))
+    )
+
+
 def _requirement(key: str, operator: object) -> Requirement:
+    if isinstance(operator, _Presence):
+        return presence(key, operator._negated)
     if not isinstance(operator, _Operator):
-        raise ValueError(f"the label {key} must map to In or NotIn, not to {operator!r}")
+        raise ValueError(f"the label {key} must map to {_CONDITIONS}, not to {operator!r}")
     for value in operator.values:
         checked_labels({key: value})
     # A selector's text cannot say any other comparison with an empty value.

@@ -21,6 +21,7 @@ from roost.actor import ActorClass, ActorHandle
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.exceptions import RayError
 from roost.protocol import Reason
+from roost.sdk.api.strategies import NodeLabelSchedulingStrategy, NotIn
 from roost.serve._common.actor_names import ReleaseName, ReplicaName, import_task_name
 from roost.serve._common.head_placement import UNLIMITED_CONCURRENCY, head_options
 from roost.serve._common.messages import DeploymentId, ImportSource
@@ -136,8 +137,9 @@ def _start_replica(
     spec, code = built.specs[name.deployment.name], built.code[name.deployment.name]
     options = dict(spec.settings.ray_actor_options)
     if avoided_nodes:
-        elsewhere = {NODE_ID_LABEL: f"!in({','.join(sorted(avoided_nodes))})"}
-        options["label_selector"] = options.get("label_selector", {}) | elsewhere
+        # Unlike a `label_selector`, this holds for every fallback too.
+        elsewhere = {NODE_ID_LABEL: NotIn(*avoided_nodes)}
+        options["scheduling_strategy"] = NodeLabelSchedulingStrategy(elsewhere)
     if spec.settings.placement_group_bundles:
         options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
             _get_or_create_group(name, spec), 0, placement_group_capture_child_tasks=True

@@ -29,7 +29,7 @@ _AUTO_DEFAULTS = {"max_replicas": 100}
 _MAX_PAUSE_TIMEOUT_S = 20
 _ACTOR_OPTIONS = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
-    *("runtime_env", "priority"),
+    *("fallback_strategy", "runtime_env", "priority"),
 )
 _UNSUPPORTED = frozenset(
     {"backpressure_config", "deployment_actors", "gang_scheduling_config", "logging_config"}
@@ -108,9 +108,12 @@ class DeploymentSettings:
     def _shapes(self) -> list[Shape]:
         """Return the shapes of a replica's bundles or actor. Raise if its options conflict."""
         actor = scheduling.shape_of(self.ray_actor_options, default_cpus=1)
+        fallbacks = self.ray_actor_options.get("fallback_strategy", ())
+        choices = [each.get("label_selector", ()) for each in (self.ray_actor_options, *fallbacks)]
+        if fallbacks and self.placement_group_bundles:
+            raise ValueError("fallback_strategy cannot go with placement_group_bundles")
         if self.max_replicas_per_node and (
-            self.placement_group_bundles
-            or NODE_ID_LABEL in self.ray_actor_options.get("label_selector", ())
+            self.placement_group_bundles or any(NODE_ID_LABEL in each for each in choices)
         ):
             raise ValueError(
                 "max_replicas_per_node cannot go with placement_group_bundles, "

@@ -6,15 +6,18 @@ import pytest
 
 from roost.core.fit.index import FitIndex, ShapeIndex, mask_of, positions
 from roost.core.fit.resources import FreeResources, copies, fill
+from roost.core.model.labels import Requirement, parse_selector
 from roost.core.model.quantities import to_amounts
 from roost.core.model.shapes import Shape
 
 SELECTORS = [{}, {}, {"zone": "a"}, {"zone": "!a"}, {"zone": "in(b,c)"}, {"rack": "!in(a,b)"}]
+SELECTORS += [{"zone": "exists()"}, {"rack": "!exists()"}]
 
 
 def any_shape(rng):
     amounts = {"CPU": [0, 0.5, 1, 3], "GPU": [0, 0, 0.25, 0.6, 1, 2], "disk": [0, 0, 2]}
-    return Shape.parse({k: rng.choice(v) for k, v in amounts.items()}, rng.choice(SELECTORS))
+    shape = Shape.parse({k: rng.choice(v) for k, v in amounts.items()}, rng.choice(SELECTORS))
+    return shape.with_choices(map(parse_selector, rng.sample(SELECTORS, rng.choice([0, 0, 2]))))
 
 
 def any_free(rng, labels=None):
@@ -47,10 +50,13 @@ def test_the_nodes_for_a_shape_are_those_that_it_fits_as_nodes_come_and_change(s
         fit_index.replace(at, nodes[at])
 
 
-def test_the_shapes_for_a_node_are_those_that_fit_it_but_for_labels_that_they_exclude():
+def test_the_shapes_for_a_node_are_those_that_fit_it_by_the_label_values_that_they_list():
+    def lists_values(each):
+        return isinstance(each, Requirement) and each.values and not each.negated
+
     rng = random.Random(0)
     shapes = [any_shape(rng) for _ in range(40)]
     fit_index = ShapeIndex(shapes)
-    lenient = [Shape(s.amounts, tuple(r for r in s.selector if not r.negated)) for s in shapes]
+    lenient = [Shape(s.amounts, tuple(filter(lists_values, s.selector))) for s in shapes]
     for free in (any_free(rng) for _ in range(100)):
         assert fit_index.fitting(free) == mask_of(copies(free, shape) > 0 for shape in lenient)

@@ -66,7 +66,14 @@ def test_bytes_are_shortened_only_where_nothing_is_lost(size, text):
 
 @pytest.mark.parametrize(
     ("text", "matches"),
-    [("a", "a"), ("!a", "b c -"), ("in(a,b)", "a b"), ("!in(a, b)", "c -")],
+    [
+        ("a", "a"),
+        ("!a", "b c -"),
+        ("in(a,b)", "a b"),
+        ("!in(a, b)", "c -"),
+        ("exists()", "a b c"),
+        ("!exists()", "-"),
+    ],
 )
 def test_selectors(text, matches):
     (wanted,) = parse_selector({"example.com/zone": text})
