@@ -67,6 +67,7 @@ def test_exit_actor_in_another_thread_unwinds_it_and_then_cleans_up(tmp_path):
     class Watched:
         def __init__(self):
             self.steps = []
+            threading.excepthook = lambda _: self.steps.append("traceback")
             threading.Thread(target=self.watch).start()
 
         def watch(self):

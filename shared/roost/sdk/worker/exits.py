@@ -98,6 +98,9 @@ class WorkerExit:
             # call's `finally` blocks are not cut short.
             weakref.finalize(request, unwound.put, None)
         else:
+            # Python ends a thread in silence for SystemExit, but not for a subclass of it.
+            report = threading.excepthook
+            threading.excepthook = lambda end: None if end.exc_type is ExitActor else report(end)
             unwound.put(None)
         threading.Thread(
             target=self._exit_after, args=(thread, unwound), name="roost-exit", daemon=True
