@@ -17,13 +17,14 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
-from roost_raylet.environments.preparation import SetupFailed
+from roost_raylet.environments.preparation import PreparedEnvironment, SetupFailed
 from roost_raylet.home.creations import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease
-from roost_raylet.host.workers import ExitInfo
+from roost_raylet.host.workers import ExitInfo, WorkerKey
 from roost_raylet.objects.awaiting import ready, refs_synced
+from roost_raylet.processes.fork_protocol import READ_AT_START, TemplateSpec
 
 # An idle actor that crashes within this time of its start counts towards a crash loop.
 _EARLY_CRASH_S = 10.0
@@ -240,7 +241,9 @@ class ActorLease(WorkerLease):
         prepared = workers.environments.without_building(constructor.creator, environment)
         if prepared is None:
             prepared = await self._prepare(constructor.creator, environment)
-        worker = self.worker = workers.start(self.job(), self._worker_key(environment), prepared)
+        key = self._worker_key(environment)
+        template = _template_for(constructor, key, prepared)
+        worker = self.worker = workers.start(self.job(), key, prepared, template)
         self._archives = environment.refs() if environment else ()
         self.host.home.objects.add_refs(self._archives)
         worker.lease, worker.title = self, constructor.task.name
@@ -248,3 +251,18 @@ class ActorLease(WorkerLease):
         worker.send(self.start_message())
         restarted = self.grant > 1
         worker.send(p.ConstructActor(constructor, self.notice.actor.name, restarted, copies))
+
+
+def _template_for(
+    constructor: p.Constructor, key: WorkerKey, prepared: PreparedEnvironment
+) -> TemplateSpec | None:
+    """Return the template to fork an actor's worker from, or None if it is an ordinary one."""
+    # A set-up hook may set what the library reads as it is imported.
+    if not constructor.library or prepared.launch.setup_hook:
+        return None
+    variables, job = prepared.fill_working_dir(key.variables), constructor.creator
+    if prepared.launch.py_executable or any(map(READ_AT_START.match, variables)):
+        return None
+    return TemplateSpec(
+        job.id, prepared.launch, variables, constructor.library, job.options.ray_version
+    )

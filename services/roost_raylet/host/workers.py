@@ -23,8 +23,10 @@ from roost_raylet.host.custom_start import CustomStart
 from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.memory import MemoryReader
-from roost_raylet.processes.forks import ForkClient
+from roost_raylet.processes.fork_protocol import TemplateSpec
+from roost_raylet.processes.forks import ForkClient, ServerLink
 from roost_raylet.processes.output import MAX_UNSENT_BYTES, LineReader
+from roost_raylet.processes.templates import Templates
 
 _IDLE_TIMEOUT_S = 60.0
 _RETIRE_TIMEOUT_S = 30.0
@@ -64,7 +66,12 @@ class WorkerProcess:
     """The raylet's handle on one worker: its link, its tickets and its output."""
 
     def __init__(
-        self, pool: "WorkerPool", job: p.JobInfo, key: WorkerKey, prepared: PreparedEnvironment
+        self,
+        pool: "WorkerPool",
+        server: ServerLink,
+        job: p.JobInfo,
+        key: WorkerKey,
+        prepared: PreparedEnvironment,
     ) -> None:
         self.key = key
         # None while the worker is idle.
@@ -77,7 +84,8 @@ class WorkerProcess:
         self._artifacts = prepared.artifacts
         self._pool = pool
         self._tickets = itertools.count(1)
-        self._child = child = pool.forks.fork()
+        self._server = server
+        self._child = child = server.fork()
         self._client = Client(pool.home, child.link, job)
         self._output = [
             LineReader(child.stdout, functools.partial(self._forward_output, stderr=False)),
@@ -94,7 +102,7 @@ class WorkerProcess:
             self._client.handlers[message_type] = self._pass_to_lease
         self._on_messages = child.link.on_messages
         child.link.on_messages = self._read_output_first
-        child.link.on_close = lambda: pool.forks.signal(child)
+        child.link.on_close = lambda: server.signal(child)
         child.on_forked, child.on_exit = self._follow_output, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
@@ -115,7 +123,7 @@ class WorkerProcess:
     @property
     def is_dying(self) -> bool:
         """True if something has killed the process, though its exit has yet to be reported."""
-        return self._pool.forks.is_dying(self._child)
+        return self._server.is_dying(self._child)
 
     @property
     def has_lost_its_environment(self) -> bool:
@@ -144,7 +152,7 @@ class WorkerProcess:
 
     def kill(self) -> None:
         self.killed = True
-        self._pool.forks.signal(self._child)
+        self._server.signal(self._child)
 
     def kill_for_memory(self, memory_kill: MemoryKill) -> None:
         """Kill the worker for lack of memory, unless it has been killed for another cause."""
@@ -222,6 +230,7 @@ class WorkerPool:
         self.home = home
         self.peers = peers
         self.forks = forks
+        self._templates = Templates(forks)
         self.hostname = socket.gethostname()
         self.environments = Environments(home, peers, forks)
         self.alive: set[WorkerProcess] = set()
@@ -232,10 +241,17 @@ class WorkerPool:
         self._idle: dict[WorkerProcess, asyncio.TimerHandle] = {}
         self._retiring: dict[WorkerProcess, asyncio.TimerHandle] = {}
 
-    def start(self, job: p.JobInfo, key: WorkerKey, prepared: PreparedEnvironment) -> WorkerProcess:
+    def start(
+        self,
+        job: p.JobInfo,
+        key: WorkerKey,
+        prepared: PreparedEnvironment,
+        template: TemplateSpec | None = None,
+    ) -> WorkerProcess:
         """Start a worker, which takes over the prepared artifacts. Raises OSError if it cannot."""
         try:
-            worker = WorkerProcess(self, job, key, prepared)
+            server = self._templates.server_for(template) if template else self.forks
+            worker = WorkerProcess(self, server, job, key, prepared)
         except OSError:
             self.environments.artifacts.release(prepared.artifacts)
             raise
@@ -283,7 +299,8 @@ class WorkerPool:
         self._retiring[worker] = loop.call_later(_RETIRE_TIMEOUT_S, self._kill, worker)
 
     def end_job(self, job_id: str) -> None:
-        """Kill the idle and retiring workers of a job that has ended."""
+        """Kill the idle and retiring workers of a job that has ended, and retire its templates."""
+        self._templates.end_job(job_id)
         self.environments.end_job(job_id)
         for worker in [*self._idle, *self._retiring]:
             if worker.key.job_id == job_id:

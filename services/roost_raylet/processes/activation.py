@@ -32,7 +32,7 @@ def enter_folder(launch: p.StartWorker, variables: dict[str, str]) -> None:
         time.tzset()
     tempfile.tempdir = None
     if launch.cwd:
-        _change_folder(launch.cwd)
+        change_folder(launch.cwd)
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
     if launch.venv:
@@ -72,7 +72,7 @@ def set_import_path(
         _unload(module)
 
 
-def _change_folder(folder: str) -> None:
+def change_folder(folder: str) -> None:
     """Change directory. A missing folder only draws a warning, as most work never uses it."""
     try:
         os.chdir(folder)

@@ -3,6 +3,9 @@
 It has the SDK loaded, so a worker starts in milliseconds. It has no gRPC and no threads, which a
 fork would not survive. Its socket closes when the raylet dies, even by `kill -9`, and it then kills
 its children and removes the raylet's private folder.
+
+A child may become a template: a fork server of its own, for one job's workers, which has imported
+Tune, Train or Data for them.
 """
 
 import contextlib
@@ -18,6 +21,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import psutil
+from msgspec import msgpack
 
 from roost.protocol.blob_files import remove_folder
 from roost_raylet.processes import launch
@@ -25,9 +29,11 @@ from roost_raylet.processes.fork_protocol import (
     CHILD_DESCRIPTORS,
     EXITED,
     FORK,
+    FORK_TEMPLATE,
     FORKED,
     REPLY,
     REQUEST,
+    TemplateSpec,
 )
 
 _SET_PARENT_DEATH_SIGNAL = 1
@@ -42,8 +48,9 @@ class ForkServer:
     lives. So a process that this server adopts has outlived its worker, whatever group it moved to.
     """
 
-    def __init__(self, raylet: socket.socket) -> None:
+    def __init__(self, raylet: socket.socket, *, is_template: bool = False) -> None:
         self._raylet = raylet
+        self._is_template = is_template
         self._pid_by_number: dict[int, int] = {}
         self._number_by_pid: dict[int, int] = {}
         # Each signal writes its number to this pipe, which wakes `select`.
@@ -80,22 +87,23 @@ class ForkServer:
         if not data:
             return False
         number, action = REQUEST.unpack(data)
-        if action == FORK:
-            self._fork(number, descriptors)
+        if action in (FORK, FORK_TEMPLATE):
+            self._fork(number, action, descriptors)
         elif number in self._pid_by_number:
             _signal_group(self._pid_by_number[number], action)
         return True
 
-    def _fork(self, number: int, descriptors: list[int]) -> None:
+    def _fork(self, number: int, action: int, descriptors: list[int]) -> None:
         """Fork a child and report its pid. A failed fork is reported as an exit with status 1."""
         try:
             pid = os.fork()
         except OSError as error:
-            os.write(descriptors[2], f"cannot start a process: {error.strerror}\n".encode())
+            if action == FORK:
+                os.write(descriptors[2], f"cannot start a process: {error.strerror}\n".encode())
             self._raylet.sendall(REPLY.pack(number, EXITED, 1))
         else:
             if pid == 0:
-                self._become_child(*descriptors)
+                self._become_child(action, descriptors)
             # The child does this too. Whichever is first, a signal to the group then finds it.
             with contextlib.suppress(OSError):
                 os.setpgid(pid, pid)
@@ -105,8 +113,8 @@ class ForkServer:
             for descriptor in descriptors:
                 os.close(descriptor)
 
-    def _become_child(self, link: int, stdout: int, stderr: int, tickets: int) -> NoReturn:
-        """Set up the new child's signals and output, and hand it over to `launch`."""
+    def _become_child(self, action: int, descriptors: list[int]) -> NoReturn:
+        """Set up the new child's signals, drop what is the server's, and give it its role."""
         try:
             os.setpgid(0, 0)
             _set_process_option(_SET_CHILD_SUBREAPER, 1)
@@ -114,22 +122,23 @@ class ForkServer:
             signal.set_wakeup_fd(-1)
             for signal_number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(signal_number, signal.SIG_DFL)
-            os.dup2(stdout, 1)
-            os.dup2(stderr, 2)
-            launch.open_output()
-            for descriptor in (
-                stdout,
-                stderr,
-                self._wakeup_read,
-                self._wakeup_write,
-                self._raylet.detach(),
-            ):
+            for descriptor in (self._wakeup_read, self._wakeup_write, self._raylet.detach()):
                 os.close(descriptor)
-            launch.run_child(link, tickets)
+            if action == FORK:
+                self._launch(*descriptors)
+            else:
+                _serve_as_template(*descriptors)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
+
+    def _launch(self, link: int, stdout: int, stderr: int, tickets: int) -> None:
+        for descriptor, number in ((stdout, 1), (stderr, 2)):
+            os.dup2(descriptor, number)
+            os.close(descriptor)
+        launch.open_output()
+        launch.run_child(link, tickets, from_template=self._is_template)
 
     def _reap(self) -> None:
         """Report the children that have exited, once all that they started is gone too."""
@@ -163,6 +172,23 @@ class ForkServer:
                     unkillable.add(pid)
             for pid in orphans - unkillable:
                 os.waitpid(pid, 0)
+
+
+def _serve_as_template(raylet: int, spec_file: int) -> None:
+    """Do what the template's workers have in common, and then fork them as the raylet asks."""
+    os.set_inheritable(raylet, False)
+    with open(spec_file, "rb") as file:
+        spec = msgpack.decode(file.read(), type=TemplateSpec)
+    # An import makes next to no garbage, and each collection would visit all that it has made.
+    gc.disable()
+    launch.prepare_template(spec)
+    gc.freeze()
+    gc.enable()
+    server = ForkServer(socket.socket(fileno=raylet), is_template=True)
+    try:
+        server.serve()
+    finally:
+        server.end_all()
 
 
 def _set_process_option(option: int, value: int) -> None:

@@ -23,6 +23,8 @@ import uv
 
 from roost import protocol as p
 from roost.exceptions import RayError
+from roost.ray_compat.distribution import METADATA
+from roost.ray_compat.wheel import API_VERSION
 from roost.sdk.client import fetching
 from roost.sdk.client.runtime import process
 from roost.sdk.client.session import CountedRef, Session
@@ -34,8 +36,8 @@ from roost_raylet.processes.indexes import uv_settings, with_options_lifted
 # This file marks the metadata that stands for a node's package, and is removed after the install.
 _PLACEHOLDER_MARKER = "ROOST_STAND_IN"
 _ANY_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
-# The release whose API Roost has. A Ray program's requirements often name it.
-_RAY_DISTRIBUTION = "ray", "2.60.0", "Metadata-Version: 2.1\nName: ray\nVersion: 2.60.0\n"
+# A requirement for one of Ray's libraries, which only the real wheel can meet.
+_NEEDS_WHEEL = re.compile(r"ray\s*\[[^]]*\b(air|all|data|rllib|train|tune)\b", re.IGNORECASE)
 # One odd version, as some systems' own packages have, would make uv refuse them all.
 _VALID_VERSION = re.compile(r"\d+(\.\d+)*((a|b|rc)\d+)?(\.post\d+)?(\.dev\d+)?(\+[a-z0-9.]+)?")
 
@@ -82,9 +84,10 @@ def _install(request: p.Install) -> None:
     (packages / "~node.pth").write_text(
         "".join(f"import site; site.addsitedir({folder!a})\n" for folder in node_sites)
     )
-    _add_placeholders(packages, request.as_ray)
     wanted = requirements.with_included(request.packages, request.cwd, os.environ)
     wanted = with_options_lifted(wanted, os.environ)
+    needs_wheel = any(map(_NEEDS_WHEEL.match, wanted.requirements))
+    _add_placeholders(packages, roost_is_ray=request.as_ray and not needs_wheel)
     with tempfile.TemporaryDirectory(dir=request.folder) as scratch:
         options, settings = uv_settings(wanted, os.environ)
         if wanted.constraints:
@@ -109,15 +112,15 @@ def _install(request: p.Install) -> None:
         shutil.rmtree(marker.parent)
 
 
-def _add_placeholders(packages: Path, as_ray: bool) -> None:
+def _add_placeholders(packages: Path, roost_is_ray: bool) -> None:
     """Copy in the metadata of the node's packages, so that uv takes them to be installed.
 
     uv sees only this folder. It then fetches just the packages that are missing, or of which
-    another version is wanted.
+    another version is wanted. With `roost_is_ray`, Roost counts as `ray` on a node that has none.
     """
     distributions = list(_node_packages())
-    if as_ray:
-        distributions.insert(0, _RAY_DISTRIBUTION)
+    if roost_is_ray:
+        distributions.append(("ray", API_VERSION, METADATA))
     seen = set()
     for given_name, version, text in distributions:
         name = re.sub(r"[-_.]+", "_", given_name).lower()

@@ -5,9 +5,9 @@ this module as `__main__`. One with a `py_executable` has that run `bootstrap`.
 """
 
 import contextlib
+import importlib
 import itertools
 import os
-import re
 import socket
 import sys
 import tempfile
@@ -23,17 +23,18 @@ from roost.ray_compat import as_ray
 from roost.ray_compat.public_modules import PUBLIC_MODULES
 from roost.sdk.client.transport import SocketTransport
 from roost.sdk.worker.main import run_worker
-from roost_raylet.processes.activation import enter_folder, set_import_path
+from roost_raylet.processes.activation import change_folder, enter_folder, set_import_path
 from roost_raylet.processes.command import execute_command
-
-# The loader, the C library or the interpreter reads these once, as a process starts.
-_READ_AT_START = re.compile(
-    r"(DY)?LD_|MALLOC_|GLIBC_TUNABLES$|LANG$|LC_|PROTOCOL_BUFFERS_|PYTHON(?!(PATH|UNBUFFERED)$)"
-)
+from roost_raylet.processes.fork_protocol import READ_AT_START, TemplateSpec
 
 
 def run_child(
-    link: int, tickets: int, read_before: bytes | None = None, interpreter_path: Sequence[str] = ()
+    link: int,
+    tickets: int,
+    read_before: bytes | None = None,
+    interpreter_path: Sequence[str] = (),
+    *,
+    from_template: bool = False,
 ) -> None:
     """Read the first messages and take on that role. Returns only if the raylet has gone.
 
@@ -66,18 +67,44 @@ def run_child(
         if read_before is None:
             _raise_oom_score()
             _start_other_interpreter(request, welcome.variables, (link, tickets), read)
-        if not request.py_executable:
-            enter_folder(request, welcome.variables)
-        set_import_path(request, welcome.variables, interpreter_path)
         del first, read
-        if welcome.job.options.as_ray:
-            as_ray.install()
+        if from_template:
+            _leave_template(request)
+        else:
+            if not request.py_executable:
+                enter_folder(request, welcome.variables)
+            set_import_path(request, welcome.variables, interpreter_path)
+            if welcome.job.options.as_ray:
+                as_ray.install(welcome.job.options.ray_version)
         run_worker(transport, welcome, messages, tickets, request.setup_hook)
     if isinstance(request, p.Unpack | p.Install):
         from roost_raylet.processes import installer
 
         os.environ.update(welcome.variables)
         installer.run(request, transport, welcome, messages)
+
+
+def prepare_template(spec: TemplateSpec) -> None:
+    """Enter the environment of a template's workers, and import their library."""
+    open_output()
+    enter_folder(spec.launch, spec.variables)
+    set_import_path(spec.launch, spec.variables, ())
+    as_ray.install(spec.ray_version)
+    # Each worker then fails in the same way, and its actor's owner gets the error.
+    with contextlib.suppress(Exception):
+        importlib.import_module(spec.library)
+
+
+def _leave_template(request: p.StartWorker) -> None:
+    """Renew what a worker must not take from its template."""
+    # The folder may have been removed and made again.
+    if request.cwd:
+        change_folder(request.cwd)
+    # Every trial would draw the same numbers. Python's own `random` is seeded at each fork.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
 
 
 def resume(descriptors: Sequence[int], interpreter_path: Sequence[str] = ()) -> NoReturn:
@@ -126,7 +153,7 @@ def _start_other_interpreter(
         shell = ["/bin/sh", "-c", f'exec {request.py_executable} "$@"', "py_executable"]
         enter_folder(request, variables)
         _exec([*shell, *arguments], {}, pipes, read)
-    if early := {name: text for name, text in variables.items() if _READ_AT_START.match(name)}:
+    if early := {name: text for name, text in variables.items() if READ_AT_START.match(name)}:
         _exec([sys.executable, "-P", "-m", __name__], early, pipes, read)
 
 

@@ -163,6 +163,8 @@ class JobOptions(Record):
     code_search_path: tuple[str, ...] = ()
     # Whether an actor that states no `lifetime` is detached.
     detaches_actors: bool = False
+    # With `as_ray`: the version of the driver's wheel of Ray, if it has one.
+    ray_version: str = ""
 
 
 class JobInfo(Record):
@@ -278,6 +280,8 @@ class Constructor(Record):
     creator: JobInfo
     # How many calls of each group may run at once.
     concurrency_groups: dict[str, int] = {}
+    # The library of Ray's that its worker may have imported ahead of time, such as "ray.tune".
+    library: str = ""
 
     def rename(self, actor: ObjectId) -> None:
         """Make this the constructor of a replacement, whose id is as long as the original's."""

@@ -8,5 +8,6 @@
 - `adapter` has the private names of Ray's core that those modules use, and `members` the private
   members of its classes.
 - `arrow` and `progress_bars` do for Data what Ray's own workers and drivers do.
-- `refusals` says what is missing.
+- `pools` launches nodes for `Pool` and joblib, and spreads their actors.
+- `refusals` says what is missing, and `versions` what is wrong with a wheel's version.
 """

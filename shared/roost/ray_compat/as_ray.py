@@ -21,19 +21,22 @@ HOOK_MODULES = (
 )
 
 
-def install() -> None:
-    """Make `import ray` give Roost, in this process and in those that it starts."""
+def install(drivers_version: str | None = None) -> None:
+    """Make `import ray` give Roost, in this process and in those that it starts.
+
+    A worker passes the version of its driver's wheel, which is "" if that has none.
+    """
     # Under `python -m`, the current folder leads `sys.path` until `main` removes it. Imported any
     # earlier, the SDK could take a user's `queue.py` there for the standard library's.
-    from roost.ray_compat import members
+    from roost.ray_compat import members, wheel
     from roost.ray_compat.finder import RayFinder
     from roost.ray_compat.ray_module import STAND_IN_FOLDER
     from roost.sdk.client.ray_logger import configure_logger
     from roost.sdk.client.runtime import process
 
     if not process.as_ray:
-        sys.meta_path.insert(0, RayFinder())
-        process.as_ray = True
+        sys.meta_path.insert(0, RayFinder(drivers_version))
+        process.as_ray, process.find_ray_version = True, wheel.find_version
         members.add_all()
         configure_logger()
     _pass_on_to_subprocesses(STAND_IN_FOLDER)

@@ -6,10 +6,14 @@ from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
-from roost.ray_compat import refusals, wheel
+from roost.ray_compat import refusals, versions, wheel
 from roost.ray_compat.arrow import DataLoader
+from roost.ray_compat.pools import POOL_MODULE, PoolLoader
 from roost.ray_compat.public_modules import ALIASES
 from roost.ray_compat.ray_module import RayModule, has_adapter
+
+# The modules of the wheel whose loading has a further step.
+_LOADERS = {"ray.data": DataLoader, POOL_MODULE: PoolLoader}
 
 
 class RayFinder:
@@ -19,6 +23,10 @@ class RayFinder:
     "not found". The packages that it makes have an empty `__path__`, so no later finder reaches
     the rest of the wheel, such as its `__init__.py` or its native code.
     """
+
+    def __init__(self, drivers_version: str | None = None) -> None:
+        # None in a driver.
+        self._drivers_version = drivers_version
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != "ray" and not name.startswith("ray."):
@@ -30,9 +38,11 @@ class RayFinder:
         # An import wants an error that says what is missing. `importlib.util.find_spec` wants None.
         is_import = "_find_and_load_unlocked" in callers[:2]
         if root and (spec := wheel.find_spec(name)):
+            if is_import and name in wheel.LIBRARIES:
+                versions.check(name, self._drivers_version)
             wheel.use()
-            if name == "ray.data" and spec.origin:
-                spec.loader = DataLoader(name, spec.origin)
+            if name in _LOADERS and spec.origin:
+                spec.loader = _LOADERS[name](name, spec.origin)
             return spec
         if not is_import or (root and wheel.find()):
             return None
@@ -44,7 +54,7 @@ class RayFinder:
         return RayModule(spec.name)
 
     def exec_module(self, module: RayModule) -> None:
-        module.load()
+        module._import_sources()
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         """Give `importlib.metadata` a distribution named ray, unless the wheel is there to."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from roost.ray_compat import progress_bars
 from roost.sdk.api import ids
+from roost.sdk.api.actor_handles import ActorHandle
 from roost.sdk.api.runtime_context import RuntimeContext
 from roost.sdk.client import printing
 from roost.sdk.client.refs import ObjectRef
@@ -36,6 +37,14 @@ class _ObjectRefMembers:
         return ids.TaskID(self.hex()[:_TASK_ID_DIGITS])
 
 
+class _ActorHandleMembers:
+    """The private members of an ActorHandle."""
+
+    @property
+    def _ray_actor_id(self: Any) -> Any:
+        return self._actor_id
+
+
 class _RuntimeContextMembers:
     """Members of what `get_runtime_context` returns."""
 
@@ -52,6 +61,7 @@ class _RuntimeContextMembers:
 
 _MEMBERS: dict[type, type] = {
     ids._ID: _IDMembers,
+    ActorHandle: _ActorHandleMembers,
     ObjectRef: _ObjectRefMembers,
     RuntimeContext: _RuntimeContextMembers,
 }

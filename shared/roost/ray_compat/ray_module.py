@@ -31,8 +31,8 @@ class RayModule(ModuleType):
         self._adapter: ModuleType | None = None
         self._public: ModuleType | None = None
 
-    def load(self) -> None:
-        """Import the modules that have this one's names."""
+    def _import_sources(self) -> None:
+        """Import the modules that have this one's names. A public name here would hide theirs."""
         if self.__name__ in ALIASES:
             self._public = importlib.import_module(ALIASES[self.__name__])
         if has_adapter(self.__name__):

@@ -33,6 +33,7 @@ HELPERS = (
     "ray._common.formatters",
     "ray._common.logging_constants",
     "ray._common.network_utils",
+    "ray._common.observability.annotation",
     "ray._common.pydantic_compat",
     "ray._common.retry",
     "ray._common.serialization",
@@ -93,6 +94,11 @@ def find() -> Wheel | None:
         if "version" in stated:
             return Wheel(folder, stated["version"], stated.get("commit", ""))
     return None
+
+
+def find_version() -> str:
+    """Return the version of that wheel, or "" if there is none."""
+    return wheel.version if (wheel := find()) else ""
 
 
 def allowed_root(name: str) -> str | None:

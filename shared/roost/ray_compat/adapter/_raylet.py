@@ -3,6 +3,7 @@
 import ipaddress
 
 from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.quantities import ONE as RESOURCE_UNIT_SCALING
 from roost.ray_compat import refusals
 from roost.sdk.api.cluster import get_node_ip_address
 from roost.sdk.api.generators import StreamingGeneratorStats
@@ -14,6 +15,7 @@ __all__ = [
     "RAY_NODE_TPU_SLICE_NAME_KEY",
     "RAY_NODE_TPU_TOPOLOGY_KEY",
     "RAY_NODE_TPU_WORKER_ID_KEY",
+    "RESOURCE_UNIT_SCALING",
     "GcsClient",
     "StreamingGeneratorStats",
     "build_address",

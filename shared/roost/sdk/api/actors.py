@@ -51,6 +51,8 @@ BUILT_IN_METHODS: dict[str, Callable[..., Any]] = {
 }
 _GET_IF_EXISTS_TRIES = 100
 _METHOD_OPTIONS = "__roost_options__"
+# These start many actors, and their import starts nothing that a fork would break.
+_PRELOADED_LIBRARIES = ("ray.data", "ray.train", "ray.tune")
 
 
 class ExitActor(SystemExit):
@@ -165,8 +167,9 @@ class ActorClass(Generic[T]):
         # This handle has the actor's id and no reference, or the actor would keep itself alive.
         handle = values.dump((actor, info), "a handle").data
         groups = {name: int(most) for name, most in chosen.get("concurrency_groups", {}).items()}
+        creator, library = _creator(session), _library_of(self.__ray_actor_class__)
         encoded = msgpack.encode(
-            p.Constructor(task, concurrency, self._is_async, handle, _creator(session), groups)
+            p.Constructor(task, concurrency, self._is_async, handle, creator, groups, library)
         )
         archives = scheduled.environment.refs() if scheduled.environment else ()
         needed = (code._id, *arguments.refs, *archives)
@@ -312,6 +315,14 @@ def _creator(session: Session) -> p.JobInfo:
     """
     own = runtime.process.actor
     return own.constructor.creator if own and not session.job.home else session.job
+
+
+def _library_of(cls: type) -> str:
+    """Return the preloaded library that defines this class or a base of it, or ""."""
+    if not runtime.process.as_ray:
+        return ""
+    packages = (".".join(str(base.__module__).split(".")[:2]) for base in cls.__mro__)
+    return next((each for each in packages if each in _PRELOADED_LIBRARIES), "")
 
 
 def _was_already_freed(handle: ActorHandle[Any]) -> bool:

@@ -4,7 +4,7 @@
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
@@ -28,6 +28,8 @@ class ProcessState:
     session: Session | None = None
     # True if `import ray` gives Roost here.
     as_ray: bool = False
+    # With `as_ray`: returns the version of the wheel of Ray's that this process would load, or "".
+    find_ray_version: Callable[[], str] = str
     is_worker: bool = False
     # The runtime environment: the job's in a driver, and in a worker that of its tasks.
     environment: p.Environment | None = None
@@ -45,7 +47,7 @@ class ProcessState:
     def leave_parent(self) -> None:
         """Forget the parent's job and task if this is a forked child, so it can start its own."""
         if self.session and self.session.is_inherited:
-            vars(self).update(vars(ProcessState(as_ray=self.as_ray)))
+            vars(self).update(vars(ProcessState(None, self.as_ray, self.find_ray_version)))
             running.set(None)
 
 

@@ -356,6 +356,7 @@ def _job_options(
         script_folder=script_modules.script_folder(tuple(folders), cwd) or "",
         code_search_path=search_path_of(config),
         detaches_actors=config._detaches_actors,
+        ray_version=process.find_ray_version(),
     )
 
 

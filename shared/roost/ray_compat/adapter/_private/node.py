@@ -13,6 +13,8 @@ class Node(StandIn):
     get_temp_dir_path = staticmethod(session_folder.temp_dir)
     get_session_dir_path = staticmethod(session_folder.session_dir)
     get_logs_dir_path = staticmethod(session_folder.logs_dir)
+    # The size and the number of the rotated files of Train's annotations.
+    max_bytes, backup_count = 64 * 2**20, 1
 
     @property
     def session_name(self) -> str:

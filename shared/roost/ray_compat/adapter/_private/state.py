@@ -6,8 +6,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from roost.core.model.quantities import CPU
+from roost.ray_compat import pools
 from roost.ray_compat.refusals import StandIn
-from roost.sdk.api.cluster import available_resources, cluster_resources, nodes
+from roost.sdk.api import cluster
+from roost.sdk.api.cluster import available_resources, nodes
 from roost.sdk.cluster_state.actors import list_actors, ray_state_of
 from roost.sdk.cluster_state.nodes import drain_deadlines, node_types
 
@@ -20,6 +23,17 @@ __all__ = [
     "state",
     "total_resources_per_node",
 ]
+
+
+def cluster_resources() -> dict[str, float]:
+    """Return the cluster's resources. For a pool, first launch the CPUs that it will insist on."""
+    caller, totals = sys._getframe(1), cluster.cluster_resources()
+    if caller.f_globals.get("__name__") not in pools.COUNTING_MODULES:
+        return totals
+    wanted, now = caller.f_locals.get("processes") or 1, totals.get(CPU, 0)
+    if now < wanted <= (state.get_max_resources_from_cluster_config() or {}).get(CPU, 0):
+        pools.grow_to(wanted)
+    return {CPU: 0.0} | cluster.cluster_resources()
 
 
 def total_resources_per_node() -> dict[str, dict[str, float]]:

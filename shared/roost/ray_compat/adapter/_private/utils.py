@@ -2,11 +2,17 @@
 
 import os
 
+from roost.ray_compat import wheel
 from roost.state_dir.folder import ADDRESS, StateDir
 
-__all__ = ["INT32_MAX", "is_in_test", "read_ray_address"]
+__all__ = ["INT32_MAX", "get_ray_doc_version", "is_in_test", "read_ray_address"]
 
 INT32_MAX = 2**31 - 1
+
+
+def get_ray_doc_version() -> str:
+    """Return the part of a link to Ray's manual that picks the wheel's release."""
+    return f"releases-{wheel.find_version()}"
 
 
 def is_in_test() -> bool:

@@ -16,13 +16,18 @@ from roost.sdk.client.refs import ObjectRef
 from roost.sdk.client.runtime import process
 
 __all__ = [
+    "RESTORE_WORKER_MODE",
     "SCRIPT_MODE",
+    "SPILL_WORKER_MODE",
     "WORKER_MODE",
     "_global_node",  # noqa: F822
     "_mode",
     "_post_init_hooks",
     "global_worker",
 ]
+
+# Roost has no such workers.
+SPILL_WORKER_MODE, RESTORE_WORKER_MODE = 2, 3
 
 
 class CoreWorker(StandIn):
