@@ -64,6 +64,9 @@ class Runner:
         return sorted({tuple(line.split("\t")) for line in lines if folder in line})
 
 
-def other_wheel(series):
-    """Return the folder in which `make test-libraries` has put another wheel, such as 2.59's."""
-    return Path(wheel.find().folder).parents[3] / "wheels" / series
+def wheel_folder(series):
+    """Return the folder in which `make test-libraries` has put a wheel, such as 2.59's."""
+    installed = wheel.find()
+    packages = Path(installed.folder).parent
+    is_installed = installed.version.startswith(f"{series}.")
+    return packages if is_installed else packages.parents[2] / "wheels" / series

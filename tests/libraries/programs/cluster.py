@@ -8,7 +8,7 @@ import sys
 
 from tests.support.waiting import wait_until
 
-__all__ = ["kill_node", "roost_json", "wait_until"]
+__all__ = ["kill_node", "never_running", "roost_json", "wait_until"]
 
 
 def roost_json(*words):
@@ -16,6 +16,13 @@ def roost_json(*words):
     return json.loads(
         subprocess.check_output([sys.executable, "-m", "roost_cli", *words, "--json"])
     )
+
+
+def never_running():
+    """Return the entries of `roost why` for the work that can never run."""
+    # The command fails if there is any.
+    why = subprocess.run([sys.executable, "-m", "roost_cli", "why", "--json"], capture_output=True)
+    return [each for each in json.loads(why.stdout)["waiting"] if each["outlook"] == "never"]
 
 
 def kill_node(node_id):
