@@ -27,7 +27,7 @@ def test_every_measure_runs_on_roost(namespaces, sandbox):
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     figures = {row["title"]: row["medians"]["roost"] for row in result["rows"]}
-    assert set(figures) == {r.title for m in MEASURES.values() for r in m.rows}
+    assert set(figures) == {r.title for m in MEASURES.values() if not m.needs_wheel for r in m.rows}
     assert figures.pop("those plans: demands left unplaced") == 0
     assert all(figure > 0 for figure in figures.values())
     assert all(f"| {title} |" in report.markdown(result) for title in figures)

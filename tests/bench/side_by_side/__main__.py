@@ -19,7 +19,8 @@ from tests.bench.side_by_side.trial import SYSTEMS
 from tests.support.isolation import NoIsolation, isolating_command, run_isolated
 
 CPUS = 2
-TRIAL_TIMEOUT_S = 400
+# Ray's sweep takes minutes.
+TRIAL_TIMEOUT_S = 1200
 LOG_TAIL_CHARS = 3000
 
 
@@ -37,7 +38,7 @@ def parse_options():
         "measures",
         nargs="*",
         metavar="MEASURE",
-        help=f"any of {', '.join(MEASURES)} (default: all)",
+        help=f"any of {', '.join(MEASURES)} (default: all that can run here)",
     )
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--only", choices=SYSTEMS, help="measure one system, with no ratios")
@@ -49,9 +50,13 @@ def parse_options():
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     options.systems = [options.only] if options.only else list(SYSTEMS)
-    if "ray" in options.systems and not importlib.util.find_spec("ray"):
+    has_wheel = bool(importlib.util.find_spec("ray"))
+    if "ray" in options.systems and not has_wheel:
         parser.error("Ray is not installed here: use `make bench`, or --only roost")
-    options.measures = [name for name in MEASURES if name in (options.measures or MEASURES)]
+    possible = [name for name, each in MEASURES.items() if has_wheel or not each.needs_wheel]
+    if impossible := [name for name in options.measures if name not in possible]:
+        parser.error(f"{impossible[0]} needs Ray's wheel: use `make bench`")
+    options.measures = [name for name in possible if name in (options.measures or possible)]
     return options
 
 
@@ -80,7 +85,8 @@ def run_round(round, options, failures):
     """
     figures, sharing = {system: {} for system in options.systems}, {}
     for name in options.measures:
-        sharing.setdefault(MEASURES[name].cluster, []).append(name)
+        measure = MEASURES[name]
+        sharing.setdefault(name if measure.needs_wheel else measure.cluster, []).append(name)
     for names in sharing.values():
         for system in options.systems[:: 1 if round % 2 else -1]:
             what, started = f"round {round}, {system}, {' '.join(names)}", time.monotonic()

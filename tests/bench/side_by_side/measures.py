@@ -12,9 +12,11 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tests.bench.side_by_side import library_measures
 from tests.bench.side_by_side.trial import (
     SLOT,
     autoscaled,
+    for_a_library,
     four_nodes,
     no_cluster,
     one_node,
@@ -48,15 +50,17 @@ class Measure(NamedTuple):
     take: Callable
     cluster: Callable
     rows: tuple[Row, ...]
+    # It runs one of Ray's libraries, and shares its cluster with no other measure.
+    needs_wheel: bool
 
 
 # In the order in which they run. Those on the same kind of cluster share one.
 MEASURES = {}
 
 
-def measure(cluster, *rows):
+def measure(cluster, *rows, needs_wheel=False):
     def register(take):
-        MEASURES[take.__name__] = Measure(take, cluster, rows)
+        MEASURES[take.__name__] = Measure(take, cluster, rows, needs_wheel)
         return take
 
     return register
@@ -266,6 +270,16 @@ def planning(trial):
         statistics.mean(price_per_hour(each.launched) for each in plans),
         statistics.mean(each.unplaced for each in plans),
     ]
+
+
+@measure(for_a_library, Row("Tune: sweep of 200 short trials", "s", at_most=0.5), needs_wheel=True)
+def sweep(trial):
+    return [library_measures.sweep_s(trial)]
+
+
+@measure(for_a_library, Row("Train: fit to the loop's start", "s", at_most=1), needs_wheel=True)
+def training_start(trial):
+    return [library_measures.training_start_s(trial)]
 
 
 def pss_bytes(process):

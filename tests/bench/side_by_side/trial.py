@@ -29,8 +29,12 @@ class Trial:
     def load(self, part):
         return importlib.import_module(f"{__package__}.{self._name}_{part}")
 
-    def import_system(self):
-        self.api, self.clusters = importlib.import_module(self._name), self.load("clusters")
+    def import_system(self, as_ray=False):
+        """Import the system. With `as_ray`, `import ray` gives it, whichever it is."""
+        if as_ray and self._name == "roost":
+            importlib.import_module("roost.ray_compat.as_ray").install()
+        self.api = importlib.import_module("ray" if as_ray else self._name)
+        self.clusters = self.load("clusters")
 
         # Defined here, so that workers get it by value and import nothing for it.
         @self.api.remote
@@ -84,6 +88,13 @@ def autoscaled(trial):
     trial.import_system()
     trial.node_types = [f"kind{number}" for number in range(trial.count(2))]
     trial.clusters.start_autoscaled({name: {"CPU": 1, name: 1} for name in trial.node_types})
+
+
+def for_a_library(trial):
+    """Start one node, on which Ray's libraries load from its wheel."""
+    trial.import_system(as_ray=True)
+    trial.api.init(num_cpus=2, include_dashboard=False)
+    trial.warm_up()
 
 
 def no_cluster(trial):
