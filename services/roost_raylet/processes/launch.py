@@ -135,6 +135,8 @@ def open_output() -> None:
         open(number, "w", 1, encoding="utf-8", errors="backslashreplace", closefd=False)  # noqa: SIM115
         for number in (1, 2)
     )
+    # Train would otherwise take them for redirected, and show each line twice.
+    vars(sys).update(__stdout__=sys.stdout, __stderr__=sys.stderr)
 
 
 def _start_other_interpreter(
