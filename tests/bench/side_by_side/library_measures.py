@@ -10,6 +10,7 @@ from tests.bench.timing import seconds_of
 
 TRIALS = 200
 TRAIN_WORKERS = 2
+DATA_BYTES, DATA_BLOCKS, ROW_BYTES = 2 * 10**9, 40, 8
 
 
 def sweep_s(trial):
@@ -50,3 +51,39 @@ def training_start_s(trial):
     trainer.fit()
     began = [float((folder / f"began-{rank}").read_text()) for rank in range(TRAIN_WORKERS)]
     return max(began) - started
+
+
+def data_pipelines_s(trial):
+    """Time a pipeline on Parquet files, with new workers, and then on numbers that tasks make.
+
+    The files are written first, untimed and uncompressed. The second run has little to start and
+    nothing to decode, so it mostly shows what it costs to pass blocks through the object store.
+    """
+    import numpy
+    import pyarrow.parquet
+    import ray.data
+
+    rows, blocks = trial.count(DATA_BYTES // ROW_BYTES), max(trial.count(DATA_BLOCKS), 2)
+    (folder := Path("numbers").absolute()).mkdir()
+    for block in range(blocks):
+        ids = numpy.arange(rows * block // blocks, rows * (block + 1) // blocks)
+        table, file = pyarrow.table({"id": ids}), folder / f"{block}.parquet"
+        pyarrow.parquet.write_table(table, file, compression="none", use_dictionary=False)
+    return [
+        seconds_of(lambda: _run_pipeline(ray.data.read_parquet(str(folder)), rows)),
+        seconds_of(lambda: _run_pipeline(ray.data.range(rows, override_num_blocks=blocks), rows)),
+    ]
+
+
+def _run_pipeline(numbers, rows):
+    """Pass every block through a task and an actor to the driver, which checks their sum."""
+    import ray.data
+
+    class AddOne:
+        def __call__(self, batch):
+            return {"id": batch["id"] + 1}
+
+    doubled = numbers.map_batches(lambda batch: {"id": batch["id"] * 2})
+    # With the same resources as the tasks, the actor would take over their stage.
+    odd = doubled.map_batches(AddOne, compute=ray.data.ActorPoolStrategy(size=1), num_cpus=0.5)
+    assert sum(int(batch["id"].sum()) for batch in odd.iter_batches(batch_size=None)) == rows**2

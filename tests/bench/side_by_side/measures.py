@@ -282,6 +282,16 @@ def training_start(trial):
     return [library_measures.training_start_s(trial)]
 
 
+@measure(
+    for_a_library,
+    Row("Data: 2 GB of Parquet through tasks and an actor", "s", at_most=1),
+    Row("that pipeline again, on 2 GB made in memory", "s"),
+    needs_wheel=True,
+)
+def data_pipeline(trial):
+    return library_measures.data_pipelines_s(trial)
+
+
 def pss_bytes(process):
     import psutil
 
