@@ -54,6 +54,8 @@ class RayFinder:
         return RayModule(spec.name)
 
     def exec_module(self, module: RayModule) -> None:
+        # `LazyLoader`, with which Prefect imports Ray, has given the module another class.
+        module.__class__ = RayModule
         module._import_sources()
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:

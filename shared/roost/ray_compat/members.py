@@ -3,6 +3,7 @@
 Every worker of an `--as-ray` job runs `add_all`, so a member imports what it needs when it is used.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from roost.ray_compat import progress_bars
@@ -35,6 +36,16 @@ class _ObjectRefMembers:
     def task_id(self: Any) -> ids.TaskID:
         """Return the id of the task that makes the object. A `put` counts as a task of its own."""
         return ids.TaskID(self.hex()[:_TASK_ID_DIGITS])
+
+    def _on_completed(self: Any, callback: Callable[[Any], object]) -> Any:
+        """Have another thread call `callback` with the value or the error, and return this."""
+
+        def on_done(future: Any) -> None:
+            error = future.exception()
+            callback(future.result() if error is None else error)
+
+        self.future().add_done_callback(on_done)
+        return self
 
 
 class _ActorHandleMembers:

@@ -24,12 +24,8 @@ class RayModule(ModuleType):
     It is not Roost's module under a second name, so nothing of Ray's is ever bound in `roost`.
     """
 
-    __slots__ = ("_adapter", "_public")
-
-    def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self._adapter: ModuleType | None = None
-        self._public: ModuleType | None = None
+    _adapter: ModuleType | None = None
+    _public: ModuleType | None = None
 
     def _import_sources(self) -> None:
         """Import the modules that have this one's names. A public name here would hide theirs."""
@@ -54,6 +50,9 @@ class RayModule(ModuleType):
         raise AttributeError(refusals.refuse(path))
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # Some releases of Python make a plain module of one that `LazyLoader` has just loaded.
+        if name == "__class__" and value is ModuleType:
+            return
         # Importing the module `ray.util.placement_group` must not hide the function of that name.
         if not (isinstance(value, RayModule) and callable(getattr(self._public, name, None))):
             super().__setattr__(name, value)

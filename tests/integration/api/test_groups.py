@@ -129,6 +129,8 @@ def test_children_join_their_parents_group_only_when_captured(job):
     capturing = call.options(**inside(group, -1, True))
     assert roost.get(capturing.remote(child_group)) == group
     assert roost.get(capturing.remote(child_group, **inside(None))) is None
+    assert roost.get(capturing.remote(child_group, **inside("default", -1, True))) == group
+    assert child_group(**inside("default", -1, True)) is None
     assert roost.get(call.options(**inside(group)).remote(child_group)) is None
 
 

@@ -7,7 +7,7 @@ often need not wait for its answer.
 import functools
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal
 
 from roost._pickled import public
 from roost.core.model.quantities import to_numbers
@@ -111,20 +111,21 @@ class PlacementGroupSchedulingStrategy:
     """A `scheduling_strategy` that runs a task or actor in a bundle of a placement group.
 
     The index -1 means any bundle. With `placement_group_capture_child_tasks`, the tasks and actors
-    that the work submits run in the group too.
+    that the work submits run in the group too. The group "default" is the one that captures the
+    submitter's work, if any does.
     """
 
     def __init__(
         self,
-        placement_group: PlacementGroup | None,
+        placement_group: PlacementGroup | Literal["default"] | None,
         placement_group_bundle_index: int = ANY_BUNDLE,
         placement_group_capture_child_tasks: bool | None = None,
     ) -> None:
-        if placement_group is not None:
+        if placement_group not in (None, "default"):
             _check_group(placement_group)
         if not isinstance(placement_group_bundle_index, Integral):
             raise TypeError(f"a bundle index must be an int, not {placement_group_bundle_index!r}")
-        self.placement_group: PlacementGroup | None = placement_group
+        self.placement_group: PlacementGroup | Literal["default"] | None = placement_group
         self.placement_group_bundle_index: int = int(placement_group_bundle_index)
         self.placement_group_capture_child_tasks: bool | None = placement_group_capture_child_tasks
 

@@ -75,7 +75,7 @@ def spec_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Sch
         task_class.environment = hashlib.sha256(msgpack.encode(environment)).hexdigest()[:32]
     capture = False
     strategy = _strategy_of(options)
-    if strategy and strategy.placement_group:
+    if strategy and isinstance(strategy.placement_group, PlacementGroup):
         group, index = strategy.placement_group, strategy.placement_group_bundle_index
         check_fits_group(node_pins.resolved(to_place), group._bundles(), index)
         task_class.bundle.group_id, task_class.bundle.index = group.id.hex(), index
@@ -121,4 +121,12 @@ def _strategy_of(options: Options) -> PlacementGroupSchedulingStrategy | None:
         return PlacementGroupSchedulingStrategy(group, index, capture)
     if index != ANY_BUNDLE or capture:
         raise ValueError("the options placement_group_* need the option placement_group")
-    return strategy if isinstance(strategy, PlacementGroupSchedulingStrategy) else None
+    if not isinstance(strategy, PlacementGroupSchedulingStrategy):
+        return None
+    if strategy.placement_group != "default":
+        return strategy
+    return PlacementGroupSchedulingStrategy(
+        get_current_placement_group() if capturing_group_id() else None,
+        strategy.placement_group_bundle_index,
+        strategy.placement_group_capture_child_tasks,
+    )
