@@ -3,10 +3,13 @@
 Whatever refuses a module, a name, an option or a key takes its words from `refusal`.
 """
 
+from typing import NoReturn
+
 _AS_RAY = "run the program with `roost run --as-ray`, which loads it from Ray's wheel"
 _BACKPRESSURE = "bound a generator with _generator_backpressure_num_objects"
 _CLUSTER_FILE = "start and end clusters with `roost up FILE` and `roost down`"
 _DEBUG = "debug the plain function in the driver, as f._function(...)"
+_IDS = "use the ids that get_runtime_context() gives as text"
 _IMAGE = "install the packages with 'pip' or 'uv', or put them in the image of a node type"
 _INIT = "connect with init('HOST:PORT')"
 _ISOLATION = "limit the node's container, and offer less with num_cpus and _memory"
@@ -14,6 +17,7 @@ _LABELS = "tell nodes apart with labels"
 _NO_COMPILING = "call execute() on the graph itself"
 _NO_SETTINGS = "Ray's settings do not apply. To spill elsewhere, pass object_spilling_directory"
 _NO_TRANSPORT = "pass tensors as ordinary values, or send them with ray.util.collective"
+_NODES = "read it from nodes()"
 _OWN_DEPLOYMENT = "serve the model from a deployment of your own"
 _PROFILER = "run the profiler's own command around a script, with `roost submit`"
 _PYTHON_ONLY = "Roost runs only Python, so call other languages from a Python task"
@@ -24,21 +28,30 @@ _TRACING = "set up OpenTelemetry in a worker_process_setup_hook"
 
 _NEAREST_WAYS = {
     # Modules and names. A path stands for all that is inside it too.
+    "ray.ActorClassID": _IDS,
     "ray.ClientBuilder": _INIT,
+    "ray.FunctionID": _IDS,
     "ray.Language": _PYTHON_ONLY,
     "ray.LoggingConfig": _STANDARD_LOGGING,
+    "ray.UniqueID": _IDS,
+    "ray.WorkerID": _IDS,
+    "ray.actor.ActorClassInheritanceException": "catch TypeError",
+    "ray.actor.method": "use ray.method",
     "ray.air": _AS_RAY,
     "ray.autoscaler": _CLUSTER_FILE,
+    "ray.available_resources_per_node": _NODES,
     "ray.client": _INIT,
     "ray.cpp_function": _PYTHON_ONLY,
     "ray.cross_language": _PYTHON_ONLY,
-    "ray.dag.DAGContext": _NO_COMPILING,
-    "ray.dag.compiled_dag_node": _NO_COMPILING,
+    "ray.dag": _NO_COMPILING,
+    "ray.dag.plot": "walk the graph with get_args() and get_kwargs()",
     "ray.data": _AS_RAY,
+    "ray.exceptions": "Roost never raises it, so catch RayError",
     "ray.experimental.channel": _NO_COMPILING,
     "ray.experimental.collective": _NO_TRANSPORT,
     "ray.experimental.compiled_dag_ref": _NO_COMPILING,
     "ray.experimental.rdt": _NO_TRANSPORT,
+    "ray.experimental.set_resource": "give resources to a node type, or to `roost raylet`",
     "ray.experimental.state": _STATE,
     "ray.java_actor_class": _PYTHON_ONLY,
     "ray.java_function": _PYTHON_ONLY,
@@ -48,12 +61,14 @@ _NEAREST_WAYS = {
     "ray.scripts": _CLUSTER_FILE,
     "ray.serve.llm": _OWN_DEPLOYMENT,
     "ray.timeline": "`roost history` tells what happened to nodes, jobs and actors",
+    "ray.total_resources_per_node": _NODES,
     "ray.train": _AS_RAY,
     "ray.tune": _AS_RAY,
     "ray.util.client": _INIT,
     "ray.util.collective": _AS_RAY,
     "ray.util.dask": _AS_RAY,
     "ray.util.debugpy": _DEBUG,
+    "ray.util.get_node_instance_id": "`roost status --json` lists the instances",
     "ray.util.iter": _AS_RAY,
     "ray.util.joblib": _AS_RAY,
     "ray.util.metrics": "export your own metrics with prometheus_client",
@@ -64,9 +79,18 @@ _NEAREST_WAYS = {
     "ray.util.state": _STATE,
     "ray.util.tracing": _TRACING,
     "ray.workflow": "build a graph with .bind(), and save its results yourself",
+    # The members of classes.
+    "PlacementGroup.empty": "use None for no group",
+    "PlacementGroup.is_empty": "no group is empty, so test for None",
+    "RuntimeContext.current_placement_group_id": "use get_placement_group_id()",
+    "RuntimeContext.get": "use get_job_id(), get_node_id() and the like",
+    "RuntimeContext.get_resource_ids": "use get_accelerator_ids()",
+    "RuntimeContext.get_runtime_env_string": "use json.dumps on its runtime_env",
+    "RuntimeEnv": "it is a dict, so read its keys or pass it to json.dumps",
     # Options, methods, and the keys of a runtime environment.
     "_actor_generator_backpressure_num_objects": _BACKPRESSURE,
     "_disable_job_level_lineage_reconstruction": "give the tasks max_retries=0",
+    "_fail_on_unavailable": "wait for the result with a timeout, and then cancel the work",
     "_metrics_export_port": "pass include_dashboard=True, and read the dashboard's /metrics",
     "_node_name": _LABELS,
     "_num_objects_per_yield": _BACKPRESSURE,
@@ -98,6 +122,7 @@ _NEAREST_WAYS = {
     "system_reserved_memory": _ISOLATION,
     "target_num_ongoing_requests_per_replica": "use target_ongoing_requests",
     "tensor_transport": _NO_TRANSPORT,
+    "topology_strategy": "choose each bundle's nodes with bundle_label_selector",
     "tracing_config": _TRACING,
     "with_tensor_transport": _NO_TRANSPORT,
 }
@@ -116,3 +141,8 @@ def refusal(key: str, subject: str = "") -> str:
     """Return the error's words for what Roost lacks. They call it `subject`, or else by its key."""
     way = nearest_way(key)
     return f"Roost does not support {subject or key}{f': {way}' if way else ''}"
+
+
+def refuse_member(self: object, name: str) -> NoReturn:
+    """The `__getattr__` of a class that lacks some of the members of Ray's."""
+    raise AttributeError(refusal(f"{type(self).__name__}.{name}"))

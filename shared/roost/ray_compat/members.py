@@ -65,10 +65,6 @@ class _RuntimeContextMembers:
 
         return global_worker
 
-    def get_task_function_name(self: Any) -> Any:
-        """Return the running task's name, which is its function's unless an option gave another."""
-        return self.get_task_name()
-
 
 _MEMBERS: dict[type, type] = {
     ids._ID: _IDMembers,

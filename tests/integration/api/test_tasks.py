@@ -342,6 +342,27 @@ def test_the_runtime_context_and_label_selectors():
     assert roost.get(there.remote(node_id)) == worker["NodeID"] != node_id()
 
 
+def test_the_runtime_context_names_the_function_and_the_session():
+    def look():
+        found = roost.get_runtime_context()
+        has_folder = os.path.isdir(found.get_temp_dir())
+        return found.get_task_function_name(), found.get_session_name(), has_folder
+
+    class Looker:
+        def __init__(self):
+            self.first = look()[0]
+
+        def names(self):
+            return self.first, look()[0]
+
+    outside, session, has_folder = look()
+    assert (outside, has_folder) == (None, True)
+    there = roost.remote(look).options(name="other", label_selector={"ray.io/node-group": "worker"})
+    assert roost.get(there.remote()) == (f"{__name__}.look", session, True)
+    names = roost.get(roost.remote(Looker).remote().names.remote())
+    assert names == (f"{__name__}.Looker.__init__", f"{__name__}.Looker.names")
+
+
 def test_higher_priority_goes_first(tmp_path):
     one_at_a_time = call.options(resources={"head": 1})
     blocker = one_at_a_time.remote(until_exists, tmp_path / "go")

@@ -7,9 +7,10 @@ often need not wait for its answer.
 import functools
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from roost._pickled import public
+from roost._unsupported import refusal, refuse_member
 from roost.core.model.quantities import to_numbers
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.core.model.states import GroupState
@@ -38,6 +39,9 @@ class PlacementGroup:
     def __init__(self, id: PlacementGroupID, *, _bundles: Sequence[Shape] | None = None) -> None:
         self.id = id
         self._known_bundles = _bundles
+
+    if not TYPE_CHECKING:
+        __getattr__ = refuse_member
 
     def ready(self) -> "ObjectRef[PlacementGroup]":
         """Return a reference that is ready once the group is placed. Its value is the group."""
@@ -140,6 +144,7 @@ def placement_group(
     *,
     bundle_label_selector: list[dict[str, str]] | None = None,
     priority: int | None = None,
+    topology_strategy: object = None,
 ) -> PlacementGroup:
     """Ask for bundles of resources that are reserved together, and return the group.
 
@@ -147,6 +152,8 @@ def placement_group(
     which is the default, "SPREAD", "STRICT_PACK" or "STRICT_SPREAD". `bundle_label_selector` has
     one selector for each bundle. The group ends with its job, unless `lifetime` is "detached".
     """
+    if topology_strategy:
+        raise NotImplementedError(refusal("topology_strategy"))
     shapes = parse_bundles(bundles, bundle_label_selector)
     if lifetime not in (None, "detached"):
         raise ValueError(f"lifetime is {lifetime!r}; it must be None or 'detached'")

@@ -1,16 +1,18 @@
 """The runtime context, which tells code the job, node, task and actor that it runs in.
 
-It only reads this process's state, and asks the cluster nothing.
+It reads this process's state, and asks the raylet only for the session's name.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roost import protocol as p
 from roost._pickled import public
+from roost._unsupported import refuse_member
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.sdk.api import ids, scheduling
 from roost.sdk.api.actor_handles import ActorHandle, handle_from
 from roost.sdk.client import runtime
+from roost.sdk.cluster_state import session_folder
 from roost.sdk.runtime_env import environments
 from roost.sdk.runtime_env.validation import RuntimeEnv
 
@@ -18,6 +20,9 @@ from roost.sdk.runtime_env.validation import RuntimeEnv
 @public("roost.runtime_context")
 class RuntimeContext:
     """Tells the calling code where it runs. `get_runtime_context` returns one."""
+
+    if not TYPE_CHECKING:
+        __getattr__ = refuse_member
 
     def get_job_id(self) -> str:
         """Return the id of this process's job."""
@@ -44,6 +49,31 @@ class RuntimeContext:
         """Return the name of the running task or actor's call, or None outside one."""
         running = runtime.current()
         return running.task.name if running else None
+
+    def get_task_function_name(self) -> str | None:
+        """Return what runs, as `module.function` or `module.Class.method`, or None outside a task.
+
+        Logging filters call this at any time, so until the code is loaded it gives the task's name.
+        """
+        running, actor = runtime.current(), runtime.process.actor
+        if running is None:
+            return None
+        code = runtime.process.code.get((actor.constructor if actor else running).task.digest)
+        if (name := getattr(code, "__name__", None)) is None:
+            return running.task.name
+        method = f".{running.task.method or '__init__'}" if actor else ""
+        return f"{code.__module__}.{name}{method}"
+
+    def get_session_name(self) -> str:
+        """Return a name for the cluster, which is the same in all of its processes."""
+        return session_folder.session_name()
+
+    def get_temp_dir(self) -> str:
+        """Return a private folder on this node, which is removed when its raylet ends.
+
+        A remote driver gets one that ends with its process.
+        """
+        return session_folder.temp_dir()
 
     def get_actor_id(self) -> str | None:
         """Return the id of this actor, or None outside an actor."""

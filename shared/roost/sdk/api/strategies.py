@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from roost._pickled import public
+from roost._unsupported import refusal
 from roost.core.model.labels import NODE_ID_LABEL, Requirement, Selector, checked_labels, presence
 from roost.internal.types_pb2 import Preference
 from roost.sdk.api.plain_errors import plain_errors
@@ -37,7 +38,7 @@ class NodeAffinitySchedulingStrategy:
         if _spill_on_unavailable and not soft:
             raise ValueError("_spill_on_unavailable needs soft=True")
         if _fail_on_unavailable:
-            raise NotImplementedError("Roost does not support _fail_on_unavailable")
+            raise NotImplementedError(refusal("_fail_on_unavailable"))
         self.node_id: str = text
         self.soft = bool(soft)
         self._spill_on_unavailable = bool(_spill_on_unavailable)

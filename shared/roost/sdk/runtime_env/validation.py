@@ -4,9 +4,10 @@ The checks themselves are in `roost.config.runtime_env`, as the GCS needs them t
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roost._pickled import pickled_as, public
+from roost._unsupported import refuse_member
 from roost.config.runtime_env import checked_entry
 from roost.protocol.environments import DEFAULT_SETUP_TIMEOUT_S
 
@@ -46,6 +47,9 @@ class RuntimeEnv(dict[str, Any]):
             self.pop(key, None)
         else:
             super().__setitem__(key, checked_entry(key, value, self))
+
+    if not TYPE_CHECKING:
+        __getattr__ = refuse_member
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy is not checked again, as the paths need not exist where it is unpickled.
