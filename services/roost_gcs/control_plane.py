@@ -19,7 +19,7 @@ from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
-from roost.store.job_output import read_output
+from roost.store.jobs.output import read_output
 from roost.store.log import Log
 from roost.store.malformed_reports import count_set_aside
 from roost.store.metric_totals import Totals

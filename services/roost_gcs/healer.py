@@ -21,7 +21,7 @@ from roost.store.healing import (
     delete_log,
     finish_healing,
 )
-from roost.store.job_output import write_output
+from roost.store.jobs.output import write_output
 from roost.store.leadership import Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced

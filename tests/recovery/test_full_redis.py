@@ -15,7 +15,7 @@ import redis
 import roost
 from roost.local_cluster import process_records
 from roost.state_dir.folder import StateDir
-from roost.store.job_output import CUT_MARK
+from roost.store.jobs.output import CUT_MARK
 from roost_gcs.memory.keeper import NEW_WORK_BYTES
 from tests.support.control_client import Control, shape
 from tests.support.driving import Caller, call, cluster_of, driving, reason_of

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.store.actor_backups import ALL_BACKUPS_BYTES
-from roost.store.job_output import ALL_OUTPUT_BYTES, MIN_OUTPUT_BYTES
+from roost.store.jobs.output import ALL_OUTPUT_BYTES, MIN_OUTPUT_BYTES
 from roost.store.memory import Budgets, Memory
 
 MIN_HISTORY_BYTES = 64 * 1024

@@ -17,7 +17,7 @@ from roost.core.model.reasons import Wording
 from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.store.cluster_store import ClusterStore
-from roost.store.job_output import fit_output, output_bytes
+from roost.store.jobs.output import fit_output, output_bytes
 from roost.store.log import Log
 from roost.store.memory import (
     Budgets,

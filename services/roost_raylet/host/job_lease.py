@@ -13,7 +13,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
 from roost.state_dir.folder import ADDRESS, TOKEN
-from roost.store.job_output import OUTPUT_CHUNK_BYTES, write_output
+from roost.store.jobs.output import OUTPUT_CHUNK_BYTES, write_output
 from roost.system.concurrency import backoff_delays
 from roost.system.errors import Unavailable
 from roost_raylet.host.lease import HostParts, LocalLease, announced_cause

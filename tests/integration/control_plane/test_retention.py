@@ -18,7 +18,7 @@ from roost.local_cluster import process_records
 from roost.state_dir.folder import CLUSTER_ID, LOG_MARK, StateDir
 from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
-from roost.store.job_output import CUT_MARK, read_output, write_output
+from roost.store.jobs.output import CUT_MARK, read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
 from roost.store.log_errors import Fenced, Trimmed

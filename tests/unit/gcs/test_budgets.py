@@ -1,7 +1,7 @@
 """Tests how the budgets follow Redis' memory."""
 
 from roost.internal.snapshot_pb2 import SnapshotInfo
-from roost.store.job_output import MIN_OUTPUT_BYTES
+from roost.store.jobs.output import MIN_OUTPUT_BYTES
 from roost.store.memory import Memory
 from roost_gcs.memory.budgets import Usage, largest_budgets, next_budgets, oldest_within
 
