@@ -7,19 +7,20 @@ Questions about the past go to the processes of `history`. Logs and output are r
 import asyncio
 import re
 
+from roost.config.job_environment import UPLOAD_SCHEME, check_upload_name
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
-from roost.core.model.quantities import to_cap
 from roost.core.model.shapes import Shape, Strategy
 from roost.core.model.states import JobState
 from roost.core.views import status as views
 from roost.core.views.answers import StateReader
-from roost.core.views.descriptions import default_job_name, describe
+from roost.core.views.descriptions import describe
+from roost.core.views.jobs import job_details, job_list
 from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
-from roost.store.jobs.output import read_output
+from roost.store.jobs.output import delete_output, read_output
 from roost.store.log import Log
 from roost.store.malformed_reports import count_set_aside
 from roost.store.metric_totals import Totals
@@ -31,6 +32,7 @@ from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job, Service
 from roost_gcs.history.frames import FrameKind
 from roost_gcs.history.pool import MAX_STATUS_BYTES, HistoryReaderPool
+from roost_gcs.jobs.specs import job_spec
 from roost_gcs.metrics.gauges import Gauges, read_gauges
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
@@ -51,24 +53,52 @@ class ControlPlane(ControlPlaneServicer):
         # The timeline has one process to itself, so every poll finds the log already folded.
         self._timeline_reader = HistoryReaderPool(at_once=1)
         self._status, self._gauges = ThrottledRead(_bounded_status), ThrottledRead(read_gauges)
+        self._jobs = ThrottledRead(job_list)
 
     async def SubmitJob(
         self, request: v1.SubmitJobRequest, context: Context
     ) -> v1.SubmitJobResponse:
         async with abort_on_refusal(context):
-            spec = types.JobSpec(
-                id=request.job_id or new_id(),
-                name=request.name or default_job_name(request.command),
-                command=request.command,
-                shape=_parse_shape(request.shape),
-                priority=request.priority,
-                env=request.env,
-                working_dir=request.working_dir,
-                max_resources=to_cap(request.max_resources),
-                retries=request.retries,
-            )
-            answer = await self._replica.leader.call(Call(start_job=spec))
+            leader = self._replica.leader
+            spec = await job_spec(request, leader.uploads, leader.read)
+            answer = await leader.call(Call(start_job=spec))
         return v1.SubmitJobResponse(job=answer.job)
+
+    async def WriteUpload(
+        self, request: v1.WriteUploadRequest, context: Context
+    ) -> v1.WriteUploadResponse:
+        async with abort_on_refusal(context):
+            check_upload_name(request.name)
+            name = "" if request.more else request.name
+            id = await self._replica.leader.uploads.write(
+                request.upload_id, request.offset, request.data, name
+            )
+        return v1.WriteUploadResponse(upload_id=id, uri=name and UPLOAD_SCHEME + name)
+
+    async def FindUpload(
+        self, request: v1.FindUploadRequest, context: Context
+    ) -> v1.FindUploadResponse:
+        async with abort_on_refusal(context):
+            check_upload_name(request.name)
+            await self._replica.leader.uploads.find(request.name)
+        return v1.FindUploadResponse(uri=UPLOAD_SCHEME + request.name)
+
+    async def GetJob(self, request: v1.GetJobRequest, context: Context) -> v1.GetJobResponse:
+        async with abort_on_refusal(context):
+            details = await self._replica.leader.read(lambda r: job_details(r, request.job_id))
+        return v1.GetJobResponse(details=details)
+
+    async def ListJobs(self, request: v1.ListJobsRequest, context: Context) -> v1.ListJobsResponse:
+        async with abort_on_refusal(context):
+            return await self._jobs.ask(self._replica.leader.read)
+
+    async def DeleteJob(
+        self, request: v1.DeleteJobRequest, context: Context
+    ) -> v1.DeleteJobResponse:
+        async with abort_on_refusal(context):
+            await self._replica.leader.call(Call(delete_job=request.job_id))
+            await delete_output(self._store, request.job_id)
+        return v1.DeleteJobResponse()
 
     async def CancelJob(
         self, request: v1.CancelJobRequest, context: Context

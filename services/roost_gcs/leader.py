@@ -30,6 +30,7 @@ from roost.store.log_errors import Fenced
 from roost.system.clock import JUMP_MS, cluster_clock, wall_ms
 from roost.system.concurrency import first_to_end
 from roost_gcs.inbox import Inbox
+from roost_gcs.jobs.uploads import UploadKeeper
 from roost_gcs.log_copy import KeptBatch, LogCopy
 from roost_gcs.memory.keeper import MemoryKeeper
 from roost_gcs.metrics.counters import Counters
@@ -112,6 +113,9 @@ class Leader:
         self._memory = MemoryKeeper(
             store, state, leadership.epoch, retention.size_bytes, self._snapshotter.limit_history
         )
+        self.uploads = UploadKeeper(
+            store, state, leadership.epoch, self._memory.uploads_budget_bytes
+        )
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.counters = Counters(store, state, leadership.epoch)
         self._inbox = Inbox[_Item]()
@@ -141,6 +145,7 @@ class Leader:
                 self._schedule_reviews(),
                 self.counters.run(),
                 self._memory.run(),
+                self.uploads.run(),
             )
         finally:
             self._snapshotter.abandon()

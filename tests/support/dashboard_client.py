@@ -31,18 +31,18 @@ class Viewer:
         self.url, self.place, self._tls = url, urlsplit(url).netloc, tls
         self._headers = {"Authorization": f"Bearer {secret}"} if secret else {}
 
-    def send(self, path, method="GET", **headers):
+    def send(self, path, method="GET", body=None, **headers):
         """Send a request, and return the connection with the reply unread."""
         if self._tls:
             connection = HTTPSConnection(self.place, timeout=60, context=self._tls)
         else:
             connection = HTTPConnection(self.place, timeout=60)
         named = {name.replace("_", "-"): value for name, value in headers.items()}
-        connection.request(method, path, headers=self._headers | named)
+        connection.request(method, path, body, headers=self._headers | named)
         return connection
 
-    def get(self, path, method="GET", **headers):
-        return read(self.send(path, method, **headers))
+    def get(self, path, method="GET", body=None, **headers):
+        return read(self.send(path, method, body, **headers))
 
     def ask(self, path):
         """GET `path` until the reply is not a 503, which a stall on a busy machine can cause."""

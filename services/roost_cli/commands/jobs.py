@@ -4,7 +4,8 @@ import contextlib
 import os
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from roost.config.quantity import parse_quantity
 from roost.core.model.crash_loops import MAX_JOB_RETRIES
@@ -19,6 +20,7 @@ from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.status_pb2 import Job
 from roost_cli.control.client import POLL_S, ControlClient
+from roost_cli.control.job_uploads import uploaded_as_json
 from roost_cli.inputs import amounts
 from roost_cli.output.display import note, show, spinner, text
 from roost_cli.output.messages import print_json
@@ -53,6 +55,9 @@ def submit(
     priority: int,
     cap: Sequence[str],
     retries: int,
+    variables: Mapping[str, str],
+    runtime_env: Mapping[str, Any],
+    as_ray: bool,
     detach: bool,
     json: bool,
 ) -> int:
@@ -72,7 +77,10 @@ def submit(
         shape=api.Shape(resources=to_numbers(shape.amounts)),
         name=name,
         priority=priority,
-        working_dir=_current_folder(),
+        env=variables,
+        working_dir="" if "working_dir" in runtime_env else _current_folder(),
+        runtime_env_json=uploaded_as_json(client, runtime_env),
+        as_ray=as_ray,
         max_resources=to_numbers(max_resources.items()),
         retries=retries,
     )

@@ -17,6 +17,7 @@ from roost.net.addresses import checked_address
 from roost.rpc.call_errors import lacks_leader, tls_mismatch, to_cluster_error
 from roost.rpc.channels import open_channel, token_metadata
 from roost.rpc.grace_period import reconnect_grace_s
+from roost.rpc.message_limits import BATCH_BYTES
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
@@ -37,6 +38,10 @@ _RETRY_PAUSE_S = 0.1
 _RESUME_OR_DELETE = "resume it with `roost up FILE`, or delete it with `roost down`"
 
 Reply = TypeVar("Reply")
+
+
+class NotFound(ClusterError):
+    """The subject of a call does not exist."""
 
 
 class ControlClient:
@@ -119,6 +124,28 @@ class ControlClient:
     def submit(self, request: api.SubmitJobRequest) -> Job:
         return self._call(self._api.SubmitJob, request).job
 
+    def upload(self, name: str, content: bytes | memoryview) -> str:
+        """Store a job's zip file or wheel unless the cluster has its name, and return its URI."""
+        with contextlib.suppress(NotFound):
+            return self._call(self._api.FindUpload, api.FindUploadRequest(name=name)).uri
+        reply = api.WriteUploadResponse()
+        for offset in range(0, len(content), BATCH_BYTES):
+            request = api.WriteUploadRequest(
+                name=name,
+                data=bytes(content[offset : offset + BATCH_BYTES]),
+                more=offset + BATCH_BYTES < len(content),
+                upload_id=reply.upload_id,
+                offset=offset,
+            )
+            reply = self._call(self._api.WriteUpload, request)
+        return reply.uri
+
+    def job(self, id: str) -> Job | None:
+        """Return the job with this id or submission id, if there is one."""
+        with contextlib.suppress(NotFound):
+            return self._call(self._api.GetJob, api.GetJobRequest(job_id=id)).details.job
+        return None
+
     def cancel(self, job_id: str) -> Job:
         return self._call(self._api.CancelJob, api.CancelJobRequest(job_id=job_id)).job
 
@@ -200,6 +227,8 @@ class ControlClient:
         """Return the error that the user should see for a failed call."""
         if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
             return InvalidInput(error.details())
+        if error.code() == grpc.StatusCode.NOT_FOUND:
+            return NotFound(error.details())
         if error.code() == grpc.StatusCode.UNAVAILABLE and self._is_stopped():
             return ClusterError(
                 f"no cluster answers at {self.address}, as its processes are gone: "

@@ -1,5 +1,6 @@
 """Declares the commands about jobs: `submit`, `logs` and `cancel`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -36,6 +37,18 @@ def submit(
     retries: Annotated[
         int, Option(metavar="N", help="How many times to run it again after its node is lost.")
     ] = 0,
+    working_dir: Annotated[
+        str | None,
+        Option(metavar="DIR", help="A folder or zip file to upload, or a URL. It runs in a copy."),
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="A variable for it and its work; may be repeated."),
+    ] = None,
+    runtime_env: Annotated[
+        Path | None, Option(metavar="FILE", help="Its runtime environment, in YAML or JSON.")
+    ] = None,
+    as_ray: Annotated[bool, Option("--as-ray", help="Make `import ray` give Roost.")] = False,
     detach: Annotated[bool, Option("--detach", help="Print the job's id and return.")] = False,
     json: Json = False,
 ) -> None:
@@ -44,6 +57,7 @@ def submit(
     It says why the job waits, streams its output, and exits with its status. Ctrl-C cancels it.
     """
     from roost_cli.commands import jobs
+    from roost_cli.inputs import runtime_envs
 
     shape = jobs.job_shape(cpu, gpu, memory, resource or [])
     cap = max_resource or []
@@ -55,6 +69,9 @@ def submit(
             priority=priority,
             cap=cap,
             retries=retries,
+            variables=runtime_envs.variables(env or []),
+            runtime_env=runtime_envs.load(runtime_env, working_dir),
+            as_ray=as_ray,
             detach=detach,
             json=json,
         )

@@ -1,1 +1,1 @@
-"""Reads and checks what the user gives a command: cluster files, amounts and times."""
+"""Reads and checks what the user gives a command: cluster files, environments, amounts, times."""

@@ -4,17 +4,14 @@ import os
 from collections.abc import Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from roost.config.documents import parse_document
 from roost.config.files.cluster import STDIN, read_content, source_name
 from roost.config.files.serve import read_serve_file
-from roost.config.kuberay.applications import runtime_env_of
-from roost.config.runtime_env import checked_entry
 from roost.config.serve_config import ApplicationConfig, ServeConfig, split_import_path
 from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import listed
-from roost_cli.inputs import cluster_file
+from roost_cli.inputs import cluster_file, runtime_envs
 from roost_cli.inputs.cluster_file import FileFinding
 from roost_cli.output.messages import warn
 
@@ -94,30 +91,11 @@ def _config_of(import_path: str, arguments: Sequence[str], options: TargetOption
         "default" if options.name is None else options.name,
         import_path,
         "/" if options.route_prefix is None else options.route_prefix,
-        _runtime_env(options),
+        runtime_envs.load(options.runtime_env, options.working_dir, options.runtime_env_json),
         args,
         overrides={},
     )
     return ServeConfig([application], http_options=None, target_capacity=100, ignored_keys=[])
-
-
-def _runtime_env(options: TargetOptions) -> dict[str, Any]:
-    """Return the checked runtime environment that the options give, with absolute paths."""
-    given: Any = {}
-    if options.runtime_env and options.runtime_env_json is not None:
-        raise InvalidInput("give --runtime-env or --runtime-env-json, and not both")
-    if options.runtime_env or options.runtime_env_json is not None:
-        content, source = (options.runtime_env_json or "").encode(), "--runtime-env-json"
-        if options.runtime_env:
-            content, source = read_content(options.runtime_env), source_name(options.runtime_env)
-        document = parse_document(content, source, "runtime_env", "give a mapping")
-        given = runtime_env_of(document) if document.entries() else {}
-    if options.working_dir is not None:
-        given["working_dir"] = options.working_dir
-    try:
-        return {key: checked_entry(key, v, given) for key, v in given.items() if v is not None}
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise InvalidInput(str(error)) from None
 
 
 def _imports_from_current_folder(config: ServeConfig) -> bool:

@@ -10,12 +10,15 @@ from typing import NamedTuple
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.store.actor_backups import ALL_BACKUPS_BYTES
 from roost.store.jobs.output import ALL_OUTPUT_BYTES, MIN_OUTPUT_BYTES
+from roost.store.jobs.uploads import ALL_UPLOADS_BYTES
 from roost.store.memory import Budgets, Memory
 
 MIN_HISTORY_BYTES = 64 * 1024
 _ALL_REPORTS_BYTES = 512 * 2**20
 # The shares, in percent. They leave room for what Redis adds to the size of the data.
-_SHARES = Budgets(history_bytes=15, output_bytes=20, backups_bytes=35, reports_bytes=5)
+_SHARES = Budgets(
+    history_bytes=15, output_bytes=20, backups_bytes=35, reports_bytes=5, uploads_bytes=10
+)
 # About what an empty Redis takes, with a small cluster's connections.
 _EMPTY_REDIS_BYTES = 2 * 2**20
 # The history and the output leave one part in this many of the limit free.
@@ -33,7 +36,9 @@ class Usage(NamedTuple):
 
 def largest_budgets(history_bytes: int) -> Budgets:
     """Return the budgets in a Redis that has no limit, given the one set for the history."""
-    return Budgets(history_bytes, ALL_OUTPUT_BYTES, ALL_BACKUPS_BYTES, _ALL_REPORTS_BYTES)
+    return Budgets(
+        history_bytes, ALL_OUTPUT_BYTES, ALL_BACKUPS_BYTES, _ALL_REPORTS_BYTES, ALL_UPLOADS_BYTES
+    )
 
 
 def next_budgets(largest: Budgets, last: Budgets, memory: Memory, usage: Usage) -> Budgets:
@@ -47,7 +52,7 @@ def next_budgets(largest: Budgets, last: Budgets, memory: Memory, usage: Usage) 
             wanted = wanted._replace(history_bytes=usage.history_bytes // 2)
     else:
         return largest
-    least = Budgets(MIN_HISTORY_BYTES, MIN_OUTPUT_BYTES, 0, 0)
+    least = Budgets(MIN_HISTORY_BYTES, MIN_OUTPUT_BYTES, 0, 0, 0)
     bounds = zip(wanted, least, largest, strict=True)
     return Budgets(*(min(max(size, low), high) for size, low, high in bounds))
 

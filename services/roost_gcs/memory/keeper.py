@@ -67,6 +67,9 @@ class MemoryKeeper:
         self._has_room.set()
         self._dead_nodes_cleared: set[str] = set()
 
+    def uploads_budget_bytes(self) -> int:
+        return (self._budgets or self._largest).uploads_bytes
+
     async def run(self) -> NoReturn:
         while True:
             await asyncio.sleep(_CHECK_EVERY_S)

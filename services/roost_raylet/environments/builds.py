@@ -54,7 +54,7 @@ class Build:
         # The build keeps its own reference to the archive, as the lease that started it may end
         # while another job's lease still waits for it.
         archive = request.archive if isinstance(request, p.Unpack) else None
-        self._refs = [archive.object_id] if archive and not archive.url else []
+        self._refs = [archive.object_id] if archive and archive.object_id else []
         self._objects = home.objects
         self._objects.add_refs(self._refs)
         self._output = [LineReader(pipe, self._add_output) for pipe in (child.stdout, child.stderr)]

@@ -15,9 +15,10 @@ from pathlib import Path
 
 from roost_raylet.background import Background
 from roost_raylet.environments.builds import Build
+from roost_raylet.environments.fetches import Fetch
 
 # Starts a build, given the folder to make and what to call when the log grows.
-StartBuild = Callable[[str, Callable[[], None]], Build]
+StartBuild = Callable[[str, Callable[[], None]], Build | Fetch]
 
 
 class Artifact:
@@ -32,7 +33,7 @@ class Artifact:
         self.users = 0
         self.size_bytes = 0
         # Set while it is being built.
-        self.build: Build | None = None
+        self.build: Build | Fetch | None = None
         # Resolves when the build ends: to None if it succeeded, and otherwise to its log.
         self.failure: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
         # Called whenever the build's log grows.
@@ -102,7 +103,7 @@ class ArtifactCache:
         self._artifacts.clear()
         asyncio.get_running_loop().run_in_executor(None, shutil.rmtree, self._folder, True)
 
-    async def _finish(self, artifact: Artifact, build: Build) -> None:
+    async def _finish(self, artifact: Artifact, build: Build | Fetch) -> None:
         """Wait for a build, keep or remove what it made, and wake its users."""
         failure = await asyncio.shield(build.failure)
         if failure is None:

@@ -23,6 +23,7 @@ from roost_raylet.clients.client import HomeParts
 from roost_raylet.environments import local_packages
 from roost_raylet.environments.builds import Build, without_secrets
 from roost_raylet.environments.cache import Artifact, ArtifactCache
+from roost_raylet.environments.fetches import Fetch
 from roost_raylet.environments.variables import expand_variables, with_working_dir
 from roost_raylet.links.peers import Peers
 from roost_raylet.machine.folder import restore
@@ -196,7 +197,7 @@ class _Setup:
         self._job = job
         self._on_step = on_step
         self._step = ""
-        self._build: Build | None = None
+        self._build: Build | Fetch | None = None
 
     async def run(self) -> p.StartWorker:
         """Get every artifact, and return the message that starts a worker with them."""

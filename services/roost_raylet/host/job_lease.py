@@ -4,18 +4,33 @@ import asyncio
 import contextlib
 import os
 import signal
+import sys
 from collections.abc import Callable
+
+from msgspec import json
+from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import SHUTDOWN_EXIT_CODES
+from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
-from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
+from roost.protocol.job_variables import (
+    JOB_ENVIRONMENT_VARIABLE,
+    JOB_ID_VARIABLE,
+    JOB_PRIORITY_VARIABLE,
+    JOB_TRY_VARIABLE,
+)
+from roost.ray_compat.ray_module import STAND_IN_FOLDER
 from roost.state_dir.folder import ADDRESS, TOKEN
 from roost.store.jobs.output import OUTPUT_CHUNK_BYTES, write_output
-from roost.system.concurrency import backoff_delays
+from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import Unavailable
+from roost_raylet.environments import submitted
+from roost_raylet.environments.cache import Artifact
+from roost_raylet.environments.preparation import SetupFailed
+from roost_raylet.environments.variables import expand_variables, with_working_dir
 from roost_raylet.host.lease import HostParts, LocalLease, announced_cause
 from roost_raylet.processes.forks import ChildProcess
 
@@ -38,6 +53,11 @@ class JobLease(LocalLease):
         self._start_failure: Cause | None = None
         # Set once the GCS has started the try, or the lease is stopped before that.
         self._decided = asyncio.Event()
+        self._stopping = asyncio.Event()
+        self._environment, self._launch = p.Environment(), p.StartWorker("", (), (), "")
+        self._artifacts: list[Artifact] = []
+        if notice.job.runtime_env_json:
+            self.status.phase = reports.LEASE_PHASE_PREPARING
         self.on_notice(notice)
         host.home.background.spawn(self._run())
 
@@ -52,16 +72,46 @@ class JobLease(LocalLease):
     def stop(self) -> None:
         """Send the command SIGTERM, and SIGKILL if it outlasts the grace period."""
         self._decided.set()
+        self._stopping.set()
         if child := self._child:
             forks = self.host.workers.forks
             forks.signal(child, signal.SIGTERM)
             asyncio.get_running_loop().call_later(_TERMINATE_TIMEOUT_S, forks.signal, child)
 
+    def job(self) -> p.JobInfo:
+        """Return the job as the installers need it, as if it had a driver on this machine."""
+        spec = self.notice.job
+        options = p.JobOptions(self.host.workers.hostname, cwd=spec.working_dir, as_ray=spec.as_ray)
+        return p.JobInfo(spec.id, "", "", options)
+
     async def _run(self) -> None:
-        """Start the command, store its output, and end the lease with its exit code."""
+        """Set up the job's environment, and keep that for as long as its command runs."""
         await self._decided.wait()
         if self.notice.try_number > 1:
             await self._store_separator()
+        try:
+            await first_to_end(self._set_up(), self._stopping.wait())
+            await self._run_command()
+        except SetupFailed as error:
+            await self._store_cause(error.cause)
+            self.end(_COULD_NOT_START_EXIT_CODE, self.evicted or error.cause)
+        finally:
+            self.host.workers.environments.artifacts.release(self._artifacts)
+
+    async def _set_up(self) -> None:
+        spec, environments = self.notice.job, self.host.workers.environments
+        self._environment = await submitted.environment_of(
+            spec, environments, self.host.cluster_store, self._artifacts
+        )
+        if spec.runtime_env_json:
+            environment = replace(self._environment, has_script_modules=False)
+            prepared = await self._prepare(self.job(), environment)
+            self._launch = prepared.launch
+            self._artifacts += prepared.artifacts
+            self.status.phase = reports.LEASE_PHASE_RUNNING
+
+    async def _run_command(self) -> None:
+        """Start the command, store its output, and end the lease with its exit code."""
         if self.stop_cause:
             self.end(_COULD_NOT_START_EXIT_CODE if self.evicted else 0, self.evicted)
             return
@@ -96,25 +146,31 @@ class JobLease(LocalLease):
         self.end(exit_code, evicted or (failure if exit_code else None))
 
     def _command(self) -> p.RunCommand:
-        """Return the message that starts the command, with the variables that lead it to this
-        cluster.
-        """
-        job = self.notice.job
+        """Return the message that starts the command in its environment, led to this cluster."""
+        job, environment, launch = self.notice.job, self._environment, self._launch
+        copy = os.path.realpath(launch.cwd) if environment.working_dir else ""
+        inherited = p.SubmittedEnvironment(environment, copy)
         cluster_variables = {
             ADDRESS.variable: self.notice.node_address,
             TOKEN.variable: self.host.token,
             JOB_ID_VARIABLE: job.id,
             JOB_PRIORITY_VARIABLE: str(job.priority),
             JOB_TRY_VARIABLE: str(self.notice.try_number),
+            JOB_ENVIRONMENT_VARIABLE: (
+                "" if environment == p.Environment() else json.encode(inherited).decode()
+            ),
         }
         # Python buffers what it writes to a pipe, and `roost logs` would show nothing for long.
-        variables = {
-            "PYTHONUNBUFFERED": "1",
-            **job.env,
-            **cluster_variables,
-            **self.gpu_variables(),
-        }
-        return p.RunCommand(list(job.command), variables, job.working_dir)
+        variables, folders = {"PYTHONUNBUFFERED": "1"}, launch.folders
+        if job.as_ray or job.runtime_env_json:
+            variables["PATH"] = _path_with_own_python()
+        if job.as_ray:
+            cluster_variables["RAY_ADDRESS"] = self.notice.node_address
+            folders = (STAND_IN_FOLDER, *folders)
+        variables |= with_working_dir(expand_variables(environment).items(), copy)
+        variables |= cluster_variables | self.gpu_variables()
+        folder = copy or job.working_dir
+        return p.RunCommand(list(job.command), variables, folder, folders, launch.venv)
 
     def _on_messages(self, messages: list[p.Message]) -> None:
         for message in messages:
@@ -157,3 +213,9 @@ class JobLease(LocalLease):
                 return await write_output(store, job_id, data, stderr, try_number=try_number)
             await asyncio.sleep(pause_s)
         return None
+
+
+def _path_with_own_python() -> str:
+    """Return a PATH on which `python` has Roost, even if the raylet's was never activated."""
+    own, folders = os.path.dirname(sys.executable), os.get_exec_path()
+    return os.pathsep.join(folders if own in folders else [own, *folders])

@@ -16,6 +16,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.store.cluster_store import ClusterStore
 from roost_raylet.clients.client import HomeParts
+from roost_raylet.environments.preparation import PreparedEnvironment
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
@@ -152,3 +153,22 @@ class LocalLease:
         return p.JobInfo(
             spec.id, spec.namespace, home, msgpack.decode(spec.payload, type=p.JobOptions)
         )
+
+    async def _prepare(
+        self, job: p.JobInfo, environment: p.Environment | None
+    ) -> PreparedEnvironment:
+        """Prepare a runtime environment. The lease keeps its resources, and reports each step."""
+        status, reporter = self.status, self.host.reporter
+        earlier_phase = status.phase
+
+        def on_step(step: str) -> None:
+            # This coroutine's cancellation takes effect a moment after the lease's end, and a step
+            # in between must not overwrite the exit.
+            if not self.exited:
+                status.phase, status.step = reports.LEASE_PHASE_PREPARING, step
+                reporter.changed()
+
+        prepared = await self.host.workers.environments.prepare(job, environment, on_step)
+        status.phase, status.step = earlier_phase, ""
+        reporter.urgent()
+        return prepared

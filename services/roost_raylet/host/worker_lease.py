@@ -11,11 +11,9 @@ from typing import NamedTuple
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.quantities import CPU, ONE
-from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId
-from roost_raylet.environments.preparation import PreparedEnvironment
 from roost_raylet.environments.variables import expand_variables
 from roost_raylet.host.inputs import run_message
 from roost_raylet.host.lease import HostParts, LocalLease
@@ -75,25 +73,6 @@ class WorkerLease(LocalLease):
             variables |= expand_variables(environment)
         variables |= self.gpu_variables()
         return WorkerKey(self.notice.job.id, self.notice.environment, tuple(variables.items()))
-
-    async def _prepare(
-        self, job: p.JobInfo, environment: p.Environment | None
-    ) -> PreparedEnvironment:
-        """Prepare a runtime environment. The lease keeps its resources, and reports each step."""
-        status, reporter = self.status, self.host.reporter
-        earlier_phase = status.phase
-
-        def on_step(step: str) -> None:
-            # This coroutine's cancellation takes effect a moment after the lease's end, and a step
-            # in between must not overwrite the exit.
-            if not self.exited:
-                status.phase, status.step = reports.LEASE_PHASE_PREPARING, step
-                reporter.changed()
-
-        prepared = await self.host.workers.environments.prepare(job, environment, on_step)
-        status.phase, status.step = earlier_phase, ""
-        reporter.urgent()
-        return prepared
 
     def _keep_until_started(self, home: NodeRef, task: p.Task) -> None:
         """Keep a task for which there is no worker yet."""

@@ -33,6 +33,11 @@ def enter_folder(launch: p.StartWorker, variables: dict[str, str]) -> None:
     tempfile.tempdir = None
     if launch.cwd:
         change_folder(launch.cwd)
+    extend_search_paths(launch)
+
+
+def extend_search_paths(launch: p.StartWorker | p.RunCommand) -> None:
+    """Set the variables by which a new program finds an environment's modules and programs."""
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
     if launch.venv:

@@ -54,6 +54,9 @@ def run(
             from roost.sdk.runtime_env import downloads
 
             downloads.unpack(request.archive, Path(request.folder))
+        elif isinstance(request, p.Unpack) and request.archive.file:
+            content = Path(request.archive.file).read_bytes()
+            archives.unpack(content, Path(request.folder), request.archive.name)
         elif isinstance(request, p.Unpack):
             process.session = session = Session(transport, welcome)
             session.start(messages, lambda _: None)

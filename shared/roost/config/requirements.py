@@ -28,6 +28,9 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
     where = f"runtime_env[{tool!r}]"
     entry = dict(given) if isinstance(given, Mapping) else {"packages": given}
     kinds = {f"{tool}_check": bool, OPTIONS[tool]: list, f"{tool}_version": str}
+    # An entry may have been checked before, but one from a client of the GCS can have anything.
+    if not isinstance(constraints := entry.get(CONSTRAINTS, []), list):
+        raise TypeError(f"{where}[{CONSTRAINTS!r}] must be a list")
     for key, value in entry.items():
         if key == "uv_version":
             raise NotImplementedError(f"Roost does not support {where}[{key!r}]: it has its own uv")
@@ -47,7 +50,7 @@ def checked(tool: str, given: Any) -> dict[str, Any]:
     if not isinstance(packages, list | tuple):
         kind = type(packages).__name__
         raise TypeError(f"{where} takes a list of packages or a file's path, not a {kind}")
-    for word in (*packages, *entry.get(OPTIONS[tool], ())):
+    for word in (*packages, *constraints, *entry.get(OPTIONS[tool], ())):
         if not isinstance(word, str):
             raise TypeError(f"{where} holds {word!r}, which is not a str")
         if "\0" in word or word.encode(errors="replace").decode() != word:

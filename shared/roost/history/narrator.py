@@ -467,7 +467,7 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
     # These are silent on purpose. They are too frequent to tell, or another line says as much.
     # No log has `work_observed`.
     ignored="""node_use_changed lease_lent lease_recalled lease_revoked lease_preparing
-        lease_blocked launches_deferred work_observed""",
+        lease_blocked launches_deferred job_deleted work_observed""",
 )
 
 

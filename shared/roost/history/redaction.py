@@ -61,7 +61,7 @@ KEPT = {
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
         launches_deferred instance_delayed try_started job_requeued actor_unscheduled
-        work_observed""",
+        job_deleted work_observed""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",
@@ -103,7 +103,7 @@ KEPT = {
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
         passed_since_ms ask fallback""",
     "JobRecord": """demand spec state sequence created_ms node_id exit_code used_node_ids cause
-        lost_tries try_started lost_lease_ids""",
+        lost_tries try_started lost_lease_ids ended_ms deleted""",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
         early_crashes restart_at_ms cause""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",

@@ -137,6 +137,7 @@ class Call(_message.Message):
     JOB_TRY_FIELD_NUMBER: _builtins.int
     START_JOB_FIELD_NUMBER: _builtins.int
     END_JOB_FIELD_NUMBER: _builtins.int
+    DELETE_JOB_FIELD_NUMBER: _builtins.int
     CREATE_ACTOR_FIELD_NUMBER: _builtins.int
     SCHEDULE_ACTOR_FIELD_NUMBER: _builtins.int
     KILL_ACTOR_FIELD_NUMBER: _builtins.int
@@ -168,6 +169,8 @@ class Call(_message.Message):
     """Pairs the answer with its call on one stream."""
     job_try: _builtins.int
     """For `create_group` and `request_resources`: the try of the owning job that calls, or 0."""
+    delete_job: _builtins.str
+    """Takes the id of a job that has ended. Answers nothing."""
     schedule_actor: _builtins.str
     remove_group: _builtins.str
     get_group: _builtins.str
@@ -259,6 +262,7 @@ class Call(_message.Message):
         job_try: _builtins.int = ...,
         start_job: _types_pb2.JobSpec | None = ...,
         end_job: Global___EndJob | None = ...,
+        delete_job: _builtins.str = ...,
         create_actor: _types_pb2.ActorSpec | None = ...,
         schedule_actor: _builtins.str = ...,
         kill_actor: Global___KillActor | None = ...,
@@ -287,11 +291,11 @@ class Call(_message.Message):
         list_node_types: _builtins.bool = ...,
         list_drains: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners", "list_homes", "wait_job", "list_actors", "list_node_types", "list_drains"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "delete_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners", "list_homes", "wait_job", "list_actors", "list_node_types", "list_drains"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -425,6 +425,8 @@ class JobRecord(_message.Message):
     LOST_TRIES_FIELD_NUMBER: _builtins.int
     TRY_STARTED_FIELD_NUMBER: _builtins.int
     LOST_LEASE_IDS_FIELD_NUMBER: _builtins.int
+    ENDED_MS_FIELD_NUMBER: _builtins.int
+    DELETED_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     sequence: _builtins.int
@@ -433,6 +435,8 @@ class JobRecord(_message.Message):
     exit_code: _builtins.int
     lost_tries: _builtins.int
     try_started: _builtins.bool
+    ended_ms: _builtins.int
+    deleted: _builtins.bool
     old_detail: _builtins.str
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
@@ -459,14 +463,21 @@ class JobRecord(_message.Message):
         lost_tries: _builtins.int = ...,
         try_started: _builtins.bool = ...,
         lost_lease_ids: _abc.Iterable[_builtins.int] | None = ...,
+        ended_ms: _builtins.int | None = ...,
+        deleted: _builtins.bool = ...,
         old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "ended_ms", b"ended_ms", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "demand", b"demand", "exit_code", b"exit_code", "lost_lease_ids", b"lost_lease_ids", "lost_tries", b"lost_tries", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "try_started", b"try_started", "used_node_ids", b"used_node_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "deleted", b"deleted", "demand", b"demand", "ended_ms", b"ended_ms", "exit_code", b"exit_code", "lost_lease_ids", b"lost_lease_ids", "lost_tries", b"lost_tries", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "try_started", b"try_started", "used_node_ids", b"used_node_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
+    _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ms) -> _WhichOneofReturnType__ended_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___JobRecord: _TypeAlias = JobRecord  # noqa: Y015

@@ -501,6 +501,26 @@ class JobSpec(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UploadsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
@@ -517,6 +537,10 @@ class JobSpec(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     PARENT_TRY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    RUNTIME_ENV_JSON_FIELD_NUMBER: _builtins.int
+    AS_RAY_FIELD_NUMBER: _builtins.int
+    SUBMISSION_ID_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     namespace: _builtins.str
@@ -534,6 +558,10 @@ class JobSpec(_message.Message):
     """How many times its command may run again after its node is lost."""
     parent_try: _builtins.int
     """The number of the parent's try that started this driver, or 0."""
+    runtime_env_json: _builtins.str
+    """These three are as in SubmitJobRequest, and the environment has been checked."""
+    as_ray: _builtins.bool
+    submission_id: _builtins.str
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -547,6 +575,10 @@ class JobSpec(_message.Message):
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The user's own notes on it, which only the status reads."""
+
+    @_builtins.property
+    def uploads(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The id of each upload that the environment names, by its URI."""
 
     def __init__(
         self,
@@ -567,10 +599,14 @@ class JobSpec(_message.Message):
         retries: _builtins.int = ...,
         parent_try: _builtins.int = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        runtime_env_json: _builtins.str = ...,
+        as_ray: _builtins.bool = ...,
+        submission_id: _builtins.str = ...,
+        uploads: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "retries", b"retries", "shape", b"shape", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "uploads", b"uploads", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,8 @@ It never enters the log, as its variables may be secrets. Actor backups store it
 their order.
 """
 
+from collections.abc import Callable
+
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -15,12 +17,14 @@ WORKING_DIR_VARIABLE = "RAY_RUNTIME_ENV_CREATE_WORKING_DIR"
 class Archive(Struct, array_like=True, gc=False, frozen=True):
     """A zip file that has been uploaded, or that each node downloads."""
 
-    # The id of the object that contains it, unless it has a URL.
+    # The id of the object that contains it, unless it has a URL or a file.
     object_id: str
     digest: str
     # The name of the folder or file that it was made from.
     name: str
     url: str = ""
+    # For a submitted job's command: where its node has the zip file. A driver makes it an object.
+    file: str = ""
 
     @property
     def is_wheel(self) -> bool:
@@ -72,17 +76,26 @@ class Environment(Struct, array_like=True, gc=False, frozen=True):
 
     def refs(self) -> tuple[str, ...]:
         """Return the uploaded archives' objects, which work in this environment must refer to."""
-        return tuple([archive.object_id for archive in self.archives() if not archive.url])
+        return tuple([archive.object_id for archive in self.archives() if archive.object_id])
 
     def with_copies(self, copies: dict[str, str]) -> "Environment":
         """Return this environment with each archive's object replaced as `copies` says."""
+        return self.with_archives(
+            lambda each: replace(each, object_id=copies.get(each.object_id, each.object_id))
+        )
 
-        def copied(archive: Archive) -> Archive:
-            return replace(archive, object_id=copies.get(archive.object_id, archive.object_id))
-
+    def with_archives(self, changed: Callable[[Archive], Archive]) -> "Environment":
         return replace(
             self,
-            working_dir=self.working_dir and copied(self.working_dir),
-            py_modules=tuple(map(copied, self.py_modules)),
-            script_modules=self.script_modules and copied(self.script_modules),
+            working_dir=self.working_dir and changed(self.working_dir),
+            py_modules=tuple(map(changed, self.py_modules)),
+            script_modules=self.script_modules and changed(self.script_modules),
         )
+
+
+class SubmittedEnvironment(Struct, array_like=True, gc=False, frozen=True):
+    """What a submitted job's drivers inherit. Its command finds this, as JSON, in a variable."""
+
+    environment: Environment
+    # Where the node has unpacked its working_dir, if it has one.
+    folder: str

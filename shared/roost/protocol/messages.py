@@ -245,6 +245,9 @@ class RunCommand(Message):
     words: list[str]
     variables: dict[str, str]
     working_dir: str
+    # These two are as in StartWorker.
+    folders: tuple[str, ...]
+    venv: str
 
 
 # Between a home and a host. `demand` and `grant` together name a place to run: a backlog's id with

@@ -37,6 +37,7 @@ class Budgets(NamedTuple):
     output_bytes: int
     backups_bytes: int
     reports_bytes: int
+    uploads_bytes: int
 
 
 async def measure_memory(store: ClusterStore) -> Memory:

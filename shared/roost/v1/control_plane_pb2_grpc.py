@@ -41,6 +41,31 @@ class ControlPlaneStub:
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.SubmitJobRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.SubmitJobResponse.FromString,
                 _registered_method=True)
+        self.WriteUpload = channel.unary_unary(
+                '/roost.v1.ControlPlane/WriteUpload',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.WriteUploadRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.WriteUploadResponse.FromString,
+                _registered_method=True)
+        self.FindUpload = channel.unary_unary(
+                '/roost.v1.ControlPlane/FindUpload',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.FindUploadRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.FindUploadResponse.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetJob',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetJobResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/roost.v1.ControlPlane/ListJobs',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.DeleteJob = channel.unary_unary(
+                '/roost.v1.ControlPlane/DeleteJob',
+                request_serializer=roost_dot_v1_dot_control__plane__pb2.DeleteJobRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_control__plane__pb2.DeleteJobResponse.FromString,
+                _registered_method=True)
         self.CancelJob = channel.unary_unary(
                 '/roost.v1.ControlPlane/CancelJob',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.CancelJobRequest.SerializeToString,
@@ -115,6 +140,41 @@ class ControlPlaneServicer:
 
     def SubmitJob(self, request, context):
         """Queues a command to run on a node that has its resources.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WriteUpload(self, request, context):
+        """Stores one chunk of a zip file or a wheel, which a job's `runtime_env_json` can then name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FindUpload(self, request, context):
+        """Keeps an upload for longer, so that it need not be sent again. NOT_FOUND if it is gone.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Shows one job, with its times, its environment and why it waits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Shows the jobs that are kept, as GetJob does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteJob(self, request, context):
+        """Takes a job that has ended off the lists, deletes its output, and frees its `submission_id`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -220,6 +280,31 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.SubmitJobRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.SubmitJobResponse.SerializeToString,
             ),
+            'WriteUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteUpload,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.WriteUploadRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.WriteUploadResponse.SerializeToString,
+            ),
+            'FindUpload': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindUpload,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.FindUploadRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.FindUploadResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetJobRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.GetJobResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.ListJobsRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'DeleteJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteJob,
+                    request_deserializer=roost_dot_v1_dot_control__plane__pb2.DeleteJobRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_control__plane__pb2.DeleteJobResponse.SerializeToString,
+            ),
             'CancelJob': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelJob,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.CancelJobRequest.FromString,
@@ -315,6 +400,141 @@ class ControlPlane:
             '/roost.v1.ControlPlane/SubmitJob',
             roost_dot_v1_dot_control__plane__pb2.SubmitJobRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WriteUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/WriteUpload',
+            roost_dot_v1_dot_control__plane__pb2.WriteUploadRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.WriteUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindUpload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/FindUpload',
+            roost_dot_v1_dot_control__plane__pb2.FindUploadRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.FindUploadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetJob',
+            roost_dot_v1_dot_control__plane__pb2.GetJobRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.GetJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/ListJobs',
+            roost_dot_v1_dot_control__plane__pb2.ListJobsRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/DeleteJob',
+            roost_dot_v1_dot_control__plane__pb2.DeleteJobRequest.SerializeToString,
+            roost_dot_v1_dot_control__plane__pb2.DeleteJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

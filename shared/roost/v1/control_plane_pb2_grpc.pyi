@@ -37,6 +37,16 @@ class ControlPlaneStub:
     def __new__(cls, channel: _aio.Channel) -> ControlPlaneAsyncStub: ...
     SubmitJob: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.SubmitJobRequest, _control_plane_pb2.SubmitJobResponse]
     """Queues a command to run on a node that has its resources."""
+    WriteUpload: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.WriteUploadRequest, _control_plane_pb2.WriteUploadResponse]
+    """Stores one chunk of a zip file or a wheel, which a job's `runtime_env_json` can then name."""
+    FindUpload: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.FindUploadRequest, _control_plane_pb2.FindUploadResponse]
+    """Keeps an upload for longer, so that it need not be sent again. NOT_FOUND if it is gone."""
+    GetJob: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetJobRequest, _control_plane_pb2.GetJobResponse]
+    """Shows one job, with its times, its environment and why it waits."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.ListJobsRequest, _control_plane_pb2.ListJobsResponse]
+    """Shows the jobs that are kept, as GetJob does."""
+    DeleteJob: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.DeleteJobRequest, _control_plane_pb2.DeleteJobResponse]
+    """Takes a job that has ended off the lists, deletes its output, and frees its `submission_id`."""
     CancelJob: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.CancelJobRequest, _control_plane_pb2.CancelJobResponse]
     """Ends a job and all that it owns. A job that has ended stays as it is."""
     ReadJobOutput: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.ReadJobOutputRequest, _control_plane_pb2.ReadJobOutputResponse]
@@ -75,6 +85,16 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     SubmitJob: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.SubmitJobRequest, _control_plane_pb2.SubmitJobResponse]  # type: ignore[assignment]
     """Queues a command to run on a node that has its resources."""
+    WriteUpload: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.WriteUploadRequest, _control_plane_pb2.WriteUploadResponse]  # type: ignore[assignment]
+    """Stores one chunk of a zip file or a wheel, which a job's `runtime_env_json` can then name."""
+    FindUpload: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.FindUploadRequest, _control_plane_pb2.FindUploadResponse]  # type: ignore[assignment]
+    """Keeps an upload for longer, so that it need not be sent again. NOT_FOUND if it is gone."""
+    GetJob: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetJobRequest, _control_plane_pb2.GetJobResponse]  # type: ignore[assignment]
+    """Shows one job, with its times, its environment and why it waits."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.ListJobsRequest, _control_plane_pb2.ListJobsResponse]  # type: ignore[assignment]
+    """Shows the jobs that are kept, as GetJob does."""
+    DeleteJob: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.DeleteJobRequest, _control_plane_pb2.DeleteJobResponse]  # type: ignore[assignment]
+    """Takes a job that has ended off the lists, deletes its output, and frees its `submission_id`."""
     CancelJob: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.CancelJobRequest, _control_plane_pb2.CancelJobResponse]  # type: ignore[assignment]
     """Ends a job and all that it owns. A job that has ended stays as it is."""
     ReadJobOutput: _aio.UnaryStreamMultiCallable[_control_plane_pb2.ReadJobOutputRequest, _control_plane_pb2.ReadJobOutputResponse]  # type: ignore[assignment]
@@ -116,6 +136,46 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_plane_pb2.SubmitJobResponse, _abc.Awaitable[_control_plane_pb2.SubmitJobResponse]]:
         """Queues a command to run on a node that has its resources."""
+
+    @_abc_1.abstractmethod
+    def WriteUpload(
+        self,
+        request: _control_plane_pb2.WriteUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.WriteUploadResponse, _abc.Awaitable[_control_plane_pb2.WriteUploadResponse]]:
+        """Stores one chunk of a zip file or a wheel, which a job's `runtime_env_json` can then name."""
+
+    @_abc_1.abstractmethod
+    def FindUpload(
+        self,
+        request: _control_plane_pb2.FindUploadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.FindUploadResponse, _abc.Awaitable[_control_plane_pb2.FindUploadResponse]]:
+        """Keeps an upload for longer, so that it need not be sent again. NOT_FOUND if it is gone."""
+
+    @_abc_1.abstractmethod
+    def GetJob(
+        self,
+        request: _control_plane_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.GetJobResponse, _abc.Awaitable[_control_plane_pb2.GetJobResponse]]:
+        """Shows one job, with its times, its environment and why it waits."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _control_plane_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.ListJobsResponse, _abc.Awaitable[_control_plane_pb2.ListJobsResponse]]:
+        """Shows the jobs that are kept, as GetJob does."""
+
+    @_abc_1.abstractmethod
+    def DeleteJob(
+        self,
+        request: _control_plane_pb2.DeleteJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_plane_pb2.DeleteJobResponse, _abc.Awaitable[_control_plane_pb2.DeleteJobResponse]]:
+        """Takes a job that has ended off the lists, deletes its output, and frees its `submission_id`."""
 
     @_abc_1.abstractmethod
     def CancelJob(

@@ -118,6 +118,8 @@ def write_log(folder):
     cluster.wait(7)
     cluster.actor("lacking", {"licence": 1})
     cluster.call(unschedule_actor="lacking")
+    cluster.call(end_job={"id": "tried", "cancelled": True})
+    cluster.call(delete_job="tried")
 
     stored = b""
     for batch in cluster.log:

@@ -15,7 +15,7 @@ def budgets(memory, history_bytes=0, output_bytes=0, last=LARGEST):
 
 def test_the_budgets_fit_the_limit_and_return_when_it_is_lifted():
     limited = budgets(Memory(False, 64 * MIB, 2 * MIB))
-    assert 32 * MIB < sum(limited) < 48 * MIB
+    assert 32 * MIB < sum(limited) < 54 * MIB
     assert budgets(Memory(False), last=limited) == LARGEST
     assert budgets(Memory(False, 2**40, 2 * MIB), last=limited) == LARGEST
 

@@ -21,6 +21,7 @@ from tests.support.sample_history import START_MS, VirtualLog, cluster_of, night
 
 FIXTURES = Path(__file__).parents[2] / "fixtures/export"
 LEFT_OUT_FIELDS = {
+    *("JobSpec.runtime_env_json", "JobSpec.uploads", "JobSpec.submission_id", "JobSpec.as_ray"),
     "JobSpec.payload",
     "JobSpec.env",
     "JobSpec.metadata",

@@ -36,6 +36,7 @@ from roost.core.schedule.endings import clear_reasons_and_leases, end_actor, end
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Group, GroupAsk, Job
 from roost.core.state.job_limits import accounts_of, cost_of
+from roost.core.state.submitted_jobs import job_known_as
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
@@ -44,6 +45,7 @@ from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Event, Floor
 
 # The most bytes in one call. The specs in calls are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
+_MAX_SUBMISSION_ID_CHARS = 256
 _ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.:-]{0,127}")
 
 
@@ -68,6 +70,8 @@ def on_call(turn: Turn, call: Call) -> None:
             _start_job(turn, call.start_job)
         case "end_job":
             _end_job(turn, call.end_job)
+        case "delete_job":
+            _delete_job(turn, call.delete_job)
         case "create_actor":
             _create_actor(turn, call.create_actor)
         case "schedule_actor":
@@ -142,6 +146,8 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
         raise InvalidInput("a job's command and environment cannot hold a NUL character")
     if bad := sorted(name for name in spec.env if not name or "=" in name):
         raise InvalidInput(f"{bad[0]!r} cannot be the name of an environment variable")
+    if spec.submission_id:
+        _check_submission_id(state, spec.submission_id)
     if spec.command:
         check_demand_limit(turn, "")
     turn.emit(Event(job_started=spec))
@@ -154,6 +160,17 @@ def _end_job(turn: Turn, request: calls.EndJob) -> None:
             end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
         else:
             end_job(turn, job, JobState.ENDED, driver_gone(request))
+
+
+def _delete_job(turn: Turn, id: str) -> None:
+    job, turn.trigger_id = turn.state.jobs.get(id), id
+    if job is None or not job.spec.command:
+        raise Refused(RefusalCode.NOT_FOUND, f"there is no submitted job {id!r}")
+    if id in turn.state.jobs.live:
+        message = f"{job.title} is {job.state}: stop it before you delete it"
+        raise Refused(RefusalCode.FAILED_PRECONDITION, message)
+    if not job.deleted:
+        turn.emit(Event(job_deleted=Subject(id=id)))
 
 
 def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
@@ -370,6 +387,18 @@ def _check_new_id(state: State, id: str) -> None:
         raise InvalidInput(f"{id!r} is not an id: use at most 128 letters, digits and '_.:-'")
     if id in state.backlogs or state.jobs.get(id) or state.actors.get(id) or state.groups.get(id):
         raise Refused(RefusalCode.ALREADY_EXISTS, f"the id {id} is taken")
+
+
+def _check_submission_id(state: State, id: str) -> None:
+    if len(id) > _MAX_SUBMISSION_ID_CHARS or "/" in id or not id.isprintable():
+        raise InvalidInput(
+            f"a submission id has at most {_MAX_SUBMISSION_ID_CHARS} printable characters, and "
+            "no slash"
+        )
+    if job_known_as(state, id):
+        # Some of Ray's users look for "already exists".
+        message = f"a job with the submission id {id} already exists: delete it, or choose another"
+        raise Refused(RefusalCode.ALREADY_EXISTS, message)
 
 
 def _check_repeated(known: Job | Group, same: bool) -> None:

@@ -96,6 +96,7 @@ def job_ended(state: State, event: events.JobEnded) -> None:
         raise InvariantError(f"{job.title} ended before what it owns: {sorted(job.owned)}")
     job.state, job.cause = JobState(event.state), copy_of(event.cause)
     job.exit_code = event.exit_code if event.HasField("exit_code") else None
+    job.ended_ms = state.time_ms
     if job.home_id:
         state.nodes.live[job.home_id].drivers.remove(job.id)
     _end(state, job)
@@ -103,6 +104,11 @@ def job_ended(state: State, event: events.JobEnded) -> None:
     if job.allowance:
         job.allowance = None
         state.dirty.accounts.add(job.id)
+
+
+@applies
+def job_deleted(state: State, event: events.Subject) -> None:
+    state.jobs.past[event.id].deleted = True
 
 
 @applies

@@ -211,6 +211,8 @@ def _job(job: Job, asks: AskIndexes) -> records.JobRecord:
         exit_code=job.exit_code,
         cause=job.cause,
         used_node_ids=sorted(job.used_node_ids),
+        ended_ms=job.ended_ms,
+        deleted=job.deleted,
         lost_tries=job.lost_tries,
         try_started=job.try_started,
         lost_lease_ids=job.lost_lease_ids,

@@ -223,6 +223,8 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
         exit_code=_optional(record, "exit_code"),
         cause=copy_of(record.cause),
         used_node_ids=set(record.used_node_ids),
+        ended_ms=_optional(record, "ended_ms"),
+        deleted=record.deleted,
         lost_tries=record.lost_tries,
         try_started=record.try_started,
         lost_lease_ids=tuple(record.lost_lease_ids),

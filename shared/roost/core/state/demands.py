@@ -221,6 +221,9 @@ class Job(LeaseDemand):
     lost_tries: int = 0
     try_started: bool = False
     lost_lease_ids: tuple[int, ...] = ()
+    ended_ms: int | None = None
+    # A deleted job is shown nowhere. Its record stays, as its drivers' and its leases' name it.
+    deleted: bool = False
 
     @property
     def tries(self) -> int:

@@ -5,6 +5,7 @@ under the submitted job.
 """
 
 from collections.abc import Iterable
+from itertools import chain
 
 from roost.core.state.cluster import State
 from roost.core.state.demands import Job
@@ -23,6 +24,20 @@ def whole_job(state: State, job: Job) -> Job:
     return parent if parent.id in state.jobs.live or job.id not in state.jobs.live else job
 
 
+def is_listed(state: State, job: Job) -> bool:
+    """True for a job that users see: no deleted one, submitted one's driver, or actor's own."""
+    return not (job.deleted or state.actors.get(job.id)) and whole_job(state, job) is job
+
+
+def job_known_as(state: State, id: str) -> Job | None:
+    """Return the job with this id or submission id, unless it is deleted."""
+    if job := state.jobs.get(id):
+        job = whole_job(state, job)
+        return None if job.deleted else job
+    jobs = chain(state.jobs.live.values(), reversed(state.jobs.past.values())) if id else ()
+    return next((job for job in jobs if job.spec.submission_id == id and not job.deleted), None)
+
+
 def credit_to_whole_jobs(
     state: State, entries: Iterable[v1.Waiting | v1.Actor | v1.Group | v1.Holder]
 ) -> None:
@@ -36,11 +51,11 @@ def credit_to_whole_jobs(
 
 
 def merge_drivers(state: State, status: GetStatusResponse) -> None:
-    """Leave the drivers of submitted jobs out of a status, and show their work as those jobs'."""
+    """Leave the unlisted jobs out of a status, and show a driver's work as its submitted job's."""
     merged = [
         index
         for index, shown in enumerate(status.jobs)
-        if whole_job(state, job := state.jobs[shown.id]) is not job
+        if not is_listed(state, state.jobs[shown.id])
     ]
     for index in reversed(merged):
         del status.jobs[index]

@@ -120,7 +120,7 @@ class StateReader:
             case "list_named_actors":
                 names = [key for key in state.names if key[0] == Actor.kind]
                 return Answer(names=Names(names=[Name(namespace=s, name=n) for _, s, n in names]))
-            case "request_resources" | "apply_spec" | "adopt_actors":
+            case "request_resources" | "apply_spec" | "adopt_actors" | "delete_job":
                 return Answer()
         raise Refused(RefusalCode.UNIMPLEMENTED, "this GCS does not know that call")
 
@@ -140,6 +140,13 @@ class StateReader:
         waits = [each for each in waits if subject.covers(each.wait)]
         return [entry for entry in self._why(demands, waits) if subject.covers(entry)]
 
+    def why_not_started(self, jobs: Iterable[Job]) -> list[Waiting]:
+        """Return the waits of these jobs' own commands."""
+        preparing = self.state.preparing
+        waiting = (job for job in jobs if job.unmet or any(id in preparing for id in job.leases))
+        demands = list[Demand](waiting)
+        return self._why(demands) if demands else []
+
     def find_job(self, query: str) -> Job:
         """Return the job that a user means by an id or a name.
 
@@ -148,7 +155,8 @@ class StateReader:
         state = self.state
 
         def meant(job: Job) -> Job | None:
-            return None if job.name == query and state.actors.get(job.id) else whole_job(state, job)
+            whole, is_actor = whole_job(state, job), job.name == query and state.actors.get(job.id)
+            return None if is_actor or whole.deleted else whole
 
         return _one(state.jobs, query, Job, meant)
 

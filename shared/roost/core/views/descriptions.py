@@ -129,5 +129,5 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "launches_deferred": lambda event: ", ".join(event.group_ids) or "none",
     },
     ignored="""actor_scheduled actor_unscheduled actor_started instance_earmarked instance_ended
-        work_observed""",
+        job_deleted work_observed""",
 )

@@ -280,6 +280,8 @@ def _set_environment(runtime_env: dict[str, Any] | None) -> None:
     This uploads files, so it can be done only once the job exists.
     """
     try:
+        # The job's own goes on top of this one.
+        process.environment = environments.submitted_environment()
         process.environment = environments.job_environment(runtime_env)
     except BaseException:
         shutdown()

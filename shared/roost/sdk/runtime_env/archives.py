@@ -82,7 +82,7 @@ def within_limits(
     return tuple(listed)
 
 
-def pack(members: Iterable[Member]) -> memoryview:
+def pack(members: Iterable[Member], compression: int = zipfile.ZIP_STORED) -> memoryview:
     """Return a zip file of the members. It has no dates, so equal content gives equal bytes."""
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
         for each in members:
@@ -92,6 +92,7 @@ def pack(members: Iterable[Member]) -> memoryview:
             if info.is_dir():
                 archive.writestr(info, b"")
                 continue
+            info.compress_type = compression
             with open(each.path, "rb") as source, archive.open(info, "w") as target:
                 shutil.copyfileobj(source, target)
     return content.getbuffer()

@@ -8,8 +8,10 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from msgspec import json
 from msgspec.structs import replace
 
 from roost._pickled import pickled_as
@@ -20,7 +22,9 @@ from roost.protocol.environments import (
     Archive,
     Environment,
     SetupHook,
+    SubmittedEnvironment,
 )
+from roost.protocol.job_variables import JOB_ENVIRONMENT_VARIABLE
 from roost.protocol.records import INLINE_BYTES
 from roost.sdk.client import runtime, values
 from roost.sdk.client.refs import ObjectRef
@@ -63,9 +67,24 @@ def uploaded(runtime_env: Mapping[str, Any]) -> RuntimeEnv:
 def job_environment(runtime_env: Mapping[str, Any] | None) -> Environment | None:
     """Return the environment for `init`. A working_dir takes the place of the script modules."""
     environment = environment_of(runtime_env)
-    if environment and environment.working_dir:
+    if environment and runtime_env and runtime_env.get("working_dir"):
         return replace(environment, has_script_modules=False)
     return environment
+
+
+def submitted_environment() -> Environment | None:
+    """Return the environment of the submitted job that started this driver, if that has one."""
+    if not (text := os.environ.get(JOB_ENVIRONMENT_VARIABLE)):
+        return None
+    submitted, session = json.decode(text, type=SubmittedEnvironment), runtime.session()
+    environment = submitted.environment
+    if any(archive.file for archive in environment.archives()):
+        from roost.sdk.runtime_env.uploads import as_object
+
+        environment = environment.with_archives(lambda a: as_object(session, a) if a.file else a)
+    # A script further down in the working_dir, or outside it, has modules of its own beside it.
+    is_at_top = bool(submitted.folder) and submitted.folder == session.job.options.script_folder
+    return replace(environment, has_script_modules=not is_at_top)
 
 
 def environment_of(
@@ -160,4 +179,4 @@ def _archive(path: str, key: str, given: RuntimeEnv, inherited: Environment) -> 
     from roost.sdk.runtime_env import uploads
 
     upload = uploads.working_dir if key == "working_dir" else uploads.py_module
-    return upload(runtime.session(), path, given.get("excludes", ()))
+    return upload(partial(uploads.upload, runtime.session()), path, given.get("excludes", ()))

@@ -1,6 +1,7 @@
 """Uploads local folders and files as objects, which stay until this process's session ends.
 
-Equal content is uploaded once for each session.
+Equal content is uploaded once for each session. `roost submit` has the same files chosen and
+checked here, and stores them in its own way.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import weakref
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol, TypeVar
 
 from roost.exceptions import DriverConnectionError
 from roost.protocol.environments import Archive
@@ -31,41 +33,51 @@ _uploading = threading.RLock()
 os.register_at_fork(after_in_child=_uploading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-def working_dir(session: Session, path: str, excludes: Sequence[str]) -> Archive:
+T = TypeVar("T", covariant=True)
+Pack = Callable[[Sequence[Member]], bytes | memoryview]
+
+
+class Store(Protocol[T]):
+    """Packs files and stores them under a name, as `upload` does."""
+
+    def __call__(self, name: str, members: Sequence[Member], pack: Pack = ...) -> T: ...
+
+
+def working_dir(store: Store[T], path: str, excludes: Sequence[str]) -> T:
     """Upload a folder or a zip file as a working_dir. Raises ValueError."""
     what = f"the working_dir {path}"
     with _as_value_errors(what):
         if os.path.isdir(path):
             found = archives.walk(path, [*_ALWAYS_EXCLUDED, *excludes])
-            return upload(session, os.path.basename(path), archives.within_limits(found, what))
+            return store(os.path.basename(path), archives.within_limits(found, what))
         listed = archives.within_limits([archives.member(os.path.basename(path), path)], what)
         with zipfile.ZipFile(path) as given:
             archives.check(given, what)
-        return upload(session, listed[0].name, listed, lambda _: Path(path).read_bytes())
+        return store(listed[0].name, listed, lambda _: Path(path).read_bytes())
 
 
-def py_module(session: Session, path: str, excludes: Sequence[str]) -> Archive:
+def py_module(store: Store[T], path: str, excludes: Sequence[str]) -> T:
     """Upload one entry of py_modules: a folder, or a .py, .whl or .zip file. Raises ValueError."""
     name, what = os.path.basename(path), f"{path} in py_modules"
     with _as_value_errors(what):
         if os.path.isdir(path):
             found = archives.walk(path, [*_ALWAYS_EXCLUDED, *excludes], f"{name}/")
-            return upload(session, name, archives.within_limits(found, what))
+            return store(name, archives.within_limits(found, what))
         listed = archives.within_limits([archives.member(name, path)], what)
         if path.endswith(".py"):
-            return upload(session, name, listed)
+            return store(name, listed)
         with zipfile.ZipFile(path) as given:
             archives.check(given, what)
         if path.endswith(".whl"):
-            return upload(session, name, listed)
-        return upload(session, name, listed, lambda _: Path(path).read_bytes())
+            return store(name, listed)
+        return store(name, listed, lambda _: Path(path).read_bytes())
 
 
 def upload(
     session: Session,
     name: str,
     members: Sequence[Member],
-    pack: Callable[[Sequence[Member]], bytes | memoryview] = archives.pack,
+    pack: Pack = archives.pack,
 ) -> Archive:
     """Pack the members and store them as an object, unless this session has done so already."""
     version = hashlib.sha256(repr((name, members, pack is archives.pack)).encode()).hexdigest()
@@ -75,11 +87,25 @@ def upload(
             content = pack(members)
             digest = hashlib.sha256(content).hexdigest()
             if digest not in known:
-                ref = put_pickled(session, values.dump(pickle.PickleBuffer(content), name))
-                session.keep(ref)
-                known[digest] = Archive(ref._id, digest, name)
+                known[digest] = _put(session, content, digest, name)
             known[version] = known[digest]
         return known[version]
+
+
+def as_object(session: Session, archive: Archive) -> Archive:
+    """Store a submitted job's zip file as an object. Its digest stays, so its node unpacks no copy.
+
+    From then on it is like any other upload, which a detached actor can keep when the job is gone.
+    """
+    with _as_value_errors(archive.name):
+        content = Path(archive.file).read_bytes()
+    return _put(session, content, archive.digest, archive.name)
+
+
+def _put(session: Session, content: bytes | memoryview, digest: str, name: str) -> Archive:
+    ref = put_pickled(session, values.dump(pickle.PickleBuffer(content), name))
+    session.keep(ref)
+    return Archive(ref._id, digest, name)
 
 
 @contextlib.contextmanager

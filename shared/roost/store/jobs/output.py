@@ -60,6 +60,12 @@ local function cut(key, excess)
   if last then mark(key, last) end
   resize(key, -math.min(freed, math.max(size_of(key) - {_MIN_CHARGED_BYTES}, 0)))
 end
+local function drop(key)
+  resize(key, -size_of(key))
+  redis.call('HDEL', sizes, key)
+  redis.call('ZREM', order, key)
+  redis.call('UNLINK', key)
+end
 local function fit(budget)
   while size_of('') > budget do
     local excess, oldest = size_of('') - budget, redis.call('ZRANGE', order, 0, 0)[1]
@@ -70,10 +76,7 @@ local function fit(budget)
     if size_of('') > budget then
       local newest = redis.call('XREVRANGE', oldest, '+', '-', 'COUNT', 1)[1]
       if newest then mark(oldest, newest[1]) end
-      resize(oldest, -size_of(oldest))
-      redis.call('HDEL', sizes, oldest)
-      redis.call('ZREM', order, oldest)
-      redis.call('UNLINK', oldest)
+      drop(oldest)
     end
   end
 end
@@ -110,6 +113,7 @@ fit(budget)
 """
 # ARGV: the budget.
 _FIT = f"{_CUTTING}\n{WRITE_EVEN_IF_FULL}\nfit(tonumber(ARGV[1]))"
+_DELETE = f"{_CUTTING}\n{WRITE_EVEN_IF_FULL}\ndrop(stream)"
 # Returns the position of a cut that lies after a cursor, or 0, and the chunks after that cursor.
 # ARGV: the cursor.
 _READ = f"""{_POSITIONS}
@@ -159,6 +163,10 @@ async def read_output(
         ms, number = divmod(cut, 1000)
         chunks.insert(0, OutputChunk(f"{ms}-{number}", CUT_MARK, stderr=True))
     return chunks
+
+
+async def delete_output(store: ClusterStore, job_id: str) -> None:
+    await store.redis.command("EVAL", _DELETE, *_keys(store, job_id))
 
 
 async def output_bytes(store: ClusterStore) -> int:
