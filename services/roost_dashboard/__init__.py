@@ -1,5 +1,6 @@
-"""Internal: the dashboard, which serves a read-only page and metrics from the public gRPC API.
+"""Internal: the dashboard, which serves a read-only page, metrics and Ray's Jobs API.
 
 `service` starts the server. Each request passes `request_guard`, and reaches one of the `routes`,
-which ask the GCS through `control_plane_client`. The page itself is in `static`.
+which ask the GCS through `control_plane_client`. The page itself is in `static`, and the Jobs API
+in `ray_jobs`.
 """

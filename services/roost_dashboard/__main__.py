@@ -1,4 +1,4 @@
-"""`python -m roost_dashboard`: a read-only page about one cluster, and its metrics."""
+"""`python -m roost_dashboard`: one cluster's read-only page, its metrics and Ray's Jobs API."""
 
 import argparse
 import socket

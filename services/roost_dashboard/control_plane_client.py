@@ -17,10 +17,12 @@ from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 
 _CHECK_LEADER_S = 0.5
+_MAX_REPLIES = 100
 _LEADER_CHANGED = "the GCS leader has changed"
 _HTTP_STATUS_OF = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.FAILED_PRECONDITION: HTTPStatus.BAD_REQUEST,
+    grpc.StatusCode.ALREADY_EXISTS: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.OUT_OF_RANGE: HTTPStatus.BAD_REQUEST,
     grpc.StatusCode.NOT_FOUND: HTTPStatus.NOT_FOUND,
     grpc.StatusCode.RESOURCE_EXHAUSTED: HTTPStatus.TOO_MANY_REQUESTS,
@@ -44,7 +46,8 @@ class ControlPlaneClient:
     async def ask(self, method: str, request: Message, timeout_s: float) -> Any:
         """Call a method by name and return its reply, or raise `HttpError`.
 
-        Cancelling this cancels the call.
+        For a method that streams, it returns a list of the first replies. Cancelling this cancels
+        the call.
         """
         try:
             address = await self._find_address()
@@ -64,7 +67,9 @@ class ControlPlaneClient:
             call = getattr(ControlPlaneStub(await self._channel_to(address)), method)
             # gRPC's own timeout is worked out from the wall clock, which can be set.
             async with asyncio.timeout(timeout_s):
-                return await call(request, metadata=self._metadata)
+                reply = call(request, metadata=self._metadata)
+                is_stream = isinstance(reply, grpc.aio.UnaryStreamCall)
+                return await (_first_replies(reply) if is_stream else reply)
         except TimeoutError:
             raise HttpError(HTTPStatus.SERVICE_UNAVAILABLE, str(timeout_error(address))) from None
         except grpc.aio.AioRpcError as error:
@@ -98,3 +103,13 @@ class ControlPlaneClient:
         if old:
             await old.close()
         return new
+
+
+async def _first_replies(stream: Any) -> list[Any]:
+    replies: list[Any] = []
+    try:
+        while len(replies) < _MAX_REPLIES and (reply := await stream.read()) is not grpc.aio.EOF:
+            replies.append(reply)
+    finally:
+        stream.cancel()
+    return replies

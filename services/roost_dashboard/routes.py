@@ -1,6 +1,7 @@
 """Defines the dashboard's routes: the page's files, the JSON that the page reads, and /metrics.
 
 Of these, only /metrics is an interface that users may rely on. Every route needs the key.
+`ray_jobs` adds its own.
 """
 
 import asyncio
@@ -27,6 +28,7 @@ from roost.v1.history_pb2 import Time
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
 from roost_dashboard.metrics import CONTENT_TYPE, scrape
+from roost_dashboard.ray_jobs.routes import job_routes
 from roost_dashboard.shared_cache import SharedCache
 
 STATIC = Path(__file__).with_name("static")
@@ -57,6 +59,7 @@ def application(cluster: ControlPlaneClient) -> Starlette:
             Route("/api/history", endpoints.history),
             Route("/api/timeline", endpoints.timeline),
             Route("/metrics", endpoints.metrics),
+            *job_routes(cluster),
         ],
         middleware=[Middleware(GZipMiddleware, compresslevel=_GZIP_LEVEL)],
         exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _error_response),

@@ -36,6 +36,7 @@ from roost_dashboard.request_guard import RequestGuard
 from roost_dashboard.routes import application
 
 ROLE = "dashboard"
+_MAX_WEBSOCKET_MESSAGE_BYTES = 2**16
 
 log = structlog.get_logger()
 
@@ -108,7 +109,9 @@ class _DashboardServer(HttpServer):
     def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
             app,
-            ws="none",
+            ws="websockets-sansio",
+            # The only WebSocket is a job's output, on which a client has nothing to say.
+            ws_max_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
             lifespan="off",
             # An access log would hold the key of each link that is opened.
             access_log=False,

@@ -148,7 +148,7 @@ def dashboard(
 ) -> None:
     """Run a dashboard, or print the link to one.
 
-    It serves a read-only page, and /metrics for Prometheus. `roost up` starts one by itself.
+    It serves a read-only page, /metrics and Ray's Jobs API. `roost up` starts one by itself.
     """
     if link and (host != LOOPBACK or port or allow_host):
         raise InvalidInput("--link starts no dashboard, so drop --host, --port and --allow-host")
