@@ -7,7 +7,7 @@ from roost.core.model.phrases import listed
 from roost.local_cluster import stored_cluster
 from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost_cli.control import applications
+from roost_cli.control import applications, entrypoints
 from roost_cli.control.client import ControlClient
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import ClusterSource
@@ -19,7 +19,7 @@ from roost_cli.pages.drains import drain_lines, leaving_nodes
 
 
 def apply(source: ClusterSource, *, json: bool) -> None:
-    """Give the running cluster a new file, deploy its applications, and show what changed."""
+    """Give the running cluster a new file, start the file's own work, and show what changed."""
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, ControlClient.find()
     state_dir, before = StateDir.current(), client.status()
@@ -41,8 +41,10 @@ def apply(source: ClusterSource, *, json: bool) -> None:
     draining = leaving_nodes(before, status)
     if deployed := applications.deploy(loaded, source.file, client, os.environ):
         status = client.status()
+    submitted = entrypoints.submit(loaded, source.file, client)
     if json:
         extras = {
+            "job": submitted.as_json() if submitted else None,
             "findings": [found.to_json() for found in loaded.findings],
             "serve": deployed._asdict() if deployed else None,
             "draining": [
@@ -55,6 +57,8 @@ def apply(source: ClusterSource, *, json: bool) -> None:
         show(status_page.headline(status, client.address), "", status_page.node_types_table(status))
         if deployed:
             show("", *map(text, deployed.lines()))
+        if submitted:
+            show("", text(submitted.line()))
 
 
 def _side_effects(before: Status, after: Status, provider: str) -> Iterator[str]:

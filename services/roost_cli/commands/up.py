@@ -17,7 +17,7 @@ from roost.state_dir.folder import ADDRESS, LOOPBACK, REDIS_URL, StateDir
 from roost.system.errors import ClusterError
 from roost.system.processes import start_time_s
 from roost_cli.commands import dashboard_link
-from roost_cli.control import applications
+from roost_cli.control import applications, entrypoints
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.local import lifecycle, preflight
@@ -87,6 +87,7 @@ def up(
         except readiness.WorkersFailed as error:
             cluster.detach()
             _deploy_at_start(loaded, source, state_dir, client)
+            _submit_at_start(loaded, source, client)
             raise ClusterError(
                 f"{error}. The cluster runs and keeps trying: see `roost status` and the logs in "
                 f"{state_dir.path / LOGS_FOLDER}, or stop it with `roost down`."
@@ -95,6 +96,7 @@ def up(
             status = dashboard_link.wait_for_start(state_dir, client, status)
         cluster.detach()
     deployed = _deploy_at_start(loaded, source, state_dir, client)
+    submitted = _submit_at_start(loaded, source, client)
     if (named := state_dir.get(ADDRESS)) != client.address:
         warn(f"{ADDRESS.variable} is set, so commands go to {named} until you unset it")
     access = dashboard_link.access_of(state_dir)
@@ -103,6 +105,7 @@ def up(
             "home": str(state_dir.path),
             "dashboard": access,
             "serve": deployed._asdict() if deployed else None,
+            "job": submitted.as_json() if submitted else None,
             "findings": [found.to_json() for found in loaded.findings],
         }
         print_json(status_page.as_json(status, client.address) | extras)
@@ -112,6 +115,8 @@ def up(
         # This avoids `show`, which would break a long link over two lines.
         print(f"Dashboard: {access['link']}", flush=True)
     show(*map(text, deployed.lines() if deployed else ()))
+    if submitted:
+        show(text(submitted.line()))
     next_steps = "Try `roost run SCRIPT` or `roost status`; `roost down` stops it."
     show(text(f"{readiness.summary(status)} {next_steps}"))
 
@@ -125,6 +130,17 @@ def _deploy_at_start(
     """Deploy the file's applications. A failure is only a warning, as the cluster is up."""
     try:
         return applications.deploy(loaded, source.file, client, services.environment(state_dir))
+    except ClusterError as error:
+        warn(str(error))
+        return None
+
+
+def _submit_at_start(
+    loaded: cluster_file.LoadedFile, source: ClusterSource, client: "ControlClient"
+) -> entrypoints.SubmitOutcome | None:
+    """Submit the file's entrypoint. A failure is only a warning, as the cluster is up."""
+    try:
+        return entrypoints.submit(loaded, source.file, client)
     except ClusterError as error:
         warn(str(error))
         return None

@@ -75,10 +75,11 @@ async def check(source: ClusterSource, installed: ClusterSource, namespace: str)
 
 
 async def apply(source: ClusterSource) -> None:
-    """Apply the file, and deploy its applications.
+    """Apply the file, and deploy its applications or submit its entrypoint.
 
     The file goes straight to the leading GCS, since a head that waits for its gang cannot relay it.
     """
+    from roost_cli.control import entrypoints
     from roost_cli.control.client import ControlClient
     from roost_cli.inputs import cluster_file
     from roost_cli.pages.drains import drain_lines
@@ -89,7 +90,9 @@ async def apply(source: ClusterSource) -> None:
     def change(client: ControlClient) -> list[str]:
         before = client.status()
         client.apply(spec.to_proto())
-        return list(drain_lines(before, client.status()))
+        lines = list(drain_lines(before, client.status()))
+        submitted = entrypoints.submit(loaded, source.file, client)
+        return [*lines, submitted.line()] if submitted else lines
 
     async def attempt(store: ClusterStore) -> list[str]:
         with contextlib.closing(ControlClient(await leader_address(store), token)) as client:

@@ -200,7 +200,7 @@ def down(json: Json = False) -> None:
 def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
     """Change the running cluster to match a file.
 
-    It replaces the node types, limits, prices and applications.
+    It replaces the node types, limits, prices and applications, and submits a new RayJob.
     """
     from roost_cli.commands import apply
 

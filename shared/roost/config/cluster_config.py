@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from roost.config.findings import Finding
+from roost.config.manifest_job import ManifestJob
 from roost.config.serve_config import ServeConfig
 from roost.core.model.gang import Gang
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec
@@ -27,6 +28,8 @@ class ClusterConfig(NamedTuple):
     serve: ServeConfig | None = None
     # True if some group states no CPU, so that under KubeRay its nodes would detect theirs.
     detects_cpu: bool = False
+    # What a RayJob submits.
+    job: ManifestJob | None = None
 
     @property
     def max_workers(self) -> int:

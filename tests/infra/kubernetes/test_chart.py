@@ -202,6 +202,15 @@ def in_a_job(cluster):
     return json.dumps(cluster | job).encode()
 
 
+def test_a_rayjob_is_submitted_at_the_first_install(helm):
+    def hooks(*manifest):
+        job = helm.render(*manifest)["Job", f"{NAME}-apply"]
+        return job["metadata"]["annotations"]["helm.sh/hook"].split(",")
+
+    assert "post-install" in hooks(in_a_job(default_manifest()))
+    assert "post-install" not in hooks()
+
+
 def among_others(cluster):
     text = f"# A comment\n---\nkind: ConfigMap\n---\n{json.dumps(cluster)}\n---\n"
     return text.replace("\n", "\r\n").encode("utf-8-sig")

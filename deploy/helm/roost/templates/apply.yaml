@@ -1,11 +1,12 @@
 {{- $apply := list $ "apply" }}
 {{- $hooks := "post-upgrade,post-rollback" }}
 {{- $serves := (include "roost.manifest" . | fromJson).servePort }}
-{{- if or $serves .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
+{{- $submits := eq (toString (include "roost.manifest" . | fromJson).kind) "RayJob" }}
+{{- if or $serves $submits .Values.redis.persistence.existingClaim (not .Values.redis.enabled) }}
 {{- $hooks = printf "post-install,%s" $hooks }}
 {{- end }}
 # A GCS reads the manifest only for an empty log, so this hands every later one to the cluster.
-# A first install needs it too if Redis has outlived an earlier release, or there are applications.
+# A first install needs it too if Redis has outlived an earlier release, or it has work of its own.
 {{ include "roost.stepFiles" (list $ "apply" $hooks) }}
 ---
 apiVersion: batch/v1

@@ -1,4 +1,4 @@
-"""Reads what a RayJob adds to its cluster: the entrypoint's resources and the submitter pod."""
+"""Reads what a RayJob adds to its cluster: the entrypoint and the submitter pod."""
 
 from collections.abc import Iterator, Mapping
 
@@ -8,7 +8,9 @@ from roost.config.kuberay.demands import ManifestDemand, units_of
 from roost.config.kuberay.installs import environment_installs
 from roost.config.kuberay.pods import pod_findings, read_pod
 from roost.config.kuberay.start_params import json_amounts
+from roost.config.manifest_job import ManifestJob
 from roost.config.value import YamlValue
+from roost.core.model.crash_loops import MAX_JOB_RETRIES
 from roost.core.model.quantities import CPU, GPU, ONE
 from roost.core.model.shapes import Shape
 from roost.core.model.spelling import closest
@@ -22,8 +24,18 @@ JOB_KEYS = (
     *("metadata", "managedBy", "deletionStrategy", "deletionPolicy"),
 )
 _DEFAULT_SUBMITTER = {"cpu": ONE // 2, "memory": 200 * 2**20 * ONE}
-_OWN_POD, _SIDECAR = "K8sJobMode", "SidecarMode"
-_MODES = (_OWN_POD, _SIDECAR, "HTTPMode", "InteractiveMode")
+_OWN_POD, _SIDECAR, _INTERACTIVE = "K8sJobMode", "SidecarMode", "InteractiveMode"
+_MODES = (_OWN_POD, _SIDECAR, "HTTPMode", _INTERACTIVE)
+# The keys that KubeRay acts on and Roost does not, each with what to do instead.
+_IGNORED = {
+    **dict.fromkeys(
+        ("shutdownAfterJobFinishes", "deletionStrategy", "deletionPolicy"),
+        "Idle workers leave by themselves. End the cluster when the job is done.",
+    ),
+    "activeDeadlineSeconds": "Put `timeout SECONDS` before the entrypoint's command.",
+    "preRunningDeadlineSeconds": "Cancel the job if it waits for too long.",
+    "runtimeEnv": "Rewrite it as runtimeEnvYAML.",
+}
 
 
 def submitter(job: YamlValue) -> Mapping[str, int]:
@@ -36,15 +48,42 @@ def submitter(job: YamlValue) -> Mapping[str, int]:
 
 def entrypoint(job: YamlValue) -> ManifestDemand:
     """Return the resources that the job's entrypoint needs, as a demand."""
+    tasks = WorkloadTasks("entrypoint", _shape(job))
+    return ManifestDemand(tasks, _location(job), "the job's entrypoint")
+
+
+def _location(job: YamlValue) -> YamlValue:
+    stated = (job[key] for key in ("entrypointNumCpus", "entrypointNumGpus", "entrypointResources"))
+    return next((value for value in stated if value.given), job["entrypoint"])
+
+
+def _shape(job: YamlValue) -> Shape:
     cpus, gpus = job["entrypointNumCpus"], job["entrypointNumGpus"]
     custom = job["entrypointResources"]
     amounts = {name: each.units for name, each in json_amounts(custom, custom.text()).items()}
     amounts |= {name: units_of(value) for name, value in ((CPU, cpus), (GPU, gpus)) if value.given}
-    location = next((value for value in (cpus, gpus, custom) if value.given), job["entrypoint"])
-    with (gpus if gpus.given else location).locating_errors():
-        return ManifestDemand(
-            WorkloadTasks("entrypoint", Shape.of(amounts)), location, "the job's entrypoint"
-        )
+    with (gpus if gpus.given else _location(job)).locating_errors():
+        return Shape.of(amounts)
+
+
+def submitted_job(job: YamlValue, name: str) -> ManifestJob | None:
+    """Return what is submitted to the job's own cluster, or None where KubeRay would not."""
+    is_held = job["suspend"].flag() or job["submissionMode"].text() == _INTERACTIVE
+    if is_held or job["clusterSelector"].content or not job["entrypoint"].text().strip():
+        return None
+    return ManifestJob(
+        submission_id=job["jobId"].text(name),
+        entrypoint=job["entrypoint"].text(),
+        shape=_shape(job),
+        runtime_env=parse_embedded(job["runtimeEnvYAML"]),
+        metadata={key: value.text() for key, value in job["metadata"].entries().items()},
+        retries=min(int(job["backoffLimit"].number()), MAX_JOB_RETRIES),
+        ignored_keys=[
+            warning(job[key], f"{job[key].name} has no effect in Roost", fix)
+            for key, fix in _IGNORED.items()
+            if job[key].plain()
+        ],
+    )
 
 
 def job_findings(job: YamlValue) -> Iterator[Finding]:

@@ -122,13 +122,15 @@ def _ray_job(manifest: YamlValue, spec: YamlValue) -> FileReading:
         return FileReading([], [*findings, elsewhere])
     section = required(spec, "rayClusterSpec")
     cluster, found = read_cluster_spec(manifest, section, "KubeRay RayJob", job.submitter(spec))
+    cluster = cluster._replace(job=job.submitted_job(spec, name_of(manifest["metadata"])))
     return _with_workload(cluster, [job.entrypoint(spec)], findings + found)
 
 
 def _ray_cron_job(manifest: YamlValue, spec: YamlValue) -> FileReading:
     clusters, findings = _ray_job(manifest, required(spec, "jobTemplate"))
     findings += _outer_findings(spec, _CRON_KEYS, "jobTemplate.rayClusterSpec")
-    return FileReading([each._replace(format="KubeRay RayCronJob") for each in clusters], findings)
+    clusters = [each._replace(format="KubeRay RayCronJob", job=None) for each in clusters]
+    return FileReading(clusters, findings)
 
 
 def _with_workload(
