@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Callable
 
 from msgspec import json
@@ -32,6 +33,7 @@ from roost_raylet.environments.cache import Artifact
 from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.environments.variables import expand_variables, with_working_dir
 from roost_raylet.host.lease import HostParts, LocalLease, announced_cause
+from roost_raylet.machine.folder import restore
 from roost_raylet.processes.forks import ChildProcess
 
 _TERMINATE_TIMEOUT_S = 3.0
@@ -56,6 +58,7 @@ class JobLease(LocalLease):
         self._stopping = asyncio.Event()
         self._environment, self._launch = p.Environment(), p.StartWorker("", (), (), "")
         self._artifacts: list[Artifact] = []
+        self._files = contextlib.ExitStack()
         if notice.job.runtime_env_json:
             self.status.phase = reports.LEASE_PHASE_PREPARING
         self.on_notice(notice)
@@ -97,6 +100,8 @@ class JobLease(LocalLease):
             self.end(_COULD_NOT_START_EXIT_CODE, self.evicted or error.cause)
         finally:
             self.host.workers.environments.artifacts.release(self._artifacts)
+            with contextlib.suppress(OSError):
+                self._files.close()
 
     async def _set_up(self) -> None:
         spec, environments = self.notice.job, self.host.workers.environments
@@ -116,6 +121,7 @@ class JobLease(LocalLease):
             self.end(_COULD_NOT_START_EXIT_CODE if self.evicted else 0, self.evicted)
             return
         try:
+            command = self._command()
             child = self._child = self.host.workers.forks.fork()
         except OSError as error:
             cause = Cause(code=Cause.PROCESS_NOT_STARTED, text=error.strerror or "")
@@ -128,7 +134,7 @@ class JobLease(LocalLease):
         exits: asyncio.Queue[tuple[int, Cause | None]] = asyncio.Queue(1)
         child.on_exit = lambda exit_code: exits.put_nowait((exit_code, self.evicted))
         child.link.on_messages = self._on_messages
-        child.link.send(self._command())
+        child.link.send(command)
         # All the output is stored before the exit is reported, which ends `roost submit`.
         await asyncio.gather(
             self._copy_output(child.stdout, stderr=False),
@@ -149,16 +155,13 @@ class JobLease(LocalLease):
         """Return the message that starts the command in its environment, led to this cluster."""
         job, environment, launch = self.notice.job, self._environment, self._launch
         copy = os.path.realpath(launch.cwd) if environment.working_dir else ""
-        inherited = p.SubmittedEnvironment(environment, copy)
         cluster_variables = {
             ADDRESS.variable: self.notice.node_address,
             TOKEN.variable: self.host.token,
             JOB_ID_VARIABLE: job.id,
             JOB_PRIORITY_VARIABLE: str(job.priority),
             JOB_TRY_VARIABLE: str(self.notice.try_number),
-            JOB_ENVIRONMENT_VARIABLE: (
-                "" if environment == p.Environment() else json.encode(inherited).decode()
-            ),
+            JOB_ENVIRONMENT_VARIABLE: self._write_environment(copy),
         }
         # Python buffers what it writes to a pipe, and `roost logs` would show nothing for long.
         variables, folders = {"PYTHONUNBUFFERED": "1"}, launch.folders
@@ -171,6 +174,19 @@ class JobLease(LocalLease):
         variables |= cluster_variables | self.gpu_variables()
         folder = copy or job.working_dir
         return p.RunCommand(list(job.command), variables, folder, folders, launch.venv)
+
+    def _write_environment(self, copy: str) -> str:
+        """Write the environment for the command's drivers, and return the file's path, if any.
+
+        It is too large for a variable, which Linux limits to 128 KiB. The file goes with the lease.
+        """
+        if self._environment == p.Environment():
+            return ""
+        restore(folder := self.host.workers.forks.folder)
+        file = self._files.enter_context(tempfile.NamedTemporaryFile(prefix="job-", dir=folder))  # noqa: SIM115
+        file.write(json.encode(p.SubmittedEnvironment(self._environment, copy)))
+        file.flush()
+        return file.name
 
     def _on_messages(self, messages: list[p.Message]) -> None:
         for message in messages:

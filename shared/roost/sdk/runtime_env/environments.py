@@ -74,9 +74,10 @@ def job_environment(runtime_env: Mapping[str, Any] | None) -> Environment | None
 
 def submitted_environment() -> Environment | None:
     """Return the environment of the submitted job that started this driver, if that has one."""
-    if not (text := os.environ.get(JOB_ENVIRONMENT_VARIABLE)):
+    if not (path := os.environ.get(JOB_ENVIRONMENT_VARIABLE)):
         return None
-    submitted, session = json.decode(text, type=SubmittedEnvironment), runtime.session()
+    with open(path, "rb") as file:
+        submitted, session = json.decode(file.read(), type=SubmittedEnvironment), runtime.session()
     environment = submitted.environment
     if any(archive.file for archive in environment.archives()):
         from roost.sdk.runtime_env.uploads import as_object
