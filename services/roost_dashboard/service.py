@@ -32,6 +32,7 @@ from roost.store.service_list import announce
 from roost.system.concurrency import first_to_end
 from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.control_plane_client import ControlPlaneClient
+from roost_dashboard.ray_jobs.routes import TailProtocol
 from roost_dashboard.request_guard import RequestGuard
 from roost_dashboard.routes import application
 
@@ -109,7 +110,7 @@ class _DashboardServer(HttpServer):
     def __init__(self, app: ASGIApp, tls: Tls | None) -> None:
         config = uvicorn.Config(
             app,
-            ws="websockets-sansio",
+            ws=TailProtocol,
             # The only WebSocket is a job's output, on which a client has nothing to say.
             ws_max_size=_MAX_WEBSOCKET_MESSAGE_BYTES,
             lifespan="off",

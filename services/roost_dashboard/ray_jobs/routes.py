@@ -17,8 +17,8 @@ from google.protobuf.message import Message
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import BaseRoute, Route, WebSocketRoute
-from starlette.status import WS_1011_INTERNAL_ERROR
 from starlette.websockets import WebSocket, WebSocketDisconnect
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from roost.config.job_environment import WHEEL_SUFFIX
 from roost.core.model.states import JobState
@@ -39,6 +39,17 @@ _CALL_TIMEOUT_S = 20.0
 _RETRY_TIMEOUT_S = 20.0
 _TAIL_POLL_S = 0.25
 _LIVE_STATES = (JobState.PENDING, JobState.RUNNING)
+
+
+class TailProtocol(WebSocketsSansIOProtocol):
+    """Uvicorn's WebSocket protocol, which sends no close frame when the server stops.
+
+    Ray's client takes a close frame with any code for the end of the job, and `ray job submit`
+    would then exit with 0. It fails only if the connection drops.
+    """
+
+    def shutdown(self) -> None:
+        self.transport.abort()
 
 
 def job_routes(cluster: ControlPlaneClient) -> list[BaseRoute]:
@@ -140,21 +151,22 @@ class _JobEndpoints:
             async for text in self._output(job_id, follow=True):
                 await socket.send_text(text)
         except HttpError as error:
+            # The connection then drops with no close frame. See TailProtocol.
             await socket.send_text(f"roost: the rest of the output cannot be read: {error}\n")
-            await socket.close(WS_1011_INTERNAL_ERROR)
         else:
             await socket.close()
 
     async def _output(self, job_id: str, follow: bool) -> AsyncIterator[str]:
         """Yield a job's stdout and stderr as one text.
 
-        It polls, so that no stream stays open at the GCS for as long as a job lasts.
+        It polls, so that no stream stays open at the GCS for as long as a job lasts. With `follow`
+        it waits for a GCS for as long as the client stays.
         """
         request = api.ReadJobOutputRequest(job_id=job_id)
         # A character may be split between two chunks of one stream.
         decoders = [codecs.getincrementaldecoder("utf-8")("replace") for _ in range(2)]
         while True:
-            replies = await self._ask("ReadJobOutput", request)
+            replies = await self._ask("ReadJobOutput", request, persist=follow)
             if text := "".join(decoders[each.stderr].decode(each.data) for each in replies):
                 yield text
             request.after_cursor = replies[-1].cursor
@@ -174,13 +186,18 @@ class _JobEndpoints:
             raise HttpError(HTTPStatus.BAD_REQUEST, message)
         return job
 
-    async def _ask(self, method: str, request: Message) -> Any:
+    async def _ask(self, method: str, request: Message, persist: bool = False) -> Any:
+        """Call the GCS. With `persist`, also outwait a busy one, and never give up."""
         deadline_s, pauses_s = time.monotonic() + _RETRY_TIMEOUT_S, backoff_delays()
         while True:
             try:
                 return await self._cluster.ask(method, request, _CALL_TIMEOUT_S)
             except HttpError as error:
-                if error.status != HTTPStatus.SERVICE_UNAVAILABLE or time.monotonic() > deadline_s:
+                if error.status == HTTPStatus.SERVICE_UNAVAILABLE:
+                    may_retry = persist or time.monotonic() < deadline_s
+                else:
+                    may_retry = persist and error.status == HTTPStatus.TOO_MANY_REQUESTS
+                if not may_retry:
                     raise
             await asyncio.sleep(next(pauses_s))
 

@@ -6,10 +6,11 @@ tests/libraries has Ray's own clients use that API.
 import json
 import os
 import shutil
+import sys
 
 import grpc
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
 from websockets.sync.client import connect
 
 import roost
@@ -200,6 +201,19 @@ def test_a_job_says_that_it_installs_and_its_cancellation_ends_that(cluster, con
     wait_until(lambda: pid not in [each.pid for each in cluster.processes()])
 
 
+def test_an_environment_may_be_larger_than_one_variable_and_its_file_goes(control):
+    script = """if True:
+        import os, roost
+        print(roost.get(roost.remote(num_cpus=0)(lambda: len(os.environ["C"])).remote()))
+        print(os.environ["ROOST_JOB_ENVIRONMENT"])
+        """
+    runtime_env = json.dumps({"env_vars": dict.fromkeys("ABC", "x" * 50_000)})
+    job = control.SubmitJob(command=[sys.executable, "-c", script], runtime_env_json=runtime_env)
+    length, file = ended(control, job.job)[1].splitlines()
+    assert length == "50000"
+    wait_until(lambda: not os.path.exists(file))
+
+
 def test_only_the_token_opens_any_of_it(cluster, api):
     key, body = cluster.started["dashboard"]["key"], json.dumps({"entrypoint": "true"})
     job = f"/api/jobs/{submit(api, 'true').json()['submission_id']}"
@@ -317,3 +331,13 @@ def test_a_rayjob_runs_once_for_each_id(cluster, control):
 )
 def test_a_rayjob_that_kuberay_would_not_submit_has_no_job(keys):
     assert read_cluster(json.dumps(ray_job(**keys)).encode(), "job.yaml").job is None
+
+
+def test_a_dashboard_that_stops_does_not_close_a_tail_as_a_jobs_end_does(cluster, api):
+    id = submit(api, "echo begun; sleep 600").json()["submission_id"]
+    with tail(api, id, cluster.token) as socket:
+        assert socket.recv() == "begun\n"
+        (dashboard,) = [p for p in cluster.processes() if "roost_dashboard" in p.cmdline()]
+        dashboard.terminate()
+        with pytest.raises(ConnectionClosedError, match="no close frame received"):
+            socket.recv()
