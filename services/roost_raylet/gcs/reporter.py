@@ -41,7 +41,7 @@ class Reporter:
         self._make_report = make_report
         self._now_s, self._cpu_s = background.now_s, background.cpu_s
         self._number = 0
-        # The number of the report that first shows the newest backlog.
+        # The number of the report that first shows the newest task that wants a lease.
         self._backlog_report_number = 0
         self._changed = asyncio.Event()
         self._urgent = asyncio.Event()
@@ -70,18 +70,19 @@ class Reporter:
         await self._next_sent.wait()
 
     def order_after_backlogs(self, call: Call) -> Call:
-        """Mark a call so that the GCS first reads the report of the newest backlog.
+        """Mark a call so that the GCS first reads of the tasks that want leases now.
 
         Reports go through Redis and calls go straight to the leader. Without this, a new actor or
         group could overtake the tasks that were submitted before it, and take their resources.
         """
+        if self._backlog_report_number > self._number:
+            self.urgent()
         call.after.node_id, call.after.number = self._node_id, self._backlog_report_number
         return call
 
-    def backlog_began(self) -> None:
-        """Report a new backlog at once, and order later calls behind that report."""
+    def backlog_grew(self) -> None:
+        """Order later calls behind the next report, which shows a task that wants a lease."""
         self._backlog_report_number = self._number + 1
-        self.urgent()
 
     async def run(self) -> NoReturn:
         """Send reports for ever: soon after each change, and otherwise as a heartbeat."""

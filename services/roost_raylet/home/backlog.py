@@ -204,6 +204,8 @@ class TaskBacklog:
         # A rerun is older than all that wait, and other tasks wait for it.
         self.queue.add(pending, first=pending.remake is not None)
         self._dispatch()
+        if self.wanted > len(self.leases):
+            self._reporter.backlog_grew()
         # This is the first task for which there is no lease, so it waits for the next report.
         if self.queue.count == 1 and self.runnable == len(self.leases) + 1:
             self._reporter.urgent()

@@ -92,7 +92,7 @@ class Backlogs:
                 pending, self._tasks, self._reporter, self._forget, self._await_inputs
             )
             self._by_class[backlog.key] = self._tasks.queues[backlog.id] = backlog
-            self._reporter.backlog_began()
+            self._reporter.urgent()
         backlog.add(pending)
 
     def _forget(self, backlog: TaskBacklog) -> None:

@@ -9,8 +9,11 @@ import pytest
 
 from roost import protocol as p
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
+from roost.internal.calls_pb2 import Call
+from roost.internal.reports_pb2 import NodeReport
 from roost.internal.types_pb2 import Preference, TaskClass
 from roost_raylet.background import Background
+from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.home import generators
 from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.backlog import SATURATING_QUEUE, TaskBacklog
@@ -67,6 +70,17 @@ async def test_deeper_tasks_go_first_and_name_the_backlog(home):
     for lease_id in (1, 2, 3):
         backlog.grant(lease_id, HOST, 1)
     assert home.pushed() == [("deep", 1), ("old", 2), ("new", 3)]
+
+
+async def test_a_later_group_or_actor_is_ordered_behind_tasks_that_joined_a_reported_backlog(home):
+    reporter = Reporter(mock.AsyncMock(), "me", NodeReport, Background())
+    first = home.admit("first")
+    backlog = TaskBacklog(first, home.tasks, reporter, mock.Mock(), mock.Mock())
+    backlog.add(first)
+    await reporter.send(NodeReport())
+    assert reporter.order_after_backlogs(Call()).after.number == 1
+    backlog.add(home.admit("second"))
+    assert reporter.order_after_backlogs(Call()).after.number == 2
 
 
 async def test_tasks_queue_on_a_worker_only_while_they_prove_short_and_stay_wanted(home):
