@@ -131,8 +131,8 @@ class Excuses:
         if call.actor and (call.actor.is_unreferenced or self._may_be_dead(call.actor)):
             return True
         # One of the nodes that have gone took the value, and cost no try by that.
-        # A generator's node may have taken both at once.
-        took_both = call.task.yields and call.tries_lost_with_node
+        # A generator's node may have taken both at once, even a try that was only pushed to it.
+        took_both = call.task.yields and call.tries_cut_short
         took_value = 0 if self._ledger.lost_files or took_both else 1
         return 0 <= call.task.retries < max(self._most_tries(call) - took_value, call.tries)
 
