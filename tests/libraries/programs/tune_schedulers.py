@@ -75,7 +75,7 @@ class Climber(tune.Trainable):
         self.score = saved["score"]
 
     def reset_config(self, config):
-        self.config = config
+        self.config, self.score = config, 0
         return True
 
 
