@@ -274,8 +274,9 @@ class WriteUploadRequest(_message.Message):
     more: _builtins.bool
     """True unless this is the last chunk."""
     upload_id: _builtins.str
-    """For each chunk but the first: the id in the first reply, and the bytes sent before."""
+    """The upload that this chunk continues, from the first reply. Empty in the first chunk."""
     offset: _builtins.int
+    """How many bytes the earlier chunks had."""
     def __init__(
         self,
         *,
@@ -322,7 +323,7 @@ class FindUploadRequest(_message.Message):
 
     NAME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """As in WriteUploadRequest."""
+    """The name under which the upload was written."""
     def __init__(
         self,
         *,
@@ -342,7 +343,7 @@ class FindUploadResponse(_message.Message):
 
     URI_FIELD_NUMBER: _builtins.int
     uri: _builtins.str
-    """As in WriteUploadResponse."""
+    """The URI by which a runtime_env refers to the upload."""
     def __init__(
         self,
         *,

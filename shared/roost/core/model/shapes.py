@@ -83,7 +83,7 @@ class Shape(NamedTuple):
 
     @property
     def any_of(self) -> AnyOf | None:
-        """Its choices of labels, if it has fallbacks or soft labels."""
+        """The label selectors that its fallbacks or soft labels let it choose from, or None."""
         last = self.selector[-1] if self.selector else None
         return last if isinstance(last, AnyOf) else None
 
