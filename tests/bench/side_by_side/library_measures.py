@@ -76,14 +76,23 @@ def data_pipelines_s(trial):
 
 
 def _run_pipeline(numbers, rows):
-    """Pass every block through a task and an actor to the driver, which checks their sum."""
+    """Pass every block through a task and an actor to the driver, which checks their sum.
+
+    The batches are Arrow tables. With NumPy's, Data would spend most of the time inferring each
+    column's type from its elements, on either system.
+    """
+    import pyarrow.compute
     import ray.data
+
+    def double(batch):
+        return pyarrow.table({"id": pyarrow.compute.multiply(batch["id"], 2)})
 
     class AddOne:
         def __call__(self, batch):
-            return {"id": batch["id"] + 1}
+            return pyarrow.table({"id": pyarrow.compute.add(batch["id"], 1)})
 
-    doubled = numbers.map_batches(lambda batch: {"id": batch["id"] * 2})
+    doubled = numbers.map_batches(double, batch_format="pyarrow")
     # With the same resources as the tasks, the actor would take over their stage.
-    odd = doubled.map_batches(AddOne, compute=ray.data.ActorPoolStrategy(size=1), num_cpus=0.5)
+    one_actor = ray.data.ActorPoolStrategy(size=1)
+    odd = doubled.map_batches(AddOne, batch_format="pyarrow", compute=one_actor, num_cpus=0.5)
     assert sum(int(batch["id"].sum()) for batch in odd.iter_batches(batch_size=None)) == rows**2
