@@ -7,6 +7,7 @@ each object, and `owner_search` finds that out. `lineage` remembers how results 
 
 The rest do I/O, and `awaiting` lets them wait for the table. `blobs` keeps large values and copies
 them between nodes, and `small_values` does so for the others. `store` decides between memory and
-disk, and `spill` writes small values there. `actor_backups` keeps in Redis the objects that an
-actor is built from, and `backup_copies` stores them again if Redis loses them.
+disk, `spill` writes small values there, and `spare_files` reuses the pages of freed blobs.
+`actor_backups` keeps in Redis the objects that an actor is built from, and `backup_copies` stores
+them again if Redis loses them.
 """

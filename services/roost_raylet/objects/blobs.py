@@ -81,7 +81,7 @@ class Blobs:
     def allocate(self, request: p.AllocateBlob) -> p.BlobTier:
         """Take space for a blob that a process is about to write. It is a draft until `adopt`."""
         self._drafts.add(request.blob)
-        in_memory = self.object_store.allocate(request.blob, request.size_bytes)
+        in_memory = self.object_store.allocate(request.blob, request.size_bytes, is_new=True)
         return p.BlobTier(in_memory)
 
     def abandon(self, blob: ObjectId) -> None:
@@ -155,7 +155,8 @@ class Blobs:
     def _give_up_copy(self, blob: ObjectId) -> None:
         if self.has(blob):
             self._owners.send(blob, p.CopyLost(blob))
-            removal = self._removals[blob] = self._remove(blob)
+            self._forget(blob)
+            removal = self._removals[blob] = self.object_store.remove(blob)
             removal.add_done_callback(lambda _: self._removals.pop(blob, None))
 
     async def content(self, value: Value, max_bytes: int) -> bytes | None:
@@ -340,15 +341,15 @@ class Blobs:
     def drop(self, blob: ObjectId) -> None:
         """Delete a copy, unless this node has taken the blob over from an owner that died."""
         if self.has(blob) and not self.tracker.tracks(blob):
-            self._remove(blob)
+            self._forget(blob)
+            self.object_store.free(blob)
 
-    def _remove(self, blob: ObjectId) -> asyncio.Future[None]:
+    def _forget(self, blob: ObjectId) -> None:
         del self._stored[blob]
         if not self.tracker.tracks(blob):
             self._owners.remove(blob)
         self.primary_copies.pop(blob, None)
         self._reporter.changed()
-        return self.object_store.remove(blob)
 
 
 @functools.cache

@@ -14,6 +14,7 @@ from pathlib import Path
 from roost.protocol import ObjectId, Value, blob_files
 from roost.protocol.blob_files import DISK, MEMORY
 from roost_raylet.machine.folder import restore
+from roost_raylet.objects.spare_files import MAX_SPARE_BYTES, SpareFiles
 from roost_raylet.objects.spill import Spill
 from roost_raylet.ports import COUNTED_FROM_BYTES
 
@@ -30,6 +31,7 @@ class ObjectStore:
         self._used_bytes = 0
         self._in_memory: dict[ObjectId, int] = {}
         self._spill = Spill(folder)
+        self._spares = SpareFiles(folder, min(cap_bytes, MAX_SPARE_BYTES))
         # The totals of the blobs that have gone to disk.
         self.spilled_bytes = 0
         self.spilling_s = 0.0
@@ -41,12 +43,18 @@ class ObjectStore:
         """True while small values arrive faster than the disk takes them."""
         return self._spill.is_behind
 
-    def allocate(self, blob: ObjectId, size_bytes: int) -> bool:
-        """Return whether a blob may be written to memory. If so, it counts until it is removed."""
+    def allocate(self, blob: ObjectId, size_bytes: int, *, is_new: bool = False) -> bool:
+        """Return whether a blob may be written to memory. If so, it counts until it is removed.
+
+        Nobody can open a blob that `is_new` before it is whole, so it may start as a spare file,
+        with another blob's bytes.
+        """
         restore(self.folder)
         if blob not in self._in_memory and self._has_space(size_bytes):
             self._in_memory[blob] = size_bytes
             self._used_bytes += size_bytes
+            reused_bytes = self._spares.reuse(blob, size_bytes) if is_new else 0
+            self._spares.give_way(size_bytes - reused_bytes)
         if blob not in self._in_memory:
             self._spilling[blob] = size_bytes, time.monotonic()
         return blob in self._in_memory
@@ -58,6 +66,13 @@ class ObjectStore:
             self.spilling_s += time.monotonic() - spilling[1]
         if blob in self._in_memory and not blob_files.path_of(self.folder, MEMORY, blob).exists():
             self._used_bytes -= self._in_memory.pop(blob)
+
+    def free(self, blob: ObjectId) -> None:
+        """Remove a blob whose writer has finished. Its file may stay for a moment, as a spare."""
+        if blob in self._in_memory and self._spares.keep(blob, self._in_memory[blob]):
+            self.uncount(self._in_memory.pop(blob))
+        else:
+            self.remove(blob)
 
     def remove(self, blob: ObjectId) -> asyncio.Future[None]:
         """Delete a blob's file in a thread, as a large one takes long, then stop counting it."""
@@ -106,4 +121,5 @@ class ObjectStore:
             shared = shutil.disk_usage(self.folder / MEMORY)
         except OSError:
             return False
-        return shared.free - size_bytes >= shared.total * _SHARE_LEFT_FREE
+        free_bytes = shared.free + self._spares.size_bytes
+        return free_bytes - size_bytes >= shared.total * _SHARE_LEFT_FREE

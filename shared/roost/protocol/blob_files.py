@@ -2,10 +2,15 @@
 
 A raylet's folder has two tiers: `memory`, a link into /dev/shm where there is one, and `disk`. A
 blob stays in the tier where it was written, and never changes.
+
+The raylet may give a freed blob's file to a new blob, whose writer overwrites it. So whoever reads
+from memory holds a shared lock on the file. On Linux a mapping keeps that lock until it is
+unmapped, in forked children too.
 """
 
 import contextlib
 import errno
+import fcntl
 import functools
 import mmap
 import os
@@ -60,8 +65,9 @@ def write(
     """
     if in_memory:
         try:
-            with path_of(folder, MEMORY, blob).open("xb") as file:
+            with _open_to_overwrite(path_of(folder, MEMORY, blob)) as file:
                 file.writelines(parts)
+                file.truncate()
             return
         except OSError:
             remove(folder, blob)
@@ -81,9 +87,19 @@ def check_disk(folder: Path, size_bytes: int) -> None:
 
 def open_blob(folder: Path, blob: ObjectId) -> BufferedReader:
     try:
-        return path_of(folder, MEMORY, blob).open("rb")
+        return _open_locked(path_of(folder, MEMORY, blob))
     except FileNotFoundError:
         return path_of(folder, DISK, blob).open("rb")
+
+
+def has_readers(path: Path) -> bool:
+    """True if a process has this file open or mapped, from when it was a blob in memory."""
+    with path.open("rb", buffering=0) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 def size_of(folder: Path, blob: ObjectId) -> int:
@@ -142,9 +158,32 @@ def _linked_tiers(folder: Path) -> Iterator[Path]:
             yield (folder / tier).readlink()
 
 
-def _allocate(path: Path, size_bytes: int) -> BufferedWriter:
-    file = path.open("xb")
+def _open_locked(path: Path) -> BufferedReader:
+    """Open a blob in memory, and keep its file from being reused until it is closed and unmapped.
+
+    The blob may be freed, and its file found to have no readers, between the opening and the lock.
+    The file has then left this path.
+    """
+    file = path.open("rb")
     try:
+        fcntl.flock(file, fcntl.LOCK_SH)
+        if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+            raise FileNotFoundError(errno.ENOENT, "the blob was freed", str(path))
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _open_to_overwrite(path: Path) -> BufferedWriter:
+    """Open a file for writing from its start. One that is there keeps its pages."""
+    return open(path, "wb", opener=lambda name, flags: os.open(name, flags & ~os.O_TRUNC, 0o666))
+
+
+def _allocate(path: Path, size_bytes: int) -> BufferedWriter:
+    file = _open_to_overwrite(path)
+    try:
+        file.truncate(size_bytes)
         if hasattr(os, "posix_fallocate"):
             os.posix_fallocate(file.fileno(), 0, size_bytes)
     except BaseException as error:

@@ -2,6 +2,8 @@
 
 import asyncio
 import errno
+import fcntl
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -11,6 +13,7 @@ from unittest import mock
 import pytest
 
 from roost.protocol import Failure, Value, blob_files
+from roost_raylet.objects import spare_files
 from roost_raylet.objects.blobs import Blobs
 from roost_raylet.objects.spill import load
 from roost_raylet.objects.store import ObjectStore
@@ -149,3 +152,68 @@ async def test_a_write_that_is_cancelled_before_its_file_exists_leaves_none(fold
     await asyncio.wait([writing])
     assert writing.cancelled()
     assert not list((folder / blob_files.DISK).iterdir())
+
+
+def put(store, blob, content):
+    """Store a blob as a process does, and return its file's inode."""
+    in_memory = store.allocate(blob, len(content), is_new=True)
+    blob_files.write(store.folder, blob, [content], in_memory)
+    store.written(blob)
+    return blob_files.path_of(store.folder, blob_files.MEMORY, blob).stat().st_ino
+
+
+@pytest.mark.parametrize("size_bytes", [MIB - 1, MIB, 3 * MIB])
+async def test_a_new_blob_reuses_a_freed_ones_file_and_has_only_its_own_bytes(folder, size_bytes):
+    store = ObjectStore(folder, cap_bytes=10 * MIB)
+    put(store, "n/a", b"a" * MIB)
+    # This keeps the inode's number from going to another file, and takes no lock.
+    with (folder / "memory" / "a").open("rb") as first:
+        store.free("n/a")
+        assert put(store, "n/b", b"b" * size_bytes) == os.fstat(first.fileno()).st_ino
+    assert blob_files.view(folder, "n/b") == b"b" * size_bytes
+    with pytest.raises(FileNotFoundError):
+        blob_files.view(folder, "n/a")
+
+
+async def test_a_file_is_not_reused_while_it_is_mapped_or_open(folder):
+    store = ObjectStore(folder, cap_bytes=10 * MIB)
+    put(store, "n/a", b"a" * MIB)
+    put(store, "n/b", b"b" * MIB)
+    mapped = blob_files.view(folder, "n/a")
+    with blob_files.open_blob(folder, "n/b") as opened:
+        store.free("n/a")
+        store.free("n/b")
+        put(store, "n/c", b"c" * MIB)
+        assert (mapped, opened.read()) == (b"a" * MIB, b"b" * MIB)
+
+
+async def test_a_reader_whose_blob_is_reused_before_it_has_the_lock_finds_none(folder, monkeypatch):
+    store, flock = ObjectStore(folder, cap_bytes=10 * MIB), fcntl.flock
+    put(store, "n/a", b"a" * MIB)
+
+    def reuse_first(file, operation):
+        if operation == fcntl.LOCK_SH:
+            store.free("n/a")
+            put(store, "n/b", b"b" * MIB)
+        flock(file, operation)
+
+    monkeypatch.setattr(fcntl, "flock", reuse_first)
+    with pytest.raises(FileNotFoundError):
+        blob_files.view(folder, "n/a")
+
+
+async def test_spare_files_give_way_to_a_blob_that_cannot_use_them(folder, monkeypatch):
+    monkeypatch.setattr(spare_files, "KEPT_S", 3600)
+    store = ObjectStore(folder, cap_bytes=4 * MIB)
+    put(store, "n/a", bytes(4 * MIB))
+    store.free("n/a")
+    put(store, "n/b", bytes(MIB))
+    await until(lambda: os.listdir(folder / "memory") == ["b"])
+
+
+async def test_a_spare_file_that_nobody_takes_is_deleted(folder, monkeypatch):
+    monkeypatch.setattr(spare_files, "KEPT_S", 0)
+    store = ObjectStore(folder, cap_bytes=MIB)
+    put(store, "n/a", bytes(MIB))
+    store.free("n/a")
+    await until(lambda: not os.listdir(folder / "memory"))
