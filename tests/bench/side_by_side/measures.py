@@ -344,7 +344,7 @@ def large_array(trial):
 def median_once_warm(trial, sample):
     """Return the median of `sample`, without its first results.
 
-    Ray's store is three times as fast on pages that it has used and freed before. The pause before
+    Both stores are several times as fast on pages that they have used and freed. The pause before
     each sample lets the last array be freed.
     """
     samples = []
