@@ -18,6 +18,7 @@ from roost.core.views.jobs import job_details, job_list
 from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
+from roost.metrics.gauges import Gauges, read_gauges
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
 from roost.store.jobs.output import delete_output, read_output
@@ -33,7 +34,6 @@ from roost.v1.status_pb2 import Job, Service
 from roost_gcs.history.frames import FrameKind
 from roost_gcs.history.pool import MAX_STATUS_BYTES, HistoryReaderPool
 from roost_gcs.jobs.specs import job_spec
-from roost_gcs.metrics.gauges import Gauges, read_gauges
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
 from roost_gcs.stream_limits import StreamLimiter
@@ -295,7 +295,7 @@ def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
 
 def _metrics_text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
     # This is imported here, as it is slow to import and many clusters are never scraped.
-    from roost_gcs.metrics.exposition import MetricsCollector
+    from roost.metrics.exposition import MetricsCollector
 
     return MetricsCollector(gauges, totals, services).text()
 

@@ -13,8 +13,8 @@ from roost.core.model.spec import NO_FILE
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.internal.events_pb2 import Event
+from roost.metrics.gauges import read_gauges
 from roost_gcs.metrics.counters import Counters
-from roost_gcs.metrics.gauges import read_gauges
 
 GPUS = 4
 BACKLOGS = 2

@@ -6,10 +6,10 @@ from pathlib import Path
 from prometheus_client.parser import text_string_to_metric_families
 
 from roost.core.views.answers import StateReader
+from roost.metrics.exposition import MetricsCollector
+from roost.metrics.gauges import read_gauges
 from roost.v1.control_plane_pb2 import GetMetricsResponse
 from roost_dashboard.metrics import scrape
-from roost_gcs.metrics.exposition import MetricsCollector
-from roost_gcs.metrics.gauges import read_gauges
 
 RULES = Path(__file__).parents[2] / "deploy" / "prometheus"
 

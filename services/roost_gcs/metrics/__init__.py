@@ -1,5 +1,4 @@
-"""Builds the cluster's Prometheus metrics in the GCS leader.
+"""Collects what the GCS leader adds to the metrics, which `roost.metrics` turns into text.
 
-`counters` counts events as they are appended, `gauges` reads current values from the state, and
-`exposition` turns both into text.
+`counters` counts events as they are appended.
 """

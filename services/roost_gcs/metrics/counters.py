@@ -5,24 +5,26 @@ The totals are stored in Redis, so that they outlive the leader.
 
 import asyncio
 import contextlib
-from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from roost.core.model.event_kinds import for_every_kind
-from roost.core.model.spec import ClusterSpec
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
+from roost.metrics.series import (
+    APPEND,
+    FAILURES,
+    JOB_RETRIES,
+    LAUNCHES,
+    OTHER_TYPES,
+    PLACEMENT,
+    type_labels,
+)
 from roost.store.cluster_store import ClusterStore
 from roost.store.metric_totals import Totals, load_totals, store_totals
 from roost.system.errors import Unavailable
 
-LAUNCHES = "launches"
-FAILURES = "launch_failures"
-JOB_RETRIES = "job_retries"
-MAX_NODE_TYPES = 50
-OTHER_TYPES = "(other)"
 # If a leader dies, what it counted since it last stored is lost.
 STORE_EVERY_S = 1.0
 
@@ -48,38 +50,6 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
 )
 
 
-class Histogram(NamedTuple):
-    """A histogram's name and upper bounds, which give the keys of its totals."""
-
-    name: str
-    bounds_s: tuple[float, ...]
-
-    def bucket(self, label: str, index: int) -> tuple[str, ...]:
-        """Return the key of a bucket's count.
-
-        The key has the bound and not the index, so that a release with other bounds does not
-        misread old totals.
-        """
-        bound = str(self.bounds_s[index]) if index < len(self.bounds_s) else "+Inf"
-        return self.name, label, bound
-
-    def sum(self, label: str) -> tuple[str, ...]:
-        """Return the key of the sum of the observed values."""
-        return self.name, label, "sum"
-
-
-PLACEMENT = Histogram("placement", (0.01, 0.1, 0.5, 1.0, 5.0, 15.0, 60.0, 180.0, 600.0, 3600.0))
-APPEND = Histogram("append", (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 5.0))
-
-
-def type_labels(spec: ClusterSpec) -> dict[str, str]:
-    """Return each node type's label: its name, or `OTHER_TYPES` beyond `MAX_NODE_TYPES`."""
-    labels = {}
-    for position, node_type in enumerate(spec.node_types):
-        labels[node_type.name] = node_type.name if position < MAX_NODE_TYPES else OTHER_TYPES
-    return labels
-
-
 class Counters:
     """The counters of one term of leadership.
 
@@ -98,7 +68,7 @@ class Counters:
     def appended(self, events: Iterable[Event], took_s: float) -> None:
         """Count the events of a batch whose append took `took_s`."""
         state = self._state
-        self._observe(APPEND, "", took_s)
+        APPEND.observe(self._unstored, "", took_s)
         placed: Counter[str] = Counter()
         for event in events:
             kind = event.WhichOneof("kind")
@@ -116,7 +86,7 @@ class Counters:
             if demand := state.demand(id):
                 waits[demand.kind, max(state.time_ms - demand.waiting_since_ms, 0)] += times
         for (demand_kind, waited_ms), times in waits.items():
-            self._observe(PLACEMENT, demand_kind, waited_ms / 1000, times)
+            PLACEMENT.observe(self._unstored, demand_kind, waited_ms / 1000, times)
 
     async def run(self) -> NoReturn:
         while True:
@@ -143,7 +113,7 @@ class Counters:
 
         The counters of node types that have gone are left out, as they would otherwise pile up.
         """
-        labels = type_labels(self._state.spec)
+        labels = type_labels(self._state.spec.types)
         totals, shown = dict(old), set(labels.values())
         for key, number in self._unstored.items():
             if key[0] in (LAUNCHES, FAILURES):
@@ -152,7 +122,3 @@ class Counters:
         return {
             k: n for k, n in totals.items() if k[0] not in (LAUNCHES, FAILURES) or k[1] in shown
         }
-
-    def _observe(self, histogram: Histogram, label: str, seconds: float, times: int = 1) -> None:
-        self._unstored[histogram.bucket(label, bisect_left(histogram.bounds_s, seconds))] += times
-        self._unstored[histogram.sum(label)] += seconds * times

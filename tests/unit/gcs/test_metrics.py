@@ -8,10 +8,10 @@ import pytest
 from ruamel.yaml import YAML
 
 from roost.core.model.quantities import ONE
+from roost.metrics.exposition import MAX_RESOURCES
+from roost.metrics.series import MAX_NODE_TYPES, OTHER_TYPES
 from roost.system.errors import Unavailable
 from roost_dashboard.metrics import scrape
-from roost_gcs.metrics.counters import MAX_NODE_TYPES, OTHER_TYPES
-from roost_gcs.metrics.exposition import MAX_RESOURCES
 from roost_gcs.throttled_read import ThrottledRead
 from tests.support.metrics import RULES, samples, scraped
 from tests.support.sample_history import cluster_of, night

@@ -13,10 +13,10 @@ from roost.core.model.quantities import CPU, GPU, MEMORY, to_number
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
+from roost.metrics.gauges import Gauges
+from roost.metrics.series import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
-from roost_gcs.metrics.counters import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
-from roost_gcs.metrics.gauges import Gauges
 
 MAX_RESOURCES = 50
 _ROLES_THAT_FOLLOW_LOG = ("gcs", "autoscaler")

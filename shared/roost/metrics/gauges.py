@@ -1,12 +1,13 @@
 """Reads the current values that the metrics show from the leader's state, between two turns."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roost.core.feasibility.waits import waits
 from roost.core.views import status
 from roost.core.views.answers import StateReader
-from roost_gcs.metrics.counters import OTHER_TYPES, type_labels
+from roost.metrics.series import OTHER_TYPES, type_labels
 
 
 @dataclass
@@ -26,20 +27,23 @@ class Gauges:
     nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
     instances: Counter[tuple[str, str]] = field(default_factory=Counter)
 
+    def add_wait(self, code: str, outlook: str, times: int, waited_ms: int) -> None:
+        self.waiting[code, outlook] += times
+        self.oldest_ms[outlook] = max(self.oldest_ms.get(outlook, 0), waited_ms)
 
-def read_gauges(reader: StateReader) -> Gauges:
+
+def read_gauges(reader: StateReader, node_types: Iterable[str] = ()) -> Gauges:
     """Return the gauges' values.
 
     Reasons are the ones that the log has, since working them out afresh may plan the whole cluster.
+    `node_types` are the types that get a label, if they are not those of the cluster file.
     """
     state = reader.state
-    labels = type_labels(state.spec)
+    labels = type_labels(node_types or state.spec.types)
     gauges = Gauges(list(dict.fromkeys(labels.values())), status.price_per_hour(state))
     for demand in status.unserved(state, state.explained):
         for code, outlook, times in waits(state, demand):
-            gauges.waiting[code, outlook] += times
-            waited_ms = reader.now_ms - demand.waiting_since_ms
-            gauges.oldest_ms[outlook] = max(gauges.oldest_ms.get(outlook, 0), waited_ms)
+            gauges.add_wait(code, outlook, times, reader.now_ms - demand.waiting_since_ms)
     for node_type in state.spec.node_types:
         gauges.capacity.update(dict.fromkeys(node_type.resources, 0))
     for node in state.nodes.live.values():

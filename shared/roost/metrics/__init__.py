@@ -1,0 +1,5 @@
+"""Internal: builds a cluster's Prometheus metrics, for the GCS leader and `dashboard --ray`.
+
+`series` has the keys of what is counted, `gauges` reads current values from the state, and
+`exposition` turns both into text.
+"""
