@@ -18,7 +18,7 @@ from starlette.middleware import Middleware
 from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Mount, Route
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from roost.rpc.as_json import to_json
@@ -46,21 +46,27 @@ _MAX_COUNT = 2**32 - 1
 
 def application(cluster: ControlPlaneClient) -> Starlette:
     """Return the ASGI application that serves the page, its API and /metrics."""
-    endpoints, files = _Endpoints(cluster), StaticFiles(directory=STATIC)
-
-    async def page(request: Request) -> Response:
-        return await files.get_response("index.html", request.scope)
-
-    app = Starlette(
-        routes=[
-            Route("/", page),
-            Mount("/static", files),
+    endpoints = _Endpoints(cluster)
+    return page_application(
+        [
             Route("/api/status", endpoints.status),
             Route("/api/history", endpoints.history),
             Route("/api/timeline", endpoints.timeline),
             Route("/metrics", endpoints.metrics),
             *job_routes(cluster),
-        ],
+        ]
+    )
+
+
+def page_application(routes: list[BaseRoute]) -> Starlette:
+    """Return an ASGI application that serves these routes, and the page's files."""
+    files = StaticFiles(directory=STATIC)
+
+    async def page(request: Request) -> Response:
+        return await files.get_response("index.html", request.scope)
+
+    app = Starlette(
+        routes=[*routes, Route("/", page), Mount("/static", files)],
         middleware=[Middleware(GZipMiddleware, compresslevel=_GZIP_LEVEL)],
         exception_handlers=dict.fromkeys((HttpError, HTTPException, Exception), _error_response),
     )

@@ -1,6 +1,8 @@
 // Polls the dashboard's JSON routes. A `Feed` keeps the answer from one URL up to date, with at
 // most one request in flight.
 
+import { OF_RAY } from "./source.js";
+
 // A question about the past may read the whole log.
 const REQUEST_TIMEOUT_MS = 15 * 60_000;
 // How long a request may go on once nobody wants its answer. The next one waits for it, which
@@ -19,7 +21,9 @@ const OVERDUE = { failure: { kind: UNREACHABLE, message: "An answer is overdue."
 const NO_SERVICE = {
   failure: {
     kind: UNREACHABLE,
-    message: "The dashboard's service does not answer. See if `roost status` does.",
+    message: OF_RAY
+      ? "The dashboard's service does not answer. See if `roost dashboard --ray` still runs."
+      : "The dashboard's service does not answer. See if `roost status` does.",
   },
 };
 

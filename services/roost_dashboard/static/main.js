@@ -4,6 +4,7 @@
 import { draw, el } from "./dom.js";
 import { Feed } from "./feed.js";
 import { query, selection, watchSelection } from "./selection.js";
+import { OF_RAY } from "./source.js";
 import { Page } from "./views/page.js";
 
 const STATUS_POLLING = { everyMs: 1_000, overdueMs: 6_000 };
@@ -23,7 +24,7 @@ function update() {
   if (story !== shownStory) feeds.story.forget();
   shownStory = story;
   feeds.status.follow(route("status", { at: atMs }), ifLive(STATUS_POLLING));
-  feeds.timeline.follow(route("timeline", { since: spanStartMs() }), TIMELINE_POLLING);
+  if (!OF_RAY) feeds.timeline.follow(route("timeline", { since: spanStartMs() }), TIMELINE_POLLING);
   const history = story === null ? null : route("history", { id: story, until: atMs });
   feeds.story.follow(history, ifLive(STORY_POLLING));
   draw(el(Page, feeds), document.getElementById("page"));

@@ -1,6 +1,8 @@
 // Keeps what the viewer has selected: a moment, an open story and the charts' span. The URL's
 // fragment has the first two, so that a link shows others the same.
 
+import { OF_RAY } from "./source.js";
+
 // The URL is updated after this delay, as browsers refuse to change it at every step of a slider.
 const SAVE_AFTER_MS = 150;
 
@@ -45,7 +47,7 @@ export function query(fields) {
 }
 
 function fromUrl() {
-  const fields = new URLSearchParams(location.hash.slice(1));
+  const fields = new URLSearchParams(OF_RAY ? "" : location.hash.slice(1));
   const at = fields.get("at") ?? "";
   return { atMs: /^\d{1,15}$/.test(at) ? Number(at) : null, story: fields.get("story") };
 }

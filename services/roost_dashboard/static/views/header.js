@@ -4,6 +4,7 @@ import { Component, el } from "../dom.js";
 import { clock, duration, localTime } from "../format.js";
 import { OUTLOOKS } from "../outlooks.js";
 import { go, selection } from "../selection.js";
+import { OF_RAY } from "../source.js";
 
 const STEPS = 100;
 const KEY_STEPS = {
@@ -26,7 +27,8 @@ export function Header({ status, timeline }) {
     modeBadge(status, range),
     range && slider(range, timeline.data),
     range && el(TimeField, { timeMs: atMs ?? range.endMs, range }),
-    el("button.primary", { "aria-disabled": atMs === null, onClick: live }, "Back to live"),
+    !OF_RAY &&
+      el("button.primary", { "aria-disabled": atMs === null, onClick: live }, "Back to live"),
   );
 }
 

@@ -4,9 +4,11 @@
 import { el } from "../dom.js";
 import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
 import { clock, counted, number } from "../format.js";
+import { OF_RAY } from "../source.js";
 import { withCode } from "./parts.js";
 
-const SIGN_IN_ADVICE = "To sign in, open the link that `roost dashboard --link` prints.";
+const LINK_COMMAND = `roost dashboard --link${OF_RAY ? " --ray ADDRESS" : ""}`;
+const SIGN_IN_ADVICE = `To sign in, open the link that \`${LINK_COMMAND}\` prints.`;
 
 export function failureNotice({ kind, message }, status) {
   const [headline, advice] = {
@@ -33,6 +35,7 @@ export function warnings(status) {
     // A past status lists no services at all, which must not look like a missing autoscaler.
     roles.length && status.max_workers && !roles.includes("autoscaler") &&
       "No autoscaler answers, so no node will be launched or removed.",
+    ...(OF_RAY ? status.ray.warnings.map(sentence) : []),
     status.store_full && sentence(status.store_full),
     omitted.length && `The cluster is too large to show whole. Left out: ${omitted.join(", ")}.`,
     status.malformed_reports &&

@@ -2,6 +2,7 @@
 
 import { Component, el, Fragment, printable } from "../dom.js";
 import { selection } from "../selection.js";
+import { OF_RAY } from "../source.js";
 import { Charts } from "./charts.js";
 import { Groups } from "./groups.js";
 import { Header } from "./header.js";
@@ -9,6 +10,7 @@ import { Instances } from "./instances.js";
 import { Nodes } from "./nodes.js";
 import { failureNotice, warnings } from "./notices.js";
 import { empty } from "./parts.js";
+import { aboutRay } from "./ray.js";
 import { Story } from "./story.js";
 import { verdict, Waiting } from "./waiting.js";
 import { Work } from "./work.js";
@@ -36,8 +38,8 @@ export function Page({ status, timeline, story }) {
     el("main", { "aria-busy": loading },
       !data && !failure && empty("Asking the cluster…"),
       data && el(StatusSections, { ...view, draw: aboveCharts }),
-      (data || timeline.data) && el(Charts, { timeline }),
-      data && el(StatusSections, { ...view, draw: belowCharts }),
+      !OF_RAY && (data || timeline.data) && el(Charts, { timeline }),
+      data && el(StatusSections, { ...view, draw: OF_RAY ? aboutRay : belowCharts }),
     ),
   );
 }
@@ -56,7 +58,7 @@ function contents() {
     };
     return el("button.quiet", { onClick }, label);
   };
-  return el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
+  return !OF_RAY && el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
 }
 
 function belowCharts(view) {

@@ -3,6 +3,7 @@
 import { Component, el, printable } from "../dom.js";
 import { number } from "../format.js";
 import { go, linkTo, selection } from "../selection.js";
+import { OF_RAY } from "../source.js";
 
 const TONES = new Map([
   ...["ALIVE", "RUNNING", "CREATED", "SUCCEEDED"].map((state) => [state, "good"]),
@@ -48,6 +49,7 @@ export const clipped = (name) => el("span", nameProps(name), name);
 
 export function storyLink(id, name) {
   const label = name || shortId(id);
+  if (OF_RAY) return clipped(label);
   return selectionLink({ story: id }, nameProps(label), label);
 }
 

@@ -4,6 +4,7 @@ import { Component, el } from "../dom.js";
 import { clock, counted, duration, number } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { entryKeys, groupByReason, OUTLOOKS } from "../outlooks.js";
+import { OF_RAY } from "../source.js";
 import { Listing, Pages } from "./listing.js";
 import { selectionLink, storyLink, whyAndFix } from "./parts.js";
 
@@ -71,6 +72,7 @@ export function Waiting({ status, past }) {
 }
 
 function allClear(status, past) {
+  if (OF_RAY) return el("p.card.all-clear.good", null, "No work waits for resources in Ray.");
   const unused = !past && !status.jobs.length && !status.groups.length;
   return el("p.card.all-clear.good", null,
     unused
