@@ -7,8 +7,8 @@ object store calls this module.
 
 import asyncio
 import contextlib
+import functools
 import itertools
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ MAX_SPARE_BYTES = 512 * 2**20
 _MAX_SPARES = 32
 # A blob takes no spare that is more than this many times its size, as the rest would be wasted.
 _MAX_OVERSIZE = 2
-# Only on Linux does a mapping keep its file's lock.
-_CAN_REUSE = sys.platform == "linux"
 
 
 class _Spare(NamedTuple):
+    """A spare file's size, and the timer that deletes it."""
+
     size_bytes: int
     expiry: asyncio.TimerHandle
 
@@ -42,10 +42,10 @@ class SpareFiles:
     def keep(self, blob: ObjectId, size_bytes: int) -> bool:
         """Make a freed blob's file a spare. Return False if the caller must delete it instead."""
         is_full = len(self._spares) >= _MAX_SPARES or self.size_bytes + size_bytes > self._max_bytes
-        if is_full or not _CAN_REUSE:
-            return False
         name = f"/spare{next(self._numbers)}"
         try:
+            if is_full or not self._can_see_readers:
+                return False
             self._path(blob).rename(self._path(name))
         except OSError:
             return False
@@ -71,6 +71,10 @@ class SpareFiles:
         kept_bytes = self.size_bytes - size_bytes
         while self._spares and self.size_bytes > kept_bytes:
             self._delete(next(iter(self._spares)))
+
+    @functools.cached_property
+    def _can_see_readers(self) -> bool:
+        return blob_files.mappings_keep_locks(self._folder)
 
     def _path(self, name: ObjectId) -> Path:
         return blob_files.path_of(self._folder, blob_files.MEMORY, name)

@@ -4,7 +4,7 @@ A raylet's folder has two tiers: `memory`, a link into /dev/shm where there is o
 blob stays in the tier where it was written, and never changes.
 
 The raylet may give a freed blob's file to a new blob, whose writer overwrites it. So whoever reads
-from memory holds a shared lock on the file. On Linux a mapping keeps that lock until it is
+from memory holds a shared lock on the file. On Linux's tmpfs a mapping keeps that lock until it is
 unmapped, in forked children too.
 """
 
@@ -51,6 +51,8 @@ def create(folder: Path, blob: ObjectId, size_bytes: int, in_memory: bool) -> Bu
     if in_memory:
         with contextlib.suppress(OSError):
             return _allocate(path_of(folder, MEMORY, blob), size_bytes)
+        # Readers look in memory first, where a reused file would show them another blob's bytes.
+        path_of(folder, MEMORY, blob).unlink(missing_ok=True)
     check_disk(folder, size_bytes)
     return _allocate(path_of(folder, DISK, blob), size_bytes)
 
@@ -100,6 +102,21 @@ def has_readers(path: Path) -> bool:
         except BlockingIOError:
             return True
     return False
+
+
+def mappings_keep_locks(folder: Path) -> bool:
+    """True if `has_readers` sees a mapping whose file is closed. Raises OSError.
+
+    It depends on the file system: overlayfs maps the file underneath, which has no lock.
+    """
+    path = path_of(folder, MEMORY, "/trial")
+    try:
+        path.write_bytes(b"x")
+        with _open_locked(path) as file:
+            content = _map(file)
+        return content is not None and has_readers(path)
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def size_of(folder: Path, blob: ObjectId) -> int:

@@ -192,14 +192,42 @@ async def test_a_reader_whose_blob_is_reused_before_it_has_the_lock_finds_none(f
     put(store, "n/a", b"a" * MIB)
 
     def reuse_first(file, operation):
-        if operation == fcntl.LOCK_SH:
-            store.free("n/a")
-            put(store, "n/b", b"b" * MIB)
+        monkeypatch.undo()
+        store.free("n/a")
+        assert put(store, "n/b", b"b" * MIB) == os.fstat(file.fileno()).st_ino
         flock(file, operation)
 
     monkeypatch.setattr(fcntl, "flock", reuse_first)
     with pytest.raises(FileNotFoundError):
         blob_files.view(folder, "n/a")
+
+
+async def test_no_file_is_reused_where_a_mapping_loses_its_lock(folder, monkeypatch):
+    store, map_file = ObjectStore(folder, cap_bytes=10 * MIB), blob_files._map
+
+    def map_as_overlayfs_does(file):
+        with open(file.name, "rb") as underneath:
+            return map_file(underneath)
+
+    monkeypatch.setattr(blob_files, "_map", map_as_overlayfs_does)
+    put(store, "n/a", b"a" * MIB)
+    mapped = blob_files.view(folder, "n/a")
+    store.free("n/a")
+    put(store, "n/b", b"b" * MIB)
+    assert bytes(mapped) == b"a" * MIB
+
+
+async def test_an_upload_that_cannot_open_its_reused_file_has_its_own_bytes(folder, monkeypatch):
+    store = ObjectStore(folder, cap_bytes=10 * MIB)
+    put(store, "n/a", b"a" * MIB)
+    store.free("n/a")
+    assert store.allocate("n/b", MIB, is_new=True)
+    failures = [OSError(errno.EMFILE, "Too many open files"), mock.DEFAULT]
+    opener = mock.Mock(wraps=blob_files._open_to_overwrite, side_effect=failures)
+    monkeypatch.setattr(blob_files, "_open_to_overwrite", opener)
+    with blob_files.create(folder, "n/b", MIB, in_memory=True) as file:
+        file.write(b"b" * MIB)
+    assert bytes(blob_files.view(folder, "n/b")) == b"b" * MIB
 
 
 async def test_spare_files_give_way_to_a_blob_that_cannot_use_them(folder, monkeypatch):
