@@ -50,7 +50,9 @@ from roost_raylet.links.reachability import until_reachable
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.freeing import Freeing
 from roost_raylet.objects.lineage import Lineage
+from roost_raylet.objects.losses import Losses
 from roost_raylet.objects.owners import Owners
 from roost_raylet.objects.small_values import SmallValues
 from roost_raylet.objects.store import ObjectStore
@@ -112,11 +114,15 @@ class RayletNode:
         backlogs = Backlogs(peers, tasks, withdrawals, reporter)
         gcs = GcsCallbacks(leader, waits, background)
         calls = ActorCalls(peers, gcs, objects, tasks, withdrawals)
-        blobs.tracker.on_lost = objects.on_blobs_lost
-        objects.loss_watchers[backlogs.on_values_lost] = None
         actor_backups = ActorBackups(machine.backup_store, peers, waits, blobs, objects, background)
         creations = Creations(gcs, objects, actor_backups, withdrawals, reporter, background)
-        reruns = Reconstruction(peers, objects, tasks, creations, backlogs.submit, calls.submit)
+        losses = Losses(peers, objects, blobs.tracker)
+        losses.watchers |= dict.fromkeys((backlogs.on_values_lost, creations.on_values_lost))
+        blobs.tracker.on_lost = losses.on_blobs_lost
+        freeing = Freeing(objects, losses, background)
+        reruns = Reconstruction(
+            peers, objects, freeing, tasks, creations, backlogs.submit, calls.submit
+        )
         objects.on_missing = reruns.review_later
         locator = WaitLocator(peers, objects, creations, background)
         why = WhyResolver(leader, locator, reporter)
@@ -128,6 +134,7 @@ class RayletNode:
             background,
             blobs,
             objects,
+            losses,
             tasks,
             backlogs,
             calls,
@@ -135,7 +142,7 @@ class RayletNode:
             actor_backups,
             why,
             WorkerWaits(peers, objects, reporter, background),
-            ObjectQuestions(peers, objects, blobs, background),
+            ObjectQuestions(peers, objects, blobs, freeing),
             waits,
             KvStore(peers, leader, background, info.head),
             machine.cluster_store.cluster_id,

@@ -57,7 +57,7 @@ def routing_table(
             p.Unborrow: lending.on_unborrow,
             p.RequestValue: lending.on_value_requested,
             p.Ready: objects.on_ready,
-            p.ValuesLost: objects.on_values_lost,
+            p.ValuesLost: home.losses.on_values_lost,
             p.FreeValue: lambda _, free: home.object_questions.freeing.free([free.id]),
             p.Moved: lending.on_moved,
             p.Pinned: objects.pins.on_pinned,

@@ -38,6 +38,7 @@ from roost_raylet.home.tasks import Tasks
 from roost_raylet.links.client_links import Link
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
+from roost_raylet.objects.losses import Losses
 from roost_raylet.objects.small_values import send_ready
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.reasons.why import WhyResolver
@@ -57,6 +58,7 @@ class HomeParts:
     background: Background
     blobs: Blobs
     objects: ObjectTable
+    losses: Losses
     tasks: Tasks
     backlogs: Backlogs
     actor_calls: ActorCalls
@@ -83,8 +85,8 @@ class Client:
         # For each object whose value is a blob that the process has been told of: that blob, and
         # whether the process counts on a copy on this node.
         self._blobs: dict[ObjectId, tuple[ObjectId, bool]] = {}
-        home.objects.loss_watchers[self._on_values_lost] = None
-        home.objects.small_loss_watchers[self._on_small_values_lost] = None
+        home.losses.watchers[self._on_values_lost] = None
+        home.losses.small_watchers[self._on_small_values_lost] = None
         self._wait: WorkerWait | None = None
         self._actor_watches: ActorWatches | None = None
         self._submitter = Submitter(home.tasks, home.objects)
@@ -118,8 +120,8 @@ class Client:
     def leave(self) -> None:
         """Clean up after a process that has ended: its orphans, its references and its drafts."""
         self._submitter.on_gone()
-        self._home.objects.loss_watchers.pop(self._on_values_lost, None)
-        self._home.objects.small_loss_watchers.pop(self._on_small_values_lost, None)
+        self._home.losses.watchers.pop(self._on_values_lost, None)
+        self._home.losses.small_watchers.pop(self._on_small_values_lost, None)
         referenced, self._refs = list(self._refs), {}
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)

@@ -12,7 +12,7 @@ from functools import partial
 
 from roost import protocol as p
 from roost.protocol import NodeRef, ObjectId
-from roost_raylet.background import Background, called_back
+from roost_raylet.background import called_back
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.links.peers import NodeGone, Peers
 from roost_raylet.objects.blobs import Blobs
@@ -27,10 +27,8 @@ _SPILL_TIMEOUT_S = 2.0
 class ObjectQuestions:
     """One node's answers. `describe` and `measure_spill` serve other raylets too."""
 
-    def __init__(
-        self, peers: Peers, objects: ObjectTable, blobs: Blobs, background: Background
-    ) -> None:
-        self.freeing = Freeing(objects, background)
+    def __init__(self, peers: Peers, objects: ObjectTable, blobs: Blobs, freeing: Freeing) -> None:
+        self.freeing = freeing
         self._peers = peers
         self._objects = objects
         self._blobs = blobs

@@ -132,7 +132,6 @@ class Creations:
         self._loop = loop
         # The actors that die with this node, or whose constructors it must keep.
         self.actors: dict[ObjectId, OwnedActor] = {}
-        objects.loss_watchers[self._on_values_lost] = None
 
     def create_actor(self, request: p.CreateActor, job: p.JobInfo) -> None:
         """Ask the GCS for a new actor, and keep references to what it is built from."""
@@ -337,7 +336,7 @@ class Creations:
         if actor.replacement:
             self._create_replacement(actor.replacement)
 
-    def _on_values_lost(self, ids: list[ObjectId]) -> None:
+    def on_values_lost(self, ids: list[ObjectId]) -> None:
         """Have each actor whose constructor needs a lost object wait for it without resources.
 
         An actor with a backup is left alone, as one that awaits its inputs dies with its owner.

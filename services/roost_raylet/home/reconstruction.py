@@ -19,7 +19,7 @@ from roost_raylet.home.creations import Creations
 from roost_raylet.home.not_remade import not_remade
 from roost_raylet.home.task_state import PendingTask, Remake
 from roost_raylet.home.tasks import Tasks
-from roost_raylet.objects.freeing import remake_freed
+from roost_raylet.objects.freeing import Freeing
 from roost_raylet.objects.lineage import FinalResult, NotRemade, TaskRecord, why_no_retry
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import SLICE, Network
@@ -34,6 +34,7 @@ class Reconstruction:
         self,
         peers: Network,
         objects: ObjectTable,
+        freeing: Freeing,
         tasks: Tasks,
         creations: Creations,
         submit_task: Submit,
@@ -41,6 +42,7 @@ class Reconstruction:
     ) -> None:
         self._peers = peers
         self._objects = objects
+        self._freeing = freeing
         self._tasks = tasks
         self._creations = creations
         self._submit_task = submit_task
@@ -96,7 +98,7 @@ class Reconstruction:
         pending.remake = Remake(objects.lost[object_id], is_rerun=True)
         pending.on_result_freed = self.review_later
         self._expect(pending, object_id)
-        remake_freed(objects, task.refs, pending.remake.cause)
+        self._freeing.remake(task.refs, pending.remake.cause)
         if record.actor:
             with self._creations.actor_for_rerun(record.actor, task) as actor:
                 task.actor = actor

@@ -95,13 +95,6 @@ class Results:
 
     def _fulfil(self, pending: PendingTask, object_id: ObjectId, value: Value) -> None:
         objects = self._objects
-        is_tracked = object_id in self._lineage.tracked
-        if is_tracked and objects.producer_of(object_id) and not objects.is_referenced(object_id):
-            # Only lineage needs the object, which has a reference while it takes its value.
-            objects.add_refs([object_id])
-            self._fulfil(pending, object_id, value)
-            objects.remove_refs([object_id])
-            return
         if value.blob:
             self._record(pending, object_id, value)
         elif value.failure and pending.is_rerun and object_id in objects.lost:
@@ -112,7 +105,7 @@ class Results:
     def _record(self, pending: PendingTask, object_id: ObjectId, value: Value) -> None:
         """Note how a large value was made, if its object is going to take it."""
         objects = self._objects
-        if value.blob and objects.is_referenced(object_id) and not objects.has_value(object_id):
+        if value.blob and objects.wants_blob(object_id):
             callee = objects.producer_of(pending.task.actor)
             actor = callee.record if isinstance(callee, OwnedActor) and callee.refs else None
             self._lineage.add_result(object_id, pending.task, pending.job, pending.retries, actor)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from roost import protocol as p
 from roost.protocol import Failure, ObjectId, Value, failed
 from roost_raylet.objects.lineage import TaskRecord
+from roost_raylet.objects.losses import Losses
 from roost_raylet.objects.table import ObjectTable
 from roost_raylet.ports import Loop
 
@@ -21,8 +22,9 @@ _FREED = failed(Failure.FREED, "the program freed the object, with internal.free
 class Freeing:
     """Frees the objects that this node owns, and passes on requests for the others."""
 
-    def __init__(self, objects: ObjectTable, loop: Loop) -> None:
+    def __init__(self, objects: ObjectTable, losses: Losses, loop: Loop) -> None:
         self._objects = objects
+        self._losses = losses
         self._loop = loop
 
     def free(self, ids: Iterable[ObjectId]) -> None:
@@ -48,13 +50,20 @@ class Freeing:
         else:
             then()
 
+    def remake(self, ids: Iterable[ObjectId], cause: str) -> None:
+        """Treat as lost those of a rerun's inputs that were freed, and that a task can remake."""
+        origin_of = self._objects.lineage.origin_of
+        freed = [key for key in ids if _is_freed(self._objects.value_of(key))]
+        if remade := [key for key in freed if isinstance(origin_of(key), TaskRecord)]:
+            self._losses.take_back_owned(remade, cause)
+
     def _free_soon(self, object_id: ObjectId, _: Value) -> None:
         """Free a value that has just come, once its other waiters have had it."""
         self._loop.soon(self.free, [object_id])
 
     def _free_owned(self, ids: Sequence[ObjectId]) -> None:
         objects, lineage = self._objects, self._objects.lineage
-        objects.take_back_owned(list(ids), "")
+        self._losses.take_back_owned(list(ids), "")
         for object_id in ids:
             # A record that no other needs would only keep its task's inputs.
             if (tracked := lineage.tracked.get(object_id)) and not tracked.needed_by:
@@ -62,14 +71,6 @@ class Freeing:
             objects.fulfil(object_id, _FREED)
             objects.announce_freed(object_id)
         objects.free_released()
-
-
-def remake_freed(objects: ObjectTable, ids: Iterable[ObjectId], cause: str) -> None:
-    """Treat as lost those of a rerun's inputs that were freed, and that a task can make again."""
-    origin_of = objects.lineage.origin_of
-    freed = [key for key in ids if _is_freed(objects.value_of(key))]
-    if remade := [key for key in freed if isinstance(origin_of(key), TaskRecord)]:
-        objects.take_back_owned(remade, cause)
 
 
 def _is_freed(value: Value | None) -> bool:

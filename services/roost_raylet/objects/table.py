@@ -4,8 +4,8 @@ An entry counts this node's references: its processes, its unfinished tasks, the
 the object, and pins. Another node that has any is a borrower, and counts as one more at the owner.
 `owners` knows which node that is, and `lending` handles the messages between the two.
 
-A large value that loses its last copy is taken back everywhere, and its object waits for another.
-An entry with no reference is one that `lineage` keeps, and has no references to its contents.
+An object whose value `losses` has taken back waits for another. An entry with no reference is one
+that `lineage` keeps, and has no references to its contents.
 """
 
 from collections import defaultdict, deque
@@ -82,14 +82,10 @@ class ObjectTable:
         self.lost: dict[ObjectId, str] = {}
         # Called with each object of this node's that needs a new value.
         self.on_missing: Callable[[ObjectId], None] = lambda object_id: None
-        # Each is called with the objects whose values have been taken back.
-        self.loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
-        # Each is called next with those of them that were small, as when a program frees them.
-        self.small_loss_watchers: dict[Callable[[list[ObjectId]], None], None] = {}
         # By object: what to call once it has no reference left, or `freeing` has freed its value.
         self.free_watchers: dict[ObjectId, list[Callable[[], None]]] = {}
         # The object of each blob that this node owns.
-        self._object_of_blob: dict[ObjectId, ObjectId] = {}
+        self.object_of_blob: dict[ObjectId, ObjectId] = {}
         self._peers = peers
         self._blobs = blobs
         self.values = values
@@ -169,7 +165,7 @@ class ObjectTable:
         """Record that this node owns a moved object that it has an entry for."""
         self.owners.set_owner(object_id, self._peers.me)
         if value.blob:
-            self._object_of_blob[value.blob] = object_id
+            self.object_of_blob[value.blob] = object_id
             if self._entries[object_id].count:
                 self.lineage.add_final(object_id, FinalResult(NotRemade.HANDED_OVER))
 
@@ -179,7 +175,7 @@ class ObjectTable:
         for object_id, value in values.items():
             entry = self._entries[object_id]
             entry.producer = entry.on_unread = None
-            self._object_of_blob.pop(value.blob, None)
+            self.object_of_blob.pop(value.blob, None)
             self.lineage.disown(object_id)
             if self.lost.pop(object_id, None) is not None and entry.waiters is not None:
                 # Its last copy was lost while the offer was on its way.
@@ -288,83 +284,46 @@ class ObjectTable:
             owner = self._peers.me
         else:
             owner = self.owners.remove(object_id)
-        if owner != self._peers.me:
-            if owner:
-                self._peers.send(owner, p.Unborrow(object_id))
-        elif entry.value and entry.value.blob:
-            self._object_of_blob.pop(entry.value.blob, None)
-            self._blobs.free(entry.value)
+        if owner and owner != self._peers.me:
+            self._peers.send(owner, p.Unborrow(object_id))
         if entry.value:
-            self.values.free(entry.value)
+            self._free_value(entry.value, is_owned=owner == self._peers.me)
 
-    def on_blobs_lost(self, blobs: list[ObjectId], cause: str) -> None:
-        """Take back the values whose last copies are gone, as their owner, and ask for new ones."""
-        ids = [self._object_of_blob.pop(blob) for blob in blobs if blob in self._object_of_blob]
-        self.take_back_owned(ids, cause)
+    def _free_value(self, value: Value, is_owned: bool) -> None:
+        if is_owned and value.blob:
+            self.object_of_blob.pop(value.blob, None)
+            self._blobs.free(value)
+        self.values.free(value)
 
-    def take_back_owned(self, ids: list[ObjectId], cause: str) -> None:
-        """Take back the values of objects that this node owns, everywhere, and ask for new ones."""
-        for node, borrowed in self.lent.items():
-            if theirs := [object_id for object_id in ids if object_id in borrowed]:
-                self._peers.send(node, p.ValuesLost(theirs))
-        for object_id in ids:
-            if (value := self._entries[object_id].value) and value.blob:
-                self._object_of_blob.pop(value.blob, None)
-                self._blobs.free(value)
-            self.on_missing(object_id)
-        self._take_back(ids, cause)
+    def lose_value(self, object_id: ObjectId, cause: str) -> Value | None:
+        """Have an object wait for a new value. Return the old one, if it had any.
 
-    def on_values_lost(self, owner: NodeRef, lost: p.ValuesLost) -> None:
-        """Forget borrowed values that their owner has taken back."""
-        ids = [key for key in lost.ids if key in self._entries]
-        self._take_back([key for key in ids if self.owners.owner_of(key) == owner], "")
-        # A node that lost a value while its offer of it was on its way here leaves that loss to
-        # this one, which would otherwise look for the copy for ever.
-        moved = [key for key in ids if self.owns(key) and key in self.lent.get(owner, ())]
-        blobs = [value.blob for value in map(self.value_of, moved) if value and value.blob]
-        if gone := [blob for blob in blobs if not self._blobs.is_stored_here(blob)]:
-            self.on_blobs_lost(gone, f"it was lost as node {p.id_of(owner)} handed it over")
+        The caller removes the references to that value's contents.
+        """
+        entry = self._entries[object_id]
+        value, entry.value = entry.value, None
+        self.lost[object_id] = cause
+        if value:
+            self._free_value(value, self.owns(object_id))
+        return value
 
-    def _take_back(self, ids: list[ObjectId], cause: str) -> None:
-        """Have objects wait for new values, and tell the processes that have the old ones."""
-        ids = [object_id for object_id in ids if object_id not in self.lost]
-        # An object that only lineage keeps has a reference until its new value has come.
-        kept = [object_id for object_id in ids if not self._entries[object_id].count]
-        self.add_refs(kept)
-        contents: list[ObjectId] = []
-        small: list[ObjectId] = []
-        for object_id in ids:
-            entry = self._entries[object_id]
-            self.lost[object_id] = cause
-            if entry.value:
-                if not entry.value.blob:
-                    small.append(object_id)
-                contents += entry.value.refs
-                self.values.free(entry.value)
-                entry.value = None
-            if not self.owns(object_id):
-                self.when_ready(object_id, lambda *_: None)
-        for object_id in kept:
-            self.when_ready(object_id, lambda key, _: self.remove_refs([key]))
-        for watcher in list(self.loss_watchers) if ids else ():
-            watcher(ids)
-        for watcher in list(self.small_loss_watchers) if small else ():
-            watcher(small)
-        self.remove_refs(contents)
+    def wants_blob(self, object_id: ObjectId) -> bool:
+        """True if `fulfil` would give this object a large value.
+
+        A task that runs again may make a result that has moved to another node since.
+        """
+        entry = self._entries.get(object_id)
+        return entry is not None and entry.value is None and self.owns(object_id)
 
     def fulfil(self, object_id: ObjectId, value: Value, keep_producer: bool = False) -> None:
         """Give an object its value and notify the waiters, unless it has a value or was freed."""
-        entry = self._entries.get(object_id)
-        wanted = entry is not None and entry.value is None
         if value.blob:
-            # A task that runs again may make a result that has moved to another node since.
-            wanted = wanted and self.owns(object_id)
-            if wanted:
-                self._blobs.own(value)
-                self._object_of_blob[value.blob] = object_id
-            else:
+            if not self.wants_blob(object_id):
                 self._blobs.free(value)
-        if entry is not None and wanted:
+                return
+            self._blobs.own(value)
+            self.object_of_blob[value.blob] = object_id
+        if (entry := self._entries.get(object_id)) and entry.value is None:
             self._set_value(object_id, entry, value, keep_producer)
 
     def on_ready(self, node: NodeRef, ready: p.Ready) -> None:

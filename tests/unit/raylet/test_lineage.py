@@ -11,6 +11,7 @@ from roost_raylet.home.reconstruction import Reconstruction
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.objects.freeing import Freeing
+from roost_raylet.objects.losses import Losses
 from roost_raylet.objects.table import ObjectTable
 
 ME, HOST = "me@here", "host@there"
@@ -39,8 +40,10 @@ class Owner:
         )
         self.objects = ObjectTable(peers, blobs, values, loop)
         self.lineage, self.tasks = self.objects.lineage, Tasks(peers, self.objects, loop)
+        self.losses = Losses(peers, self.objects, blobs)
+        self.freeing = Freeing(self.objects, self.losses, mock.Mock())
         reconstruction = Reconstruction(
-            peers, self.objects, self.tasks, mock.Mock(), self._start, self._start
+            peers, self.objects, self.freeing, self.tasks, mock.Mock(), self._start, self._start
         )
         self.objects.on_missing = reconstruction.review_later
         self.code = self.put(p.Value(b"code"))
@@ -69,7 +72,7 @@ class Owner:
         self.objects.remove_refs(ids)
 
     def lose(self, *ids):
-        self.objects.on_blobs_lost([self.objects.value_of(key).blob for key in ids], "a crash")
+        self.losses.on_blobs_lost([self.objects.value_of(key).blob for key in ids], "a crash")
         self.settle()
 
     def error(self, object_id):
@@ -84,7 +87,7 @@ class Owner:
         """True if nothing is left once the function's object has been dropped too."""
         self.drop(self.code)
         lineage = self.lineage
-        left = self.objects._entries, self.objects._object_of_blob, self.objects.lost, self.blobs
+        left = self.objects._entries, self.objects.object_of_blob, self.objects.lost, self.blobs
         return not any((*left, lineage.tracked, lineage.records_bytes, lineage.kept_bytes))
 
     def _start(self, pending):
@@ -178,9 +181,21 @@ def test_kept_inputs_have_a_cap_that_counts_only_those_with_no_reference(owner):
 def test_a_kept_input_that_is_lost_fails_what_is_made_from_it(owner):
     value = owner.large()
     result = owner.call(owner.put(value))
-    owner.objects.on_blobs_lost([value.blob], "a crash")
+    owner.losses.on_blobs_lost([value.blob], "a crash")
     owner.lose(result)
     assert "it came from put()" in owner.error(result)
+    owner.drop(result)
+    assert owner.is_empty()
+
+
+def test_an_input_that_is_dropped_before_it_has_a_value_gets_a_record_and_is_not_kept(owner):
+    slow = p.Task(owner.new_id(), "large", b"", 1, b"", (), (), owner.code, retries=3)
+    owner.tasks.admit(pending := PendingTask(slow, JOB, "caller", 0))
+    result = owner.call(owner.put(p.Value(b"list", (slow.id,))))
+    owner.drop(slow.id)
+    owner.tasks.finish(pending, [owner.large()])
+    assert list(owner.blobs) == [owner.objects.value_of(result).blob]
+    assert owner.lineage.origin_of(slow.id).task is slow
     owner.drop(result)
     assert owner.is_empty()
 
@@ -198,7 +213,7 @@ def test_a_jobs_end_frees_what_was_kept_for_its_results(owner):
 def test_a_rerun_that_nobody_needs_is_withdrawn_and_uses_no_retry(owner):
     first = owner.call()
     result = owner.call(first, keep_inputs=True)
-    owner.objects.on_blobs_lost([owner.objects.value_of(first).blob], "a crash")
+    owner.losses.on_blobs_lost([owner.objects.value_of(first).blob], "a crash")
     owner.runs.clear()
     owner.due.popleft()()
     # The rerun has been admitted, and its run comes after the review.
@@ -257,14 +272,14 @@ def test_another_owners_unread_object_inside_the_arguments_stays_borrowed(owner,
 def test_a_value_that_is_lost_while_it_is_handed_over_fails_at_its_new_owner(owner):
     moved = f"{HOST}/object"
     owner.objects.take_ownership({moved: owner.large()}, HOST)
-    owner.objects.on_values_lost(HOST, p.ValuesLost([moved]))
+    owner.losses.on_values_lost(HOST, p.ValuesLost([moved]))
     owner.settle()
     assert "handed it over" in owner.error(moved)
 
 
 def test_a_freed_result_lets_go_of_its_record_and_of_the_inputs_that_it_kept(owner):
     result = owner.call(owner.put(owner.large()))
-    Freeing(owner.objects, mock.Mock()).free([result])
+    owner.freeing.free([result])
     owner.settle()
     assert owner.objects.value_of(result).failure is p.Failure.FREED
     assert (owner.runs, owner.blobs, owner.lineage.tracked) == ([result], {}, {})
@@ -276,7 +291,7 @@ def test_a_freed_result_lets_go_of_its_record_and_of_the_inputs_that_it_kept(own
 def test_a_freed_input_is_made_again_for_a_lost_result_unless_it_was_put(owner, is_dropped):
     inputs = [owner.call(), owner.put(owner.large())]
     results = [owner.call(each, keep_inputs=True) for each in inputs]
-    Freeing(owner.objects, mock.Mock()).free(inputs)
+    owner.freeing.free(inputs)
     owner.drop(*inputs * is_dropped)
     owner.runs.clear()
     owner.lose(*results)
