@@ -23,6 +23,8 @@ MAX_ROUNDS_TO_REST = 400
 # The core may ask for reviews for ever. After this many that change nothing, the run stops waiting
 # for them.
 _FRUITLESS_REVIEWS = 3
+# One seed in this many has work with choices of labels. Such work rarely collides with other work.
+_CHOICES_EVERY = 5
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
@@ -50,7 +52,8 @@ class _Run:
         most_workers = random.choice([4] * 5 + [9]) - self.by_hand
         spec = draw_spec(random, draw_head(random), most_workers)
         self.cluster = FaultyCluster(spec, random, trace)
-        self.workload, self.faults = Workload(self.cluster), Faults(self.cluster)
+        self.workload = Workload(self.cluster, with_choices=seed % _CHOICES_EVERY == 0)
+        self.faults = Faults(self.cluster)
         self.confirmed = Counter()
 
     def run(self):

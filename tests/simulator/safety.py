@@ -7,6 +7,7 @@ from roost.core.model.quantities import CPU, ONE
 from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
+from tests.simulator import capacity
 
 _CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "groups"}
 
@@ -127,6 +128,10 @@ class Ledger:
         spec = self.actor_specs[id]
         if actor.home_id in state.nodes.past and not spec.detached:
             return True
+        if actor.cause and actor.cause.code == Cause.PINNED:
+            named = map(state.nodes.live.get, actor.ask.to_place.named_nodes)
+            left = [capacity.node_offer(n) for n in named if n and (not n.drain or n.drain.idle)]
+            return not capacity.Request.of(actor).fits(left) and actor.ask.to_place.named_nodes
         lost = actor.node_id in state.nodes.past or self.struck & {id, group_id}
         return lost and actor.restarts == spec.max_restarts
 

@@ -12,7 +12,7 @@ from tests.simulator.__main__ import main
 from tests.simulator.run import simulate
 
 # These once failed.
-PINNED_SEEDS = (78, 128, 169, 2548)
+PINNED_SEEDS = (78, 128, 169, 1225, 2548)
 
 
 @pytest.mark.parametrize("seed", [*range(40), *PINNED_SEEDS])

@@ -12,6 +12,8 @@ from tests.virtual.cluster import FOR_EVER_S
 
 # Name, zone, CPUs and GPUs. Few and small, so that work collides and brute force stays quick.
 _MACHINES = (("a", "a", 2, 0), ("b", "b", 4, 1), ("c", "a", 4, 2))
+# The head, and nodes that are joined by hand, have no zone.
+_PRESENCES = [{"zone": "exists()"}, {"zone": "!exists()"}]
 
 
 def draw_spec(random, head, most_workers):
@@ -73,8 +75,10 @@ class Workload:
         ("join", 0.5),
     )
 
-    def __init__(self, cluster):
+    def __init__(self, cluster, with_choices):
+        """`with_choices` adds fallbacks, soft labels, and labels that must exist or be missing."""
         self.cluster, self.random = cluster, cluster.random
+        self._with_choices = with_choices
         self._numbers = count(1)
 
     def tasks(self, **more):
@@ -87,6 +91,7 @@ class Workload:
             "spread": self.random.random() < 0.2,
             "setup": self.random.choice([0] * 7 + [2]),
             "job": self._job(),
+            "choices": self._choices(),
         }
         self._do("tasks", self._name("t"), **options | more)
 
@@ -110,6 +115,7 @@ class Workload:
             "detached": self.random.random() < 0.25,
             "priority": self._priority(),
             "job": self._job(),
+            "choices": self._choices(),
         }
         self._do("actor", self._name("x"), **options | more)
 
@@ -216,7 +222,19 @@ class Workload:
         return {"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}
 
     def _where(self):
-        return self.random.choice([None] * 8 + [{"zone": "a"}, {"zone": "!a"}])
+        more = _PRESENCES if self._with_choices else []
+        return self.random.choice([None] * 8 + [{"zone": "a"}, {"zone": "!a"}, *more])
+
+    def _choices(self):
+        """Return selectors, best first. An empty one makes those before it mere preferences."""
+        if not self._with_choices or self.random.random() < 0.3:
+            return []
+        selectors = [{}, {"zone": "a"}, {"zone": "b"}, {"zone": "!b"}, {"zone": "z"}, *_PRESENCES]
+        if id := self._pick(self.cluster.state.nodes.live):
+            selectors += [{NODE_ID_LABEL: id}, {NODE_ID_LABEL: f"!{id}"}]
+        if id := self._pick(self.cluster.state.nodes.live):
+            selectors.append({NODE_ID_LABEL: id, "zone": "!b"})
+        return self.random.sample(selectors, self.random.choice([2, 2, 3]))
 
     def _priority(self):
         return self.random.choice([0, 0, 0, 1])

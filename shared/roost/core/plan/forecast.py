@@ -19,7 +19,7 @@ from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom, LaunchRateLimit, backed_off, empty_resources, stays
 from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.earmarks import EarmarkReader, PlannedLaunch
-from roost.core.plan.inputs import PlanningInputs
+from roost.core.plan.inputs import PlanningInputs, nodes_kept_for
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, Plan, PlannedNodes, Planner, Problem, Request, new_nodes
 from roost.core.state.cluster import State
@@ -86,9 +86,11 @@ class Forecast:
 
     @cached_property
     def unused_replicas(self) -> list[list[Instance]]:
-        """The replicas that no work uses or is planned on. A minimum may still need them."""
+        """The replicas that no work uses, names or is planned on. A minimum may need them."""
         assigned = {planned.id for planned in self.now.plan.planned_nodes if planned.assignments}
         assigned.update(self.inputs.earmarked, self.inputs.held.allocations)
+        for ask in self.state.queues:
+            assigned.update(node.id for node in nodes_kept_for(self.state, ask))
         unused = {
             instance.id
             for instance in self.state.instances.live.values()

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, repeat
 from typing import NamedTuple
 
-from roost.core.fit.resources import FreeResources
+from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.shapes import Shape
 from roost.core.model.states import InstanceState, NodeState
 from roost.core.plan.caps import Headroom, empty_resources
@@ -21,7 +21,7 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Demand, Group, GroupAsk, Reservation
 from roost.core.state.earmarked_nodes import EarmarkedNode, current_earmarks, subtract_earmarks
 from roost.core.state.holds import HeldCapacity
-from roost.core.state.nodes import Lease
+from roost.core.state.nodes import Lease, Node
 from roost.core.state.order import (
     planning_order,
     rank,
@@ -113,6 +113,18 @@ def running_and_starting(state: State) -> list[PlannedNodes]:
         for instance in state.instances.live.values()
         if instance.state is launching
     ]
+
+
+def nodes_kept_for(state: State, ask: Ask | GroupAsk) -> list[Node]:
+    """Return the nodes that a waiting ask names and could run on, which must not leave as idle.
+
+    The autoscaler and the GCS must agree on these, or one would start a drain and the other call it
+    off, without end.
+    """
+    if not isinstance(ask, Ask) or ask.bundle:
+        return []
+    named = map(state.nodes.live.get, ask.to_place.wanted_nodes)
+    return [node for node in named if node and copies(node.empty, ask.to_place)]
 
 
 def assignable(state: State, request: Request, planned_nodes: list[PlannedNodes]) -> int:

@@ -10,6 +10,7 @@ from roost.core.model.causes import ActorFailure
 from roost.core.model.phrases import MAX_LISTED
 from roost.core.model.shapes import Shape
 from roost.core.model.states import JobState, NodeState
+from roost.core.plan.inputs import nodes_kept_for
 from roost.core.schedule.drains import call_off_drain
 from roost.core.schedule.endings import end_actor, end_backlog, end_job
 from roost.core.state.cluster import State
@@ -33,8 +34,8 @@ def follow_pins(turn: Turn) -> None:
             for demand in list(state.queues.get(ask, ())):
                 _give_up(turn, demand, obstacle)
             continue
-        for id in ask.to_place.wanted_nodes:
-            if (node := state.nodes.live.get(id)) and node.drain and node.drain.idle:
+        for node in nodes_kept_for(state, ask):
+            if node.drain and node.drain.idle:
                 call_off_drain(turn, node, Cause(code=Cause.NAMED_BY_WORK))
 
 
