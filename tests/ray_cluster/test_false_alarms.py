@@ -138,3 +138,22 @@ def test_a_group_is_not_blocked_by_its_own_failed_try(replay, why, alone, reason
     for _ in range(3):
         gang.bundles.add().amounts["GPU"] = 0.7
     assert ("group", reason, 1) in reasons(why(ray))
+
+
+@pytest.mark.parametrize(("last", "reason"), [("nowhere", "NO_NODE_TYPE"), (None, "BUSY")])
+def test_work_is_judged_by_its_fallbacks_too(replay, why, last, reason):
+    ray = replay("busy")
+    asked = [each.request for each in ray.status.usage.requests]
+    (request,) = [each for each in asked if not any(s.requirements for s in each.selectors)]
+    del request.selectors[:]
+    for zone in ("missing", last):
+        selector = request.selectors.add()
+        if zone:
+            selector.requirements.add(key="zone", operator=1, values=[zone])
+    for task in waiting_tasks(ray):
+        if task.spec.name == "crunch":
+            task.spec.selector["zone"] = "missing"
+            task.spec.fallbacks.options.add(selector=selector)
+    entry = only(why(ray, "mixed", id="crunch"))
+    assert (entry["reason"], entry["count"]) == (reason, 5)
+    assert "zone=missing" in entry["detail"]

@@ -13,10 +13,10 @@ from roost.config.value import YamlValue
 _LISTS = frozenset(
     """
     applications args bundle_label_selector bundles claims cluster_synced_files command containerEnv
-    deployments env envFrom groups guestAccelerators imagePullSecrets initContainers
-    placement_group_bundle_label_selector placement_group_bundles ports resourceClaims rsync_exclude
-    rsync_filter sidecarContainers tasks tolerations topologySpreadConstraints user_config
-    volumeMounts volumes workerGroupSpecs
+    deployments env envFrom fallback_strategy groups guestAccelerators imagePullSecrets
+    initContainers placement_group_bundle_label_selector placement_group_bundles ports
+    resourceClaims rsync_exclude rsync_filter sidecarContainers tasks tolerations
+    topologySpreadConstraints user_config volumeMounts volumes workerGroupSpecs
     """.split()  # noqa: SIM905
 )
 _MAPPINGS = frozenset(

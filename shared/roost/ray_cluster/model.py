@@ -79,7 +79,7 @@ class RayModel:
         self._add_launches()
 
     def shape_of(self, request: ray.Request) -> Shape:
-        return self.pinned(requests.wanted(request.amounts, requests.selector_of(request)).shape)
+        return self.pinned(requests.wanted(request).shape)
 
     def pinned(self, shape: Shape) -> Shape:
         """Pin a shape that asks for a worker's own `node:` resource to that worker.

@@ -72,27 +72,29 @@ def of_one_lease(amounts: Mapping[str, float]) -> tuple[Amounts, BundleKey | Non
     return merged, keys[-1] if keys else None
 
 
-def wanted(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
-    merged, bundle = of_one_lease(amounts)
-    return Wanted(Shape.of(merged, selector), bundle)
+def wanted(asker: ray.Request | ray.Task.Spec | ray.Actor) -> Wanted:
+    """Return what a request, a task or an actor asks for. Raises InvalidInput if Roost cannot."""
+    if isinstance(asker, ray.Request):
+        own, *fallbacks = [_selector_text(each) for each in asker.selectors] or [{}]
+    else:
+        own = dict(asker.selector)
+        fallbacks = [_selector_text(each.selector) for each in asker.fallbacks.options]
+    merged, bundle = of_one_lease(asker.amounts)
+    return Wanted(Shape.of(merged, own).with_fallbacks(fallbacks), bundle)
 
 
-def selector_of(request: ray.Request) -> dict[str, str]:
-    """Return the request's first label selector. Any others are fallbacks."""
-    if not request.selectors:
-        return {}
-    selector = {}
-    for each in request.selectors[0].requirements:
-        operator = "!in" if each.operator == _NOT_IN else "in"
-        selector[each.key] = f"{operator}({','.join(each.values)})"
-    return selector
+def _selector_text(selector: ray.Selector) -> dict[str, str]:
+    return {
+        each.key: f"{'!in' if each.operator == _NOT_IN else 'in'}({','.join(each.values)})"
+        for each in selector.requirements
+    }
 
 
 def unmodelled_constraint(request: ray.Request) -> str:
     """Name a constraint of the request that Ray places by and Roost cannot, if it has one."""
     if any(name.startswith(_IMPLICIT) for name in request.amounts):
         return "a limit for each node, such as Serve's max_replicas_per_node"
-    return "fallback selectors" if len(request.selectors) > 1 else ""
+    return ""
 
 
 def bundles_of(gang: ray.Gang) -> Sequence[ray.Request]:

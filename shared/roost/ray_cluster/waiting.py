@@ -6,7 +6,7 @@ actors, so that each has the best name that Ray knows.
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roost.core.fit.resources import check_fits_group, copies
@@ -96,7 +96,7 @@ class WaitingWork:
         for each in self.reading.status.usage.requests:
             request = each.request
             try:
-                wanted = requests.wanted(request.amounts, requests.selector_of(request))
+                wanted = requests.wanted(request)
             except InvalidInput as error:
                 subject = RayDemand(_id_of(sorted(request.amounts.items())), DemandKind.TASK, "")
                 self._give_up(subject, each.count, str(error))
@@ -105,8 +105,7 @@ class WaitingWork:
             equal.count += max(each.count, 0)
             equal.unmodelled = equal.unmodelled or requests.unmodelled_constraint(request)
         refused = Counter(
-            _wanted_or_empty(request.amounts, requests.selector_of(request))
-            for request in self.reading.status.scaling.infeasible_requests
+            _wanted_or_empty(request) for request in self.reading.status.scaling.infeasible_requests
         )
         for wanted, equal in by_wanted.items():
             # At a cap, Ray launches for some equal requests and calls the rest infeasible.
@@ -114,11 +113,11 @@ class WaitingWork:
             equal.infeasible = refused[wanted] >= needed
         for task in self.reading.waiting_tasks:
             if task.spec.kind == PLAIN_TASK:
-                wanted = _wanted_or_empty(task.spec.amounts, task.spec.selector)
+                wanted = _wanted_or_empty(task.spec)
                 by_wanted.setdefault(wanted, _EqualRequests()).tasks.append(task)
         for actor in self.reading.actors.values():
             if actor.state != ACTOR_ALIVE:
-                wanted = _wanted_or_empty(actor.amounts, actor.selector)
+                wanted = _wanted_or_empty(actor)
                 # One that states no CPU may need one to be placed, and Ray lists what it holds.
                 placing = wanted._replace(shape=wanted.shape.with_placement_cpu())
                 exact = by_wanted.get(wanted, _EqualRequests())
@@ -298,13 +297,13 @@ def _unmodelled_in_group(group: ray.Group, gang: ray.Gang) -> str:
     return next(filter(None, of_bundles), "")
 
 
-def _wanted_or_empty(amounts: Mapping[str, float], selector: Mapping[str, str]) -> Wanted:
+def _wanted_or_empty(asker: ray.Request | ray.Task.Spec | ray.Actor) -> Wanted:
     """Return what a request wants, or an empty shape if it is not valid.
 
     Such a request has been reported already.
     """
     try:
-        return requests.wanted(amounts, dict(selector))
+        return requests.wanted(asker)
     except InvalidInput:
         return Wanted(Shape(), None)
 

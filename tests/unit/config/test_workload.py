@@ -119,3 +119,28 @@ def test_a_likely_mistake_draws_one_warning(keys, fix):
     (finding,) = read(f"tasks:\n  - {{name: a, {keys}}}").findings
     assert (finding.severity, finding.line) == ("warning", 2)
     assert fix in finding.fix
+
+
+def with_fallbacks(fallbacks):
+    entry = "name: t, resources: {CPU: 1}, label_selector: {rack: 1}"
+    return read_workload(f"tasks:\n- {{{entry},\n  fallback_strategy: {fallbacks}}}".encode(), "w")
+
+
+def test_a_task_has_fallbacks():
+    (entry,), findings = with_fallbacks("[{label_selector: {rack: 2}}, {label_selector: {}}]")
+    assert (str(entry.shape), findings) == ("{CPU: 1} where preferably rack=1 or else rack=2", [])
+
+
+@pytest.mark.parametrize(
+    ("fallbacks", "words"),
+    [
+        ("{label_selector: {}}", "a list"),
+        ("[{rack: 2}]", "label_selector is missing"),
+        ("[{label_selectors: {}}]", "write label_selector"),
+        ("[{label_selector: {}, resources: {}}]", "only a label_selector"),
+        ("[{label_selector: {rack: a b}}]", "the selector for label rack"),
+    ],
+)
+def test_a_bad_fallback_is_named_with_its_line(fallbacks, words):
+    with pytest.raises(Unreadable, match=f"w:3.*{words}"):
+        with_fallbacks(fallbacks)

@@ -7,8 +7,8 @@ from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding, warning
 from roost.config.keys import required, unused_keys
+from roost.config.label_selectors import read_selector, with_fallbacks
 from roost.config.value import YamlValue
-from roost.core.model.labels import parse_selector
 from roost.core.model.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
 from roost.core.model.spelling import closest
 from roost.core.model.workload import MAX_WORKLOAD_BUNDLES, WorkloadGroups, WorkloadTasks
@@ -16,7 +16,7 @@ from roost.core.model.workload import MAX_WORKLOAD_BUNDLES, WorkloadGroups, Work
 MAX_COUNT = 10**12
 
 _KEYS = {
-    "tasks": ("name", "count", "resources", "label_selector"),
+    "tasks": ("name", "count", "resources", "label_selector", "fallback_strategy"),
     "groups": ("name", "count", "bundles", "strategy", "bundle_label_selector"),
 }
 _AMOUNTS = ("CPU", "GPU", "memory", "num_cpus", "num_gpus")
@@ -31,6 +31,7 @@ _KEYS_WITHOUT_EFFECT = {
     "groups": {
         **dict.fromkeys((*_AMOUNTS, "resources"), "Write each bundle's resources under bundles."),
         **dict.fromkeys(("labels", "label_selector"), "Use bundle_label_selector, a list."),
+        "fallback_strategy": "Only tasks have fallbacks. List a bundle's labels as in(a,b).",
         **dict.fromkeys(("replicas", "num_replicas"), "Use count."),
         "priority": "Move the entry up: earlier ones are served first.",
     },
@@ -58,7 +59,8 @@ def read_workload(content: bytes, source: str) -> Workload:
         findings += unused_keys(item, _KEYS[kind], _KEYS_WITHOUT_EFFECT[kind])
         entry: WorkloadTasks | WorkloadGroups
         if kind == "tasks":
-            entry = WorkloadTasks(name, _shape(item["resources"], item["label_selector"]), times)
+            shape = _shape(item["resources"], item["label_selector"])
+            entry = WorkloadTasks(name, with_fallbacks(shape, item["fallback_strategy"]), times)
             findings += _task_warnings(item)
         else:
             entry = WorkloadGroups(name, _bundles(item), _strategy(item["strategy"]), times)
@@ -106,14 +108,7 @@ def _unique_name(item: YamlValue, lines: dict[str, int]) -> str:
 
 
 def _shape(resources: YamlValue, selector: YamlValue) -> Shape:
-    requirements = {}
-    for key, value in selector.entries().items():
-        if value.content is not None:
-            requirements[key] = text = value.text()
-            if "(" in text and ")" not in text and not value.quoted:
-                raise value.error(f"{value.name} ends at a comma in {{braces}}: put it in quotes")
-            with value.locating_errors():
-                parse_selector({key: text})
+    requirements = read_selector(selector)
     with resources.locating_errors():
         return Shape.of(read_amounts(resources), requirements)
 

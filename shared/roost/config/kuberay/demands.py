@@ -99,7 +99,7 @@ def _undeclared_but_detected(
     """Return a resource or label that the shapes need, and that a Ray node may detect by itself."""
     types = spec.node_types
     resources = {name for shape in shapes for name, _ in shape.amounts}
-    labels = {requirement.key for shape in shapes for requirement in shape.selector}
+    labels = {requirement.key for shape in shapes for requirement in shape.requirements()}
     declared_resources = {name for node_type in types for name in node_type.resources}
     declared_labels = {key for node_type in types for key in node_type.labels}
     undeclared = [

@@ -11,6 +11,7 @@ from roost.config.keys import misspelt_keys, required, unused_keys
 from roost.config.kuberay import MAX_ENTRIES, applications
 from roost.config.kuberay.demands import ManifestDemand, units_of
 from roost.config.kuberay.installs import environment_installs
+from roost.config.label_selectors import read_fallbacks, read_selector, with_fallbacks
 from roost.config.quantity import LEAST_LIKELY_BYTES
 from roost.config.serve_config import ServeConfig
 from roost.config.value import YamlValue
@@ -41,7 +42,7 @@ _DEPLOYMENT_KEYS = (
 )
 _ACTOR_KEYS = (
     *("num_cpus", "num_gpus", "memory", "resources", "accelerator_type", "label_selector"),
-    "runtime_env",
+    *("fallback_strategy", "runtime_env"),
 )
 _SCALING_KEYS = ("min_replicas", "max_replicas", "initial_replicas")
 _APPLICATION_KEYS_WITHOUT_EFFECT = dict.fromkeys(
@@ -50,7 +51,7 @@ _APPLICATION_KEYS_WITHOUT_EFFECT = dict.fromkeys(
 )
 # Keys that bear on placement and that a plan ignores. Serve gets them, to use or refuse by name.
 _UNPLANNED_DEPLOYMENT_KEYS = ("gang_scheduling_config", "deployment_actors")
-_UNPLANNED_ACTOR_KEYS = ("fallback_strategy", "object_store_memory")
+_UNPLANNED_ACTOR_KEYS = ("object_store_memory",)
 _NOT_PLANNED = "Roost plans without it: check by hand what it needs."
 _DEPLOYMENT_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(_ACTOR_KEYS, "Move it under ray_actor_options."),
@@ -191,7 +192,7 @@ class _DeploymentReader:
         if bundles := section["placement_group_bundles"].items():
             given["placement_group_bundles"] = list(map(_numbers, bundles))
             if selectors := section["placement_group_bundle_label_selector"].items():
-                given["placement_group_bundle_label_selector"] = list(map(_texts, selectors))
+                given["placement_group_bundle_label_selector"] = list(map(read_selector, selectors))
         return given
 
     def _actor_options(self) -> dict[str, Any]:
@@ -200,7 +201,8 @@ class _DeploymentReader:
             **dict.fromkeys(_UNPLANNED_ACTOR_KEYS, YamlValue.plain),
             "resources": _numbers,
             "accelerator_type": YamlValue.text,
-            "label_selector": _texts,
+            "label_selector": read_selector,
+            "fallback_strategy": lambda each: [{"label_selector": s} for s in read_fallbacks(each)],
             "runtime_env": applications.runtime_env_of,
         }
         options = self._options
@@ -241,7 +243,8 @@ class _DeploymentReader:
             amounts[MEMORY] = self._memory(options["memory"])
         if model := options["accelerator_type"].text():
             amounts[f"accelerator_type:{model}"] = _ACCELERATOR_SHARE
-        return _shape(amounts, options, options["label_selector"])
+        shape = _shape(amounts, options, options["label_selector"])
+        return with_fallbacks(shape, options["fallback_strategy"])
 
     def _bundles(self) -> tuple[Shape, ...]:
         """Return the bundles of one replica's placement group, or none if it has no group."""
@@ -269,6 +272,9 @@ class _DeploymentReader:
         if (per_node := self._section["max_replicas_per_node"]).given:
             what = "max_replicas_per_node beside placement_group_bundles"
             self._add_refusal(per_node, what, "Remove one of the two.")
+        if (fallbacks := self._options["fallback_strategy"]).items():
+            what = "fallback_strategy beside placement_group_bundles"
+            self._add_refusal(fallbacks, what, "Remove one of the two.")
         try:
             check_fits_group(actor, bundles, 0)
         except InvalidInput as error:
@@ -326,16 +332,10 @@ def _numbers(section: YamlValue) -> dict[str, float]:
     return {name: _number(value) for name, value in section.amounts().items()}
 
 
-def _texts(section: YamlValue) -> dict[str, str]:
-    return {key: value.text() for key, value in section.entries().items()}
-
-
 def _shape(amounts: dict[str, int], location: YamlValue, selector: YamlValue) -> Shape:
-    texts = _texts(selector)
-    with selector.locating_errors():
-        requirements = Shape.of({}, texts).selector
+    requirements = read_selector(selector)
     with location.locating_errors():
-        return Shape.of(amounts)._replace(selector=requirements)
+        return Shape.of(amounts, requirements)
 
 
 def scale_replicas(replicas: int, percent: Decimal) -> int:

@@ -92,6 +92,13 @@ class Shape(NamedTuple):
         any_of = AnyOf.of(choices)
         return Shape(self.amounts, (*self.selector, any_of)) if any(any_of.choices) else self
 
+    def with_fallbacks(self, selectors: Sequence[Mapping[str, str]]) -> "Shape":
+        """Return this shape, which has no choices, with selectors to fall back on."""
+        if not selectors:
+            return self
+        later = map(parse_selector, selectors)
+        return Shape(self.amounts).with_choices([self.requirements(), *later])
+
     def requirements(self) -> list[Requirement]:
         """Return the requirements of its selector, and those of each choice."""
         plain = [each for each in self.selector if isinstance(each, Requirement)]

@@ -313,6 +313,46 @@ class Selector(_message.Message):
 Global___Selector: _TypeAlias = Selector  # noqa: Y015
 
 @_typing.final
+class Fallbacks(_message.Message):
+    """The selectors of a task or an actor that follow its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Option(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        SELECTOR_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def selector(self) -> Global___Selector: ...
+        def __init__(
+            self,
+            *,
+            selector: Global___Selector | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["selector", b"selector"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["selector", b"selector"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    OPTIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def options(self) -> _containers.RepeatedCompositeFieldContainer[Global___Fallbacks.Option]: ...
+    def __init__(
+        self,
+        *,
+        options: _abc.Iterable[Global___Fallbacks.Option] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["options", b"options"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Fallbacks: _TypeAlias = Fallbacks  # noqa: Y015
+
+@_typing.final
 class Requirement(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -876,6 +916,7 @@ class Actor(_message.Message):
     CLASS_NAME_FIELD_NUMBER: _builtins.int
     AMOUNTS_FIELD_NUMBER: _builtins.int
     SELECTOR_FIELD_NUMBER: _builtins.int
+    FALLBACKS_FIELD_NUMBER: _builtins.int
     id: _builtins.bytes
     job_id: _builtins.bytes
     state: _builtins.int
@@ -885,6 +926,8 @@ class Actor(_message.Message):
     def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
     def selector(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def fallbacks(self) -> Global___Fallbacks: ...
     def __init__(
         self,
         *,
@@ -895,10 +938,11 @@ class Actor(_message.Message):
         class_name: _builtins.str = ...,
         amounts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         selector: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        fallbacks: Global___Fallbacks | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "class_name", b"class_name", "id", b"id", "job_id", b"job_id", "name", b"name", "selector", b"selector", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "class_name", b"class_name", "fallbacks", b"fallbacks", "id", b"id", "job_id", b"job_id", "name", b"name", "selector", b"selector", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1042,6 +1086,7 @@ class Task(_message.Message):
         AMOUNTS_FIELD_NUMBER: _builtins.int
         ACTOR_ID_FIELD_NUMBER: _builtins.int
         SELECTOR_FIELD_NUMBER: _builtins.int
+        FALLBACKS_FIELD_NUMBER: _builtins.int
         kind: _builtins.int
         """0 is a plain task, and 1 is an actor's constructor."""
         name: _builtins.str
@@ -1050,6 +1095,8 @@ class Task(_message.Message):
         def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
         @_builtins.property
         def selector(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+        @_builtins.property
+        def fallbacks(self) -> Global___Fallbacks: ...
         def __init__(
             self,
             *,
@@ -1058,10 +1105,11 @@ class Task(_message.Message):
             amounts: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
             actor_id: _builtins.bytes = ...,
             selector: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+            fallbacks: Global___Fallbacks | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["fallbacks", b"fallbacks"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_id", b"actor_id", "amounts", b"amounts", "kind", b"kind", "name", b"name", "selector", b"selector"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_id", b"actor_id", "amounts", b"amounts", "fallbacks", b"fallbacks", "kind", b"kind", "name", b"name", "selector", b"selector"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -45,6 +45,17 @@ def test_actor_options_make_the_shape():
     assert entry.shape == Shape.parse(amounts, {"zone": "in(a,b)"})
 
 
+def test_a_replica_is_planned_and_deployed_with_its_fallbacks():
+    fallbacks = [{"label_selector": {"rack": 2}}, {"label_selector": {}}]
+    options = {"label_selector": {"rack": 1}, "fallback_strategy": fallbacks}
+    found = serve(ray_actor_options=options).says()
+    assert preview(found.spec, found.cluster.workload).launch == {}
+    deployed = found.cluster.serve.applications[0].overrides["Model"]["ray_actor_options"]
+    assert deployed["fallback_strategy"][0] == {"label_selector": {"rack": "2"}}
+    both = serve(ray_actor_options=options, placement_group_bundles=[{"CPU": 1}])
+    assert any("fallback_strategy beside" in text for text in both.said())
+
+
 def test_bundles_make_one_group_for_each_replica():
     bundles = [{"CPU": 1}, {"CPU": 4}]
     found = serve(num_replicas=2, placement_group_bundles=bundles).says()
