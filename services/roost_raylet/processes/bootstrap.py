@@ -17,6 +17,9 @@ def main() -> None:
         sys.exit(
             f"{sys.executable} is Python {found}, but the cluster's pickled code needs {version}"
         )
+    # `launch` has set this for the `py_executable`, and not for the programs that tasks start.
+    if os.environ.get("UV_PROJECT") == os.curdir:
+        del os.environ["UV_PROJECT"]
     here = os.path.dirname(os.path.realpath(__file__))
     own_path = [each for each in sys.path if os.path.realpath(each) != here]
     # The interpreter's own standard library stays first, as it was built for that interpreter.

@@ -154,6 +154,8 @@ def _start_other_interpreter(
         arguments = [os.path.join(folder, "bootstrap.py"), PYTHON, node_path]
         shell = ["/bin/sh", "-c", f'exec {request.py_executable} "$@"', "py_executable"]
         enter_folder(request, variables)
+        # `uv run` would look for its project around the script, and so miss the user's.
+        os.environ.setdefault("UV_PROJECT", os.curdir)
         _exec([*shell, *arguments], {}, pipes, read)
     if early := {name: text for name, text in variables.items() if READ_AT_START.match(name)}:
         _exec([sys.executable, "-P", "-m", __name__], early, pipes, read)

@@ -9,6 +9,7 @@ import venv
 from pathlib import Path
 
 import pytest
+import uv
 
 import roost
 from roost.exceptions import RuntimeEnvSetupError
@@ -64,6 +65,17 @@ def test_a_wrapper_in_the_working_dir_starts_an_actor_and_ends_with_it(job, tmp_
     wait_until(lambda: all(map(is_gone, pids)))
 
 
+def test_uv_run_uses_the_project_in_the_working_dir(job, tmp_path):
+    def look():
+        return os.path.relpath(sys.prefix), os.environ.get("UV_PROJECT")
+
+    project = '[project]\nname = "mine"\nversion = "1"\nrequires-python = ">=3.11"\n'
+    tree(tmp_path, {"code/pyproject.toml": project})
+    command = [uv.find_uv_bin(), "run", "--offline", "--no-cache", "--python", sys.executable]
+    found = run(look, working_dir=tmp_path / "code", py_executable=shlex.join(command))
+    assert found == (".venv", None)
+
+
 def test_a_hook_runs_once_in_each_worker_and_is_inherited(job, tmp_path):
     def hook():
         os.environ["HOOKED"] = os.environ.get("HOOKED", "") + "x"
@@ -87,6 +99,10 @@ def hangs():
     time.sleep(600)
 
 
+async def is_async():
+    pass
+
+
 def test_a_start_that_fails_is_an_error_with_its_cause(job, tmp_path):
     older = "import runpy, sys; sys.version_info = (3, 2); del sys.argv[0]; "
     older += "runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -95,6 +111,7 @@ def test_a_start_that_fails_is_an_error_with_its_cause(job, tmp_path):
         ({"py_executable": "true"}, "exited with code 0"),
         ({"py_executable": shlex.join([sys.executable, "-c", older])}, r"is Python 3\.2, but"),
         ({HOOK: "no_such_module.hook"}, "(?s)no_such_module.hook failed.*ModuleNotFoundError"),
+        ({HOOK: is_async}, "nothing would await it"),
         ({HOOK: hangs, "config": {"setup_timeout_seconds": 1}}, "hangs took over 1 s"),
     ]
     for runtime_env, words in failures:

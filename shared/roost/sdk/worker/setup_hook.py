@@ -1,6 +1,7 @@
 """Runs a runtime environment's `worker_process_setup_hook`, once, before a worker's first task."""
 
 import importlib
+import inspect
 import os
 import pickle
 import traceback
@@ -20,6 +21,8 @@ def run_setup_hook(hook: p.SetupHook) -> None:
         else:
             module, _, name = hook.name.rpartition(".")
             function = getattr(importlib.import_module(module), name)
+        if inspect.iscoroutinefunction(function):
+            raise TypeError("the hook is an `async def`, and nothing would await it")
         function()
     except BaseException as error:
         try:
