@@ -189,6 +189,21 @@ async def test_an_endless_generator_waits_for_its_readers_and_stops_with_them(mo
     await later.aclose()
 
 
+async def test_a_caller_that_stops_reading_does_not_hold_up_the_next_batch(monkeypatch):
+    monkeypatch.setattr(batch_queue, "_MAX_ITEMS_AHEAD", 3)
+
+    @serve.batch
+    async def count(items):
+        for n in range(10):
+            yield [n] * len(items)
+
+    stalled = count("stalled")
+    assert await anext(stalled) == 0
+    await turns()
+    assert await asyncio.wait_for(read(count("next")), 30) == list(range(10))
+    assert await read(stalled) == list(range(1, 10))
+
+
 async def test_a_batch_is_split_by_model():
     @serve.batch(max_batch_size=3, batch_wait_timeout_s=math.inf)
     async def predict(items):

@@ -129,3 +129,11 @@ async def test_bad_ids_and_options_are_refused():
         serve.multiplexed(max_num_models_per_replica=0)
     with pytest.raises(TypeError, match="goes on an `async def`"):
         serve.multiplexed()(len)
+
+
+async def test_a_task_that_goes_through_many_models_keeps_nothing_of_them():
+    host, task = Host(), asyncio.current_task()
+    before = len(task._callbacks or ())
+    for number in range(20):
+        await host.load(str(number))
+    assert len(task._callbacks) == before + 2

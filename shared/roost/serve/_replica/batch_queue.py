@@ -17,8 +17,9 @@ from roost.serve.exceptions import RayServeException
 
 # The item that follows a generator's last.
 END = object()
-# A generator pauses when it is this many items ahead of its fastest caller. A slower caller does
-# not hold the others back, and fails when it is too far behind.
+# A generator pauses when it is this many items ahead of its fastest caller. While calls wait for
+# the next batch it goes on to the second limit, so that one slow reader does not keep them waiting.
+# A slower caller does not hold the others back, and fails when it is past that limit.
 _MAX_ITEMS_AHEAD = 1000
 _MAX_ITEMS_BEHIND = 100_000
 
@@ -79,11 +80,15 @@ class BatchQueue:
         self._waiting: dict[BatchedCall, None] = {}
         self._running = 0
         self._changed = asyncio.Event()
+        # This wakes the generators that have paused.
+        self._progress = asyncio.Event()
         self._on_idle = on_idle
         request_context.start_shared(self._dispatch())
 
     def add(self, call: BatchedCall) -> None:
         self._waiting[call] = None
+        call.on_progress = self._progress.set
+        self._progress.set()
         self._changed.set()
 
     def withdraw(self, call: BatchedCall) -> None:
@@ -93,6 +98,12 @@ class BatchQueue:
         if call in self._waiting:
             del self._waiting[call]
             self._changed.set()
+
+    async def wait_for_readers(self, calls: list[BatchedCall]) -> None:
+        """Pause a batch's generator for as long as it is too far ahead of all its callers."""
+        while _least_unread(calls) >= (_MAX_ITEMS_BEHIND if self._waiting else _MAX_ITEMS_AHEAD):
+            self._progress.clear()
+            await self._progress.wait()
 
     async def _dispatch(self) -> None:
         """Start batches for as long as any call waits or runs."""
@@ -165,7 +176,7 @@ class BatchQueue:
         for call in calls:
             by_model[call.model_id].append(call)
         parts = [
-            request_context.start_shared(_run(self._options.function, part), model_id)
+            request_context.start_shared(_run(self, self._options.function, part), model_id)
             for model_id, part in by_model.items()
         ]
 
@@ -180,7 +191,7 @@ class BatchQueue:
         asyncio.gather(*parts, return_exceptions=True).add_done_callback(on_end)
 
 
-async def _run(function: Callable[..., Any], batch: list[BatchedCall]) -> None:
+async def _run(queue: BatchQueue, function: Callable[..., Any], batch: list[BatchedCall]) -> None:
     """Call the function for a batch, and answer its callers.
 
     Callers that leave out different optional arguments cannot share lists, so they take turns.
@@ -197,7 +208,7 @@ async def _run(function: Callable[..., Any], batch: list[BatchedCall]) -> None:
         try:
             running = function(*first.receiver, *args, **kwargs)
             if isinstance(running, AsyncGenerator):
-                await _stream(function, running, calls)
+                await _stream(queue, function, running, calls)
             else:
                 for call, result in _paired(function, calls, await running):
                     call.give(result)
@@ -208,12 +219,12 @@ async def _run(function: Callable[..., Any], batch: list[BatchedCall]) -> None:
 
 
 async def _stream(
-    function: Callable[..., Any], steps: AsyncGenerator[Any], calls: list[BatchedCall]
+    queue: BatchQueue,
+    function: Callable[..., Any],
+    steps: AsyncGenerator[Any],
+    calls: list[BatchedCall],
 ) -> None:
     """Give each caller its items. The generator is closed early if its last readers have left."""
-    progress = asyncio.Event()
-    for call in calls:
-        call.on_progress = progress.set
     async with contextlib.aclosing(steps):
         async for results in steps:
             for call, item in _paired(function, calls, results):
@@ -226,9 +237,7 @@ async def _stream(
                     call.give(item, last=False)
             # The callers get a turn, even if the generator never awaits.
             await asyncio.sleep(0)
-            while _least_unread(calls) >= _MAX_ITEMS_AHEAD:
-                progress.clear()
-                await progress.wait()
+            await queue.wait_for_readers(calls)
             if not any(c.wants_items for c in calls) and not all(c.complete for c in calls):
                 return
     for call in calls:

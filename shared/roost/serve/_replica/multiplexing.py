@@ -187,6 +187,9 @@ class _ModelCache:
         # A task that is itself waiting for a model could not end before this load has.
         if hasattr(model.value, "__del__") and (busy := model.users - self._waiting_tasks):
             await asyncio.wait(busy, timeout=_IN_USE_TIMEOUT_S)
+        # A task that lives on would otherwise gather a callback for each load.
+        for task in model.users:
+            task.remove_done_callback(model.users.discard)
         await _unload(model)
 
 
