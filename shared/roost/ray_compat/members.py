@@ -8,7 +8,9 @@ from typing import Any
 
 from roost.ray_compat import progress_bars
 from roost.sdk.api import ids
-from roost.sdk.api.actor_handles import ActorHandle
+from roost.sdk.api.actor_handles import ActorHandle, ActorMethod
+from roost.sdk.api.actors import ActorClass
+from roost.sdk.api.functions import RemoteFunction
 from roost.sdk.api.runtime_context import RuntimeContext
 from roost.sdk.client import printing
 from roost.sdk.client.refs import ObjectRef
@@ -56,6 +58,15 @@ class _ActorHandleMembers:
         return self._actor_id
 
 
+class _RemoteCallMembers:
+    """The private members of a remote function, an actor class and an actor's method."""
+
+    def _remote(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        """Make a call with options, as programs did before Ray had `.options()`."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return self.options(**given).remote(*args or (), **kwargs or {})
+
+
 class _RuntimeContextMembers:
     """Members of what `get_runtime_context` returns."""
 
@@ -71,6 +82,7 @@ _MEMBERS: dict[type, type] = {
     ActorHandle: _ActorHandleMembers,
     ObjectRef: _ObjectRefMembers,
     RuntimeContext: _RuntimeContextMembers,
+    **dict.fromkeys((RemoteFunction, ActorClass, ActorMethod), _RemoteCallMembers),
 }
 
 

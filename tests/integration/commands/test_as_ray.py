@@ -34,3 +34,22 @@ def test_a_lazy_import_of_ray_works_and_a_reference_calls_back(sandbox):
         print(isinstance(heard.get(), ray.exceptions.RayTaskError))
     """
     assert run(sandbox, source) == ["0.25", "True"]
+
+
+def test_the_older_ways_to_call_and_to_find_the_dashboard(sandbox):
+    source = """
+        import ray
+
+        url = ray.init(num_cpus=1, include_dashboard=True).dashboard_url
+        print(bool(url) and ray.worker.get_dashboard_url() == url)
+        halves = ray.remote(lambda a, b: divmod(a, b))._remote([7], {"b": 2}, num_returns=2)
+        print(*ray.get(halves))
+
+        @ray.remote
+        class Echo:
+            def say(self, word):
+                return word
+
+        print(ray.get(Echo._remote(num_cpus=0).say._remote(args=["hi"])))
+    """
+    assert run(sandbox, source) == ["True", "3", "1", "hi"]

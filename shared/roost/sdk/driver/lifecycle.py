@@ -205,7 +205,7 @@ def init(
             raise RuntimeError(
                 "init() was called twice: call shutdown() first, or pass ignore_reinit_error=True"
             )
-        return _context(process.session.home)
+        return context_of(process.session.home)
 
 
 @public("roost")
@@ -293,7 +293,7 @@ def _local_state_dir(raylet: p.NodeRef) -> StateDir | None:
     return state_dir_of(p.address_of(raylet), inherited_state_dir(), StateDir.current())
 
 
-def _context(home: p.NodeRef) -> DriverContext:
+def context_of(home: p.NodeRef) -> DriverContext:
     """Return what `init` gives its caller: the addresses, and the dashboard's link."""
     address, link = p.address_of(home), link_of(_local_state_dir(home))
     # Ray's URL has no scheme, so programs put one in front.

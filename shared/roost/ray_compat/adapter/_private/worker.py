@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from roost.exceptions import RaySystemError
 from roost.ray_compat.adapter import SCRIPT_MODE, WORKER_MODE
 from roost.ray_compat.adapter._private.node import Node
 from roost.ray_compat.adapter._private.serialization import SerializationContext
@@ -23,6 +24,7 @@ __all__ = [
     "_global_node",  # noqa: F822
     "_mode",
     "_post_init_hooks",
+    "get_dashboard_url",
     "global_worker",
 ]
 
@@ -88,6 +90,15 @@ class Worker(StandIn):
 
 
 global_worker = Worker()
+
+
+def get_dashboard_url() -> str | None:
+    """Return the `dashboard_url` of what `init` returns, which is None without a dashboard."""
+    from roost.sdk.driver.lifecycle import context_of
+
+    if not (global_worker.connected and process.session):
+        raise RaySystemError("there is no cluster to ask for its dashboard: call init() first")
+    return context_of(process.session.home).dashboard_url
 
 
 def _mode() -> int | None:
