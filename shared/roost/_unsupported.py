@@ -5,6 +5,7 @@ Whatever refuses a module, a name, an option or a key takes its words from `refu
 
 from typing import NoReturn
 
+_ADDRESS = "set ROOST_ADDRESS to the HOST:PORT of the head"
 _AS_RAY = "run the program with `roost run --as-ray`, which loads it from Ray's wheel"
 _BACKPRESSURE = "bound a generator with _generator_backpressure_num_objects"
 _CLUSTER_FILE = "start and end clusters with `roost up FILE` and `roost down`"
@@ -21,6 +22,7 @@ _NODES = "read it from nodes()"
 _OWN_DEPLOYMENT = "serve the model from a deployment of your own"
 _PROFILER = "run the profiler's own command around a script, with `roost submit`"
 _PYTHON_ONLY = "Roost runs only Python, so call other languages from a Python task"
+_RUN_AGAIN = "run the command again after each change"
 _STANDARD_LOGGING = "set up Python's logging in your code, or in a worker_process_setup_hook"
 _STATE = "use nodes(), placement_group_table(), util.list_named_actors() or `roost status --json`"
 _TLS_PROXY = "put a proxy that ends TLS in front of Serve's"
@@ -79,7 +81,18 @@ _NEAREST_WAYS = {
     "ray.util.state": _STATE,
     "ray.util.tracing": _TRACING,
     "ray.workflow": "build a graph with .bind(), and save its results yourself",
+    # The commands and options of `serve`.
+    "serve --address": _ADDRESS,
+    "serve --reload": _RUN_AGAIN,
+    "serve -a": _ADDRESS,
+    "serve -r": _RUN_AGAIN,
+    "serve build": "write the config file by hand, or give the import path to `roost serve deploy`",
+    "serve config": "`roost serve status` shows what runs",
+    "serve start": "Serve starts with its first application, and takes http_options from its file",
     # The members of classes.
+    "Cluster": "once connected, read the cluster with nodes() or from what init() returns",
+    "ClusterNode": "once connected, read it from nodes(), and end it with remove_node()",
+    "DAGNode": "give options and arguments with .options(...).bind(...), and then call execute()",
     "PlacementGroup.empty": "use None for no group",
     "PlacementGroup.is_empty": "no group is empty, so test for None",
     "RuntimeContext.current_placement_group_id": "use get_placement_group_id()",

@@ -11,9 +11,10 @@ import subprocess
 import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from roost import protocol as p
+from roost._unsupported import refuse_member
 from roost.config.files.cluster import read_cluster
 from roost.local_cluster import log_files, process_records, services
 from roost.local_cluster.supervisor_process import START_TIMEOUT_S, SupervisorOptions
@@ -29,7 +30,10 @@ from roost.system.failure_summary import read_log_tail, summarize_failure
 from roost.system.ids import new_id
 from roost.v1 import status_pb2
 
-__all__ = ["AutoscalingCluster", "Cluster", "ClusterNode"]
+__all__ = ["AutoscalingCluster", "Cluster", "ClusterNode", "cluster_not_supported"]
+
+# Test suites skip on this. Ray sets it on Windows, where Roost does not run.
+cluster_not_supported = False
 
 # The arguments of `add_node` with their defaults, in the order that `HeadOptions` takes them.
 _NODE_DEFAULTS = {
@@ -59,6 +63,7 @@ class ClusterNode:
         self._cluster, self._log_name = cluster, log_name
         self._child: subprocess.Popen[bytes] | None = child
         self._joined: status_pb2.Node | None = None
+        self._was_ended = False
         # As in Ray, these are the cluster's address and not the node's.
         self.address = self.gcs_address = cluster.address
         self.node_ip_address = node_pins.host_and_port(cluster.address)[0]
@@ -74,8 +79,16 @@ class ClusterNode:
         """Kill the node's raylet, as a crash would. Its workers end with it."""
         self._end(is_graceful=False)
 
+    if not TYPE_CHECKING:
+        __getattr__ = refuse_member
+
     def _is(self, listed: status_pb2.Node) -> bool:
         return listed.head if self._child is None else listed.pid == self._child.pid
+
+    def _runs(self) -> bool:
+        if self._child:
+            return self._child.poll() is None
+        return process_records.identify(services.RAYLET, self._wait_until_joined().pid) is not None
 
     def _wait_until_joined(self) -> status_pb2.Node:
         """Return the node as the cluster lists it. Raises RuntimeError if its raylet exits."""
@@ -96,6 +109,7 @@ class ClusterNode:
         """End a worker node's processes, and wait until the cluster counts it as dead."""
         if self._child is None:
             raise ValueError("a cluster cannot outlive its head: call the cluster's shutdown()")
+        self._was_ended = True
         if self._child.poll() is None and (
             raylet := process_records.identify(services.RAYLET, self._child.pid)
         ):
@@ -207,6 +221,10 @@ class Cluster:
         """Return the nodes that were added and not removed, with the head first."""
         return [self.head_node, *self.worker_nodes] if self.head_node else []
 
+    def remaining_processes_alive(self) -> bool:
+        """True unless some node's raylet has ended, other than by `kill_raylet`."""
+        return all(node._was_ended or node._runs() for node in self.list_all_nodes())
+
     def shutdown(self) -> None:
         """End the cluster, and this process's job if that runs there."""
         head, workers = self.head_node, self.worker_nodes
@@ -217,6 +235,9 @@ class Cluster:
         for child in filter(None, (node._child for node in workers)):
             child.kill()
             child.wait()
+
+    if not TYPE_CHECKING:
+        __getattr__ = refuse_member
 
     def _running(self) -> ThrowawayCluster:
         if self.head_node is None:

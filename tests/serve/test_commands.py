@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from roost.core.model.errors import InvalidInput
+from roost_cli.definitions.serve import app
 from roost_cli.inputs import serve_target
 from tests.serve.web import Web, free_port
 from tests.support.packages import tree
@@ -80,6 +81,11 @@ def test_applications_are_deployed_replaced_and_deleted(start_cluster):
     running.send_signal(signal.SIGINT)
     assert running.wait(60) == 0
     assert (web.ask("/mine").status, web.text("/a")) == (404, "tuned")
+
+    words = ["--non-blocking", "model:app", "--name", "stays", "--route-prefix", "/stays"]
+    assert serve("run", *words).stdout == f"Serving stays at http://127.0.0.1:{web.port}.\n"
+    assert web.text("/stays") == "plain"
+    serve("delete", "stays")
 
     assert "Serve has a and b" in serve("delete", "c", status=1).stderr
     assert json.loads(serve("delete", "b", "--json").stdout) == {"deleted": ["b"]}
@@ -157,3 +163,16 @@ def test_an_import_path_comes_from_the_current_folder_or_else_the_working_dir(
     options = NO_OPTIONS._replace(working_dir="code")
     assert serve_target.load("here:app", [], options, None).app_dir == Path()
     assert serve_target.load("there.app", [], options, None).app_dir == tmp_path / "code"
+
+
+@pytest.mark.parametrize(
+    ("words", "way"),
+    [
+        ("build model:app", "serve build: write the config"),
+        ("run --reload model:app", "serve --reload: run the command again"),
+        ("status --address=head:8265", "serve --address: set ROOST_ADDRESS"),
+    ],
+)
+def test_what_only_rays_command_has_is_refused_with_the_nearest_way(words, way):
+    with pytest.raises(InvalidInput, match=way):
+        app(words.split(), standalone_mode=False)

@@ -103,7 +103,11 @@ def as_driver(address: str, verb: str) -> Iterator[None]:
     # This names the driver's job in the cluster's status.
     sys.argv[0] = f"roost serve {verb}"
     try:
-        with roost.init(address, log_to_driver=False, configure_logging=False):
+        job = roost.init(address, log_to_driver=False, configure_logging=False)
+    except (ConnectionError, RayError) as error:
+        raise ClusterError(f"`roost serve {verb}` could not join as a driver: {error}") from None
+    try:
+        with job:
             yield
     except (ConnectionError, RayError) as error:
         raise ClusterError(f"Serve's controller did not answer: {error}") from None

@@ -1,15 +1,45 @@
 """Declares the commands under `roost serve`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.core import TyperGroup
 
+from roost._unsupported import nearest_way, refusal
+from roost.core.model.errors import InvalidInput
 from roost_cli.definitions.help import PlainHelp
 from roost_cli.definitions.parameters import Json
 
-app = typer.Typer(no_args_is_help=True, help="Deploy, inspect and delete Serve's applications.")
+
+def _refuse_if_only_rays(word: str) -> None:
+    """Raise InvalidInput for a command or an option that only Ray's `serve` has."""
+    if nearest_way(key := f"serve {word.partition('=')[0]}") and "." not in key:
+        raise InvalidInput(refusal(key))
+
+
+class _ServeGroup(TyperGroup):
+    """`roost serve`, which says what takes the place of a command that it lacks."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        _refuse_if_only_rays(args[0])
+        return super().resolve_command(ctx, args)
+
+
+class _ServeCommand(PlainHelp):
+    """A command that says what takes the place of an option that it lacks."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        for word in args:
+            if word.startswith("-"):
+                _refuse_if_only_rays(word)
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_ServeGroup, no_args_is_help=True, help="Deploy, inspect and delete Serve's applications."
+)
 
 Target = Annotated[
     str,
@@ -42,7 +72,7 @@ AppDir = Annotated[
 ]
 
 
-@app.command("run", cls=PlainHelp)
+@app.command("run", cls=_ServeCommand)
 def serve_run(
     target: Target,
     arguments: Arguments = None,
@@ -69,7 +99,7 @@ def serve_run(
     serve_changes.run(serve_target.load(target, arguments or [], options, app_dir), blocking)
 
 
-@app.command("deploy", cls=PlainHelp)
+@app.command("deploy", cls=_ServeCommand)
 def serve_deploy(
     target: Target,
     arguments: Arguments = None,
@@ -95,7 +125,7 @@ def serve_deploy(
     raise typer.Exit(serve_changes.deploy(loaded, json=json))
 
 
-@app.command("status", cls=PlainHelp)
+@app.command("status", cls=_ServeCommand)
 def serve_status(json: Json = False) -> None:
     """Show each application and deployment, and why any is not running."""
     from roost_cli.commands import serve
@@ -103,7 +133,7 @@ def serve_status(json: Json = False) -> None:
     serve.status(json=json)
 
 
-@app.command("delete", cls=PlainHelp)
+@app.command("delete", cls=_ServeCommand)
 def serve_delete(
     name: Annotated[str, Argument(metavar="NAME", help="The application's name.")],
     json: Json = False,
@@ -114,7 +144,7 @@ def serve_delete(
     serve_changes.delete(name, json=json)
 
 
-@app.command("shutdown", cls=PlainHelp)
+@app.command("shutdown", cls=_ServeCommand)
 def serve_shutdown(
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
     json: Json = False,

@@ -47,6 +47,14 @@ def test_nodes_come_and_go_and_nothing_outlives_the_script(sandbox):
         assert roost.get_runtime_context().namespace == "mine"
         cluster.remove_node(second)
         assert alive() == {cluster.head_node.node_id}
+        cluster.add_node().kill_raylet()
+        assert cluster.remaining_processes_alive()
+        crashing = cluster.add_node()._child
+        crashing.kill()
+        crashing.wait()
+        assert not cluster.remaining_processes_alive()
+        with pytest.raises(AttributeError, match="support Cluster.global_state: .* nodes"):
+            cluster.global_state
         cluster.add_node(wait=False)
     """
     done = sandbox.run(*script(sandbox, source))

@@ -1,13 +1,16 @@
 """Tests graphs of `.bind()` calls."""
 
 import dataclasses
+import gc
+import os
 import threading
 
 import pytest
 
 import roost
 from roost.dag import InputNode, MultiOutputNode
-from tests.support.driving import call, cluster_of, driving
+from tests.support.driving import Caller, call, cluster_of, driving, is_gone
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -109,3 +112,25 @@ def test_a_bad_graph_submits_nothing():
     with pytest.raises(NotImplementedError, match=r"execute\(\)"):
         graph.experimental_compile()
     assert roost.get(counter.add.remote(0)) == 0
+
+
+def test_an_actor_ends_with_its_graph_and_waits_for_no_garbage_collection():
+    gc.disable()
+    try:
+        actor = Caller.remote()
+        graph = call.bind(lambda box: roost.get(box[0]), [actor.call.bind(os.getpid), actor])
+        pid = roost.get(graph.execute())
+        del actor, graph
+        wait_until(lambda: is_gone(pid))
+    finally:
+        gc.enable()
+
+
+def test_a_slip_is_told_what_to_do():
+    with InputNode() as given:
+        graph = add.bind(given[0], given.b)
+    with pytest.raises(KeyError, match="uses the input 'b', which execute"):
+        graph.execute(1, 2)
+    for node in (graph, Counter.bind().add):
+        with pytest.raises(AttributeError, match=r"remote.*\.bind\(...\), and then call execute"):
+            node.remote()

@@ -98,7 +98,7 @@ def is_promised(base):
 def describe_module(module, seen):
     for name in public(dir(module)):
         value = getattr(module, name)
-        if isinstance(value, str):
+        if isinstance(value, str | bool):
             yield f"  {name} = {value!r}"
         elif inspect.ismodule(value) or not value.__module__.startswith("roost"):
             yield f"  {name}"

@@ -26,7 +26,11 @@ class DAGInputData:
 
     def __getitem__(self, key: int | str) -> Any:
         """Return a positional argument by its index, or a keyword argument by its name."""
-        return self._args[key] if isinstance(key, int) else self._kwargs[key]
+        try:
+            return self._args[key] if isinstance(key, int) else self._kwargs[key]
+        except LookupError as error:
+            words = f"the graph uses the input {key!r}, which execute() was not given"
+            raise type(error)(words) from None
 
 
 @public("roost.dag")
@@ -76,6 +80,9 @@ class DAGNode:
         """Raise NotImplementedError, as only compiled graphs have transports."""
         raise NotImplementedError(refusal("with_tensor_transport"))
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(refusal(f"DAGNode.{name}"))
+
     def _submit(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Make this node's call, with results in the place of the nodes among its arguments."""
         raise NotImplementedError
@@ -122,6 +129,9 @@ class _UnboundMethod(NamedTuple):
     actor: ClassNode
     name: str
     chosen: dict[str, Any]
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(refusal(f"DAGNode.{name}", f"{name} on a method of a ClassNode"))
 
     def options(self, **given: Any) -> Self:
         return self._replace(chosen=self.chosen | given)
@@ -222,6 +232,32 @@ class MultiOutputNode(DAGNode):
         return args
 
 
+class _SkippingPickler(values.Pickler):
+    """Pickles a value less its nodes and references, which it adds to `left_out`."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[Any], left_out: list[Any]) -> None:
+        super().__init__(file, _PICKLE_PROTOCOL, buffers.append)
+        self._left_out = left_out
+
+    def persistent_id(self, part: object) -> int | None:
+        # A reference that is pickled here would keep its object for ever.
+        if not isinstance(part, DAGNode | ObjectRef):
+            return None
+        self._left_out.append(part)
+        return len(self._left_out) - 1
+
+
+class _FillingUnpickler(pickle.Unpickler):
+    """Loads what `_SkippingPickler` has written, with `parts` where it left something out."""
+
+    def __init__(self, file: io.BytesIO, buffers: list[Any], parts: list[Any]) -> None:
+        super().__init__(file, buffers=buffers)
+        self._parts = parts
+
+    def persistent_load(self, index: int) -> Any:
+        return self._parts[index]
+
+
 class _Argument:
     """A bound argument, and the nodes in it.
 
@@ -247,31 +283,12 @@ class _Argument:
         if isinstance(self._value, DAGNode):
             return results[self._value]
         parts = [results[each] if isinstance(each, DAGNode) else each for each in self._left_out]
-
-        class FillingUnpickler(pickle.Unpickler):
-            """Puts back the parts that were left out."""
-
-            def persistent_load(self, index: int) -> Any:
-                return parts[index]
-
         self._file.seek(0)
-        return FillingUnpickler(self._file, buffers=self._buffers).load()
+        return _FillingUnpickler(self._file, self._buffers, parts).load()
 
     def _pickle(self) -> None:
-        left_out = self._left_out
-
-        class SkippingPickler(values.Pickler):
-            """Leaves out nodes and references."""
-
-            def persistent_id(self, part: object) -> int | None:
-                # A reference that is pickled here would keep its object for ever.
-                if not isinstance(part, DAGNode | ObjectRef):
-                    return None
-                left_out.append(part)
-                return len(left_out) - 1
-
         try:
-            SkippingPickler(self._file, _PICKLE_PROTOCOL, self._buffers.append).dump(self._value)
+            _SkippingPickler(self._file, self._buffers, self._left_out).dump(self._value)
         except (TypeError, pickle.PicklingError) as error:
             what = f"a bound argument of type {type(self._value).__name__}"
             raise TypeError(f"could not serialize {what}: {error}") from None
