@@ -189,6 +189,22 @@ async def test_an_endless_generator_waits_for_its_readers_and_stops_with_them(mo
     await later.aclose()
 
 
+async def test_streams_that_are_opened_together_share_a_batch_however_they_are_read():
+    @serve.batch(max_batch_size=2, batch_wait_timeout_s=math.inf)
+    async def partners(items):
+        yield items[::-1]
+
+    await partners("closed").aclose()
+    partners("dropped")
+    await turns()
+    first, second = partners("a"), partners("b")
+    assert await asyncio.wait_for(read(first), 30) == ["b"]
+    assert await read(second) == ["a"]
+    # A replica calls a method that is not async from a thread.
+    opened = [await asyncio.to_thread(partners, each) for each in "cd"]
+    assert await outcomes(*map(read, opened)) == [["d"], ["c"]]
+
+
 async def test_a_caller_that_stops_reading_does_not_hold_up_the_next_batch(monkeypatch):
     monkeypatch.setattr(batch_queue, "_MAX_ITEMS_AHEAD", 3)
 

@@ -62,10 +62,8 @@ def _wrapper_of(batcher: "Batcher") -> Any:
     async def call(*args: Any, **kwargs: Any) -> Any:
         return await batcher.result_of(args, kwargs)
 
-    async def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any]:
-        async with contextlib.aclosing(batcher.items_of(args, kwargs)) as items:
-            async for item in items:
-                yield item
+    def stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any]:
+        return batcher.items_of(args, kwargs)
 
     wrapper: Any = stream if inspect.isasyncgenfunction(batcher.function) else call
     functools.update_wrapper(wrapper, batcher.function)
@@ -113,8 +111,25 @@ class Batcher:
         with self._queued(args, kwargs) as call:
             return await call.next_item()
 
-    async def items_of(self, args: Any, kwargs: Any) -> AsyncGenerator[Any]:
+    def items_of(self, args: Any, kwargs: Any) -> AsyncGenerator[Any]:
+        """Return a call's items. On an event loop it is queued now, and else at its first read.
+
+        So streams that are opened together share a batch, even if they are read one by one.
+        """
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return self._items(args, kwargs, pause_when_queued=False)
+        items = self._items(args, kwargs, pause_when_queued=True)
+        # This runs it to the pause. From there, closing or dropping it withdraws the call.
+        with contextlib.suppress(StopIteration):
+            next(items.asend(None).__await__())
+        return items
+
+    async def _items(self, args: Any, kwargs: Any, pause_when_queued: bool) -> AsyncGenerator[Any]:
         with self._queued(args, kwargs) as call:
+            if pause_when_queued:
+                yield None
             while (item := await call.next_item()) is not END:
                 yield item
 
