@@ -8,12 +8,12 @@ from typing import Any
 
 from roost.ray_compat import refusals, versions, wheel
 from roost.ray_compat.arrow import DataLoader
-from roost.ray_compat.pools import POOL_MODULE, PoolLoader
+from roost.ray_compat.pools import JOBLIB_MODULE, POOL_MODULE, JoblibLoader, PoolLoader
 from roost.ray_compat.public_modules import ALIASES
 from roost.ray_compat.ray_module import RayModule, has_adapter
 
 # The modules of the wheel whose loading has a further step.
-_LOADERS = {"ray.data": DataLoader, POOL_MODULE: PoolLoader}
+_LOADERS = {"ray.data": DataLoader, POOL_MODULE: PoolLoader, JOBLIB_MODULE: JoblibLoader}
 
 
 class RayFinder:

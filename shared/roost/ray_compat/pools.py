@@ -4,7 +4,10 @@ A pool's actors ask for no resources, and it refuses to start more of them than 
 now. Left alone, they would launch no node, and would all run on the head.
 """
 
+import functools
 import time
+from collections.abc import Callable
+from contextvars import ContextVar
 from importlib.machinery import SourceFileLoader
 from types import ModuleType
 from typing import Any
@@ -17,10 +20,13 @@ from roost.sdk.api.placement_groups import placement_group, remove_placement_gro
 from roost.sdk.api.scheduling import capturing_group_id
 
 POOL_MODULE = "ray.util.multiprocessing.pool"
-# The modules that count the cluster's CPUs for a pool.
-COUNTING_MODULES = (POOL_MODULE, "ray.util.joblib.ray_backend")
+JOBLIB_MODULE = "ray.util.joblib.ray_backend"
 _PLACING_OPTIONS = ("label_selector", "placement_group", "scheduling_strategy")
 _POLL_S = 0.1
+
+# How many CPUs the pool that is being made needs, if one is. A pool joins its cluster and
+# counts the CPUs in one step, so it is that count, in the adapter, which launches them.
+wanted_cpus: ContextVar[int | None] = ContextVar("wanted_cpus", default=None)
 
 
 def grow_to(cpus: int) -> None:
@@ -55,8 +61,37 @@ class SpreadActorClass:
 
 
 class PoolLoader(SourceFileLoader):
-    """Loads the pool's module, and then has its actors spread."""
+    """Loads the pool's module, and then has a pool ask for its CPUs and spread its actors."""
 
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         vars(module)["PoolActor"] = SpreadActorClass(module.PoolActor)
+        module.Pool.__init__ = _wanting_cpus(module.Pool.__init__, _cpus_for_pool)
+
+
+class JoblibLoader(SourceFileLoader):
+    """Loads joblib's backend, and then has it ask for one CPU before it counts them."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        backend = module.RayBackend
+        for name in ("configure", "effective_n_jobs"):
+            setattr(backend, name, _wanting_cpus(getattr(backend, name), lambda *_, **__: 1))
+
+
+def _cpus_for_pool(pool: object, processes: int | None = None, *_: object, **__: object) -> int:
+    return 1 if processes is None else processes
+
+
+def _wanting_cpus(method: Callable[..., Any], count: Callable[..., int]) -> Callable[..., Any]:
+    """Wrap a method so that it runs with `wanted_cpus` set to what `count` gives for its call."""
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        token = wanted_cpus.set(count(*args, **kwargs))
+        try:
+            return method(*args, **kwargs)
+        finally:
+            wanted_cpus.reset(token)
+
+    return wrapper

@@ -22,6 +22,9 @@ def nodes_of(pool):
 
 with pytest.raises(ValueError, match="pool with 7 processes"):
     Pool(7)
+with pytest.raises(ValueError, match="must be >0"):
+    Pool(processes=0)
+assert "CPU" not in ray._private.state.cluster_resources()
 assert len(ray.nodes()) == 1
 
 register_ray()

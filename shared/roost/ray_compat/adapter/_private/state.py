@@ -27,10 +27,10 @@ __all__ = [
 
 def cluster_resources() -> dict[str, float]:
     """Return the cluster's resources. For a pool, first launch the CPUs that it will insist on."""
-    caller, totals = sys._getframe(1), cluster.cluster_resources()
-    if caller.f_globals.get("__name__") not in pools.COUNTING_MODULES:
+    totals = cluster.cluster_resources()
+    if (wanted := pools.wanted_cpus.get()) is None:
         return totals
-    wanted, now = caller.f_locals.get("processes") or 1, totals.get(CPU, 0)
+    now = totals.get(CPU, 0)
     if now < wanted <= (state.get_max_resources_from_cluster_config() or {}).get(CPU, 0):
         pools.grow_to(wanted)
     return {CPU: 0.0} | cluster.cluster_resources()
