@@ -98,9 +98,9 @@ class _Endpoints:
         return await self._ask_about_past(request, "GetHistory", question)
 
     async def timeline(self, request: Request) -> Response:
-        query = _QueryParameters(request, "since", "until", "max_points")
+        query = _QueryParameters(request, "since", "last", "until", "max_points")
         question = api.GetTimelineRequest(
-            since=query.time("since"),
+            since=query.time("since") or query.ago("last"),
             until=query.time("until"),
             max_points=query.count("max_points"),
         )
@@ -158,6 +158,10 @@ class _QueryParameters:
     def time(self, name: str) -> Time | None:
         unix_ms = self._number(name, _MAX_TIME_MS, "milliseconds since the Unix epoch")
         return None if unix_ms is None else Time(unix_ms=unix_ms)
+
+    def ago(self, name: str) -> Time | None:
+        ago_ms = self._number(name, _MAX_TIME_MS, "a number of milliseconds")
+        return None if ago_ms is None else Time(ago_ms=ago_ms)
 
     def count(self, name: str) -> int:
         return self._number(name, _MAX_COUNT, f"a count up to {_MAX_COUNT:,}") or 0

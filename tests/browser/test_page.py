@@ -99,8 +99,8 @@ def test_it_opens_on_the_worst_wait_with_its_fix_and_joins_equal_entries(cluster
 
 def test_each_gpu_shows_its_holder_in_the_colour_of_the_legend(page):
     for words, holder, share in (
-        (r"1 of 1 in use; group ring: 1 \(1 unused\)", "group ring", 1),
-        (r"0.5 of 1 in use; job <img", f"job {HOSTILE}", 0.5),
+        (r"1 of 1 held; group ring: 1 \(1 unused\)", "group ring", 1),
+        (r"0.5 of 1 held; job <img", f"job {HOSTILE}", 0.5),
     ):
         bar = page.locator(".node").get_by_role("img", name=re.compile(rf"^GPU \d: {words}"))
         part = bar.locator(".part")
@@ -140,6 +140,48 @@ def test_an_actor_is_found_by_name_and_its_story_leads_to_its_node(page):
     expect(page).to_have_url(re.compile("#story="))
     page.reload()
     expect(story(page).get_by_role("heading").first).to_have_text("node head")
+
+
+def test_a_filter_puts_the_exact_name_first_and_matches_no_id_by_chance(cluster, tab, page):
+    status = cluster.control.GetStatus()
+    del status.jobs[:], status.actors[:]
+    status.nodes.add(id="n", instance_id="spot-3", state="ALIVE")
+    for number in reversed(range(80)):
+        names = {"id": f"7{number:02x}7ab7c", "name": f"worker-{number}", "class_name": "Shard"}
+        status.actors.add(state="ALIVE", job_id="77", **names)
+    status.actors.add(id="e1", name="Éclair", state="ALIVE", node_id="n", detail="Out of MEMORY")
+    tab.answer_status_with(status)
+    names = page.locator("#work td:first-child")
+    for typed, found in (
+        ("worker 7", ["worker-7", *(f"worker-{number}" for number in range(79, 70, -1))]),
+        ("WORKER 17", ["worker-17"]),
+        ("7107a", ["worker-16"]),
+        *((typed, ["Éclair"]) for typed in ("eclair", '"éclair"', "spot-3", "of memory")),
+    ):
+        page.get_by_label("Filter jobs and actors").fill(typed)
+        expect(names).to_have_text(found)
+
+
+def test_unnamed_actors_stay_apart_each_with_its_gpu_and_a_long_name_is_whole(cluster, tab, page):
+    status, name = cluster.control.GetStatus(), "llama-70b-instruct-finetune-on-support-tickets-v12"
+    (head,) = status.nodes
+    del head.holders[:]
+    for index, id in enumerate(["aaaa1111", "bbbb2222"]):
+        status.actors.add(id=id, class_name="Embedder", state="ALIVE", node_id=head.id)
+        held = {"resources": {"CPU": 1, "GPU": 1}, "count": 1}
+        holder = head.holders.add(id=id, kind="actor", name="Embedder", **held)
+        holder.devices.add(resource="GPU", index=index, amount=1)
+    status.jobs.add(id="j", name=name, state="PENDING")
+    tab.answer_status_with(status)
+    tab.expects_failed_requests = True
+    lines = page.locator(".node .holders li")
+    expect(lines).to_have_text([re.compile("aaaa1111.*GPU 0"), re.compile("bbbb2222.*GPU 1")])
+    page.locator(".node").get_by_title("actor Embedder bbbb2222: 1").first.click()
+    expect(page).to_have_url(re.compile("story=bbbb2222"))
+    expect(story(page).locator(".facts")).to_contain_text("1 CPU, 1 GPU, on GPU 1")
+    page.keyboard.press("Escape")
+    link = page.locator("#work").get_by_role("link", name=name)
+    assert link.evaluate("(a) => [a.scrollWidth <= a.clientWidth, a.scrollHeight < 30]") == [1, 1]
 
 
 def test_a_story_opens_by_name_and_the_back_button_leaves_it(cluster, open_tab):

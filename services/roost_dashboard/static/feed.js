@@ -3,8 +3,10 @@
 
 import { OF_RAY } from "./source.js";
 
-// A question about the past may read the whole log.
-const REQUEST_TIMEOUT_MS = 15 * 60_000;
+// A connection that has gone silent looks like a slow answer. So a request is made again after this
+// long, and each time is given twice as long, as a question about the past may read the whole log.
+const FIRST_TIMEOUT_MS = 15_000;
+const MAX_TIMEOUT_MS = 15 * 60_000;
 // How long a request may go on once nobody wants its answer. The next one waits for it, which
 // limits how often a dragged slider asks.
 const ABANDON_AFTER_MS = 1_000;
@@ -39,10 +41,14 @@ export class Feed {
   #polling = {};
   #inFlight = null;
   #timer = null;
+  #timeoutMs = FIRST_TIMEOUT_MS;
   #onChange;
+  #prepare;
 
-  constructor(onChange) {
+  /** `prepare` turns each answer into the feed's `data`. */
+  constructor(onChange, prepare = (answer) => answer) {
     this.#onChange = onChange;
+    this.#prepare = prepare;
     document.addEventListener("visibilitychange", () => this.#poll());
   }
 
@@ -52,12 +58,14 @@ export class Feed {
 
   /**
    * Switches the feed to `url`, or stops it if that is null. With no `polling.everyMs`, it asks
-   * once. A request that takes `polling.overdueMs` counts as failed until it is answered.
+   * once. A request that takes `polling.overdueMs` counts as failed until it is answered, except
+   * the first for a URL if `polling.slowToStart`.
    */
   follow(url, polling) {
     if (url === this.#url) return;
     this.#url = url;
     this.#polling = polling;
+    this.#timeoutMs = FIRST_TIMEOUT_MS;
     this.#inFlight?.endWithin(ABANDON_AFTER_MS);
     if (url === null) this.forget();
     this.#poll();
@@ -72,19 +80,22 @@ export class Feed {
     if (this.#inFlight || this.#url === null || document.hidden) return;
     const url = this.#url;
     const startedMs = performance.now();
-    const { overdueMs } = this.#polling;
+    const { overdueMs, slowToStart } = this.#polling;
     const reportOverdue = () => {
       if (url === this.#url) this.#setAnswer(OVERDUE);
     };
-    const overdue = overdueMs ? setTimeout(reportOverdue, overdueMs) : null;
-    const request = new Deadline(overdueMs ? 10 * overdueMs : REQUEST_TIMEOUT_MS);
+    const canBeOverdue = overdueMs && !(slowToStart && this.loading);
+    const overdue = canBeOverdue ? setTimeout(reportOverdue, overdueMs) : null;
+    const request = new Deadline(this.#timeoutMs);
     this.#inFlight = request;
     const answer = await get(url, request.signal);
     this.#inFlight = null;
     request.clear();
     clearTimeout(overdue);
+    const timedOut = url === this.#url && request.signal.aborted;
+    this.#timeoutMs = timedOut ? Math.min(2 * this.#timeoutMs, MAX_TIMEOUT_MS) : FIRST_TIMEOUT_MS;
     // The URL changed or the request timed out, so this answer is never shown.
-    if (url !== this.#url || request.signal.aborted) return this.#poll();
+    if (url !== this.#url || timedOut) return this.#poll();
     const pauseMs = answer.failure ? RETRY_MS : this.#pauseMs(performance.now() - startedMs);
     if (pauseMs !== null) this.#timer = setTimeout(() => this.#poll(), pauseMs);
     this.#setAnswer(answer);
@@ -97,7 +108,7 @@ export class Feed {
   }
 
   #setAnswer({ data = null, failure = null }) {
-    if (data || this.loading) this.data = data;
+    if (data || this.loading) this.data = data && this.#prepare(data);
     this.failure = failure;
     this.#answeredUrl = this.#url;
     this.#onChange();

@@ -5,6 +5,7 @@ const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10,
 const TIME_UNITS = [[86_400, "d"], [3600, "h"], [60, "min"]];
 const FIRST_RESOURCES = ["CPU", "GPU", "memory"];
 const PLAIN_WORD = /^[\w@%+=:,./-]+$/;
+const ZONE_NAME = new Intl.DateTimeFormat("en", { timeZoneName: "short" });
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
 const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
 const SMALL_DOLLARS = new Intl.NumberFormat("en", {
@@ -16,6 +17,7 @@ const SMALL_DOLLARS = new Intl.NumberFormat("en", {
 export const number = (value) => NUMBER.format(value);
 export const price = (dollars) => (dollars < 0.1 ? SMALL_DOLLARS : DOLLARS).format(dollars);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const shortId = (id) => id.slice(0, 8);
 export const isBytes = (resource) => BYTE_RESOURCES.includes(resource);
 
 /**
@@ -49,6 +51,19 @@ export function eachAmount(resources) {
 
 export const amounts = (resources) => eachAmount(resources).join(", ");
 
+/** Returns which devices some shares are on, as in "GPU 0–3, 6". */
+export function devicesOf(shares) {
+  return inOrder(shares.map((share) => share.resource)).map((resource) => {
+    const runs = [];
+    for (const { index } of shares.filter((share) => share.resource === resource)) {
+      if (runs.at(-1)?.at(-1) === index - 1) runs.at(-1).push(index);
+      else runs.push([index]);
+    }
+    const words = (run) => (run.length > 2 ? `${run[0]}–${run.at(-1)}` : run.join(", "));
+    return `${resource} ${runs.map(words).join(", ")}`;
+  }).join("; ");
+}
+
 /** Returns a command as it would be typed into a shell. */
 export function commandLine(words) {
   const quoted = (word) => `'${word.replaceAll("'", "'\\''")}'`;
@@ -76,4 +91,16 @@ export function localTime(timeMs) {
 export function clock(timeMs) {
   const [day, time] = localTime(timeMs).split("T");
   return localTime(Date.now()).startsWith(day) ? time : `${day} ${time}`;
+}
+
+/** Returns a stretch of time, as in "03:00:00–04:08:16". It names a day only once. */
+export function period(startMs, endMs) {
+  const [[startDay], [endDay, endTime]] = [startMs, endMs].map((ms) => localTime(ms).split("T"));
+  const [start, end] = [clock(startMs), startDay === endDay ? endTime : `${endDay} ${endTime}`];
+  return start.endsWith(end) ? start : `${start}–${end}`;
+}
+
+/** Returns the short name that the viewer's zone has at a time, such as PST or GMT+1. */
+export function zoneName(timeMs) {
+  return ZONE_NAME.formatToParts(timeMs).find((part) => part.type === "timeZoneName").value;
 }

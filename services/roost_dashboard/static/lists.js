@@ -1,6 +1,4 @@
-// Sums, groups, sorts and filters arrays for the views.
-
-const searchTexts = new WeakMap();
+// Sums, groups and sorts arrays for the views.
 
 /** Compares text so that node-2 comes before node-10. */
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;
@@ -23,19 +21,4 @@ export function groupBy(items, keyOf) {
  */
 export function byState(items, states) {
   return [...items].sort((a, b) => states.indexOf(a.state) - states.indexOf(b.state));
-}
-
-/**
- * Returns the items whose terms contain every word of `filter`, in any case. A filter in double
- * quotes must equal one whole term.
- */
-export function matching(items, filter, termsOf) {
-  const [, quoted] = filter.match(/^"(.+)"$/) ?? [];
-  if (quoted) return items.filter((item) => termsOf(item).includes(quoted));
-  const words = filter.toLowerCase().split(/\s+/).filter(Boolean);
-  if (!words.length) return items;
-  return items.filter((item) => {
-    if (!searchTexts.has(item)) searchTexts.set(item, termsOf(item).join(" ").toLowerCase());
-    return words.every((word) => searchTexts.get(item).includes(word));
-  });
 }

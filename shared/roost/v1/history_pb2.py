@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16roost/v1/history.proto\x12\x08roost.v1\"3\n\x04Time\x12\x11\n\x07unix_ms\x18\x01 \x01(\x03H\x00\x12\x10\n\x06\x61go_ms\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\xd2\x01\n\x0cHistoryEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07time_ms\x18\x02 \x01(\x03\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x06 \x01(\t\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x0f\n\x07outlook\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\x12\x0b\n\x03\x66ix\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\x04\x12\x10\n\x08until_ms\x18\x0c \x01(\x03\"\xda\x03\n\rTimelinePoint\x12\x0f\n\x07time_ms\x18\x01 \x01(\x03\x12\x35\n\x07waiting\x18\x02 \x03(\x0b\x32$.roost.v1.TimelinePoint.WaitingEntry\x12\x33\n\x06wanted\x18\x03 \x03(\x0b\x32#.roost.v1.TimelinePoint.WantedEntry\x12/\n\x04used\x18\x04 \x03(\x0b\x32!.roost.v1.TimelinePoint.UsedEntry\x12\x37\n\x08\x63\x61pacity\x18\x05 \x03(\x0b\x32%.roost.v1.TimelinePoint.CapacityEntry\x12\r\n\x05nodes\x18\x06 \x01(\r\x12\x16\n\x0eprice_per_hour\x18\x07 \x01(\x01\x1a.\n\x0cWaitingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bWantedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16roost/v1/history.proto\x12\x08roost.v1\"3\n\x04Time\x12\x11\n\x07unix_ms\x18\x01 \x01(\x03H\x00\x12\x10\n\x06\x61go_ms\x18\x02 \x01(\x04H\x00\x42\x06\n\x04kind\"\xd2\x01\n\x0cHistoryEvent\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07time_ms\x18\x02 \x01(\x03\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0f\n\x07subject\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x06 \x01(\t\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12\x0f\n\x07outlook\x18\x08 \x01(\t\x12\x0e\n\x06\x64\x65tail\x18\t \x01(\t\x12\x0b\n\x03\x66ix\x18\n \x01(\t\x12\r\n\x05\x63ount\x18\x0b \x01(\x04\x12\x10\n\x08until_ms\x18\x0c \x01(\x03\"\xbf\x04\n\rTimelinePoint\x12\x0f\n\x07time_ms\x18\x01 \x01(\x03\x12\x35\n\x07waiting\x18\x02 \x03(\x0b\x32$.roost.v1.TimelinePoint.WaitingEntry\x12\x33\n\x06wanted\x18\x03 \x03(\x0b\x32#.roost.v1.TimelinePoint.WantedEntry\x12/\n\x04used\x18\x04 \x03(\x0b\x32!.roost.v1.TimelinePoint.UsedEntry\x12\x37\n\x08\x63\x61pacity\x18\x05 \x03(\x0b\x32%.roost.v1.TimelinePoint.CapacityEntry\x12\r\n\x05nodes\x18\x06 \x01(\r\x12\x16\n\x0eprice_per_hour\x18\x07 \x01(\x01\x12\x34\n\x07peak_ms\x18\x08 \x03(\x0b\x32#.roost.v1.TimelinePoint.PeakMsEntry\x1a.\n\x0cWaitingEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a-\n\x0bWantedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rCapacityEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bPeakMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,18 +39,22 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TIMELINEPOINT_USEDENTRY']._serialized_options = b'8\001'
   _globals['_TIMELINEPOINT_CAPACITYENTRY']._loaded_options = None
   _globals['_TIMELINEPOINT_CAPACITYENTRY']._serialized_options = b'8\001'
+  _globals['_TIMELINEPOINT_PEAKMSENTRY']._loaded_options = None
+  _globals['_TIMELINEPOINT_PEAKMSENTRY']._serialized_options = b'8\001'
   _globals['_TIME']._serialized_start=36
   _globals['_TIME']._serialized_end=87
   _globals['_HISTORYEVENT']._serialized_start=90
   _globals['_HISTORYEVENT']._serialized_end=300
   _globals['_TIMELINEPOINT']._serialized_start=303
-  _globals['_TIMELINEPOINT']._serialized_end=777
-  _globals['_TIMELINEPOINT_WAITINGENTRY']._serialized_start=590
-  _globals['_TIMELINEPOINT_WAITINGENTRY']._serialized_end=636
-  _globals['_TIMELINEPOINT_WANTEDENTRY']._serialized_start=638
-  _globals['_TIMELINEPOINT_WANTEDENTRY']._serialized_end=683
-  _globals['_TIMELINEPOINT_USEDENTRY']._serialized_start=685
-  _globals['_TIMELINEPOINT_USEDENTRY']._serialized_end=728
-  _globals['_TIMELINEPOINT_CAPACITYENTRY']._serialized_start=730
-  _globals['_TIMELINEPOINT_CAPACITYENTRY']._serialized_end=777
+  _globals['_TIMELINEPOINT']._serialized_end=878
+  _globals['_TIMELINEPOINT_WAITINGENTRY']._serialized_start=644
+  _globals['_TIMELINEPOINT_WAITINGENTRY']._serialized_end=690
+  _globals['_TIMELINEPOINT_WANTEDENTRY']._serialized_start=692
+  _globals['_TIMELINEPOINT_WANTEDENTRY']._serialized_end=737
+  _globals['_TIMELINEPOINT_USEDENTRY']._serialized_start=739
+  _globals['_TIMELINEPOINT_USEDENTRY']._serialized_end=782
+  _globals['_TIMELINEPOINT_CAPACITYENTRY']._serialized_start=784
+  _globals['_TIMELINEPOINT_CAPACITYENTRY']._serialized_end=831
+  _globals['_TIMELINEPOINT_PEAKMSENTRY']._serialized_start=833
+  _globals['_TIMELINEPOINT_PEAKMSENTRY']._serialized_end=878
 # @@protoc_insertion_point(module_scope)

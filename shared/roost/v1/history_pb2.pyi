@@ -199,6 +199,26 @@ class TimelinePoint(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PeakMsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TIME_MS_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     WANTED_FIELD_NUMBER: _builtins.int
@@ -206,6 +226,7 @@ class TimelinePoint(_message.Message):
     CAPACITY_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     PRICE_PER_HOUR_FIELD_NUMBER: _builtins.int
+    PEAK_MS_FIELD_NUMBER: _builtins.int
     time_ms: _builtins.int
     """The start of the step, since the Unix epoch."""
     nodes: _builtins.int
@@ -224,6 +245,12 @@ class TimelinePoint(_message.Message):
     def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
     @_builtins.property
     def capacity(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def peak_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """When each number first had its value, since the Unix epoch, unless that was at `time_ms`. The
+        keys are `nodes`, `price`, and a map's name and key, as in `waiting.queued` or `used.GPU`.
+        """
+
     def __init__(
         self,
         *,
@@ -234,10 +261,11 @@ class TimelinePoint(_message.Message):
         capacity: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         nodes: _builtins.int = ...,
         price_per_hour: _builtins.float = ...,
+        peak_ms: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "nodes", b"nodes", "price_per_hour", b"price_per_hour", "time_ms", b"time_ms", "used", b"used", "waiting", b"waiting", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity", "nodes", b"nodes", "peak_ms", b"peak_ms", "price_per_hour", b"price_per_hour", "time_ms", b"time_ms", "used", b"used", "waiting", b"waiting", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -107,6 +107,7 @@ def test_a_short_peak_shows_in_just_its_own_point(max_points):
     assert peak.time_ms <= at_ms < peak.time_ms + reply.step_ms
     assert (peak.used, peak.wanted, peak.waiting) == ({"CPU": 2}, {"CPU": 48}, {"queued": 48})
     assert all(point.capacity["CPU"] == 2 for point in reply.points)
+    assert (peak.peak_ms["waiting.queued"], peak.peak_ms["used.CPU"]) == (at_ms, at_ms)
 
 
 def test_a_poll_reads_only_new_batches_and_answers_as_a_fresh_process_would():
@@ -135,6 +136,19 @@ def test_old_spans_are_joined_and_keep_their_peaks(monkeypatch):
     assert ask(line, log, max_points=4) == exact
     assert ask(line, log).step_ms >= 8000
     assert ask(line, log, since={"ago_ms": 1500}).step_ms <= 500
+
+
+def test_an_old_stretch_is_folded_again_in_detail_and_only_once(monkeypatch):
+    log = CountedLog(busy_minute())
+    window = {"since": {"unix_ms": START_MS + 10_500}, "until": {"unix_ms": START_MS + 20_500}}
+    exact = ask(Timeline(), log, **window)
+    monkeypatch.setattr(timeline, "_SPANS_BETWEEN_MERGES", 5)
+    monkeypatch.setattr(timeline, "_AGE_PER_LENGTH", 4)
+    line = Timeline()
+    assert ask(line, log).step_ms >= 8000
+    assert (ask(line, log, **window), exact.step_ms) == (exact, 125)
+    log.read = 0
+    assert (ask(line, log, **window), log.read) == (exact, 0)
 
 
 def test_a_timeline_goes_on_when_the_log_is_trimmed_past_what_it_has_read():

@@ -7,7 +7,7 @@ import { groupBy, sum } from "../lists.js";
 import { go } from "../selection.js";
 import { few } from "./parts.js";
 
-const MAX_PARTS = 10;
+const MAX_PARTS = 16;
 // A smaller part could not be told from alike neighbours.
 const MIN_SHARE = 0.005;
 const MAX_DEVICES = 16;
@@ -27,8 +27,8 @@ export const swatch = (key) => el("span.swatch.fill", { class: colourClass(key) 
 export function resourcesOf(nodes, most) {
   const all = inOrder(nodes.flatMap((node) => Object.keys(node.total)));
   const fullness = new Map(all.map((resource) => {
-    const { used, total } = useOf(resource, nodes);
-    return [resource, total && used / total];
+    const { held, total } = useOf(resource, nodes);
+    return [resource, total && held / total];
   }));
   all.sort((a, b) => fullness.get(b) - fullness.get(a));
   return [...inOrder(all.slice(0, most)), ...all.slice(most)];
@@ -39,7 +39,7 @@ export function resourceRow(resource, nodes) {
   const holders = nodes.flatMap((node) => node.holders);
   const use = useOf(resource, nodes);
   const held = (holder) => amountIn(holder.resources, resource);
-  return row(resource, use, bar(resource, use, parts(holders, held)));
+  return row(resource, use, bar(resource, use, parts(holders, held, nodes.length === 1)));
 }
 
 /** Returns a row with one bar for each of a node's devices. */
@@ -48,10 +48,10 @@ export function devicesRow(resource, node) {
   const one = ({ index, total, available }) => {
     const here = (share) => share.resource === resource && share.index === index;
     const held = (holder) => sum(holder.devices.filter(here), (share) => share.amount);
-    const use = { total, used: total - available };
+    const use = { total, held: total - available };
     return el("div.device", { key: index },
       el("span.dim", { "aria-hidden": true }, String(index)),
-      bar(resource, use, parts(node.holders, held), `${resource} ${index}`),
+      bar(resource, use, parts(node.holders, held, true), `${resource} ${index}`),
     );
   };
   const style = {
@@ -62,53 +62,61 @@ export function devicesRow(resource, node) {
   return row(resource, useOf(resource, [node]), bars);
 }
 
-function useOf(resource, nodes) {
+/** Returns how much of a resource `nodes` have, and how much of that is held or reserved. */
+export function useOf(resource, nodes) {
   const total = sum(nodes, (node) => amountIn(node.total, resource));
-  return { total, used: total - sum(nodes, (node) => amountIn(node.available, resource)) };
+  return { total, held: total - sum(nodes, (node) => amountIn(node.available, resource)) };
 }
 
-function row(resource, { used, total }, bars) {
+function row(resource, { held, total }, bars) {
   return el("div.resource", { key: resource },
     el("span.resource-name", { title: printable(resource) }, resource),
     bars,
-    el("span.resource-use", null, fraction(resource, used, total)),
+    el("span.resource-use", null, fraction(resource, held, total)),
   );
 }
 
 /**
  * Returns the largest holders' parts of a bar, in the order of their names so that none jumps
- * about.
+ * about. Holders of one colour share a part, unless they are wanted `apart` and are few enough.
  */
-function parts(holders, held) {
+function parts(holders, held, apart) {
   const unused = (holder) =>
     holder.kind === "group" ? Math.max(held(holder) - sum(holder.members, held), 0) : 0;
-  return [...groupBy(holders.filter(held), holderKey)]
-    .map(([key, alike]) => ({
-      key,
-      id: alike[0].id,
-      size: sum(alike, held),
-      idle: sum(alike, unused),
-    }))
+  const having = holders.filter(held);
+  const partOf = apart && having.length <= MAX_PARTS ? (holder) => holder.id : holderKey;
+  return [...groupBy(having, partOf).values()]
+    .map((alike) => {
+      const [first] = alike;
+      const alone = alike.every((holder) => holder.id === first.id);
+      return {
+        key: holderKey(first),
+        id: alone ? first.id : undefined,
+        label: alone ? `${first.kind} ${first.label}` : holderKey(first),
+        size: sum(alike, held),
+        idle: sum(alike, unused),
+      };
+    })
     .sort((a, b) => b.size - a.size)
     .slice(0, MAX_PARTS)
-    .sort((a, b) => a.key.localeCompare(b.key));
+    .sort((a, b) => a.label.localeCompare(b.label));
 }
 
-function bar(resource, { used, total }, largest, label = resource) {
+function bar(resource, { held, total }, largest, label = resource) {
   const named = largest.filter((part) => part.size >= total * MIN_SHARE);
-  const rest = used - sum(named, (part) => part.size);
-  const all = rest > EPSILON ? [...named, { key: "others", size: rest, idle: 0 }] : named;
+  const rest = held - sum(named, (part) => part.size);
+  const all = rest > EPSILON ? [...named, { label: "others", size: rest, idle: 0 }] : named;
   const unused = (idle) => (idle > EPSILON ? ` (${amount(resource, idle)} unused)` : "");
-  const words = ({ key, size, idle }) => `${key}: ${amount(resource, size)}${unused(idle)}`;
+  const words = ({ label, size, idle }) => `${label}: ${amount(resource, size)}${unused(idle)}`;
   const part = (each) =>
     el("span.part.fill", {
-      key: each.key,
+      key: each.id ?? each.label,
       class: colourClass(each.key),
       style: { width: percent(each.size, total), "--idle": percent(each.idle, each.size) },
       title: printable(words(each)),
       onClick: each.id && (() => go({ story: each.id })),
     });
-  const summary = `${label}: ${amount(resource, used)} of ${amount(resource, total)} in use`;
+  const summary = `${label}: ${amount(resource, held)} of ${amount(resource, total)} held`;
   const whole = [summary, ...all.map(words)].join("; ");
   return el("div.bar", { role: "img", title: summary, "aria-label": whole }, all.map(part));
 }

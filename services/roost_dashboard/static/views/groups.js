@@ -4,14 +4,17 @@ import { el } from "../dom.js";
 import { amounts, labels, number } from "../format.js";
 import { byState, groupBy } from "../lists.js";
 import { Listing } from "./listing.js";
-import { empty, few, nodeLink, nodeName, stateBadge, storyLink, table } from "./parts.js";
+import { empty, few, nodeLink, nodeTerms, stateBadge, storyLink, table } from "./parts.js";
 
 const GROUPS_PER_PAGE = 8;
 const PLACEMENTS_SHOWN = 8;
 
 export function Groups({ status, nodes }) {
-  const names = ({ node_id: id }) => (nodes.has(id) ? [id, nodeName(nodes.get(id))] : []);
-  const nodeTerms = (group) => group.bundles.flatMap(names);
+  const termsOf = ({ id, name, state, strategy, bundles }) => ({
+    names: [name],
+    text: [state, strategy, ...bundles.flatMap((bundle) => nodeTerms(nodes.get(bundle.node_id)))],
+    hidden: [id, ...bundles.map((bundle) => bundle.node_id)],
+  });
   const row = (group) => ({
     key: group.id,
     cells: [
@@ -26,7 +29,7 @@ export function Groups({ status, nodes }) {
   return el(Listing, {
     head: { id: "groups", title: "Placement groups" },
     items: byState(status.groups, ["RESCHEDULING", "PENDING", "CREATED", "REMOVED"]),
-    termsOf: (group) => [group.id, group.name, group.state, group.strategy, ...nodeTerms(group)],
+    termsOf,
     noun: "groups",
     hint: "Filter by name, state or node",
     size: GROUPS_PER_PAGE,

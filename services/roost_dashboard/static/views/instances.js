@@ -19,7 +19,8 @@ export function Instances({ status }) {
   return el(Listing, {
     head: { id: "instances", title: "Instances", summary },
     items: instances,
-    termsOf: (each) => [each.id, each.type, each.state, each.node_id, each.detail],
+    termsOf: ({ id, type, state, detail, node_id: nodeId }) =>
+      ({ names: [id], text: [type, state, detail], hidden: [nodeId] }),
     noun: "instances",
     hint: "Filter by name, type or state",
     size: INSTANCES_PER_PAGE,

@@ -2,7 +2,7 @@
 
 import { Component, el, Fragment } from "../dom.js";
 import { number } from "../format.js";
-import { matching } from "../lists.js";
+import { matching } from "../search.js";
 import { empty, section } from "./parts.js";
 
 /** A list of `items` with buttons to turn its pages. `show` draws one page of `size` items. */

@@ -1,19 +1,22 @@
 // Draws the section "Nodes": a table of node types, and a card for each node with its holders.
 
-import { assignColours, holderKey, holderName } from "../colours.js";
+import { assignColours, holderKey } from "../colours.js";
 import { el, Fragment } from "../dom.js";
-import { amounts, counted, duration, eachAmount, labels, number, price } from "../format.js";
+import { counted, devicesOf, duration, eachAmount, number, price } from "../format.js";
 import { byState, groupBy, naturally } from "../lists.js";
+import { allHolders } from "../status.js";
 import { devicesRow, resourceRow, resourcesOf, swatch } from "./bars.js";
 import { Listing, Pages } from "./listing.js";
-import { clipped, empty, few, nodeName, Prose, stateBadge, storyLink, table } from "./parts.js";
+import {
+  clipped, empty, few, nodeName, nodeTerms, Prose, stateBadge, storyLink, table,
+} from "./parts.js";
 
 const NODES_PER_PAGE = 12;
 const TYPES_PER_PAGE = 8;
 const RESOURCES_OF_A_TYPE = 3;
 const OFFERS_OF_A_TYPE = 4;
 const RESOURCES_OF_A_NODE = 8;
-const HOLDERS_OF_A_NODE = 4;
+const HOLDERS_OF_A_NODE = 8;
 const HOLDERS_IN_LEGEND = 16;
 // What the API gives for a cap that is not set.
 const NO_LIMIT = 2 ** 31 - 1;
@@ -64,11 +67,15 @@ function workers(nodes) {
 }
 
 function termsOf(node) {
-  const holders = node.holders.flatMap((holder) => [holder, ...holder.members]);
-  const held = holders.flatMap((holder) => [holderKey(holder), holder.name]);
+  const held = allHolders(node).flatMap((holder) => [holderKey(holder), holder.name]);
   const idle = node.idle_s === null ? "" : "idle";
-  const names = [nodeName(node), node.id, node.hostname, node.address, typeOf(node)];
-  return [...names, node.state, idle, labels(node.labels), amounts(node.total), ...held];
+  const labels = Object.entries(node.labels).map(([name, value]) => `${name}=${value}`);
+  const ids = [node.id, ...allHolders(node).map((holder) => holder.id)];
+  return {
+    names: nodeTerms(node),
+    text: [typeOf(node), node.state, idle, node.detail, ...held],
+    hidden: [...ids, node.hostname, node.address, ...labels, ...eachAmount(node.total)],
+  };
 }
 
 function types(status, liveNodes, pick) {
@@ -91,7 +98,7 @@ function types(status, liveNodes, pick) {
     items: [...new Set([...declared.keys(), ...members.keys()])],
     size: TYPES_PER_PAGE,
     noun: "types",
-    show: (names) => table(["Type", "Nodes", "Each offers", "Per hour", "In use"], names.map(row)),
+    show: (names) => table(["Type", "Nodes", "Each offers", "Per hour", "Held"], names.map(row)),
   });
 }
 
@@ -127,7 +134,6 @@ function legend(holders, pick) {
 function card(node) {
   const idle = node.state === "ALIVE" && node.idle_s !== null && !node.head;
   const notes = [node.detail, node.obstacle && `It cannot leave yet: ${node.obstacle}`];
-  const holders = [...groupBy(node.holders, holderKey)];
   return el("article.card.node", { key: node.id, class: node.state === "DEAD" && "ended" },
     el("div.node-head", null,
       el("h3", null, storyLink(node.id, nodeName(node))),
@@ -136,18 +142,28 @@ function card(node) {
     ),
     node.state !== "DEAD" && nodeBars(node),
     notes.map((text) => text && el("p.dim", null, el(Prose, { text }))),
-    holders.length > 0 && el("div.holders", null,
-      few(holders, HOLDERS_OF_A_NODE, ([key, alike]) =>
-        el("span", { key }, swatch(key), holdersLink(alike, node)),
-      ),
-    ),
+    node.holders.length > 0 && holderList(node),
   );
 }
 
-/** Returns a link to one holder's story or, for several, to the node's, which lists them all. */
-function holdersLink([first, ...others], node) {
-  if (!others.length) return storyLink(first.id, first.name || first.kind);
-  return storyLink(node.id, `${number(others.length + 1)} × ${holderName(first) || first.kind}`);
+/** Returns a line for each holder, those with devices first. The node's story lists them all. */
+function holderList(node) {
+  const firstDevice = (holder) => holder.devices[0]?.index ?? Number.MAX_SAFE_INTEGER;
+  const holders = [...node.holders].sort((a, b) => firstDevice(a) - firstDevice(b));
+  const left = holders.length - HOLDERS_OF_A_NODE;
+  const line = (holder) =>
+    el("li", { key: holder.id },
+      el("span.holder-name", null,
+        swatch(holderKey(holder)),
+        holder.kind === "task" && holder.count > 1 && el("span.dim", null, `${holder.count} ×`),
+        storyLink(holder.id, holder.label),
+      ),
+      el("span.dim", null, devicesOf(holder.devices)),
+    );
+  return el("ul.holders", null,
+    holders.slice(0, HOLDERS_OF_A_NODE).map(line),
+    left > 0 && el("li", { key: "rest" }, storyLink(node.id, `and ${number(left)} more`)),
+  );
 }
 
 export function nodeBars(node, most = RESOURCES_OF_A_NODE) {

@@ -10,15 +10,25 @@ import { withCode } from "./parts.js";
 const LINK_COMMAND = `roost dashboard --link${OF_RAY ? " --ray ADDRESS" : ""}`;
 const SIGN_IN_ADVICE = `To sign in, open the link that \`${LINK_COMMAND}\` prints.`;
 
-export function failureNotice({ kind, message }, status) {
-  const [headline, advice] = {
+/** Returns the banner for a feed that has failed, or null. A replay's status is never stale. */
+export function outageNotice(status, timeline, past) {
+  const failure = status.failure ?? timeline.failure;
+  if (!failure) return null;
+  const { kind, message } = failure;
+  let [headline, advice] = {
     [SIGNED_OUT]: ["You are signed out.", SIGN_IN_ADVICE],
     [UNREACHABLE]: ["The cluster cannot be reached.", `${sentence(message)} Trying again.`],
     [REFUSED]: ["This cannot be shown.", sentence(message)],
   }[kind];
+  let stale = status.data && `What you see is stale, from ${clock(status.data.time_ms)}.`;
+  if (!status.failure) {
+    stale = timeline.data && `The charts are stale, from ${clock(timeline.data.now_ms)}.`;
+    const clusterAnswers = kind === REFUSED || (kind === UNREACHABLE && !past);
+    if (clusterAnswers) headline = "The history cannot be read.";
+  }
   return el("p.failure", null,
     el("strong", null, headline),
-    status && el("span", null, `What you see is stale, from ${clock(status.time_ms)}.`),
+    stale && el("span", null, stale),
     el("span", null, withCode(advice)),
   );
 }

@@ -8,7 +8,7 @@ import { Groups } from "./groups.js";
 import { Header } from "./header.js";
 import { Instances } from "./instances.js";
 import { Nodes } from "./nodes.js";
-import { failureNotice, warnings } from "./notices.js";
+import { outageNotice, warnings } from "./notices.js";
 import { empty } from "./parts.js";
 import { aboutRay } from "./ray.js";
 import { Story } from "./story.js";
@@ -32,13 +32,13 @@ export function Page({ status, timeline, story }) {
   return el("div.page", { class: Object.keys(classes).filter((name) => classes[name]).join(" ") },
     el("div.top", null,
       el(Header, { status, timeline }),
-      el("div", { role: "alert" }, failure && failureNotice(failure, data)),
+      el("div", { role: "alert" }, outageNotice(status, timeline, past)),
       selection.story !== null && el(Story, { id: selection.story, story, status: data }),
     ),
     el("main", { "aria-busy": loading },
       !data && !failure && empty("Asking the cluster…"),
       data && el(StatusSections, { ...view, draw: aboveCharts }),
-      !OF_RAY && (data || timeline.data) && el(Charts, { timeline }),
+      !OF_RAY && (data || timeline.data) && el(Charts, { timeline, status: data }),
       data && el(StatusSections, { ...view, draw: OF_RAY ? aboutRay : belowCharts }),
     ),
   );
@@ -74,7 +74,7 @@ class StatusSections extends Component {
   }
 
   render({ status, past, draw }) {
-    return draw({ status, past, nodes: new Map(status.nodes.map((node) => [node.id, node])) });
+    return draw({ status, past, nodes: status.byId.nodes });
   }
 }
 

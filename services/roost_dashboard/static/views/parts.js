@@ -1,7 +1,7 @@
 // Provides the small elements that all sections use: links, badges, tables and explanations.
 
 import { Component, el, printable } from "../dom.js";
-import { number } from "../format.js";
+import { number, shortId } from "../format.js";
 import { go, linkTo, selection } from "../selection.js";
 import { OF_RAY } from "../source.js";
 
@@ -15,11 +15,13 @@ const TONES = new Map([
 const QUOTED = /(?<=^|[ (])`([^`]+)`(?=$|[ ).,:;?])/;
 
 export const actorName = (actor) => actor.name || actor.class_name;
-export const shortId = (id) => id.slice(0, 8);
 
 export function nodeName(node) {
   return node.head ? "head" : node.instance_id || shortId(node.id);
 }
+
+/** Returns the names of a node that a filter may match: none if it is known only by its id. */
+export const nodeTerms = (node) => (node?.head || node?.instance_id ? [nodeName(node)] : []);
 
 export function section({ id, title, summary, tools }, ...content) {
   const heading = el("h2", { id: `${id}-title`, tabIndex: -1 }, title);
@@ -77,7 +79,7 @@ export function few(items, most, show) {
 export function table(headings, rows) {
   const head = el("tr", null, headings.map((heading) => el("th", { scope: "col" }, heading)));
   const cell = (content, index) => el("td", { "data-heading": headings[index] }, content);
-  return el("table.card", null,
+  return el("table.card", { style: { "--columns": String(headings.length - 1) } },
     el("thead", null, head),
     el("tbody", null, rows.map(({ key, cells }) => el("tr", { key }, cells.map(cell)))),
   );

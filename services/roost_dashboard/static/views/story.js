@@ -1,12 +1,12 @@
 // Draws the story's panel: what happened to one demand, node or instance, or to the cluster.
 
 import { Component, el } from "../dom.js";
-import { clock, counted } from "../format.js";
+import { clock, counted, shortId } from "../format.js";
 import { entryKeys, waitsOf } from "../outlooks.js";
-import { go } from "../selection.js";
+import { go, toMoment } from "../selection.js";
 import { Pages } from "./listing.js";
 import { sentence } from "./notices.js";
-import { empty, selectionLink, shortId, storyLink, whyAndFix, withCode } from "./parts.js";
+import { empty, selectionLink, storyLink, whyAndFix, withCode } from "./parts.js";
 import { idOf, subjectOf } from "./subject.js";
 import { reasonBadges } from "./waiting.js";
 
@@ -81,7 +81,7 @@ function events({ data, failure, loading }) {
     seen.set(event.sequence, (seen.get(event.sequence) ?? 0) + 1);
     const moment = { title: "Show the page at this moment" };
     return el("li", { key: `${event.sequence} ${seen.get(event.sequence)}`, class: event.outlook },
-      selectionLink({ atMs: event.time_ms }, moment, clock(event.time_ms)),
+      selectionLink(toMoment(event.time_ms), moment, clock(event.time_ms)),
       el("div", null, el("p.prose", null, event.description), whyAndFix(event)),
     );
   };

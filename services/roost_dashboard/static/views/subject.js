@@ -2,7 +2,8 @@
 
 import { holderKey } from "../colours.js";
 import { el } from "../dom.js";
-import { amounts, commandLine, counted, duration, labels } from "../format.js";
+import { amounts, commandLine, counted, devicesOf, duration, labels } from "../format.js";
+import { allHolders } from "../status.js";
 import { swatch } from "./bars.js";
 import { bundlePlacements } from "./groups.js";
 import { Pages } from "./listing.js";
@@ -24,12 +25,14 @@ export function idOf(name, { nodes, jobs, actors, groups, waiting }) {
 
 /** Returns `{kind, name, facts}`, or null for an unknown id. A fact is a label and its content. */
 export function subjectOf(id, status) {
-  const nodes = new Map(status.nodes.map((node) => [node.id, node]));
+  const { nodes, jobs } = status.byId;
   const find = (items) => items.find((item) => item.id === id);
-  const jobLink = ({ job_id: jobId }) =>
-    jobId && storyLink(jobId, status.jobs.find((job) => job.id === jobId)?.name);
-  const holders = status.nodes.flatMap((node) => node.holders.flatMap((h) => [h, ...h.members]));
-  const demands = [...status.waiting, ...holders].filter((item) => item.id === id);
+  const jobLink = ({ job_id: jobId }) => jobId && storyLink(jobId, jobs.get(jobId)?.name);
+  const holdings = status.nodes.flatMap((node) =>
+    allHolders(node).filter((holder) => holder.id === id).map((holder) => ({ node, holder })),
+  );
+  const waits = status.waiting.filter((entry) => entry.id === id);
+  const demands = [...waits, ...holdings.map(({ holder }) => holder)];
   const kinds = [
     [status.nodes, describeNode],
     [status.instances, describeInstance],
@@ -39,7 +42,11 @@ export function subjectOf(id, status) {
     [demands, describeDemand],
   ];
   const [items, describe] = kinds.find(([each]) => find(each)) ?? [];
-  return items ? describe(find(items), { nodes, jobLink, demands }) : null;
+  if (!items) return null;
+  const subject = describe(find(items), { nodes, jobLink, demands, holdings });
+  const held = ({ node, holder }) => ["on ", nodeLink(node.id, nodes), share(holder)];
+  subject.facts.push(["Holds", holdings.length > 0 && lines(holdings, "nodes", held)]);
+  return subject;
 }
 
 const state = (item) => [stateBadge(item.state), item.detail && `: ${item.detail}`];
@@ -54,15 +61,20 @@ function describeNode(node) {
     ["Type", node.type],
     ["Host", [node.hostname, node.address].filter(Boolean).join(", ")],
     ["Labels", labels(node.labels)],
-    ["In use", node.state !== "DEAD" && nodeBars(node, MAX_RESOURCES)],
+    ["Held", node.state !== "DEAD" && nodeBars(node, MAX_RESOURCES)],
     ["Held by", node.holders.length > 0 && lines(node.holders, "holders", holder)],
   ];
   return { kind: "node", name: nodeName(node), facts };
 }
 
-function holding({ id, kind, name, count, resources }) {
-  const what = kind === "task" ? counted(count, kind) : kind;
-  return [`${what} `, storyLink(id, name), el("span.dim", null, ` ${amounts(resources)}`)];
+function holding(holder) {
+  const what = holder.kind === "task" ? counted(holder.count, holder.kind) : holder.kind;
+  return [`${what} `, storyLink(holder.id, holder.label), share(holder)];
+}
+
+function share({ resources, devices }) {
+  const where = devices.length ? `, on ${devicesOf(devices)}` : "";
+  return el("div.dim", null, amounts(resources) + where);
 }
 
 function describeInstance(instance, { nodes }) {
@@ -74,11 +86,11 @@ function describeInstance(instance, { nodes }) {
   return { kind: "instance", name: instance.id, facts };
 }
 
-function describeJob(job, { nodes }) {
+function describeJob(job, { nodes, holdings }) {
   const facts = [
     ["State", state(job)],
     ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
-    ["Node", nodeLink(job.node_id, nodes)],
+    ["Node", !holdings.length && nodeLink(job.node_id, nodes)],
     ["Driver", job.driver_away && "away, and may yet reconnect"],
     ["Tries", job.retries > 0 && `${job.tries} of ${job.retries + 1} used`],
     ["Age", duration(job.age_s)],
@@ -86,12 +98,12 @@ function describeJob(job, { nodes }) {
   return { kind: "job", name: job.name, facts };
 }
 
-function describeActor(actor, { nodes, jobLink }) {
+function describeActor(actor, { nodes, jobLink, holdings }) {
   const facts = [
     ["State", state(actor)],
     ["Class", actor.class_name],
     ["Job", jobLink(actor)],
-    ["Node", nodeLink(actor.node_id, nodes)],
+    ["Node", !holdings.length && nodeLink(actor.node_id, nodes)],
   ];
   return { kind: "actor", name: actorName(actor), facts };
 }

@@ -52,15 +52,17 @@ export function verdict(waiting, past) {
 export function Waiting({ status, past }) {
   const jobs = new Map(status.jobs.map((job) => [job.id, job.name]));
   const summary = phrases(status.waiting, past).slice(1).join(" · ");
-  const terms = (entry) => [entry.id, entry.kind, entry.name, jobs.get(entry.job_id)];
   const headline = verdict(status.waiting, past);
   let title = headline;
   if (past) title = `At ${clock(status.time_ms)}, ${headline.replace("Nothing", "nothing")}`;
   return el(Listing, {
     head: { id: "waiting", title, summary },
     items: groupByReason(status.waiting),
-    termsOf: ({ entries, entries: [{ reason, outlook, detail }] }) =>
-      [reason, outlook, detail, ...entries.flatMap(terms)],
+    termsOf: ({ entries, entries: [{ reason, outlook, detail }] }) => ({
+      names: entries.map((entry) => entry.name),
+      text: [reason, outlook, detail, ...entries.flatMap((e) => [e.kind, jobs.get(e.job_id)])],
+      hidden: entries.map((entry) => entry.id),
+    }),
     noun: "causes",
     hint: "Filter by name, job or reason",
     size: REASONS_PER_PAGE,

@@ -1,12 +1,12 @@
 // Draws the section that lists jobs and actors, with the worst wait of each.
 
 import { el } from "../dom.js";
-import { counted } from "../format.js";
+import { counted, shortId } from "../format.js";
 import { byState } from "../lists.js";
-import { waitsOf } from "../outlooks.js";
+import { OUTLOOKS, waitsOf } from "../outlooks.js";
 import { Listing } from "./listing.js";
 import {
-  actorName, clipped, empty, nodeLink, Prose, shortId, stateBadge, storyLink, table,
+  actorName, clipped, empty, nodeLink, nodeTerms, Prose, stateBadge, storyLink, table,
 } from "./parts.js";
 import { reasonBadges } from "./waiting.js";
 
@@ -32,12 +32,21 @@ export function Work({ status, nodes }) {
     ];
     return { key: item.id, cells };
   };
+  const termsOf = (item) => {
+    const reason = waits(item.id).slice(0, 1).flatMap((e) => [e.reason, OUTLOOKS.get(e.outlook)]);
+    const node = nodeTerms(nodes.get(item.node_id));
+    return {
+      names: [isActor(item) ? actorName(item) : item.name],
+      text: [kind(item), item.state, ...node, ...reason, ...details(item)],
+      hidden: [item.id, item.job_id, item.node_id],
+    };
+  };
   return el(Listing, {
     head: { id: "work", title: "Jobs and actors", summary: jobs + actors > 0 && summary },
     items: byState([...status.jobs, ...status.actors], [...LIVE_STATES, ...ENDED_STATES]),
-    termsOf: (item) => [item.id, item.name, kind(item), item.state, item.job_id],
+    termsOf,
     noun: "jobs and actors",
-    hint: "Find by name, class, id or state",
+    hint: "Filter by any column",
     size: ROWS_PER_PAGE,
     none: empty("There are no jobs or actors."),
     show: (items) => table(["Name", "Kind", "Id", "State", "Node", "Detail"], items.map(row)),
