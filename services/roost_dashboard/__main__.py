@@ -17,17 +17,22 @@ def main() -> None:
     parser.add_argument("--socket", type=int, metavar="FD", help="one that listens already")
     parser.add_argument("--url", help="where browsers reach it")
     parser.add_argument("--allow-host", action="append", default=[], metavar="NAME")
+    parser.add_argument("--ray", metavar="ADDRESS", help="of a Ray cluster's GCS, to show instead")
+    parser.add_argument("--spec", type=int, metavar="FD", help="that cluster's serialised spec")
     options = parser.parse_args()
     with lean_imports():
         from roost.system.service import run_service
-        from roost_dashboard.service import ROLE, serve
+        from roost_dashboard.service import ROLE, read_spec, serve, serve_ray
 
     async def run() -> None:
         host, inherited = options.host, options.socket
         with socket.socket(fileno=inherited) if inherited else listen(host, options.port) as bound:
-            await serve(
-                bound, host, address=options.address, url=options.url, allowed=options.allow_host
-            )
+            names = {"url": options.url, "allowed": options.allow_host}
+            if options.ray is None:
+                await serve(bound, host, address=options.address, **names)
+            else:
+                spec = None if options.spec is None else read_spec(options.spec)
+                await serve_ray(bound, host, address=options.ray, spec=spec, **names)
 
     run_service(ROLE, run)
 

@@ -37,7 +37,7 @@ _SECURITY_HEADERS = {
     "cache-control": "no-store",
 }
 _HOW_TO_SIGN_IN = (
-    f"Open the link that `{LINK_COMMAND}` prints where the cluster runs. A program sends the key "
+    "Open the link that `{}` prints where the {} runs. A program sends the key "
     "in that link as `Authorization: Bearer KEY`."
 )
 _HOW_TO_GIVE_TOKEN = (
@@ -49,8 +49,14 @@ _HOW_TO_GIVE_TOKEN = (
 class RequestGuard:
     """The ASGI middleware that wraps the whole dashboard."""
 
-    def __init__(self, app: ASGIApp, token: str, hosts: AllowedHosts) -> None:
+    def __init__(self, app: ASGIApp, token: str, hosts: AllowedHosts, of_ray: bool = False) -> None:
         self._app, self._hosts = app, hosts
+        self._how_to_sign_in = _HOW_TO_SIGN_IN.format(LINK_COMMAND, "cluster")
+        if of_ray:
+            self._how_to_sign_in = _HOW_TO_SIGN_IN.format(
+                f"{LINK_COMMAND} --ray ADDRESS", "dashboard"
+            )
+        self._token_paths = () if of_ray else PATH_PREFIXES
         self._token, self._key, self._cookie = token, read_only_key(token), cookie_name(token)
         # By ASGI's type of scope, so that WebSockets, which last long, cannot crowd out the page.
         self._open_requests = Counter[str]()
@@ -84,7 +90,7 @@ class RequestGuard:
     def _admit(self, request: HTTPConnection) -> ASGIApp:
         """Return what answers the request: the application or a redirect. Raises `HttpError`."""
         self._check_host_and_origin(request)
-        if request.scope["path"].startswith(PATH_PREFIXES):
+        if request.scope["path"].startswith(self._token_paths):
             self._check_token(request)
         elif redirect := self._admit_viewer(request):
             return redirect
@@ -113,7 +119,7 @@ class RequestGuard:
             return self._sign_in(request)
         if not self._is_signed_in(request):
             problem = "this link is not for this cluster" if signs_in else "you are not signed in"
-            raise HttpError(HTTPStatus.UNAUTHORIZED, f"{problem}. {_HOW_TO_SIGN_IN}")
+            raise HttpError(HTTPStatus.UNAUTHORIZED, f"{problem}. {self._how_to_sign_in}")
         if not only_reads:
             raise HttpError(HTTPStatus.METHOD_NOT_ALLOWED, "the dashboard only reads: use GET")
         return _redirect_without_key(request) if signs_in else None

@@ -1,6 +1,7 @@
 """Runs the dashboard's process: its HTTP server, and its entry in the list of services.
 
-It finds the GCS leader through Redis if it can, and otherwise asks through the head.
+It finds the GCS leader through Redis if it can, and otherwise asks through the head. The dashboard
+of a Ray cluster needs neither, and is in no list.
 """
 
 import contextlib
@@ -14,15 +15,18 @@ import structlog
 import uvicorn
 from starlette.types import ASGIApp
 
+from roost.core.model.spec import ClusterSpec
+from roost.internal import types_pb2
 from roost.net.addresses import advertised_address, checked_address, checked_url, web_url
 from roost.net.http_server import HttpServer
 from roost.rpc.tls import Tls
-from roost.state_dir.dashboard_key import LINK_COMMAND, sign_in_link
+from roost.state_dir.dashboard_key import LINK_COMMAND, ray_settings, sign_in_link
 from roost.state_dir.folder import (
     ADDRESS,
     CLUSTER_ID,
     DEFAULT_CLUSTER_ID,
     REDIS_URL,
+    STATE_DIR_VARIABLE,
     TOKEN,
     StateDir,
 )
@@ -30,6 +34,7 @@ from roost.store.cluster_store import ClusterStore
 from roost.store.leadership import leader_address
 from roost.store.service_list import announce
 from roost.system.concurrency import first_to_end
+from roost.system.errors import ClusterError
 from roost_dashboard.allowed_hosts import AllowedHosts
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.ray_jobs.routes import TailProtocol
@@ -47,12 +52,7 @@ async def serve(
 ) -> None:
     """Serve the dashboard on a listening socket until cancelled."""
     state_dir, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
-    if url:
-        url = checked_url(url)
-        hosts = AllowedHosts(host, [*allowed, urlsplit(url).netloc])
-    else:
-        url = web_url(host, port, tls is not None)
-        hosts = AllowedHosts(host, allowed)
+    url, hosts = _url_and_hosts(host, port, tls, url, allowed)
     target = _store_or_address(state_dir, address)
     token = state_dir.require(TOKEN)
 
@@ -64,16 +64,76 @@ async def serve(
     server = _DashboardServer(RequestGuard(application(cluster), token, hosts), tls)
     if isinstance(target, ClusterStore):
         jobs.append(announce(target, ROLE, advertised_address(host, port), url=url))
-    # Output that no terminal shows is kept as a log, where the key must not be.
-    if sys.stdout.isatty():
-        print(f"Dashboard: {sign_in_link(url, token)}", flush=True)
-    log.info("serving", url=url, sign_in=f"{LINK_COMMAND} --url {url}")
+    _say_where(url, token, f"{LINK_COMMAND} --url {url}")
     try:
         await first_to_end(server.serve([listener]), *jobs)
     finally:
         await cluster.close()
         if isinstance(target, ClusterStore):
             await target.close()
+
+
+async def serve_ray(
+    listener: socket.socket,
+    host: str,
+    *,
+    address: str,
+    spec: ClusterSpec | None,
+    url: str | None,
+    allowed: list[str],
+) -> None:
+    """Serve the dashboard of the Ray cluster whose GCS is at `address`, until cancelled."""
+    # These are imported here, as they load the whole core.
+    from roost.ray_cluster.connection import RayConnection
+    from roost_dashboard.of_ray.poller import RayPoller
+    from roost_dashboard.of_ray.routes import ray_application
+
+    state_dir, tls, port = StateDir.current(), _own_tls(), listener.getsockname()[1]
+    url, hosts = _url_and_hosts(host, port, tls, url, allowed)
+    connection = RayConnection(address)
+    token_setting, url_setting = ray_settings(connection.address)
+    # The token is stored, so that Prometheus' key outlives this process.
+    token = state_dir.get(token_setting)
+    try:
+        if token is None:
+            state_dir.store(token_setting, token := os.urandom(24).hex())
+        state_dir.store(url_setting, url)
+    except OSError as error:
+        problem = f"cannot write to {state_dir.path}: {error.strerror}"
+        raise ClusterError(f"{problem}. Set {STATE_DIR_VARIABLE} to another folder") from None
+    poller = RayPoller(connection, spec)
+    guard = RequestGuard(ray_application(poller), token, hosts, of_ray=True)
+    _say_where(url, token, f"{LINK_COMMAND} --ray {connection.address}")
+    poller.start()
+    try:
+        await _DashboardServer(guard, tls).serve([listener])
+    finally:
+        poller.stop()
+        if state_dir.stored(url_setting) == url:
+            state_dir.forget(url_setting)
+
+
+def read_spec(descriptor: int) -> ClusterSpec:
+    """Return the spec that the CLI has written to an open file, as only it reads cluster files."""
+    with open(descriptor, "rb", closefd=False) as file:
+        return ClusterSpec.from_proto(types_pb2.ClusterSpec.FromString(file.read()))
+
+
+def _url_and_hosts(
+    host: str, port: int, tls: Tls | None, url: str | None, allowed: list[str]
+) -> tuple[str, AllowedHosts]:
+    """Return where browsers reach the dashboard, and the names that it answers to."""
+    if url:
+        url = checked_url(url)
+        return url, AllowedHosts(host, [*allowed, urlsplit(url).netloc])
+    return web_url(host, port, tls is not None), AllowedHosts(host, allowed)
+
+
+def _say_where(url: str, token: str, link_command: str) -> None:
+    # Output that no terminal shows is kept as a log, where the key must not be.
+    if sys.stdout.isatty():
+        print(f"Dashboard: {sign_in_link(url, token)}", flush=True)
+    log.info("serving", url=url, sign_in=link_command)
 
 
 def _store_or_address(state_dir: StateDir, address: str | None) -> ClusterStore | str:

@@ -8,6 +8,7 @@ from roost.net.addresses import checked_url
 from roost.state_dir.dashboard_key import (
     DASHBOARD_PROBLEM,
     DASHBOARD_URL,
+    ray_settings,
     read_only_key,
     sign_in_link,
 )
@@ -26,7 +27,25 @@ _POLL_S = 0.02
 def link(address: str | None, url: str | None, *, json: bool) -> None:
     state_dir = StateDir.current()
     url = checked_url(url) if url else _find_url(state_dir, address)
-    found = _access(url, state_dir.require(TOKEN))
+    _print(_access(url, state_dir.require(TOKEN)), json)
+
+
+def ray_link(address: str, url: str | None, *, json: bool) -> None:
+    """Print the link to the dashboard that `roost dashboard --ray` runs for this address."""
+    from roost.ray_cluster.access import checked_address
+
+    state_dir, address = StateDir.current(), checked_address(address)
+    token_setting, url_setting = ray_settings(address)
+    url = checked_url(url) if url else state_dir.stored(url_setting)
+    if not url or not (token := state_dir.get(token_setting)):
+        raise ClusterError(
+            f"no dashboard of Ray at {address} runs from {state_dir.path}: start one with "
+            f"`roost dashboard --ray {address}`"
+        )
+    _print(_access(url, token), json)
+
+
+def _print(found: dict[str, str], json: bool) -> None:
     if json:
         print_json(found)
     else:

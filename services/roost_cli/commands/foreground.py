@@ -6,6 +6,7 @@ The options become the service's own flags, and its package is run in this proce
 import os
 import runpy
 import sys
+import tempfile
 
 from roost.config.quantity import parse_quantity
 from roost.config.raylet_flags import raylet_flags
@@ -41,6 +42,17 @@ def dashboard(allowed_hosts: list[str], **flags: object) -> None:
     _run_service(
         services.DASHBOARD, arguments, of_this_state_dir=not _names_a_cluster(flags["address"])
     )
+
+
+def ray_dashboard(source: ClusterSource | None, allowed_hosts: list[str], **flags: object) -> None:
+    """Run a Ray cluster's dashboard, which is no part of the state directory's cluster."""
+    arguments = _arguments(flags) + [f"--allow-host={name}" for name in allowed_hosts]
+    with tempfile.TemporaryFile() as file:
+        if source:
+            file.write(cluster_file.load(source).cluster().spec.to_proto().SerializeToString())
+            file.seek(0)
+            arguments.append(f"--spec={file.fileno()}")
+        _run_service(services.DASHBOARD, arguments, of_this_state_dir=False)
 
 
 def raylet(

@@ -8,10 +8,12 @@ import time
 
 from roost.core.model.phrases import counted
 from roost.core.model.spec import ClusterSpec
-from roost.ray_cluster.connection import TESTED_VERSION, RayConnection, is_tested
-from roost.ray_cluster.diagnosis import diagnose
+from roost.ray_cluster.connection import RayConnection, version_warnings
+from roost.ray_cluster.diagnosis import AUTOSCALER_TIMEOUT_S, diagnose
 from roost.ray_cluster.findings import Diagnosis, RayDemand
+from roost.ray_cluster.model import RayModel
 from roost.ray_cluster.reading import RayReading, read, read_status
+from roost.ray_cluster.waiting import WaitingWork
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.display import show, spinner
 from roost_cli.output.messages import print_json, warn
@@ -19,8 +21,6 @@ from roost_cli.pages.ray_page import diagnosis_json, diagnosis_page
 
 # Ray tries a waiting group again at least once a second.
 SECOND_READING_DELAY_S = 2.0
-# Ray's autoscaler runs every 5 s.
-AUTOSCALER_TIMEOUT_S = 15.0
 POLL_S = 0.5
 
 
@@ -30,17 +30,14 @@ def why(id: str, address: str, source: ClusterSource | None, *, json: bool) -> N
     with spinner(f"Reading Ray at {connection.address}") as say:
         version = connection.greet()
         reading = read(connection)
-        diagnosis = diagnose(reading, spec)
+        diagnosis = diagnose(WaitingWork(RayModel(reading, spec)))
         if diagnosis.suspicions:
             say("Reading again, in case Ray is about to act")
             autoscaler_ran = _let_ray_act(connection, reading, diagnosis)
             reading = read(connection)
-            diagnosis = diagnose(reading, spec, diagnosis, autoscaler_ran)
-    if not is_tested(version):
-        major, minor = TESTED_VERSION
-        warn(f"this is Ray {version}, and Roost was tested with Ray {major}.{minor}")
-    for mismatch in diagnosis.mismatches:
-        warn(mismatch)
+            diagnosis = diagnose(WaitingWork(RayModel(reading, spec)), diagnosis, autoscaler_ran)
+    for warning in (*version_warnings(version), *diagnosis.mismatches):
+        warn(warning)
     entries = [entry for entry in diagnosis.entries if _matches(entry[0], id)]
     diagnosis = diagnosis._replace(entries=entries)
     if json:

@@ -135,6 +135,14 @@ def dashboard(
     address: Annotated[
         str | None, Option(metavar="HEAD", help="Show the cluster whose head is at HOST:PORT.")
     ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Show a running Ray cluster instead, at its HOST:6379."),
+    ] = None,
+    cluster: Annotated[
+        Path | None, cluster_option("With --ray: its cluster file, for node types and caps.")
+    ] = None,
+    pick: Pick = None,
     host: Host = LOOPBACK,
     port: Port = 0,
     url: Annotated[
@@ -150,6 +158,13 @@ def dashboard(
 
     It serves a read-only page, /metrics and Ray's Jobs API. `roost up` starts one by itself.
     """
+    source = optional_source(cluster, None, pick)
+    if ray is not None and address is not None:
+        raise InvalidInput("--address names a Roost cluster and --ray a Ray cluster: give one")
+    if source is not None and ray is None:
+        raise InvalidInput("--cluster needs --ray ADDRESS: a Roost cluster knows its own file")
+    if link and source is not None:
+        raise InvalidInput("--link starts no dashboard, so drop --cluster")
     if link and (host != LOOPBACK or port or allow_host):
         raise InvalidInput("--link starts no dashboard, so drop --host, --port and --allow-host")
     if json and not link:
@@ -157,8 +172,16 @@ def dashboard(
     if link:
         from roost_cli.commands import dashboard_link
 
-        dashboard_link.link(address, url, json=json)
+        if ray is None:
+            dashboard_link.link(address, url, json=json)
+        else:
+            dashboard_link.ray_link(ray, url, json=json)
     else:
         from roost_cli.commands import foreground
 
-        foreground.dashboard(allow_host or [], address=address, host=host, port=port, url=url)
+        if ray is None:
+            foreground.dashboard(allow_host or [], address=address, host=host, port=port, url=url)
+        else:
+            foreground.ray_dashboard(
+                source, allow_host or [], ray=ray, host=host, port=port, url=url
+            )

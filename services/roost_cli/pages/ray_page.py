@@ -6,10 +6,10 @@ from typing import Any
 from rich.console import RenderableType
 from rich.padding import Padding
 
-from roost.core.model.quantities import format_units, to_number, to_numbers
+from roost.core.model.quantities import to_number, to_numbers
 from roost.ray_cluster.findings import Diagnosis, RayDemand, RayFinding, RayPlacement
+from roost.ray_cluster.view import waiting_of
 from roost.rpc.as_json import to_json
-from roost.v1.status_pb2 import Waiting
 from roost_cli.output.display import MAX_ROWS, table, text
 from roost_cli.pages.status_page import waiting_entry
 
@@ -19,7 +19,7 @@ _ID_CHARS = 12
 def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str, Any]:
     """Return the diagnosis as `why --ray --json` prints it."""
     waiting = [
-        to_json(_waiting(subject, finding, diagnosis.time_ms))
+        to_json(waiting_of(subject, finding, diagnosis.time_ms))
         | {"assignment": [_placement_json(placement) for placement in finding.assignment]}
         for subject, finding in diagnosis.entries
     ]
@@ -30,22 +30,6 @@ def diagnosis_json(diagnosis: Diagnosis, address: str, version: str) -> dict[str
         "unseen": diagnosis.unseen,
         "mismatches": diagnosis.mismatches,
     }
-
-
-def _waiting(subject: RayDemand, finding: RayFinding, now_ms: int) -> Waiting:
-    """Return the entry in the form that a Roost cluster's `why` has."""
-    return Waiting(
-        id=subject.id,
-        kind=subject.kind,
-        name=subject.name,
-        count=finding.times,
-        reason=finding.code,
-        outlook=finding.outlook,
-        detail=finding.wording.detail,
-        fix=finding.wording.fix,
-        waiting_s=max(now_ms - subject.since_ms, 0) / 1000 if subject.since_ms else 0,
-        job_id=subject.job_id,
-    )
 
 
 def _placement_json(placement: RayPlacement) -> dict[str, Any]:
@@ -67,7 +51,7 @@ def diagnosis_page(diagnosis: Diagnosis, title: str, nothing: str) -> Iterator[R
     if not diagnosis.entries:
         yield from ("", text(nothing))
     for subject, finding in _folded(diagnosis.entries):
-        entry = _waiting(subject, finding, diagnosis.time_ms)
+        entry = waiting_of(subject, finding, diagnosis.time_ms)
         entry.id = entry.id[:_ID_CHARS]
         yield from ("", waiting_entry(entry, timed=bool(entry.waiting_s)))
         if finding.assignment:
@@ -98,9 +82,7 @@ def _assignment(placements: Sequence[RayPlacement]) -> RenderableType:
             if placement.times > 1
             else str(placement.shape),
             placement.node,
-            ", ".join(
-                f"{format_units(units)} of {name} {i}" for name, i, units in placement.shares
-            ),
+            placement.devices,
         ]
         for placement in placements
     ]

@@ -1,7 +1,7 @@
 """Writes the metrics in Prometheus' text format, and sets each one's name, help and labels."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
@@ -40,11 +40,18 @@ class MetricsCollector(NamedTuple):
     gauges: Gauges
     totals: Totals
     services: Sequence[Service]
+    # If given, the only metrics to write, by their names without "roost_" and "_total".
+    only: Collection[str] | None = None
 
     def text(self) -> str:
         return generate_latest(self).decode()
 
     def collect(self) -> Iterator[Metric]:
+        for metric in self._all():
+            if self.only is None or metric.name.removeprefix("roost_") in self.only:
+                yield metric
+
+    def _all(self) -> Iterator[Metric]:
         yield from _demand_metrics(self.gauges, self.totals)
         yield from _resource_metrics(self.gauges)
         yield from _node_metrics(self.gauges, self.totals)

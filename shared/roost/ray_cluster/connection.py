@@ -157,8 +157,12 @@ class RayConnection:
         return details.replace(self._token.secret, "***") if self._token else details
 
 
-def is_tested(version: str) -> bool:
-    return _release(version) == TESTED_VERSION
+def version_warnings(version: str) -> list[str]:
+    """Return a warning if this version is read, but was not tested."""
+    if _release(version) == TESTED_VERSION:
+        return []
+    major, minor = TESTED_VERSION
+    return [f"this is Ray {version}, and Roost was tested with Ray {major}.{minor}"]
 
 
 def _release(version: str) -> tuple[int, int] | None:

@@ -18,18 +18,17 @@ from roost.core.model.phrases import listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.reasons import Outlook, ReasonCode, Wording
 from roost.core.model.shapes import Shape
-from roost.core.model.spec import ClusterSpec
 from roost.core.plan.problem import new_nodes
 from roost.core.schedule.scheduler import schedule
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, Floor, Group
 from roost.internal.events_pb2 import BacklogChanged, Event
 from roost.ray_cluster import misses
 from roost.ray_cluster.findings import Diagnosis, RayCode, RayDemand, RayFinding, RayPlacement
-from roost.ray_cluster.model import RayModel
-from roost.ray_cluster.reading import RayReading
 from roost.ray_cluster.requests import plain_name
 from roost.ray_cluster.waiting import WaitingWork
 
+# Ray's autoscaler runs every 5 s, so one that is silent for this long has stopped.
+AUTOSCALER_TIMEOUT_S = 15.0
 # The scheduler grants one lease at a time, so a backlog is tried only this far.
 _MAX_TRIED = 5000
 _NO_FILE = "Give --cluster FILE to learn whether a node type or a cap is in the way."
@@ -41,31 +40,27 @@ _NO_REPORT = (
 
 
 def diagnose(
-    reading: RayReading,
-    spec: ClusterSpec | None,
+    waiting: WaitingWork,
     earlier: Diagnosis | None = None,
     autoscaler_ran: bool = True,
 ) -> Diagnosis:
-    """Say why each thing in the reading waits. Nothing is a miss unless `earlier` suspected it.
+    """Say why each thing in a reading waits. Nothing is a miss unless `earlier` suspected it.
 
-    `autoscaler_ran` is False if Ray's autoscaler should have run since then, and has not.
+    `autoscaler_ran` is False if Ray's autoscaler should have run since then, and has not. This
+    changes the model's state, in which it places whatever fits.
     """
-    return _Diagnoser(reading, spec, earlier, autoscaler_ran).diagnosis()
+    return _Diagnoser(waiting, earlier, autoscaler_ran).diagnosis()
 
 
 class _Diagnoser:
     """One diagnosis. Building it runs Roost's scheduler on a state made from the reading."""
 
     def __init__(
-        self,
-        reading: RayReading,
-        spec: ClusterSpec | None,
-        earlier: Diagnosis | None,
-        autoscaler_ran: bool,
+        self, waiting: WaitingWork, earlier: Diagnosis | None, autoscaler_ran: bool
     ) -> None:
+        reading = waiting.reading
         self.reading, self.earlier, self.autoscaler_ran = reading, earlier, autoscaler_ran
-        self.model = RayModel(reading, spec)
-        self.state, self.waiting = self.model.state, WaitingWork(self.model)
+        self.model, self.state, self.waiting = waiting.model, waiting.state, waiting
         self.scaling = reading.status.scaling if reading.status.HasField("scaling") else None
         self.suspicions: dict[Hashable, int] = {}
         self.awaits_autoscaler = False

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple, Self
 
 from roost.core.fit.resources import Share
+from roost.core.model.quantities import format_units
 from roost.core.model.reasons import Outlook, ReasonCode, Wording
 from roost.core.model.shapes import Shape
 from roost.core.model.states import DemandKind
@@ -47,6 +48,11 @@ class RayPlacement(NamedTuple):
     shares: tuple[Share, ...]
     bundle: int | None
     times: int = 1
+
+    @property
+    def devices(self) -> str:
+        """Its shares in words, as in "0.3 of GPU 1"."""
+        return ", ".join(f"{format_units(units)} of {name} {i}" for name, i, units in self.shares)
 
 
 class RayFinding(NamedTuple):

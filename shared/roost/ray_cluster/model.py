@@ -17,6 +17,7 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy, check_bundles
 from roost.core.model.spec import NO_FILE, ClusterSpec
+from roost.core.model.states import DemandKind
 from roost.core.state.cluster import State
 from roost.core.state.demands import BundleKey
 from roost.core.state.placement import device_shares
@@ -66,6 +67,8 @@ class RayModel:
         # The nodes and bundles whose devices are shared out by a guess.
         self.guessed: set[tuple[str, BundleKey | None]] = set()
         self.unclaimed: list[Unclaimed] = []
+        # By the id of running work: its kind, or "" if that is not known, and its name.
+        self.holders: dict[str, tuple[str, str]] = {}
         # By group id: why it is not a valid group for Roost.
         self.unfit_groups: dict[str, str] = {}
         self._prefixes = Counter(id[:8] for id in self.nodes)
@@ -95,9 +98,11 @@ class RayModel:
 
     def node_title(self, id: str) -> str:
         node = self.state.nodes.live[id]
-        return node.title if node.info.head or node.info.instance_id else f"node {self._short(id)}"
+        return (
+            node.title if node.info.head or node.info.instance_id else f"node {self.short_id(id)}"
+        )
 
-    def _short(self, id: str) -> str:
+    def short_id(self, id: str) -> str:
         """Shorten a node's id. Ray's provider for tests numbers its nodes, so all start alike."""
         return id[:8] if self._prefixes[id[:8]] == 1 else f"{id[:4]}..{id[-4:]}"
 
@@ -128,9 +133,11 @@ class RayModel:
             resources=requests.by_bundle(node.total)[None],
             labels={**node.labels, NODE_ID_LABEL: id},
         )
-        if not info.head and self._is_in_file(info.node_type):
+        if info.head:
+            info.node_type = info.node_type or self.state.spec.head_type
+        elif self._is_in_file(info.node_type):
             # On Kubernetes, the instance is the pod.
-            name = self._short(id) if node.instance_id in ("", id) else node.instance_id
+            name = self.short_id(id) if node.instance_id in ("", id) else node.instance_id
             is_taken = name in self.state.instances.live
             info.instance_id = self._launch(id if is_taken else name, info.node_type)
         self.turn.emit(Event(node_joined=info))
@@ -236,9 +243,11 @@ class RayModel:
     def _add_running_work(self, node_id: str, use: WorkerUse) -> None:
         """Add a holder, with one lease of all that it uses."""
         lease_id, amounts = self.state.last_lease + 1, dict(use.allocation.amounts)
+        id = f"holder/{lease_id}"
+        self.holders[id] = self._kind_and_name(use.worker)
         holder = events.WorkObserved(
-            id=f"holder/{lease_id}",
-            title=self._title_of(use.worker),
+            id=id,
+            title=" ".join(self.holders[id]).lstrip(),
             job_id=JOB,
             amounts=amounts,
             bundle=bundle_ref(use.bundle),
@@ -256,12 +265,12 @@ class RayModel:
             free = FreeResources(amounts, {}, self.state.nodes.live[node_id].resources.labels)
             self.unclaimed.append(Unclaimed(node_id, use.bundle, free, holder.id))
 
-    def _title_of(self, worker: ray.Worker | None) -> str:
+    def _kind_and_name(self, worker: ray.Worker | None) -> tuple[str, str]:
         if worker and (actor := self.reading.actors.get(worker.actor_id)):
-            return f"actor {actor.name or actor.class_name}"
+            return DemandKind.ACTOR, actor.name or actor.class_name
         if worker and (task := self._running.get(worker.id)):
-            return f"task {task.spec.name}"
-        return "unnamed work"
+            return DemandKind.TASK, task.spec.name
+        return "", "unnamed work"
 
     def _add_launches(self) -> None:
         """Add the nodes that Ray is starting or has asked for, and its recent failures."""

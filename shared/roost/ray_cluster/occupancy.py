@@ -19,7 +19,7 @@ from roost.ray_cluster.requests import Amounts, by_bundle, of_one_lease, plain_n
 from roost.system.errors import ClusterError
 
 # Objects use this resource, and no lease does.
-_OBJECT_STORE = "object_store_memory"
+OBJECT_STORE = "object_store_memory"
 
 
 class WorkerUse(NamedTuple):
@@ -170,7 +170,7 @@ def occupancy(
 
 def _used(total: Amounts, available: Amounts) -> Counter[str]:
     return Counter(
-        {n: units - available.get(n, 0) for n, units in total.items() if n != _OBJECT_STORE}
+        {n: units - available.get(n, 0) for n, units in total.items() if n != OBJECT_STORE}
     )
 
 

@@ -253,6 +253,7 @@ class WaitingWork:
             if times > 0 and wanted.bundle in (bundle, anywhere):
                 nodes[self.state.nodes.live[node_id].title] += times
                 title = "work that waits for a worker or its runtime_env"
+                self.model.holders[holder_id] = "", title
                 renamed = events.WorkObserved(id=holder_id, title=title)
                 self.model.turn.emit(Event(work_observed=renamed))
                 for name, units in wanted.shape.amounts:

@@ -3,13 +3,22 @@
 The dashboard checks the key. The CLI and `init()` print the link.
 """
 
-from roost.state_dir.folder import Setting
+from roost.state_dir.folder import TOKEN, Setting
 
 # The supervisor stores one of these: its dashboard's URL, or why that did not start.
 DASHBOARD_URL = Setting("", "dashboard-url")
 DASHBOARD_PROBLEM = Setting("", "dashboard-problem")
 KEY_PARAMETER = "key"
 LINK_COMMAND = "roost dashboard --link"
+
+
+def ray_settings(address: str) -> tuple[Setting, Setting]:
+    """Return where the dashboard of the Ray cluster at HOST:PORT keeps its token and its URL.
+
+    Each cluster has a token of its own, which is only there to make the key, and is never Ray's.
+    """
+    name = f"ray-dashboard-{address}"
+    return Setting(TOKEN.variable, f"{name}-token"), Setting("", f"{name}-url")
 
 
 def read_only_key(token: str) -> str:

@@ -1,71 +1,34 @@
 """Tests the alert rules, run by promtool on what virtual clusters' metrics say over time."""
 
-import json
 import shutil
-import subprocess
-from collections import defaultdict
 
 import pytest
 
-from tests.support.metrics import RULES, samples, scraped
+from tests.infra.prometheus.scrapes import PER_MINUTE, SCRAPE_S, Scrapes, promtool
+from tests.support.metrics import scraped
 from tests.support.sample_history import cluster_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("promtool"), reason="it needs `make promtool`")
 
-SCRAPE_S = 15
-PER_MINUTE = 60 // SCRAPE_S
 # The metrics that a virtual cluster keeps up.
 WAITS = ("roost_waiting", "roost_oldest_waiting_seconds", "roost_placement_seconds_count")
 STUCK, SLOW = "RoostWorkIsStuck", "RoostWorkIsSlowToStart"
 
 
-def promtool(*arguments, given=""):
-    subprocess.run(["promtool", *arguments], cwd=RULES, input=given.encode(), check=True)
-
-
-class Watched:
+class Watched(Scrapes):
     """A virtual cluster that may have one worker, and the scrapes of its metrics."""
 
     def __init__(self, folder):
+        super().__init__(folder)
         self.cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 1})
-        self._file = folder / "test.yml"
-        self._series, self._checks, self._minutes = defaultdict(list), [], 0
-        self._scrape()
+        self.add(scraped(self.cluster), WAITS)
 
     def wait(self, minutes, before_each_scrape=lambda: None):
-        self._minutes += minutes
         for _ in range(minutes * PER_MINUTE):
             self.cluster.wait(SCRAPE_S)
             before_each_scrape()
             self.cluster.settle()
-            self._scrape()
-
-    def expect(self, *alerts, throughout=0):
-        """Expect just these alerts to fire, and to have fired for the last `throughout` minutes."""
-        looks = throughout * PER_MINUTE + 1
-        fired = f'count_over_time(ALERTS{{alertstate="firing"}}[{looks * SCRAPE_S - 1}s])'
-        self._checks.append(
-            {
-                "expr": f"sum by (alertname) ({fired})",
-                "eval_time": f"{self._minutes}m",
-                "exp_samples": [{"labels": f'{{alertname="{a}"}}', "value": looks} for a in alerts],
-            }
-        )
-
-    def check(self):
-        step = f"{SCRAPE_S}s"
-        series = [{"series": name, "values": " ".join(v)} for name, v in self._series.items()]
-        test = {"interval": step, "input_series": series, "promql_expr_test": self._checks}
-        rules = [str(RULES / "alerts.yml")]
-        content = {"rule_files": rules, "evaluation_interval": step, "tests": [test]}
-        self._file.write_text(json.dumps(content))
-        promtool("test", "rules", self._file)
-
-    def _scrape(self):
-        for each in samples(scraped(self.cluster)):
-            if each.name in WAITS:
-                labels = ",".join(f'{name}="{value}"' for name, value in each.labels.items())
-                self._series[f"{each.name}{{{labels}}}"].append(str(each.value))
+            self.add(scraped(self.cluster), WAITS)
 
 
 @pytest.fixture
