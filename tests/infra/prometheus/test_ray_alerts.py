@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from roost.ray_cluster import connection as calls
 from roost.system.errors import ClusterError
 from roost_dashboard.metrics import scrape
 from tests.infra.prometheus.scrapes import PER_MINUTE, SCRAPE_S, Scrapes, promtool
@@ -73,10 +74,13 @@ def test_what_ray_lacks_raises_nothing(watch, has_autoscaler):
 
 def test_an_old_queue_of_steady_length_raises_an_alert_only_once_it_stands_still(watch):
     watched = watch("busy", "mixed")
-    dashboard = watched.dashboard
-    watched.wait(8, lambda: dashboard.submit_tasks_at(dashboard.now_ms + 10_000))
-    watched.wait(60, lambda: dashboard.submit_tasks_at(dashboard.now_ms - 7_200_000))
-    watched.expect(throughout=60)
+    dashboard, usage = watched.dashboard, watched.ray.status.usage
+    # Only the queued tasks are kept.
+    usage.ClearField("floors")
+    usage.requests.remove(min(usage.requests, key=lambda each: each.count))
+    watched.ray.reply(calls.ACTORS).ClearField("actors")
+    watched.wait(10, lambda: dashboard.submit_tasks_at(dashboard.now_ms - 7_200_000))
+    watched.expect(throughout=10)
     watched.wait(67)
     watched.expect("RoostQueueIsNotMoving")
 
