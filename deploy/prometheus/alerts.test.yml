@@ -18,6 +18,8 @@ tests:
       - {series: 'roost_services{role="autoscaler"}', values: 0x200}
       - {series: 'roost_instances{node_type="w",state="RUNNING"}', values: 0x200}
       - {series: 'roost_launch_failures_total{node_type="w"}', values: 0x10 1x190}
+      # A trainer loads its data for a quarter of an hour.
+      - {series: 'roost_idle_held_gpus{node_type="w"}', values: 0x10 8x20 0x170}
       - {series: 'roost_append_seconds_bucket{le="0.25"}', values: 0+9x200}
       - {series: 'roost_append_seconds_bucket{le="+Inf"}', values: 0+9x200}
     promql_expr_test:
@@ -50,6 +52,7 @@ tests:
       - {series: 'roost_services{role="autoscaler"}', values: 0x200}
       - {series: 'roost_instances{node_type="w",state="RUNNING"}', values: 1x200}
       - {series: 'roost_launch_failures_total{node_type="w"}', values: 0+1x200}
+      - {series: 'roost_idle_held_gpus{node_type="w"}', values: 0.5x200}
       - {series: 'roost_follower_lag_seconds{role="gcs"}', values: 60x200}
       - {series: 'roost_append_seconds_bucket{le="0.25"}', values: 0x200}
       - {series: 'roost_append_seconds_bucket{le="1.0"}', values: 0+9x200}
@@ -62,6 +65,7 @@ tests:
           - {labels: '{alertname="RoostWorkIsSlowToStart"}', value: 1}
           - {labels: '{alertname="RoostQueueIsNotMoving"}', value: 1}
           - {labels: '{alertname="RoostLaunchesFail"}', value: 1}
+          - {labels: '{alertname="RoostGpusAreLeftIdle"}', value: 1}
           - {labels: '{alertname="RoostClusterIsDown"}', value: 1}
           - {labels: '{alertname="RoostScrapesFail"}', value: 1}
           - {labels: '{alertname="RoostAutoscalerIsDown"}', value: 1}

@@ -52,6 +52,15 @@ groups:
           summary: "Launches of {{ $labels.node_type }} keep failing"
           description: "Run `roost status` for the provider's error."
 
+      - alert: RoostGpusAreLeftIdle
+        # The metric itself counts only GPUs that have been idle for five minutes.
+        expr: last_over_time(roost_idle_held_gpus[1m]) > 0
+        for: 25m
+        labels: {severity: warning}
+        annotations:
+          summary: "For half an hour, work on {{ $labels.node_type }} has held GPUs and left them idle"
+          description: "Run `roost status` for the holders, and `roost stack` for where each one is."
+
   - name: roost-control-plane
     rules:
       - alert: RoostClusterIsDown

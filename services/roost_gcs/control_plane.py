@@ -19,6 +19,7 @@ from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
 from roost.metrics.gauges import Gauges, read_gauges
+from roost.metrics.table import TableContents
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
 from roost.store.jobs.output import delete_output, read_output
@@ -263,8 +264,9 @@ class ControlPlane(ControlPlaneServicer):
             leader = self._replica.leader
             gauges, totals = await self._gauges.ask(leader.read), await leader.counters.totals()
             services = await list_services(self._store, self._replica.address)
+            of_programs = await leader.program_metrics.totals()
         return v1.GetMetricsResponse(
-            text=await asyncio.to_thread(_metrics_text, gauges, totals, services)
+            text=await asyncio.to_thread(_metrics_text, gauges, totals, services, of_programs)
         )
 
     async def ExportLog(  # type: ignore[override]
@@ -293,11 +295,13 @@ def _bounded_status(reader: StateReader) -> v1.GetStatusResponse:
     return status
 
 
-def _metrics_text(gauges: Gauges, totals: Totals, services: list[Service]) -> str:
+def _metrics_text(
+    gauges: Gauges, totals: Totals, services: list[Service], of_programs: TableContents
+) -> str:
     # This is imported here, as it is slow to import and many clusters are never scraped.
     from roost.metrics.exposition import MetricsCollector
 
-    return MetricsCollector(gauges, totals, services).text()
+    return MetricsCollector(gauges, totals, services, of_programs=of_programs).text()
 
 
 def _parse_shape(shape: v1.Shape, error_prefix: str = "") -> types.Shape:

@@ -34,6 +34,7 @@ from roost_gcs.jobs.uploads import UploadKeeper
 from roost_gcs.log_copy import KeptBatch, LogCopy
 from roost_gcs.memory.keeper import MemoryKeeper
 from roost_gcs.metrics.counters import Counters
+from roost_gcs.metrics.programs import ProgramMetrics
 from roost_gcs.node_connections import NodeConnections
 from roost_gcs.report_intake import ReportIntake
 from roost_gcs.retention import Retention
@@ -118,6 +119,7 @@ class Leader:
         )
         self._log_bytes, self._date_ms = 0, state.date_ms
         self.counters = Counters(store, state, leadership.epoch)
+        self.program_metrics = ProgramMetrics(store, leadership.epoch)
         self._inbox = Inbox[_Item]()
         self._intake = ReportIntake(store, state)
         self._waiting = WaitingCalls()
@@ -144,6 +146,7 @@ class Leader:
                 self._tick(),
                 self._schedule_reviews(),
                 self.counters.run(),
+                self.program_metrics.run(),
                 self._memory.run(),
                 self.uploads.run(),
             )
@@ -436,11 +439,15 @@ def leadership_lifetime_ms(state: State) -> int:
 def _newest_per_node(reports: list[Report]) -> list[Report]:
     """Drop all but each node's newest report, which supersedes the earlier ones.
 
-    A node reports its whole current status, and not changes to it.
+    A node reports its whole current status, and not changes to it. Only its sample of use is sent
+    just once, and so is carried over.
     """
-    nodes, others = {}, []
+    nodes: dict[str, Report] = {}
+    others = []
     for report in reports:
         if report.HasField("node"):
+            if (earlier := nodes.get(report.node.info.id)) and not report.node.use:
+                report.node.use = earlier.node.use
             nodes[report.node.info.id] = report
         else:
             others.append(report)

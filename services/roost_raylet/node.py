@@ -30,6 +30,7 @@ from roost_raylet.clients.drivers import Drivers
 from roost_raylet.clients.kv import KvStore
 from roost_raylet.clients.object_questions import ObjectQuestions
 from roost_raylet.gcs.callbacks import GcsCallbacks
+from roost_raylet.gcs.metrics_sender import MetricsSender
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.actor_calls import ActorCalls
@@ -41,6 +42,8 @@ from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.host.lease import HostParts
 from roost_raylet.host.leases import Host
 from roost_raylet.host.workers import WorkerPool
+from roost_raylet.inspection.use_meter import UseMeter
+from roost_raylet.inspection.use_reports import UseReports
 from roost_raylet.leaving.departure import Departure
 from roost_raylet.leaving.handover import Handover
 from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
@@ -81,6 +84,8 @@ class MachineParts:
     token: str = field(repr=False)
     gpu_ids: list[str] | None
     store_cap_bytes: int
+    # None on a simulated machine, which has no processes to measure.
+    meter: UseMeter | None = None
     memory: MemoryReader = field(default_factory=MemoryReader)
     surroundings: Surroundings = field(default_factory=Surroundings)
 
@@ -146,6 +151,7 @@ class RayletNode:
             waits,
             KvStore(peers, leader, background, info.head),
             machine.cluster_store.cluster_id,
+            MetricsSender(),
         )
         self.drivers = Drivers(home, peers, reporter, machine.token)
         self._advice = WaitAdvisor(
@@ -167,6 +173,7 @@ class RayletNode:
                 machine.gpu_ids,
             )
         )
+        self._use = UseReports(self._host, self.drivers)
         self._transfer = OwnershipTransfer(
             peers,
             objects,
@@ -189,6 +196,9 @@ class RayletNode:
 
     async def run(self, on_joined: Callable[[], None], on_leaving: Callable[[], None]) -> str:
         """Serve until this node leaves or is declared dead. Return how it died, if it did."""
+        self._background.spawn(self._home.metrics.run(self._machine.cluster_store, self.info.id))
+        if meter := self._machine.meter:
+            self._background.spawn(self._use.run(meter))
         try:
             await first_to_end(
                 self._reporter.run(),
@@ -290,6 +300,7 @@ class RayletNode:
             unreachable=sorted(map(p.id_of, self.peers.unreachable)),
         )
         self._wait_scanner.describe(report)
+        self._use.describe(report)
         self.departure.describe(report)
         return report
 
@@ -307,6 +318,9 @@ class RayletNode:
         self._waits.cancel_all()
         await self._machine.forks.end_children()
         self._workers.close()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_REPORT_TIMEOUT_S):
+                await self._home.metrics.flush(self._machine.cluster_store, self.info.id)
         if self._death is None:
             last = NodeReport(info=self.info, leaving=True, hosted=crashed)
             self.departure.describe(last)

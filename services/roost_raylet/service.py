@@ -35,6 +35,7 @@ from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
 from roost.system.open_files import raise_open_file_limit
+from roost_raylet.inspection.use_meter import UseMeter
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import MachineParts, RayletNode
@@ -128,6 +129,7 @@ async def serve(settings: RayletSettings) -> None:
             token,
             settings.offer.gpu_ids,
             settings.store_cap_bytes,
+            UseMeter(settings.offer.offered_gpu_ids()),
         )
         await first_to_end(
             leader.run(),

@@ -21,6 +21,7 @@ from roost.protocol.blob_files import NO_SPACE_ERRNOS
 from roost.protocol.wire import VERSIONS
 from roost.rpc.server import Context
 from roost.system.concurrency import first_to_end
+from roost.system.peer_process import peer_pid
 from roost_raylet.links.client_links import (
     BACKPRESSURE_MIN_BYTES,
     BACKPRESSURE_POLL_S,
@@ -78,7 +79,9 @@ class Servicer:
                 continue
             while self._node is None:
                 await self._open.wait()
-            self._node.drivers.accept(SocketLink(connection))
+            link = SocketLink(connection)
+            link.local_pid = peer_pid(connection)
+            self._node.drivers.accept(link)
 
     async def Attach(self, frames: AsyncIterator[Frame], context: Context) -> None:
         """Carry the link of a driver on another machine, which this stream begins or resumes."""

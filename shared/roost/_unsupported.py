@@ -73,7 +73,6 @@ _NEAREST_WAYS = {
     "ray.util.get_node_instance_id": "`roost status --json` lists the instances",
     "ray.util.iter": _AS_RAY,
     "ray.util.joblib": _AS_RAY,
-    "ray.util.metrics": "export your own metrics with prometheus_client",
     "ray.util.multiprocessing": _AS_RAY,
     "ray.util.pdb": _DEBUG,
     "ray.util.ray_debugpy": _DEBUG,

@@ -11,7 +11,11 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MAX_MODULES_PER_FOLDER = 20
-NAMED_BY_RAY = "shared/roost/ray_compat/adapter/"
+NAMED_BY_RAY = (
+    "shared/roost/ray_compat/adapter/",
+    "shared/roost/serve/metrics.py",
+    "shared/roost/util/metrics.py",
+)
 
 
 def modules_under(*folders):

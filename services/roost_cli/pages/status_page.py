@@ -38,6 +38,13 @@ from roost_cli.output.display import (
     text,
     worker_range,
 )
+from roost_cli.pages.use_page import (
+    device_use,
+    holder_rows,
+    holders_table,
+    idle_gpu_lines,
+    node_use,
+)
 
 LIVE_JOB_STATES = (JobState.PENDING, JobState.RUNNING)
 _RECENT_JOBS = 5
@@ -66,6 +73,7 @@ def page(
             f"{count:,} of its {name}" for name, count in sorted(status.omitted.items())
         )
         yield text(f"The status is too large for one answer, and leaves out {cut}.", "yellow")
+    yield from idle_gpu_lines(status, None if everything else MAX_ROWS)
     waiting, tables = _waiting_part(status, everything, past), _tables(status, everything)
     yield from chain(waiting, tables) if waiting_first else chain(tables, waiting)
 
@@ -80,13 +88,16 @@ def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
     # Each table's layout, its entries, and the states that it leaves out by default.
     sections: list[tuple[Any, list[Any], tuple[str, ...]]] = [
         (nodes_table, sorted(status.nodes, key=lambda node: not node.head), (NodeState.DEAD,)),
+        (holders_table, holder_rows(status), ()),
         (_instances_table, list(status.instances), (InstanceState.RUNNING, InstanceState.ENDED)),
         (_jobs_table, [j for j in status.jobs if j.state in LIVE_JOB_STATES] + ended_jobs, ()),
         (_actors_table, list(status.actors), (ActorState.DEAD,)),
         (groups_table, list(status.groups), (GroupState.REMOVED,)),
     ]
     for layout, entries, hidden in sections:
-        if shown := [entry for entry in entries if everything or entry.state not in hidden]:
+        if shown := [
+            entry for entry in entries if everything or not hidden or entry.state not in hidden
+        ]:
             yield from ("", layout(shown if everything else shown[:MAX_ROWS]))
             if not everything and len(shown) > MAX_ROWS:
                 yield text(f"and {len(shown) - MAX_ROWS:,} more: add --all to see them", "dim")
@@ -179,29 +190,37 @@ def nodes_table(nodes: Sequence[Node]) -> RenderableType:
         if node.state == NodeState.ALIVE and node.HasField("idle_s") and not node.head:
             condition = text(f"idle {duration(node.idle_s)}", "dim")
         first: list[Cell] = [node.id, node.type or "(by hand)", condition]
-        for usage in list(_usage(node)) or [["", "", ""]]:
+        for usage in list(_usage(node)) or [["", "", "", ""]]:
             rows.append([*first, *usage])
             first = ["", "", ""]
-    headings = "NODE", "TYPE", "STATE", "RESOURCE", "IN USE", ""
+    headings = (
+        "NODE",
+        "TYPE",
+        "STATE",
+        "RESOURCE",
+        "HELD",
+        "",
+        "USED" if any(n.used for n in nodes) else "",
+    )
     details = [text(f"{node.id}: {node.detail}", "dim") for node in nodes if node.detail]
     details += [text(f"{n.id} cannot leave yet: {n.obstacle}", "dim") for n in nodes if n.obstacle]
-    return Stack(table(headings, rows, free=("TYPE", "RESOURCE")), *details)
+    return Stack(table(headings, rows, free=("TYPE", "RESOURCE", "USED")), *details)
 
 
 def _usage(node: Node) -> Iterator[list[Cell]]:
-    """Yield a label, a bar and the amounts for each of the node's resources or devices."""
+    """Yield a label, a bar, the amounts held and the use for each resource or device."""
     if node.state == NodeState.DEAD:
         return
     for name in in_order(node.total):
         devices = [
-            (f"{name} {device.index}", device.total, device.available)
+            (f"{name} {device.index}", device.total, device.available, device_use(device))
             for device in node.devices
             if device.resource == name
         ]
-        whole = [(name, node.total[name], node.available.get(name, 0))]
-        for label, total, available in devices or whole:
-            used = total - available
-            yield [label, bar(used, total), f"{amount(name, used)}/{amount(name, total)}"]
+        whole = [(name, node.total[name], node.available.get(name, 0), node_use(node, name))]
+        for label, total, available, used in devices or whole:
+            held = total - available
+            yield [label, bar(held, total), f"{amount(name, held)}/{amount(name, total)}", used]
 
 
 def _instances_table(instances: Sequence[Instance]) -> Table:

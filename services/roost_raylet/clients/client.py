@@ -25,6 +25,7 @@ from roost_raylet.background import Background, called_back
 from roost_raylet.clients.actor_watches import ActorWatches
 from roost_raylet.clients.kv import KvStore
 from roost_raylet.clients.object_questions import ObjectQuestions
+from roost_raylet.gcs.metrics_sender import MetricsSender
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.gcs.waits import GcsWaits
 from roost_raylet.home.actor_calls import ActorCalls
@@ -70,6 +71,7 @@ class HomeParts:
     gcs_waits: GcsWaits
     kv: KvStore
     cluster_id: str
+    metrics: MetricsSender
 
 
 class Client:
@@ -104,6 +106,7 @@ class Client:
             p.Yielded: self._yielded,
             p.ItemsRead: self._items_read,
             p.Cancel: home.tasks.cancel,
+            p.MetricsChanged: lambda message: home.metrics.add(self._prefix, message.data),
             p.AskQuestion: self._on_question,
         }
         link.on_messages, link.must_wait = self._on_messages, self._must_wait
@@ -125,6 +128,7 @@ class Client:
         referenced, self._refs = list(self._refs), {}
         self._home.background.in_slices(referenced, self._home.objects.remove_refs)
         self._home.blobs.remove_drafts(self._prefix)
+        self._home.metrics.on_process_ended(self._prefix)
         self.handlers.clear()
         if self._actor_watches:
             self._actor_watches.stop()
@@ -163,7 +167,7 @@ class Client:
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
         elif isinstance(message, p.Put | p.WatchGroup):
             self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
-        elif not isinstance(message, p.RemoveRefs | p.AbandonBlob | p.Stalled):
+        elif not isinstance(message, p.RemoveRefs | p.AbandonBlob | p.Stalled | p.MetricsChanged):
             # Who waits on this message is not known, so the link ends, which wakes them all.
             self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
             self.link.close()

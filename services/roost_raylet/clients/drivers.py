@@ -77,6 +77,11 @@ class Drivers:
     def away_job_ids(self) -> list[str]:
         return [job_id for job_id, driver in self._drivers.items() if driver.is_away]
 
+    @property
+    def local_pids(self) -> list[int]:
+        """The processes of the drivers that are on this machine."""
+        return [pid for driver in self._drivers.values() if (pid := driver.client.link.local_pid)]
+
     def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
 

@@ -64,6 +64,10 @@ class JobLease(LocalLease):
         self.on_notice(notice)
         host.home.background.spawn(self._run())
 
+    @property
+    def pid(self) -> int:
+        return self._child.pid if self._child and not self.exited else 0
+
     def on_notice(self, notice: LeaseNotice) -> None:
         """Let the command start if the notice has a try's number, or else report the lease."""
         if notice.try_number:

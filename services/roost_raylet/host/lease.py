@@ -75,6 +75,11 @@ class LocalLease:
         return self.status.phase == reports.LEASE_PHASE_EXITED
 
     @property
+    def pid(self) -> int:
+        """The id of the lease's process, or 0 while it has none."""
+        raise NotImplementedError
+
+    @property
     def is_busy(self) -> bool:
         """True if the lease has work under way, which a drain waits for."""
         return not self.exited

@@ -4,6 +4,7 @@
 cancellations, and ask it which of their tasks have begun. This is the per-task path.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from roost import protocol as p
@@ -56,6 +57,10 @@ class Host:
         return bool(self._early_pushes) or any(lease.is_busy for lease in self._leases.values())
 
     @property
+    def leases(self) -> Collection[LocalLease]:
+        return self._leases.values()
+
+    @property
     def has_leases(self) -> bool:
         return bool(self._leases)
 
@@ -71,6 +76,8 @@ class Host:
 
     def describe(self) -> list[HostedLease]:
         """Return the entry of each lease for the next report."""
+        for lease in self._leases.values():
+            lease.status.pid = lease.pid
         return [lease.describe() for lease in self._leases.values()]
 
     def on_lease(self, notice: notices.LeaseNotice) -> None:

@@ -46,6 +46,10 @@ class WorkerLease(LocalLease):
         self.unfinished: dict[ObjectId, PushedTask] = {}
 
     @property
+    def pid(self) -> int:
+        return self.worker.pid if self.worker else 0
+
+    @property
     def is_busy(self) -> bool:
         return bool(self.unfinished)
 

@@ -35,6 +35,8 @@ class Link:
         # Is given the messages of the last read. The link reads no more while it returns true.
         self.must_wait: Callable[[list[Message]], bool | None] = _ignore
         self.closed = False
+        # For a driver on this machine: its process. Otherwise 0.
+        self.local_pid = 0
         self.unsent = SendQueue()
         self._loop = asyncio.get_running_loop()
         self._outbox: list[Outgoing] = []

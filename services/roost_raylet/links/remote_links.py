@@ -47,7 +47,7 @@ class RemoteLink(StreamLink):
         self._receiver = StreamReceiver()
         # A driver on this machine is known to be dead when its process is, with no need to wait.
         is_local = start.process_identity and process_identity(start.pid) == start.process_identity
-        self._local_pid = start.pid if is_local else None
+        self.local_pid = start.pid if is_local else 0
         # The present stream's event, which is set when it is replaced. None while there is none.
         self._replaced: asyncio.Event | None = None
         self._heard_s = self._loop.time()
@@ -100,7 +100,7 @@ class RemoteLink(StreamLink):
         breaks a stream whose other end is really gone, but may take half a minute.
         """
         now_s = self._loop.time()
-        if self._local_pid and _has_exited(self._local_pid):
+        if self.local_pid and _has_exited(self.local_pid):
             self._leave()
         elif self._deadline_s is not None and now_s >= self._deadline_s:
             self.timed_out = not self.closed

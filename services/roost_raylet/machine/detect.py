@@ -35,6 +35,11 @@ class DetectedResources(NamedTuple):
     # The id of each GPU by its index here. None if this raylet was not limited to some.
     gpu_ids: list[str] | None = None
 
+    def offered_gpu_ids(self) -> list[str]:
+        """Return the id of each GPU that is offered, as CUDA_VISIBLE_DEVICES would name it."""
+        count = math.ceil(self.resources.get(GPU, 0) / ONE)
+        return self.gpu_ids[:count] if self.gpu_ids else list(map(str, range(count)))
+
 
 class Gpu(NamedTuple):
     """One device, as `nvidia-smi` lists it."""

@@ -1,14 +1,14 @@
 """Measures the memory that this machine, its cgroups and single processes use.
 
-The host's memory monitor calls it. It only reads, from /proc and /sys where they exist.
+The memory monitor and the use meter call it. It only reads, from /proc and /sys where they exist.
 """
 
 import contextlib
-from collections import defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 from roost_raylet.machine.cgroups import cgroup_folders, read_numbers, read_text
+from roost_raylet.machine.process_table import ProcessTable
 
 _LARGE_BYTES = 512 * 2**20
 # For cgroup v2 and v1: the file of the limit, that of the use, and the prefix in `memory.stat`.
@@ -78,9 +78,8 @@ def private_bytes(pids: list[int]) -> list[int]:
     """Return, for each process, the memory that killing it and its descendants would free."""
     import psutil
 
-    children = defaultdict(list)
-    for process in psutil.process_iter(["ppid"]):
-        children[process.info["ppid"]].append(process.pid)
+    table = ProcessTable()
+    table.refresh()
 
     def process_bytes(pid: int) -> int:
         with contextlib.suppress(psutil.Error):
@@ -93,14 +92,25 @@ def private_bytes(pids: list[int]) -> list[int]:
             return size if size > _LARGE_BYTES else min(size, process.memory_full_info().uss)
         return 0
 
-    def tree_bytes(pid: int) -> int:
-        tree = [pid]
-        # The list grows as it is read, and so reaches every generation.
-        for member in tree:
-            tree += children.pop(member, ())
-        return sum(map(process_bytes, tree))
+    return [sum(map(process_bytes, table.tree(pid))) for pid in pids]
 
-    return list(map(tree_bytes, pids))
+
+def share_of_memory_bytes(pid: int, may_be_forked: bool) -> int:
+    """Return a process's own memory, with its part of the pages that it shares with its forks.
+
+    Shared pages are slow to count for a large process, so that is skipped if it has no fork.
+    """
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        process = psutil.Process(pid)
+        info = process.memory_info()
+        size: int = info.rss - getattr(info, "shared", 0)
+        if may_be_forked or size <= _LARGE_BYTES:
+            with contextlib.suppress(psutil.AccessDenied):
+                size = min(size, getattr(process.memory_full_info(), "pss", size))
+        return size
+    return 0
 
 
 def _read_counts(file: Path) -> dict[str, int]:

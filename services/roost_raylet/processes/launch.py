@@ -23,6 +23,7 @@ from roost.ray_compat import as_ray
 from roost.ray_compat.public_modules import PUBLIC_MODULES
 from roost.sdk.client.transport import SocketTransport
 from roost.sdk.worker.main import run_worker
+from roost.sdk.worker.title import begin_titles
 from roost_raylet.processes.activation import change_folder, enter_folder, set_import_path
 from roost_raylet.processes.command import execute_command
 from roost_raylet.processes.fork_protocol import READ_AT_START, TemplateSpec
@@ -64,6 +65,7 @@ def run_child(
     batches = map(unpacker.feed, iter(transport.receive, b""))
     messages = itertools.chain(first[2:], itertools.chain.from_iterable(batches))
     if isinstance(request, p.StartWorker):
+        begin_titles("worker")
         if read_before is None:
             _raise_oom_score()
             _start_other_interpreter(request, welcome.variables, (link, tickets), read)
@@ -87,6 +89,7 @@ def run_child(
 def prepare_template(spec: TemplateSpec) -> None:
     """Enter the environment of a template's workers, and import their library."""
     open_output()
+    begin_titles("template")
     enter_folder(spec.launch, spec.variables)
     set_import_path(spec.launch, spec.variables, ())
     as_ray.install(spec.ray_version)

@@ -27,37 +27,63 @@ from roost.internal import events_pb2 as roost_dot_internal_dot_events__pb2
 from roost.internal import types_pb2 as roost_dot_internal_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/reports.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1broost/internal/events.proto\x1a\x1aroost/internal/types.proto\"\x84\x01\n\x06Report\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeReportH\x00\x12\x36\n\nautoscaler\x18\x02 \x01(\x0b\x32 .roost.internal.AutoscalerReportH\x00\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\rB\x06\n\x04kind\"\xe3\x03\n\nNodeReport\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.roost.internal.NodeInfo\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12\x15\n\rapplied_epoch\x18\x19 \x01(\x04\x12+\n\x06hosted\x18\x04 \x03(\x0b\x32\x1b.roost.internal.HostedLease\x12)\n\x08\x62\x61\x63klogs\x18\x05 \x03(\x0b\x32\x17.roost.internal.Backlog\x12\x13\n\x0bkept_leases\x18\x06 \x03(\x04\x12\x0f\n\x07\x64rivers\x18\x07 \x03(\t\x12\x14\n\x0c\x64rivers_away\x18\x0f \x03(\t\x12\x13\n\x0bhas_objects\x18\x08 \x01(\x08\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x0e\n\x06pinned\x18\n \x01(\x08\x12 \n\x13preempted_within_ms\x18\x0b \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08obstacle\x18\x0c \x01(\t\x12-\n\ntask_waits\x18\r \x01(\x0b\x32\x19.roost.internal.TaskWaits\x12\x13\n\x0bunreachable\x18\x0e \x03(\t\x12\x12\n\nmoved_from\x18\x14 \x03(\tB\x16\n\x14_preempted_within_ms\"6\n\tTaskWaits\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.roost.internal.TaskWait\"\xea\x01\n\x08TaskWait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x11\n\twaited_ms\x18\x05 \x01(\x04\x12\r\n\x05input\x18\x06 \x01(\t\x12\x11\n\tdemand_id\x18\x07 \x01(\t\x12\r\n\x05place\x18\x08 \x01(\x04\x12\x10\n\x08lease_id\x18\t \x01(\x04\x12,\n\x06reason\x18\n \x01(\x0b\x32\x1c.roost.internal.LoggedReason\x12\x13\n\x0b\x63onstructor\x18\x0b \x01(\x08\x12\x0c\n\x04lost\x18\x0c \x01(\t\"4\n\x12UnparsedNodeReport\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06hosted\x18\x04 \x03(\x0c\"\xa4\x02\n\x0bHostedLease\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05phase\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeasePhase\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12$\n\x05\x63\x61use\x18\x0b \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0c\n\x04step\x18\x0c \x01(\t\x12\r\n\x05\x66inal\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12(\n\x07\x61waited\x18\x07 \x01(\x0b\x32\x17.roost.internal.Awaited\x12\x11\n\ttask_name\x18\x08 \x01(\t\x12\x15\n\rcrashed_early\x18\t \x01(\x08\x12\x0f\n\x07\x63rashed\x18\n \x01(\x08\x12\x12\n\nold_detail\x18\x04 \x01(\t\"\xdd\x01\n\x07\x42\x61\x63klog\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\ntask_class\x18\x02 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x03 \x01(\x04\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12 \n\x13oldest_submitted_us\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCountB\x16\n\x14_oldest_submitted_us\"\xa2\x01\n\x10\x41utoscalerReport\x12*\n\x08proposal\x18\x01 \x01(\x0b\x32\x18.roost.internal.Proposal\x12\x31\n\x0cobservations\x18\x02 \x03(\x0b\x32\x1b.roost.internal.Observation\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12\x15\n\rapplied_epoch\x18\x04 \x01(\x04\"\xab\x01\n\x08Proposal\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x08launches\x18\x02 \x03(\x0b\x32\x16.roost.internal.Launch\x12)\n\x08purposes\x18\x03 \x03(\x0b\x32\x17.roost.internal.Purpose\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\t\x12\x0e\n\x06\x64rains\x18\x05 \x03(\t\x12\x17\n\x0f\x64\x65\x66\x65rred_groups\x18\x06 \x03(\t\"C\n\x06Launch\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.roost.internal.Purpose\"I\n\x07Purpose\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"\xd9\x02\n\x0bObservation\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\'\n\x06\x66\x61iled\x18\x08 \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x0e\n\x04gone\x18\x03 \x01(\x08H\x00\x12,\n\x0bstop_failed\x18\t \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x64\x65layed\x18\n \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x65victed\x18\x0b \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x13\n\tshut_down\x18\x07 \x01(\x08H\x00\x12\x14\n\nold_failed\x18\x02 \x01(\tH\x00\x12\x19\n\x0fold_stop_failed\x18\x04 \x01(\tH\x00\x12\x15\n\x0bold_delayed\x18\x05 \x01(\tH\x00\x12\x15\n\x0bold_evicted\x18\x06 \x01(\tH\x00\x42\x06\n\x04kind*\xa8\x01\n\nLeasePhase\x12\x1b\n\x17LEASE_PHASE_UNSPECIFIED\x10\x00\x12\x18\n\x14LEASE_PHASE_STARTING\x10\x01\x12\x17\n\x13LEASE_PHASE_RUNNING\x10\x02\x12\x17\n\x13LEASE_PHASE_BLOCKED\x10\x03\x12\x16\n\x12LEASE_PHASE_EXITED\x10\x04\x12\x19\n\x15LEASE_PHASE_PREPARING\x10\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/reports.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1broost/internal/events.proto\x1a\x1aroost/internal/types.proto\"\x84\x01\n\x06Report\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeReportH\x00\x12\x36\n\nautoscaler\x18\x02 \x01(\x0b\x32 .roost.internal.AutoscalerReportH\x00\x12\x0e\n\x06\x66ormat\x18\x03 \x01(\rB\x06\n\x04kind\"\xf0\x03\n\nNodeReport\x12&\n\x04info\x18\x01 \x01(\x0b\x32\x18.roost.internal.NodeInfo\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12\x15\n\rapplied_epoch\x18\x19 \x01(\x04\x12+\n\x06hosted\x18\x04 \x03(\x0b\x32\x1b.roost.internal.HostedLease\x12)\n\x08\x62\x61\x63klogs\x18\x05 \x03(\x0b\x32\x17.roost.internal.Backlog\x12\x13\n\x0bkept_leases\x18\x06 \x03(\x04\x12\x0f\n\x07\x64rivers\x18\x07 \x03(\t\x12\x14\n\x0c\x64rivers_away\x18\x0f \x03(\t\x12\x13\n\x0bhas_objects\x18\x08 \x01(\x08\x12\x0f\n\x07leaving\x18\t \x01(\x08\x12\x0e\n\x06pinned\x18\n \x01(\x08\x12 \n\x13preempted_within_ms\x18\x0b \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08obstacle\x18\x0c \x01(\t\x12-\n\ntask_waits\x18\r \x01(\x0b\x32\x19.roost.internal.TaskWaits\x12\x13\n\x0bunreachable\x18\x0e \x03(\t\x12\x12\n\nmoved_from\x18\x14 \x03(\t\x12\x0b\n\x03use\x18\x1e \x01(\x0c\x42\x16\n\x14_preempted_within_ms\"\x94\x03\n\x07NodeUse\x12/\n\x04used\x18\x01 \x03(\x0b\x32!.roost.internal.NodeUse.UsedEntry\x12\x1a\n\x12machine_used_bytes\x18\x02 \x01(\x04\x12\x1b\n\x13machine_limit_bytes\x18\x03 \x01(\x04\x12\x33\n\x06leases\x18\x04 \x03(\x0b\x32#.roost.internal.NodeUse.LeasesEntry\x12/\n\x04gpus\x18\x05 \x03(\x0b\x32!.roost.internal.NodeUse.GpusEntry\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1aG\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.roost.internal.LeaseUse:\x02\x38\x01\x1a\x43\n\tGpusEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.roost.internal.GpuUse:\x02\x38\x01\"\xd6\x01\n\x08LeaseUse\x12\x30\n\x04used\x18\x01 \x03(\x0b\x32\".roost.internal.LeaseUse.UsedEntry\x12:\n\ngpu_idle_s\x18\x02 \x03(\x0b\x32&.roost.internal.LeaseUse.GpuIdleSEntry\x1a+\n\tUsedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rGpuIdleSEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"m\n\x06GpuUse\x12\x11\n\x04\x62usy\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x12\n\nused_bytes\x18\x02 \x01(\x04\x12\x13\n\x0btotal_bytes\x18\x03 \x01(\x04\x12\x13\n\x06idle_s\x18\x04 \x01(\rH\x01\x88\x01\x01\x42\x07\n\x05_busyB\t\n\x07_idle_s\"6\n\tTaskWaits\x12)\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x18.roost.internal.TaskWait\"\xea\x01\n\x08TaskWait\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\x12\x0e\n\x06job_id\x18\x04 \x01(\t\x12\x11\n\twaited_ms\x18\x05 \x01(\x04\x12\r\n\x05input\x18\x06 \x01(\t\x12\x11\n\tdemand_id\x18\x07 \x01(\t\x12\r\n\x05place\x18\x08 \x01(\x04\x12\x10\n\x08lease_id\x18\t \x01(\x04\x12,\n\x06reason\x18\n \x01(\x0b\x32\x1c.roost.internal.LoggedReason\x12\x13\n\x0b\x63onstructor\x18\x0b \x01(\x08\x12\x0c\n\x04lost\x18\x0c \x01(\t\"A\n\x12UnparsedNodeReport\x12\x0e\n\x06number\x18\x02 \x01(\x04\x12\x0e\n\x06hosted\x18\x04 \x03(\x0c\x12\x0b\n\x03use\x18\x1e \x01(\x0c\"\xb1\x02\n\x0bHostedLease\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05phase\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeasePhase\x12\x11\n\texit_code\x18\x03 \x01(\x05\x12$\n\x05\x63\x61use\x18\x0b \x01(\x0b\x32\x15.roost.internal.Cause\x12\x0c\n\x04step\x18\x0c \x01(\t\x12\r\n\x05\x66inal\x18\x05 \x01(\x08\x12\x0f\n\x07\x66\x61ilure\x18\x06 \x01(\t\x12(\n\x07\x61waited\x18\x07 \x01(\x0b\x32\x17.roost.internal.Awaited\x12\x11\n\ttask_name\x18\x08 \x01(\t\x12\x15\n\rcrashed_early\x18\t \x01(\x08\x12\x0f\n\x07\x63rashed\x18\n \x01(\x08\x12\x12\n\nold_detail\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x1e \x01(\r\"\xdd\x01\n\x07\x42\x61\x63klog\x12\n\n\x02id\x18\x01 \x01(\t\x12-\n\ntask_class\x18\x02 \x01(\x0b\x32\x19.roost.internal.TaskClass\x12\x0e\n\x06wanted\x18\x03 \x01(\x04\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\r\n\x05\x64\x65pth\x18\x05 \x01(\r\x12 \n\x13oldest_submitted_us\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12\x30\n\tfunctions\x18\x07 \x03(\x0b\x32\x1d.roost.internal.FunctionCountB\x16\n\x14_oldest_submitted_us\"\xa2\x01\n\x10\x41utoscalerReport\x12*\n\x08proposal\x18\x01 \x01(\x0b\x32\x18.roost.internal.Proposal\x12\x31\n\x0cobservations\x18\x02 \x03(\x0b\x32\x1b.roost.internal.Observation\x12\x18\n\x10\x61pplied_sequence\x18\x03 \x01(\x04\x12\x15\n\rapplied_epoch\x18\x04 \x01(\x04\"\xab\x01\n\x08Proposal\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12(\n\x08launches\x18\x02 \x03(\x0b\x32\x16.roost.internal.Launch\x12)\n\x08purposes\x18\x03 \x03(\x0b\x32\x17.roost.internal.Purpose\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\t\x12\x0e\n\x06\x64rains\x18\x05 \x03(\t\x12\x17\n\x0f\x64\x65\x66\x65rred_groups\x18\x06 \x03(\t\"C\n\x06Launch\x12\x11\n\tnode_type\x18\x01 \x01(\t\x12&\n\x05hosts\x18\x02 \x03(\x0b\x32\x17.roost.internal.Purpose\"I\n\x07Purpose\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12)\n\x08\x65\x61rmarks\x18\x02 \x03(\x0b\x32\x17.roost.internal.Earmark\"\xd9\x02\n\x0bObservation\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\'\n\x06\x66\x61iled\x18\x08 \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x0e\n\x04gone\x18\x03 \x01(\x08H\x00\x12,\n\x0bstop_failed\x18\t \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x64\x65layed\x18\n \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12(\n\x07\x65victed\x18\x0b \x01(\x0b\x32\x15.roost.internal.CauseH\x00\x12\x13\n\tshut_down\x18\x07 \x01(\x08H\x00\x12\x14\n\nold_failed\x18\x02 \x01(\tH\x00\x12\x19\n\x0fold_stop_failed\x18\x04 \x01(\tH\x00\x12\x15\n\x0bold_delayed\x18\x05 \x01(\tH\x00\x12\x15\n\x0bold_evicted\x18\x06 \x01(\tH\x00\x42\x06\n\x04kind*\xa8\x01\n\nLeasePhase\x12\x1b\n\x17LEASE_PHASE_UNSPECIFIED\x10\x00\x12\x18\n\x14LEASE_PHASE_STARTING\x10\x01\x12\x17\n\x13LEASE_PHASE_RUNNING\x10\x02\x12\x17\n\x13LEASE_PHASE_BLOCKED\x10\x03\x12\x16\n\x12LEASE_PHASE_EXITED\x10\x04\x12\x19\n\x15LEASE_PHASE_PREPARING\x10\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'roost.internal.reports_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_LEASEPHASE']._serialized_start=2453
-  _globals['_LEASEPHASE']._serialized_end=2621
+  _globals['_NODEUSE_USEDENTRY']._loaded_options = None
+  _globals['_NODEUSE_USEDENTRY']._serialized_options = b'8\001'
+  _globals['_NODEUSE_LEASESENTRY']._loaded_options = None
+  _globals['_NODEUSE_LEASESENTRY']._serialized_options = b'8\001'
+  _globals['_NODEUSE_GPUSENTRY']._loaded_options = None
+  _globals['_NODEUSE_GPUSENTRY']._serialized_options = b'8\001'
+  _globals['_LEASEUSE_USEDENTRY']._loaded_options = None
+  _globals['_LEASEUSE_USEDENTRY']._serialized_options = b'8\001'
+  _globals['_LEASEUSE_GPUIDLESENTRY']._loaded_options = None
+  _globals['_LEASEUSE_GPUIDLESENTRY']._serialized_options = b'8\001'
+  _globals['_LEASEPHASE']._serialized_start=3227
+  _globals['_LEASEPHASE']._serialized_end=3395
   _globals['_REPORT']._serialized_start=135
   _globals['_REPORT']._serialized_end=267
   _globals['_NODEREPORT']._serialized_start=270
-  _globals['_NODEREPORT']._serialized_end=753
-  _globals['_TASKWAITS']._serialized_start=755
-  _globals['_TASKWAITS']._serialized_end=809
-  _globals['_TASKWAIT']._serialized_start=812
-  _globals['_TASKWAIT']._serialized_end=1046
-  _globals['_UNPARSEDNODEREPORT']._serialized_start=1048
-  _globals['_UNPARSEDNODEREPORT']._serialized_end=1100
-  _globals['_HOSTEDLEASE']._serialized_start=1103
-  _globals['_HOSTEDLEASE']._serialized_end=1395
-  _globals['_BACKLOG']._serialized_start=1398
-  _globals['_BACKLOG']._serialized_end=1619
-  _globals['_AUTOSCALERREPORT']._serialized_start=1622
-  _globals['_AUTOSCALERREPORT']._serialized_end=1784
-  _globals['_PROPOSAL']._serialized_start=1787
-  _globals['_PROPOSAL']._serialized_end=1958
-  _globals['_LAUNCH']._serialized_start=1960
-  _globals['_LAUNCH']._serialized_end=2027
-  _globals['_PURPOSE']._serialized_start=2029
-  _globals['_PURPOSE']._serialized_end=2102
-  _globals['_OBSERVATION']._serialized_start=2105
-  _globals['_OBSERVATION']._serialized_end=2450
+  _globals['_NODEREPORT']._serialized_end=766
+  _globals['_NODEUSE']._serialized_start=769
+  _globals['_NODEUSE']._serialized_end=1173
+  _globals['_NODEUSE_USEDENTRY']._serialized_start=988
+  _globals['_NODEUSE_USEDENTRY']._serialized_end=1031
+  _globals['_NODEUSE_LEASESENTRY']._serialized_start=1033
+  _globals['_NODEUSE_LEASESENTRY']._serialized_end=1104
+  _globals['_NODEUSE_GPUSENTRY']._serialized_start=1106
+  _globals['_NODEUSE_GPUSENTRY']._serialized_end=1173
+  _globals['_LEASEUSE']._serialized_start=1176
+  _globals['_LEASEUSE']._serialized_end=1390
+  _globals['_LEASEUSE_USEDENTRY']._serialized_start=988
+  _globals['_LEASEUSE_USEDENTRY']._serialized_end=1031
+  _globals['_LEASEUSE_GPUIDLESENTRY']._serialized_start=1343
+  _globals['_LEASEUSE_GPUIDLESENTRY']._serialized_end=1390
+  _globals['_GPUUSE']._serialized_start=1392
+  _globals['_GPUUSE']._serialized_end=1501
+  _globals['_TASKWAITS']._serialized_start=1503
+  _globals['_TASKWAITS']._serialized_end=1557
+  _globals['_TASKWAIT']._serialized_start=1560
+  _globals['_TASKWAIT']._serialized_end=1794
+  _globals['_UNPARSEDNODEREPORT']._serialized_start=1796
+  _globals['_UNPARSEDNODEREPORT']._serialized_end=1861
+  _globals['_HOSTEDLEASE']._serialized_start=1864
+  _globals['_HOSTEDLEASE']._serialized_end=2169
+  _globals['_BACKLOG']._serialized_start=2172
+  _globals['_BACKLOG']._serialized_end=2393
+  _globals['_AUTOSCALERREPORT']._serialized_start=2396
+  _globals['_AUTOSCALERREPORT']._serialized_end=2558
+  _globals['_PROPOSAL']._serialized_start=2561
+  _globals['_PROPOSAL']._serialized_end=2732
+  _globals['_LAUNCH']._serialized_start=2734
+  _globals['_LAUNCH']._serialized_end=2801
+  _globals['_PURPOSE']._serialized_start=2803
+  _globals['_PURPOSE']._serialized_end=2876
+  _globals['_OBSERVATION']._serialized_start=2879
+  _globals['_OBSERVATION']._serialized_end=3224
 # @@protoc_insertion_point(module_scope)

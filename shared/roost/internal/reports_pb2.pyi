@@ -117,6 +117,7 @@ class NodeReport(_message.Message):
     TASK_WAITS_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     MOVED_FROM_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Rises with each report, so that a late one is dropped."""
     applied_sequence: _builtins.int
@@ -135,6 +136,10 @@ class NodeReport(_message.Message):
     """Set if it got SIGTERM and asks to be drained. It will leave within this time whatever happens."""
     obstacle: _builtins.str
     """What keeps it from leaving that the GCS cannot see, in words."""
+    use: _builtins.bytes
+    """A serialised NodeUse, in the first report after each sample. One without it leaves the last in
+    force. The GCS parses it only when it is asked.
+    """
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
@@ -193,16 +198,223 @@ class NodeReport(_message.Message):
         task_waits: Global___TaskWaits | None = ...,
         unreachable: _abc.Iterable[_builtins.str] | None = ...,
         moved_from: _abc.Iterable[_builtins.str] | None = ...,
+        use: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "info", b"info", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "drivers_away", b"drivers_away", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms", "applied_epoch", b"applied_epoch", "applied_sequence", b"applied_sequence", "backlogs", b"backlogs", "drivers", b"drivers", "drivers_away", b"drivers_away", "has_objects", b"has_objects", "hosted", b"hosted", "info", b"info", "kept_leases", b"kept_leases", "leaving", b"leaving", "moved_from", b"moved_from", "number", b"number", "obstacle", b"obstacle", "pinned", b"pinned", "preempted_within_ms", b"preempted_within_ms", "task_waits", b"task_waits", "unreachable", b"unreachable", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preempted_within_ms: _TypeAlias = _typing.Literal["preempted_within_ms"]  # noqa: Y015
     _WhichOneofArgType__preempted_within_ms: _TypeAlias = _typing.Literal["_preempted_within_ms", b"_preempted_within_ms"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__preempted_within_ms) -> _WhichOneofReturnType__preempted_within_ms | None: ...
 
 Global___NodeReport: _TypeAlias = NodeReport  # noqa: Y015
+
+@_typing.final
+class NodeUse(_message.Message):
+    """One sample of what a node's processes use. `used` is as in the public API's `Node`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LeasesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___LeaseUse: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___LeaseUse | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class GpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> Global___GpuUse: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: Global___GpuUse | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    USED_FIELD_NUMBER: _builtins.int
+    MACHINE_USED_BYTES_FIELD_NUMBER: _builtins.int
+    MACHINE_LIMIT_BYTES_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    machine_used_bytes: _builtins.int
+    machine_limit_bytes: _builtins.int
+    @_builtins.property
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def leases(self) -> _containers.MessageMap[_builtins.int, Global___LeaseUse]:
+        """By the lease's id, and by the device's index."""
+
+    @_builtins.property
+    def gpus(self) -> _containers.MessageMap[_builtins.int, Global___GpuUse]: ...
+    def __init__(
+        self,
+        *,
+        used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        machine_used_bytes: _builtins.int = ...,
+        machine_limit_bytes: _builtins.int = ...,
+        leases: _abc.Mapping[_builtins.int, Global___LeaseUse] | None = ...,
+        gpus: _abc.Mapping[_builtins.int, Global___GpuUse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpus", b"gpus", "leases", b"leases", "machine_limit_bytes", b"machine_limit_bytes", "machine_used_bytes", b"machine_used_bytes", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeUse: _TypeAlias = NodeUse  # noqa: Y015
+
+@_typing.final
+class LeaseUse(_message.Message):
+    """What the processes of one lease use."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class UsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class GpuIdleSEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    USED_FIELD_NUMBER: _builtins.int
+    GPU_IDLE_S_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def gpu_idle_s(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By the device's index: how long it has run nothing on each of its GPUs that it leaves idle."""
+
+    def __init__(
+        self,
+        *,
+        used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        gpu_idle_s: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_idle_s", b"gpu_idle_s", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LeaseUse: _TypeAlias = LeaseUse  # noqa: Y015
+
+@_typing.final
+class GpuUse(_message.Message):
+    """What all processes together use of one GPU. What the device does not give is unset or 0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BUSY_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    IDLE_S_FIELD_NUMBER: _builtins.int
+    busy: _builtins.float
+    used_bytes: _builtins.int
+    total_bytes: _builtins.int
+    idle_s: _builtins.int
+    """Set while nothing runs on it: for how long."""
+    def __init__(
+        self,
+        *,
+        busy: _builtins.float | None = ...,
+        used_bytes: _builtins.int = ...,
+        total_bytes: _builtins.int = ...,
+        idle_s: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_busy", b"_busy", "_idle_s", b"_idle_s", "busy", b"busy", "idle_s", b"idle_s"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_busy", b"_busy", "_idle_s", b"_idle_s", "busy", b"busy", "idle_s", b"idle_s", "total_bytes", b"total_bytes", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__busy: _TypeAlias = _typing.Literal["busy"]  # noqa: Y015
+    _WhichOneofArgType__busy: _TypeAlias = _typing.Literal["_busy", b"_busy"]  # noqa: Y015
+    _WhichOneofReturnType__idle_s: _TypeAlias = _typing.Literal["idle_s"]  # noqa: Y015
+    _WhichOneofArgType__idle_s: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__busy) -> _WhichOneofReturnType__busy | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_s) -> _WhichOneofReturnType__idle_s | None: ...
+
+Global___GpuUse: _TypeAlias = GpuUse  # noqa: Y015
 
 @_typing.final
 class TaskWaits(_message.Message):
@@ -301,7 +513,9 @@ class UnparsedNodeReport(_message.Message):
 
     NUMBER_FIELD_NUMBER: _builtins.int
     HOSTED_FIELD_NUMBER: _builtins.int
+    USE_FIELD_NUMBER: _builtins.int
     number: _builtins.int
+    use: _builtins.bytes
     @_builtins.property
     def hosted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
     def __init__(
@@ -309,10 +523,11 @@ class UnparsedNodeReport(_message.Message):
         *,
         number: _builtins.int = ...,
         hosted: _abc.Iterable[_builtins.bytes] | None = ...,
+        use: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosted", b"hosted", "number", b"number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hosted", b"hosted", "number", b"number", "use", b"use"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,6 +551,7 @@ class HostedLease(_message.Message):
     CRASHED_EARLY_FIELD_NUMBER: _builtins.int
     CRASHED_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     phase: Global___LeasePhase.ValueType
     exit_code: _builtins.int
@@ -353,6 +569,8 @@ class HostedLease(_message.Message):
     crashed: _builtins.bool
     """True if an actor or a task failed by itself. The entry then stays until the lease has ENDED."""
     old_detail: _builtins.str
+    pid: _builtins.int
+    """Its worker or command, or 0 while it has none."""
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause:
         """Why it exited. Unset if it ended as it should."""
@@ -376,10 +594,11 @@ class HostedLease(_message.Message):
         crashed_early: _builtins.bool = ...,
         crashed: _builtins.bool = ...,
         old_detail: _builtins.str = ...,
+        pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "cause", b"cause"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "cause", b"cause", "crashed", b"crashed", "crashed_early", b"crashed_early", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "old_detail", b"old_detail", "phase", b"phase", "step", b"step", "task_name", b"task_name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited", b"awaited", "cause", b"cause", "crashed", b"crashed", "crashed_early", b"crashed_early", "exit_code", b"exit_code", "failure", b"failure", "final", b"final", "id", b"id", "old_detail", b"old_detail", "phase", b"phase", "pid", b"pid", "step", b"step", "task_name", b"task_name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -13,8 +13,10 @@ from roost.core.model.quantities import CPU, GPU, MEMORY, to_number
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
+from roost.core.views.measured_use import IDLE_GPUS_AFTER_S
 from roost.metrics.gauges import Gauges
 from roost.metrics.series import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
+from roost.metrics.table import DROPPED, Labels, MetricKind, TableContents
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Service
 
@@ -42,6 +44,7 @@ class MetricsCollector(NamedTuple):
     services: Sequence[Service]
     # If given, the only metrics to write, by their names without "roost_" and "_total".
     only: Collection[str] | None = None
+    of_programs: TableContents | None = None
 
     def text(self) -> str:
         return generate_latest(self).decode()
@@ -54,8 +57,10 @@ class MetricsCollector(NamedTuple):
     def _all(self) -> Iterator[Metric]:
         yield from _demand_metrics(self.gauges, self.totals)
         yield from _resource_metrics(self.gauges)
+        yield from _use_metrics(self.gauges)
         yield from _node_metrics(self.gauges, self.totals)
         yield from _service_metrics(self.services, self.totals)
+        yield from _program_metrics(self.of_programs or TableContents({}, []))
 
 
 def _demand_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
@@ -95,6 +100,16 @@ def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:
     yield _gauge("resources_omitted", help_text, (), {(): len(names[MAX_RESOURCES:])})
 
 
+def _use_metrics(gauges: Gauges) -> Iterator[Metric]:
+    """Yield what nodes have measured. What no node of a type measures has no series, and not 0."""
+    help_text = "What the nodes' processes use: cores, busy GPUs, and bytes of memory."
+    yield _gauge("resource_measured", help_text, ("node_type", "resource"), gauges.measured)
+    help_text = f"GPUs that their holders have left idle for {IDLE_GPUS_AFTER_S} s or more."
+    labels = [*gauges.node_types, *gauges.idle_gpus]
+    idle: _Values = {(label,): gauges.idle_gpus.get(label, 0) for label in labels}
+    yield _gauge("idle_held_gpus", help_text, ("node_type",), idle)
+
+
 def _node_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
     """Yield the metrics of nodes, instances, their price and their launches."""
     for name, help_text, counts, states in (
@@ -132,6 +147,34 @@ def _service_metrics(services: Sequence[Service], totals: Totals) -> Iterator[Me
     append = HistogramMetricFamily("roost_append_seconds", "How long Redis took to store a batch.")
     append.add_metric((), *_buckets(APPEND, "", totals))
     yield append
+
+
+def _program_metrics(contents: TableContents) -> Iterator[Metric]:
+    """Yield programs' own metrics. One whose name is that of a histogram's part is left out."""
+    families = {DROPPED.name: DROPPED} | contents.families
+    parts = {
+        f"{name}_{part}"
+        for name, family in families.items()
+        if family.kind is MetricKind.HISTOGRAM
+        for part in ("bucket", "count", "sum")
+    }
+    series: dict[str, dict[Labels, list[float]]] = {DROPPED.name: {(): [0]}}
+    for name, labels, numbers in contents.series:
+        series.setdefault(name, {})[labels] = numbers
+    for name in sorted(series.keys() - parts):
+        family = families[name]
+        base = name.removesuffix("_total") if family.kind is MetricKind.COUNTER else name
+        metric = Metric(base, family.description, family.kind.value)
+        for labels, numbers in sorted(series[name].items()):
+            if family.kind is not MetricKind.HISTOGRAM:
+                metric.add_sample(name, dict(labels), numbers[0])
+                continue
+            counts = list(accumulate(numbers[:-1]))
+            for bound, count in zip([*map(str, family.bounds), "+Inf"], counts, strict=True):
+                metric.add_sample(f"{name}_bucket", dict(labels, le=bound), count)
+            metric.add_sample(f"{name}_count", dict(labels), counts[-1])
+            metric.add_sample(f"{name}_sum", dict(labels), numbers[-1])
+        yield metric
 
 
 def _gauge(name: str, help_text: str, labels: Sequence[str], values: _Values) -> Metric:

@@ -1,13 +1,17 @@
 """Reads the current values that the metrics show from the leader's state, between two turns."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from roost.core.feasibility.waits import waits
+from roost.core.state.nodes import Node
 from roost.core.views import status
 from roost.core.views.answers import StateReader
+from roost.core.views.holdings import add_holders
+from roost.core.views.measured_use import has_long_idle_gpu, idle_gpus, latest_use
 from roost.metrics.series import OTHER_TYPES, type_labels
+from roost.v1 import status_pb2 as v1
 
 
 @dataclass
@@ -26,6 +30,10 @@ class Gauges:
     # The counts of nodes and of instances, by node type's label and state.
     nodes: Counter[tuple[str, str]] = field(default_factory=Counter)
     instances: Counter[tuple[str, str]] = field(default_factory=Counter)
+    # By node type's label and resource: what nodes have measured, in cores, devices and bytes.
+    measured: dict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
+    # By node type's label: the GPUs that their holders have left idle for long.
+    idle_gpus: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add_wait(self, code: str, outlook: str, times: int, waited_ms: int) -> None:
         self.waiting[code, outlook] += times
@@ -47,10 +55,23 @@ def read_gauges(reader: StateReader, node_types: Iterable[str] = ()) -> Gauges:
     for node_type in state.spec.node_types:
         gauges.capacity.update(dict.fromkeys(node_type.resources, 0))
     for node in state.nodes.live.values():
-        gauges.nodes[labels.get(node.info.node_type, OTHER_TYPES), node.state] += 1
+        label = labels.get(node.info.node_type, OTHER_TYPES)
+        gauges.nodes[label, node.state] += 1
+        _add_use(gauges, label, reader, node)
         for name, units in node.empty.amounts.items():
             gauges.capacity[name] += units
             gauges.used[name] += node.used(name)
     for instance in state.instances.live.values():
         gauges.instances[labels.get(instance.node_type.name, OTHER_TYPES), instance.state] += 1
     return gauges
+
+
+def _add_use(gauges: Gauges, label: str, reader: StateReader, node: Node) -> None:
+    """Add a node's last sample. Its holders are listed only if a GPU there may be left idle."""
+    if (use := latest_use(reader.state, node.id, reader.now_ms)) is None:
+        return
+    for name, amount in use.used.items():
+        gauges.measured[label, name] += amount
+    if has_long_idle_gpu(use):
+        add_holders(reader.state, node, shown := v1.Node(), reader.now_ms)
+        gauges.idle_gpus[label] += sum(each.amount for each in idle_gpus([shown]))

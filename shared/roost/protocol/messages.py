@@ -140,6 +140,13 @@ class Output(Message):
     stderr: bool
 
 
+class MetricsChanged(Message):
+    """Gives the home what the process has recorded in its own metrics since it last said."""
+
+    # The `TableContents` of `roost.metrics.table`, as MessagePack.
+    data: bytes
+
+
 class ShowReason(Message):
     """Asks a job's driver to print why some work waits. Its home drops repeats."""
 

@@ -47,7 +47,7 @@ def _node(model: RayModel, id: str) -> Node:
         shown.instance_id = model.short_id(id)
     for name in [name for name in shown.total if not is_offered(name)]:
         del shown.total[name], shown.available[name]
-    add_holders(state, node, shown)
+    add_holders(state, node, shown, model.reading.time_ms)
     for holder in shown.holders:
         for each in (holder, *holder.members):
             each.kind, each.name = model.holders.get(each.id, (each.kind, each.name))

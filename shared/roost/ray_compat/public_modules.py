@@ -17,6 +17,7 @@ PUBLIC_MODULES = (
     "roost.util",
     "roost.util.accelerators",
     "roost.util.actor_pool",
+    "roost.util.metrics",
     "roost.util.placement_group",
     "roost.util.queue",
     "roost.util.scheduling_strategies",
@@ -29,6 +30,7 @@ SERVE_MODULES = (
     "roost.serve.context",
     "roost.serve.exceptions",
     "roost.serve.handle",
+    "roost.serve.metrics",
     "roost.serve.schema",
 )
 ALL_MODULES = PUBLIC_MODULES + DRIVER_MODULES + SERVE_MODULES

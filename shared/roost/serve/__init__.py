@@ -1,8 +1,8 @@
 """Serve runs your classes as replicated actors, and sends them requests from Python or HTTP.
 
 Its API is Ray Serve's: declare with `deployment`, compose with `bind`, and deploy with `run`. The
-public modules are `config`, `context`, `exceptions`, `handle` and `schema`. The packages are
-internal, and each imports only those after it:
+public modules are `config`, `context`, `exceptions`, `handle`, `metrics` and `schema`. The packages
+are internal, and each imports only those after it:
 
 - `_client` has the public functions, and the drivers behind Roost's commands.
 - `_control` is the controller, and `_http` is the HTTP proxy.
@@ -12,7 +12,7 @@ internal, and each imports only those after it:
 - `_common` has what they all share.
 """
 
-from roost.serve import config, context, exceptions, handle, schema
+from roost.serve import config, context, exceptions, handle, metrics, schema
 from roost.serve._client.functions import (
     delete,
     get_app_handle,
@@ -45,6 +45,7 @@ __all__ = [
     "get_replica_context",
     "handle",
     "ingress",
+    "metrics",
     "multiplexed",
     "run",
     "schema",

@@ -13,7 +13,7 @@ from roost.sdk.api.serializers import (
     inspect_serializability,
     register_serializer,
 )
-from roost.util import accelerators, scheduling_strategies
+from roost.util import accelerators, metrics, scheduling_strategies
 from roost.util.actor_pool import ActorPool
 from roost.util.placement_group import (
     get_current_placement_group,
@@ -34,6 +34,7 @@ __all__ = [
     "inspect_serializability",
     "list_named_actors",
     "map_unordered",
+    "metrics",
     "placement_group",
     "placement_group_table",
     "register_serializer",

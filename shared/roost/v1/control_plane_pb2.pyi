@@ -935,6 +935,8 @@ class GetStatusResponse(_message.Message):
     PROVIDER_FIELD_NUMBER: _builtins.int
     OMITTED_FIELD_NUMBER: _builtins.int
     STORE_FULL_FIELD_NUMBER: _builtins.int
+    IDLE_GPUS_FIELD_NUMBER: _builtins.int
+    IDLE_GPUS_AFTER_S_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     """From the cluster file."""
     sequence: _builtins.int
@@ -952,6 +954,7 @@ class GetStatusResponse(_message.Message):
     """Where its nodes come from: process, docker, kubernetes or aws."""
     store_full: _builtins.str
     """Empty unless Redis is at its `maxmemory` and no work is placed. Then it says so, and what to do."""
+    idle_gpus_after_s: _builtins.float
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]:
         """The services that have been heard from lately."""
@@ -982,6 +985,10 @@ class GetStatusResponse(_message.Message):
         left out of which lists, such as `actors` or `holders`.
         """
 
+    @_builtins.property
+    def idle_gpus(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.IdleGpus]:
+        """The holders that have left a GPU idle for `idle_gpus_after_s` or more, the longest first."""
+
     def __init__(
         self,
         *,
@@ -1003,10 +1010,12 @@ class GetStatusResponse(_message.Message):
         provider: _builtins.str = ...,
         omitted: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         store_full: _builtins.str = ...,
+        idle_gpus: _abc.Iterable[_status_pb2.IdleGpus] | None = ...,
+        idle_gpus_after_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -134,6 +134,26 @@ class Node(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     TYPE_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
@@ -151,6 +171,9 @@ class Node(_message.Message):
     OBSTACLE_FIELD_NUMBER: _builtins.int
     HOLDERS_FIELD_NUMBER: _builtins.int
     OBJECT_STORE_MEMORY_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    MACHINE_MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MACHINE_MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A raylet that joins again has a new one."""
     type: _builtins.str
@@ -174,6 +197,11 @@ class Node(_message.Message):
     """What keeps it from leaving, other than the work placed on it. Set only by `GetStatus`."""
     object_store_memory: _builtins.float
     """The most memory that its object store uses, in bytes. Objects beyond it go to disk."""
+    machine_memory_used: _builtins.float
+    """The memory in use on its whole machine and that machine's size, or its container's use and
+    limit if that is nearer to being reached. 0 whenever `used` is empty.
+    """
+    machine_memory_limit: _builtins.float
     @_builtins.property
     def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """What it offers, and how much of that is free."""
@@ -192,6 +220,12 @@ class Node(_message.Message):
     def holders(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
         """What has taken the resources that are not available: groups, then other work.
         Set only by `GetStatus`.
+        """
+
+    @_builtins.property
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What its own processes use, as measured: `CPU` in cores and `memory`, and if its GPUs can be
+        measured, `GPU` in busy devices and `GPU_memory`. Empty in the past, and before the first sample.
         """
 
     def __init__(
@@ -214,10 +248,13 @@ class Node(_message.Message):
         obstacle: _builtins.str = ...,
         holders: _abc.Iterable[Global___Holder] | None = ...,
         object_store_memory: _builtins.float = ...,
+        used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        machine_memory_used: _builtins.float = ...,
+        machine_memory_limit: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "idle_s", b"idle_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "holders", b"holders", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "object_store_memory", b"object_store_memory", "obstacle", b"obstacle", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "address", b"address", "available", b"available", "detail", b"detail", "devices", b"devices", "head", b"head", "holders", b"holders", "hostname", b"hostname", "id", b"id", "idle_s", b"idle_s", "instance_id", b"instance_id", "labels", b"labels", "machine_memory_limit", b"machine_memory_limit", "machine_memory_used", b"machine_memory_used", "object_store_memory", b"object_store_memory", "obstacle", b"obstacle", "pid", b"pid", "state", b"state", "total", b"total", "type", b"type", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_s: _TypeAlias = _typing.Literal["idle_s"]  # noqa: Y015
     _WhichOneofArgType__idle_s: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s"]  # noqa: Y015
@@ -251,6 +288,26 @@ class Holder(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class UsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
@@ -259,6 +316,8 @@ class Holder(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    PIDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As in `Waiting`. The name and the job may be empty for ended work that is being stopped."""
     kind: _builtins.str
@@ -278,6 +337,14 @@ class Holder(_message.Message):
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Holder]:
         """For a group, the work in those bundles. What it holds is part of the group's resources."""
 
+    @_builtins.property
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """As in `Node`, for its processes and their descendants. For a group, the sum of its members'."""
+
+    @_builtins.property
+    def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its workers or its command, on the node's machine. Empty for a group, and in the past."""
+
     def __init__(
         self,
         *,
@@ -289,14 +356,63 @@ class Holder(_message.Message):
         resources: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         devices: _abc.Iterable[Global___DeviceShare] | None = ...,
         members: _abc.Iterable[Global___Holder] | None = ...,
+        used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        pids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "devices", b"devices", "id", b"id", "job_id", b"job_id", "kind", b"kind", "members", b"members", "name", b"name", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "devices", b"devices", "id", b"id", "job_id", b"job_id", "kind", b"kind", "members", b"members", "name", b"name", "pids", b"pids", "resources", b"resources", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Holder: _TypeAlias = Holder  # noqa: Y015
+
+@_typing.final
+class IdleGpus(_message.Message):
+    """A holder that has left some of its GPUs on one node idle for long."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    DEVICES_FIELD_NUMBER: _builtins.int
+    AMOUNT_FIELD_NUMBER: _builtins.int
+    IDLE_S_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in `Holder`."""
+    kind: _builtins.str
+    name: _builtins.str
+    job_id: _builtins.str
+    node_id: _builtins.str
+    amount: _builtins.float
+    idle_s: _builtins.float
+    """How long all of them have been idle."""
+    @_builtins.property
+    def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The indexes of the idle devices, and how many GPUs its shares of them add up to."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+        node_id: _builtins.str = ...,
+        devices: _abc.Iterable[_builtins.int] | None = ...,
+        amount: _builtins.float = ...,
+        idle_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "devices", b"devices", "id", b"id", "idle_s", b"idle_s", "job_id", b"job_id", "kind", b"kind", "name", b"name", "node_id", b"node_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___IdleGpus: _TypeAlias = IdleGpus  # noqa: Y015
 
 @_typing.final
 class DeviceShare(_message.Message):
@@ -307,23 +423,29 @@ class DeviceShare(_message.Message):
     RESOURCE_FIELD_NUMBER: _builtins.int
     INDEX_FIELD_NUMBER: _builtins.int
     AMOUNT_FIELD_NUMBER: _builtins.int
+    IDLE_S_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """As in `Device`."""
     index: _builtins.int
     amount: _builtins.float
     """1 is the whole device."""
+    idle_s: _builtins.float
+    """Set while the holder runs nothing on this GPU, as measured: for how long."""
     def __init__(
         self,
         *,
         resource: _builtins.str = ...,
         index: _builtins.int = ...,
         amount: _builtins.float = ...,
+        idle_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "idle_s", b"idle_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amount", b"amount", "index", b"index", "resource", b"resource"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s", "amount", b"amount", "idle_s", b"idle_s", "index", b"index", "resource", b"resource"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__idle_s: _TypeAlias = _typing.Literal["idle_s"]  # noqa: Y015
+    _WhichOneofArgType__idle_s: _TypeAlias = _typing.Literal["_idle_s", b"_idle_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__idle_s) -> _WhichOneofReturnType__idle_s | None: ...
 
 Global___DeviceShare: _TypeAlias = DeviceShare  # noqa: Y015
 
@@ -337,6 +459,9 @@ class Device(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     TOTAL_FIELD_NUMBER: _builtins.int
     AVAILABLE_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    MEMORY_USED_FIELD_NUMBER: _builtins.int
+    MEMORY_TOTAL_FIELD_NUMBER: _builtins.int
     resource: _builtins.str
     """Such as GPU."""
     index: _builtins.int
@@ -344,6 +469,10 @@ class Device(_message.Message):
     total: _builtins.float
     """1 is a whole device."""
     available: _builtins.float
+    used: _builtins.float
+    """If measured: the share of the time in which it is busy, from 0 to 1, and its memory in bytes."""
+    memory_used: _builtins.float
+    memory_total: _builtins.float
     def __init__(
         self,
         *,
@@ -351,12 +480,26 @@ class Device(_message.Message):
         index: _builtins.int = ...,
         total: _builtins.float = ...,
         available: _builtins.float = ...,
+        used: _builtins.float | None = ...,
+        memory_used: _builtins.float | None = ...,
+        memory_total: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_used", b"_used", "memory_total", b"memory_total", "memory_used", b"memory_used", "used", b"used"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available", b"available", "index", b"index", "resource", b"resource", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total", "_memory_used", b"_memory_used", "_used", b"_used", "available", b"available", "index", b"index", "memory_total", b"memory_total", "memory_used", b"memory_used", "resource", b"resource", "total", b"total", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__memory_total: _TypeAlias = _typing.Literal["memory_total"]  # noqa: Y015
+    _WhichOneofArgType__memory_total: _TypeAlias = _typing.Literal["_memory_total", b"_memory_total"]  # noqa: Y015
+    _WhichOneofReturnType__memory_used: _TypeAlias = _typing.Literal["memory_used"]  # noqa: Y015
+    _WhichOneofArgType__memory_used: _TypeAlias = _typing.Literal["_memory_used", b"_memory_used"]  # noqa: Y015
+    _WhichOneofReturnType__used: _TypeAlias = _typing.Literal["used"]  # noqa: Y015
+    _WhichOneofArgType__used: _TypeAlias = _typing.Literal["_used", b"_used"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_total) -> _WhichOneofReturnType__memory_total | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__memory_used) -> _WhichOneofReturnType__memory_used | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__used) -> _WhichOneofReturnType__used | None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
 
@@ -537,6 +680,7 @@ class Job(_message.Message):
     TRIES_FIELD_NUMBER: _builtins.int
     DRIVER_AWAY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """As given, or else made from its command or script."""
@@ -556,6 +700,8 @@ class Job(_message.Message):
     """How many times its command has been started. 0 for a driver."""
     driver_away: _builtins.bool
     """True while its driver's connection is lost, and the driver may yet reconnect."""
+    pid: _builtins.int
+    """Its command's process, on its node's machine. 0 if none runs, for a driver, and in the past."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -579,10 +725,11 @@ class Job(_message.Message):
         tries: _builtins.int = ...,
         driver_away: _builtins.bool = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "exit_code", b"exit_code", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "exit_code", b"exit_code", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -605,6 +752,7 @@ class Actor(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     MAX_RESTARTS_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     class_name: _builtins.str
     name: _builtins.str
@@ -621,6 +769,8 @@ class Actor(_message.Message):
     """Why it died or restarts."""
     max_restarts: _builtins.int
     """How many restarts it may use in all, or -1 for no limit."""
+    pid: _builtins.int
+    """Its worker, on its node's machine. 0 if none runs, and in the past."""
     def __init__(
         self,
         *,
@@ -633,10 +783,11 @@ class Actor(_message.Message):
         restarts: _builtins.int = ...,
         detail: _builtins.str = ...,
         max_restarts: _builtins.int = ...,
+        pid: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "detail", b"detail", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "node_id", b"node_id", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "detail", b"detail", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "node_id", b"node_id", "pid", b"pid", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,9 +84,11 @@ def test_a_job_holds_just_what_it_asks_for_and_status_shows_it(cluster):
 
     page = cluster.roost("status").stdout
     rows = [" ".join(line.split()) for line in page.splitlines()]
-    assert "GPU 0 ███░░░░░░░░░ 0.25/1" in rows
-    assert "GPU 1 ░░░░░░░░░░░░ 0/1" in rows
-    assert "memory ███░░░░░░░░░ 1Gi/4Gi" in rows
+    # What is measured follows these, once there is a sample.
+    held = [" ".join(row.split()[:4]) for row in rows]
+    assert "GPU 0 ███░░░░░░░░░ 0.25/1" in held
+    assert "GPU 1 ░░░░░░░░░░░░ 0/1" in held
+    assert any(row.startswith("memory ███░░░░░░░░░ 1Gi/4Gi") for row in rows)
     assert "[bold]shared" in page
     assert "[red]\\x1b[2Jholder" in page
     assert "\x1b" not in page

@@ -38,7 +38,8 @@ def test_every_series_that_a_rule_names_is_there_before_anything_happens(idle):
 
 def test_the_manual_lists_just_the_metrics_that_there_are(idle):
     page = (TOP / "docs/operating/monitoring.md").read_text()
-    listed = re.findall(r"^\| `(roost_\w+)`", page, re.M)
+    section = page.partition("\n## Metrics\n")[2].partition("\n## ")[0]
+    listed = re.findall(r"^\| `(roost_\w+)`", section, re.M)
     assert sorted(listed) == sorted(re.findall(r"^# TYPE (\w+)", idle, re.M))
 
 

@@ -126,7 +126,7 @@ async def coroutine():
         ),
         (lambda: request_resources(bundles=[{"CPU": -1}]), ValueError, "cannot be negative"),
         (lambda: strategies.NodeLabelSchedulingStrategy({}, soft={}), ValueError, "both be empty"),
-        (lambda: roost.util.metrics, AttributeError, "does not support ray.util.metrics"),
+        (lambda: roost.util.pdb, AttributeError, "does not support ray.util.pdb"),
         (lambda: roost.WorkerID, AttributeError, "ray.WorkerID: use the ids"),
         (lambda: roost.runtime_env.RuntimeEnv().has_pip, AttributeError, "has_pip: it is a dict"),
         (lambda: roost.runtime_context.RuntimeContext().get, AttributeError, "use get_job_id"),

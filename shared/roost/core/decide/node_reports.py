@@ -52,7 +52,9 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
         return
     heartbeat.time_ms, heartbeat.number, heartbeat.cleared = turn.now_ms, report.number, False
     unparsed = reports.UnparsedNodeReport.FromString(report.SerializeToString())
-    unparsed.number = 0
+    if use := unparsed.use:
+        heartbeat.use, heartbeat.use_ms = use, turn.now_ms
+    unparsed.number, unparsed.use = 0, b""
     # A repeat of a report that changed nothing is skipped. Whatever else could give it a new
     # meaning, but for a drain, sends the raylet a notice, and so changes its next report.
     if (contents := unparsed.SerializeToString()) == heartbeat.settled and not node.drain:

@@ -20,6 +20,8 @@ CPU = "CPU"
 GPU = "GPU"
 MEMORY = "memory"
 OBJECT_STORE_MEMORY = "object_store_memory"
+# Measured beside the resources, but never offered or held.
+GPU_MEMORY = "GPU_memory"
 BYTE_RESOURCES = frozenset({MEMORY, OBJECT_STORE_MEMORY})
 # These are counted device by device, and a fraction must come from a single device.
 DEVICE_RESOURCES = frozenset(

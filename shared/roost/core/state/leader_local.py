@@ -42,6 +42,9 @@ class LastHeartbeat:
     cut_offs_outlived: int = 0
     # The ids of the node's jobs whose drivers may yet reconnect.
     drivers_away: Sequence[str] = ()
+    # The node's last sample, as a serialised NodeUse, and when it came.
+    use: bytes = b""
+    use_ms: int = 0
 
 
 @dataclass

@@ -7,14 +7,21 @@ from roost.core.fit.resources import Share
 from roost.core.model.quantities import to_number
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Lease, Node
+from roost.core.views.measured_use import add_group_use, add_holder_use, add_node_use, latest_use
+from roost.internal.reports_pb2 import NodeUse
 from roost.v1 import status_pb2 as v1
 
 # The amounts and the device shares of one lease or bundle.
 _Held = tuple[tuple[tuple[str, int], ...], tuple[Share, ...]]
 
 
-def add_holders(state: State, node: Node, shown: v1.Node) -> None:
-    """Add a node's holders to its view, groups first. Filling it in place halves the cost."""
+def add_holders(state: State, node: Node, shown: v1.Node, now_ms: int) -> None:
+    """Add a node's holders to its view, groups first, and what it and they use.
+
+    Filling the view in place halves the cost.
+    """
+    if use := latest_use(state, node.id, now_ms):
+        add_node_use(use, shown)
     by_group: dict[str, dict[str, list[Lease]]] = {}
     outside: dict[str, list[Lease]] = {}
     for id in sorted(node.leases):
@@ -30,12 +37,15 @@ def add_holders(state: State, node: Node, shown: v1.Node) -> None:
         )
         _add_up(holder, reserved[group.id])
         for leases in by_group.get(group.id, {}).values():
-            _fill(state, holder.members.add(), leases)
+            _fill(state, holder.members.add(), leases, use)
+        if use:
+            placed_ms = now_ms if group.placed_ms is None else group.placed_ms
+            add_group_use(use, max(now_ms - placed_ms, 0) / 1000, holder)
     for leases in outside.values():
-        _fill(state, shown.holders.add(), leases)
+        _fill(state, shown.holders.add(), leases, use)
 
 
-def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
+def _fill(state: State, holder: v1.Holder, leases: list[Lease], use: NodeUse | None) -> None:
     """Fill in the holder for the leases that one demand has on a node or in a group."""
     first = leases[0]
     id = first.demand_id
@@ -47,6 +57,12 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease]) -> None:
     # A revoked lease outlives its demand.
     if demand := state.lease_demand(id) or state.actors.past.get(id) or state.jobs.past.get(id):
         holder.name, holder.job_id = demand.name, demand.job_id
+    if heartbeat := state.leader_local.nodes.get(first.node_id):
+        for lease in leases:
+            if (entry := heartbeat.hosted.get(lease.id)) and entry.pid:
+                holder.pids.append(entry.pid)
+    if use:
+        add_holder_use(use, leases, holder)
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ from roost.core.state.demands import Actor, Demand, Group, Job
 from roost.core.state.nodes import Instance, Node
 from roost.core.state.submitted_jobs import merge_drivers
 from roost.core.views.holdings import add_holders
+from roost.core.views.measured_use import IDLE_GPUS_AFTER_S, idle_gpus
 from roost.core.views.waiting_list import reported_waits, waiting_list
 from roost.v1 import status_pb2 as v1
 from roost.v1.control_plane_pb2 import GetStatusResponse
@@ -41,18 +42,22 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         ),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
+        idle_gpus_after_s=IDLE_GPUS_AFTER_S,
     )
     if full := state.leader_local.store_full:
         shown.store_full = f"{full.detail}, so no work is placed: {full.fix}"
     for each in _recent(state.actors):
-        show_actor(each, shown.actors.add())
+        show_actor(each, its_actor := shown.actors.add())
+        its_actor.pid = _pid(state, each)
     # Dead nodes come last in the list and have no holders, so `zip` stops before them.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
-        add_holders(state, live, its_view)
+        add_holders(state, live, its_view, now_ms)
     merge_drivers(state, shown)
+    shown.idle_gpus.extend(idle_gpus(shown.nodes))
     away = {id for each in state.leader_local.nodes.values() for id in each.drivers_away}
     for its_job in shown.jobs:
         its_job.driver_away = its_job.id in away and its_job.id in state.jobs.live
+        its_job.pid = _pid(state, state.jobs[its_job.id])
     return shown
 
 
@@ -74,6 +79,11 @@ def unserved(state: State, explained: Collection[str]) -> list[Demand]:
     """Return the demands with these ids and the actors that do not run, which may all wait."""
     ids = [*explained, *state.unready_actors.difference(explained)]
     return [demand for id in ids if (demand := state.demand(id))]
+
+
+def _pid(state: State, demand: Actor | Job) -> int:
+    """Return the process of an actor's or job's newest lease, or 0."""
+    return state.leader_local.of(state.leases[max(demand.leases)]).pid if demand.leases else 0
 
 
 def _obstacle(state: State, node: Node) -> str:

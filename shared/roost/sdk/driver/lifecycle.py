@@ -35,6 +35,7 @@ from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
 from roost.sdk.driver.job_config import JobConfig, checked_job_config, search_path_of
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
+from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.sdk.runtime_env import environments, script_modules
 from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
@@ -222,6 +223,7 @@ def _shutdown(is_interrupted: bool) -> None:
     process.leave_parent()
     if not _driver.has_job:
         return
+    metric_buffer.flush()
     with _driver.connecting:
         session, process.session, process.environment = process.session, None, None
         cluster, _driver.cluster = _driver.cluster, None

@@ -22,6 +22,7 @@ from roost.sdk.client import runtime, stored_pickles, values
 from roost.sdk.client.fetching import BeingRemade, error_of, get_all
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import CountedRef, Session
+from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.sdk.worker import task_errors
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.generator_runner import GeneratorRunner
@@ -236,6 +237,8 @@ class TaskExecutor:
                 finished.values.append(value)
             finished.retry = bool(task.retry_on) and _is_retried(task, error)
         flush_output()
+        if metric_buffer.is_due:
+            metric_buffer.flush()
         self.forget(running)
         # An actor whose clean-up has begun gives no more answers.
         if not self._actor.cleaning_up.locked():

@@ -19,6 +19,7 @@ from roost.sdk.client import runtime
 from roost.sdk.client.blocking import CALL_THREADS
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import Session
+from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.sdk.worker import task_errors
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.output import flush_output, print_error
@@ -73,6 +74,7 @@ class WorkerExit:
                     p.ExitKind.EXIT_ACTOR if by_exit_actor else p.ExitKind.SYS_EXIT
                 )
             flush_output()
+            metric_buffer.flush()
         finally:
             os._exit(exit_code)
 

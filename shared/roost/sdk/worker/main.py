@@ -23,6 +23,7 @@ from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.postponed import PostponedCalls, Resume
 from roost.sdk.worker.setup_hook import run_setup_hook
+from roost.sdk.worker.title import set_title
 
 
 def run_worker(
@@ -56,6 +57,8 @@ class Worker:
         self._ticket_pipe = ticket_pipe
         # The last ticket that this worker took from the pipe.
         self._ticket = 0
+        # The function that the process's title names.
+        self._titled = ""
         self._inbox: queue.SimpleQueue[p.Message | Resume] = queue.SimpleQueue()
         self._actor = HostedActor(session)
         self.exits = WorkerExit(
@@ -127,6 +130,9 @@ class Worker:
             # call for each task.
             _signal.signal(signal.SIGINT, self._executor.on_sigint)
         if run.ticket in (0, self._ticket):
+            if not process.actor and run.task.name != self._titled:
+                self._titled = run.task.name
+                set_title(self._titled)
             self._begin(run, running)
         else:
             self._executor.forget(running)
@@ -135,6 +141,7 @@ class Worker:
         """Become an actor: build the instance, and choose the threads that run its calls."""
         constructor, self._session.copies = construct.constructor, construct.copies
         process.actor, process.environment = construct, constructor.task.environment
+        set_title(f"{constructor.task.name} {construct.name}".rstrip())
         limits = constructor.limits()
         if constructor.is_async:
             from roost.sdk.worker.async_actor import AsyncActor

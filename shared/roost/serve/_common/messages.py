@@ -111,6 +111,8 @@ class RequestMetadata(NamedTuple):
     method: str = "__call__"
     # The multiplexed model that it is for, or "".
     model_id: str = ""
+    # The prefix of the route that it came by, or "" for a handle's request.
+    route: str = ""
 
 
 class Admission(NamedTuple):

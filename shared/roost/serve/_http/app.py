@@ -1,14 +1,15 @@
 """The proxy's ASGI application, which matches a request's path to a deployment and relays it."""
 
 import contextlib
+import time
 import uuid
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any, Self
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, PlainTextResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from roost.serve._common.http_messages import HttpRequest
 from roost.serve._common.messages import (
@@ -18,6 +19,7 @@ from roost.serve._common.messages import (
     Route,
     UnavailableRoute,
 )
+from roost.serve._common.request_metrics import CLIENT_LEFT, count_http_request
 from roost.serve._common.route_prefixes import HEALTH_PATH, ROUTES_PATH
 from roost.serve._http.bodies import BodyBudget, RequestBody, RequestRejected
 from roost.serve._http.relay import REQUEST_ID, RequestRelay
@@ -35,6 +37,28 @@ _WEBSOCKET_SCOPE_KEYS = (*_SHARED_SCOPE_KEYS, "subprotocols", "extensions")
 _MODEL_ID_HEADERS = frozenset({b"serve_multiplexed_model_id", b"serve-multiplexed-model-id"})
 # From 2.4 on, Starlette leaves it to the server to stop a stream whose client has gone.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
+
+
+class _CountedRequest:
+    """Where a request went and which status it was sent, for the metrics."""
+
+    def __init__(self, method: str, send: Send) -> None:
+        self.application = self.deployment = self.route = ""
+        self._method, self._send = method, send
+        self._status, self._began_s = CLIENT_LEFT, time.perf_counter()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # The server answers for an application that raises before its response has begun.
+        failed = error_type and issubclass(error_type, Exception) and self._status == CLIENT_LEFT
+        where, status = (self.application, self.deployment, self.route), self._status
+        count_http_request(*where, self._method, 500 if failed else status, self._began_s)
+
+    def send(self, message: Message) -> Awaitable[None]:
+        self._status = message.get("status", self._status)
+        return self._send(message)
 
 
 class ProxyApp:
@@ -65,30 +89,38 @@ class ProxyApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await self._relay_websocket(scope, receive, send)
-        with RequestBody(receive, self._body_budget) as body, contextlib.suppress(ClientDisconnect):
+        with (
+            _CountedRequest(scope["method"], send) as counted,
+            RequestBody(receive, self._body_budget) as body,
+            contextlib.suppress(ClientDisconnect),
+        ):
             try:
-                await self._answer(scope, body, receive, send)
+                await self._answer(scope, body, receive, counted)
             except RequestRejected as rejection:
                 await _send_proxy_response(
-                    PlainTextResponse(rejection.text, rejection.status), body, send
+                    PlainTextResponse(rejection.text, rejection.status), body, counted.send
                 )
 
-    async def _answer(self, scope: Scope, body: RequestBody, receive: Receive, send: Send) -> None:
+    async def _answer(
+        self, scope: Scope, body: RequestBody, receive: Receive, counted: _CountedRequest
+    ) -> None:
         """Answer the proxy's own paths, or read the body and relay the request by its route."""
-        path = self._path_of(scope)
+        path, send = self._path_of(scope), counted.send
         if path == HEALTH_PATH:
+            counted.route = path
             return await _send_proxy_response(PlainTextResponse("success"), body, send)
         if path == ROUTES_PATH:
+            counted.route = path
             names = {prefix: route.app for prefix, route in self._routes.items()}
             return await _send_proxy_response(JSONResponse(names), body, send)
         # A path with no route is rejected before its body is read.
-        self._prefix_of(path)
+        self._prefix_of(path, counted)
         content = await body.read(Headers(scope=scope))
         # The routes may have changed while the body came.
-        prefix = self._prefix_of(path)
+        prefix = self._prefix_of(path, counted)
         forwarded, request_id, model_id = _forwarded(scope, _HTTP_SCOPE_KEYS, prefix)
         router = self._routers[self._routes[prefix].deployment]
-        metadata = RequestMetadata(RequestKind.HTTP, model_id=model_id)
+        metadata = RequestMetadata(RequestKind.HTTP, model_id=model_id, route=prefix)
         relay = RequestRelay(router, metadata, HttpRequest(forwarded, content), request_id, send)
         return await relay.run(receive, self._options.request_timeout_s)
 
@@ -98,7 +130,7 @@ class ProxyApp:
             prefix = self._prefix_of(self._path_of(scope))
             forwarded, request_id, model_id = _forwarded(scope, _WEBSOCKET_SCOPE_KEYS, prefix)
             router = self._routers[self._routes[prefix].deployment]
-            metadata = RequestMetadata(RequestKind.WEBSOCKET, model_id=model_id)
+            metadata = RequestMetadata(RequestKind.WEBSOCKET, model_id=model_id, route=prefix)
             relay = WebSocketRelay(router, metadata, forwarded, request_id, send)
             await relay.run(receive, self._options.request_timeout_s)
         except RequestRejected as rejection:
@@ -110,14 +142,19 @@ class ProxyApp:
             raise RequestRejected(503, "The proxy has no routes until Serve's controller answers.")
         return str(scope["path"]).removeprefix(scope["root_path"])
 
-    def _prefix_of(self, path: str) -> str:
+    def _prefix_of(self, path: str, counted: _CountedRequest | None = None) -> str:
         """Return the prefix of the route that serves `path`, or raise RequestRejected.
 
         An unavailable route only turns a 404 into a 503, so it never hides one that serves.
         """
         if prefix := _longest_prefix(path, self._routes):
+            if counted:
+                counted.application, counted.deployment = self._routes[prefix].deployment
+                counted.route = prefix
             return prefix
         if prefix := _longest_prefix(path, self._unavailable):
+            if counted:
+                counted.application, counted.route = self._unavailable[prefix].app, prefix
             raise RequestRejected(503, self._unavailable[prefix].text)
         raise RequestRejected(404, f"Path {path!r} not found. {ROUTES_PATH} lists the routes.")
 

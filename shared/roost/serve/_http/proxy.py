@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from roost._pickled import pickled_as
 from roost.exceptions import RayError
 from roost.net.sockets import listen
+from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.serve._common import discovery
 from roost.serve._common.messages import ROUTES_KEY
 from roost.serve._routing import subscriptions
@@ -74,6 +75,7 @@ class ServeProxy:
         else:
             self._serving.cancel()
         await asyncio.wait([self._serving])
+        metric_buffer.flush()
 
     async def _subscribe(self) -> None:
         async for routes in subscriptions.subscribe(ROUTES_KEY):

@@ -15,7 +15,9 @@ from typing import Any, NoReturn
 import roost
 from roost._pickled import pickled_as
 from roost.sdk.client import stored_pickles
+from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.serve import context
+from roost.serve._common import request_metrics
 from roost.serve._common.actor_names import ReplicaName
 from roost.serve._common.messages import (
     INDETERMINATE_CONFIG,
@@ -64,7 +66,7 @@ class ServeReplica:
         replica_context._max_ongoing_requests = live_config.max_ongoing_requests
         context._current = self._context = replica_context
         request_context.remember_constructor()
-        self._resources = resources
+        self._deployment, self._resources = name.deployment, resources
         self._limiter = RequestLimiter(live_config.max_ongoing_requests)
         self._live_config = live_config
         self._reconfigure_lock = asyncio.Lock()
@@ -113,11 +115,14 @@ class ServeReplica:
             return
         ticket = next(self._tickets)
         confirmed = self._unconfirmed[ticket] = asyncio.get_running_loop().create_future()
+        began_s = None
         try:
             yield Admission(True, limiter.ongoing, ticket=ticket)
             await asyncio.wait([confirmed], timeout=_BEGIN_TIMEOUT_S)
             if not confirmed.done():
                 return
+            began_s = time.perf_counter()
+            request_metrics.current.set((*self._deployment, request.route))
             if request.model_id:
                 request_context.model_id.set(request.model_id)
             if request.kind is RequestKind.UNARY:
@@ -134,11 +139,14 @@ class ServeReplica:
                 async for item in streamed:
                     yield item
         except Exception as error:
+            request_metrics.count_error(error)
             hide_own_frames(error)
             raise
         finally:
             self._unconfirmed.pop(ticket, None)
             limiter.leave()
+            if began_s is not None:
+                request_metrics.count_request(*self._deployment, request.route, began_s)
 
     async def begin(self, ticket: int) -> bool:
         """Let an accepted request run. Return False if it has lost its slot, and will never run."""
@@ -210,7 +218,9 @@ class ServeReplica:
         if self._shutdown_task is None:
             shutting_down = self._shut_down(linger_s, websockets_s)
             self._shutdown_task = asyncio.create_task(_error_text_of(shutting_down))
-        return await asyncio.shield(self._shutdown_task)
+        error = await asyncio.shield(self._shutdown_task)
+        metric_buffer.flush()
+        return error
 
     async def _shut_down(self, linger_s: float, websockets_s: float) -> None:
         closing = asyncio.create_task(self._limiter.close(linger_s))

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from roost.core.model.escapes import escaped
 from roost.serve._common.http_messages import HttpRequest, ResponseChunk
+from roost.serve._common.request_metrics import count_error
 from roost.serve._ingress.decorator import application_of
 from roost.serve._replica.user_code import MAX_THREADS
 from roost.serve._replica.websocket_session import WebSocketSession
@@ -153,13 +154,15 @@ class _AsgiExchange:
             await app(scope, self._receive, self._send)
             if not self._response_complete.is_set():
                 raise RuntimeError("the ASGI application returned before it had sent a response")
-        except (BackPressureError, DeploymentUnavailableError):
+        except (BackPressureError, DeploymentUnavailableError) as error:
+            count_error(error)
             if not self._first_chunk_sent:
                 # This replaces the 500 that Starlette sends before it raises.
                 self._failure = _UNAVAILABLE
-        except BaseException:
+        except BaseException as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
+            count_error(error)
             # The text is escaped, because an error often repeats what the client has sent.
             text = f"{scope['method']} {scope['path']!r} failed:\n{traceback.format_exc()}"
             print(escaped(text, keep="\n\t"), end="", file=sys.stderr)
