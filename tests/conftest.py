@@ -6,6 +6,7 @@ The sandbox and cluster fixtures fail at teardown if a process is left running.
 import contextlib
 import os
 
+import cloudpickle
 import pytest
 
 from tests.support.redis import running_redis
@@ -41,6 +42,21 @@ def pytest_runtest_makereport():
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     return _fail_if_skipped((yield))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _api_tests_travel_by_value(request):
+    """Pickle the code of the API's tests by value, as a script's is.
+
+    Each new worker would otherwise import the test's module and pytest, which costs more than all
+    else that it does. The functions of tests/support still travel by name.
+    """
+    by_value = request.module.__name__.startswith("tests.integration.api.")
+    if by_value:
+        cloudpickle.register_pickle_by_value(request.module)
+    yield
+    if by_value:
+        cloudpickle.unregister_pickle_by_value(request.module)
 
 
 def _cluster_starter():
