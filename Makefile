@@ -13,23 +13,33 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate
 # Most tests wait on processes, so more files than cores run at once.
 JOBS ?= 3
+# These follow a user through whole clusters and many commands, or a browser. The longest are first.
+E2E := $(wildcard tests/docs/test_*_pages.py) tests/browser tests/serve/test_rayservice.py tests/bench
+E2E += $(patsubst %,tests/integration/commands/test_%.py,up_and_down run_and_demo kuberay wheel)
+# Files start in order, so the short ones in tests/unit fill the end. xdist would put those with the
+# fewest tests last, which are the slowest.
+IN_ORDER := -n $(JOBS) --dist loadfile --no-loadscope-reorder
 BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
 
-.PHONY: help demo test test-recovery test-libraries test-infra kubernetes promtool simulate
+.PHONY: help demo test test-e2e test-recovery test-libraries test-infra kubernetes promtool simulate
 .PHONY: simulate-raylet chaos bench bench-scale bench-parts lint protos lock redis chromium
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-17s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "make %-17s%s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.roost redis ## Take a short tour on a throw-away cluster
 	@$(BIN)/roost demo
 
-test: $(VENV)/.dev redis chromium ## Run the tests; ARGS="-k up" goes to pytest
+test: $(VENV)/.dev redis ## Run the tests; ARGS="-k up" goes to pytest
 	$(BIN)/python -m compileall -q shared services
-	$(BIN)/pytest -rfEs -n $(JOBS) --dist loadfile $(ARGS)
+	$(BIN)/pytest -rfEs $(IN_ORDER) $(E2E:%=--ignore=%) $(ARGS)
+
+test-e2e: $(VENV)/.dev redis chromium ## Test the manual's examples, the page and whole commands
+	$(BIN)/python -m compileall -q shared services
+	$(BIN)/pytest -rfEs $(IN_ORDER) $(E2E) $(ARGS)
 
 test-recovery: $(VENV)/.dev redis ## Test crashes and outages, which wait out real timeouts
 	$(BIN)/python -m compileall -q shared services
