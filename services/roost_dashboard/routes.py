@@ -25,6 +25,7 @@ from roost.rpc.as_json import to_json
 from roost.system.concurrency import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
+from roost.v1.tasks_pb2 import ListTasksRequest
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
 from roost_dashboard.metrics import CONTENT_TYPE, scrape
@@ -52,6 +53,8 @@ def application(cluster: ControlPlaneClient) -> Starlette:
             Route("/api/status", endpoints.status),
             Route("/api/history", endpoints.history),
             Route("/api/timeline", endpoints.timeline),
+            Route("/api/tasks", endpoints.tasks),
+            Route("/api/why", endpoints.why),
             Route("/metrics", endpoints.metrics),
             *job_routes(cluster),
         ]
@@ -105,6 +108,19 @@ class _Endpoints:
             max_points=query.count("max_points"),
         )
         return await self._ask_about_past(request, "GetTimeline", question)
+
+    async def tasks(self, request: Request) -> Response:
+        question = ListTasksRequest(
+            id=request.query_params.get("id", ""),
+            limit=_QueryParameters(request, "id", "limit", "state").count("limit"),
+            states=filter(None, request.query_params.getlist("state")),
+        )
+        return await self._ask_about_past(request, "ListTasks", question)
+
+    async def why(self, request: Request) -> Response:
+        at = _QueryParameters(request, "id", "at").time("at")
+        question = api.WhyRequest(id=request.query_params.get("id", ""), at=at)
+        return await self._ask_about_past(request, "Why", question)
 
     async def metrics(self, request: Request) -> Response:
         return Response(await scrape(self._metrics.get), media_type=CONTENT_TYPE)

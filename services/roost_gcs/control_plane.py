@@ -15,6 +15,7 @@ from roost.core.views import status as views
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
 from roost.core.views.jobs import job_details, job_list
+from roost.core.views.lookup import job_ids_of
 from roost.core.views.shorten import shorten
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor
@@ -27,17 +28,22 @@ from roost.store.log import Log
 from roost.store.malformed_reports import count_set_aside
 from roost.store.metric_totals import Totals
 from roost.store.service_list import list_services
+from roost.store.task_records import delete_task_records
 from roost.system.clock import JUMP_MS, wall_ms
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.status_pb2 import Job, Service
+from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 from roost_gcs.history.frames import FrameKind
 from roost_gcs.history.pool import MAX_STATUS_BYTES, HistoryReaderPool
 from roost_gcs.jobs.specs import job_spec
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
 from roost_gcs.stream_limits import StreamLimiter
+from roost_gcs.tasks.chains import why
+from roost_gcs.tasks.listing import list_tasks
+from roost_gcs.tasks.reading import RecordReader
 from roost_gcs.throttled_read import ThrottledRead
 
 _OUTPUT_POLL_MS = 100
@@ -99,6 +105,11 @@ class ControlPlane(ControlPlaneServicer):
         async with abort_on_refusal(context):
             await self._replica.leader.call(Call(delete_job=request.job_id))
             await delete_output(self._store, request.job_id)
+            ids = await self._replica.leader.read(
+                lambda reader: job_ids_of(reader.state, reader.state.jobs[request.job_id])
+            )
+            for id in ids:
+                await delete_task_records(self._store, id)
         return v1.DeleteJobResponse()
 
     async def CancelJob(
@@ -218,8 +229,11 @@ class ControlPlane(ControlPlaneServicer):
                 return v1.WhyResponse.FromString(
                     await self._history_readers.ask(FrameKind.WHY, request)
                 )
-            waiting = await self._replica.leader.read(lambda reader: reader.why(request.id))
-        return v1.WhyResponse(waiting=waiting)
+            return await why(RecordReader(self._store, self._replica.leader), request.id)
+
+    async def ListTasks(self, request: ListTasksRequest, context: Context) -> ListTasksResponse:
+        async with abort_on_refusal(context):
+            return await list_tasks(RecordReader(self._store, self._replica.leader), request)
 
     async def WatchEvents(  # type: ignore[override]
         self, request: v1.WatchEventsRequest, context: Context

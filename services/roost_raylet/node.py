@@ -67,6 +67,7 @@ from roost_raylet.reasons.why import WhyResolver
 from roost_raylet.reasons.worker_waits import WorkerWaits
 from roost_raylet.routing import routing_table
 from roost_raylet.surroundings import Surroundings
+from roost_raylet.task_writer import TaskWriter, WriteBatch
 
 _MIN_IDLE_WORKERS = 4
 _LAST_REPORT_TIMEOUT_S = 1.0
@@ -78,6 +79,7 @@ class MachineParts:
 
     cluster_store: ClusterStore
     backup_store: ActorBackupStore
+    write_task_batch: WriteBatch
     leader: LeaderClient
     forks: ForkClient
     folder: Path
@@ -130,6 +132,7 @@ class RayletNode:
         )
         objects.on_missing = reruns.review_later
         locator = WaitLocator(peers, objects, creations, background)
+        self.task_writer = TaskWriter(tasks, locator, machine.write_task_batch, background)
         why = WhyResolver(leader, locator, reporter)
         self._home = home = HomeParts(
             me,
@@ -205,6 +208,7 @@ class RayletNode:
                 self._follow(on_joined),
                 self._advice.watch_gcs(),
                 self._wait_scanner.run(),
+                self.task_writer.run(on_stored=self._reporter.changed),
                 *([self._home.actor_backups.sweep()] if self.info.head else []),
                 self.departure.until_left(),
                 # The GCS never answers this call. When its stream ends, the leader knows that this
@@ -237,6 +241,7 @@ class RayletNode:
             cause = cause_words(job.cause)
             self.drivers.dismiss(job.id, f"this job has ended: {cause}")
             self._home.tasks.end_job(job.id, cause)
+            self.task_writer.store_soon()
         for notice in batch.notices:
             self._apply_notice(notice, batch.sequence)
         # Workers are ended last, since the end of a job's leases has only now made them idle.
@@ -272,6 +277,8 @@ class RayletNode:
         else:
             self.joined = True
             self.departure.on_notice(notice)
+            self._home.tasks.records.is_leaving = notice.state == NodeState.DRAINING
+            self.task_writer.store_soon()
             # A drain ends only when a report shows that it has been applied.
             self._reporter.urgent()
 
@@ -302,6 +309,9 @@ class RayletNode:
         self._wait_scanner.describe(report)
         self._use.describe(report)
         self.departure.describe(report)
+        # A drain waits for the records too, as the machine may be ended the moment that it is over.
+        if self._home.tasks.records.is_leaving and self.task_writer.has_unstored:
+            report.has_objects = True
         return report
 
     async def _stop(self) -> None:
@@ -318,6 +328,10 @@ class RayletNode:
         self._waits.cancel_all()
         await self._machine.forks.end_children()
         self._workers.close()
+        self._home.tasks.records.is_leaving = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_REPORT_TIMEOUT_S):
+                await self.task_writer.store(asks_hosts=False)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_REPORT_TIMEOUT_S):
                 await self._home.metrics.flush(self._machine.cluster_store, self.info.id)

@@ -31,6 +31,7 @@ from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
+from roost.store.task_records import write_batch
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
@@ -123,6 +124,7 @@ async def serve(settings: RayletSettings) -> None:
         machine = MachineParts(
             cluster_store,
             ActorBackupStore(cluster_store),
+            functools.partial(write_batch, cluster_store),
             leader,
             forks,
             folder,

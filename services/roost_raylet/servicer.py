@@ -138,6 +138,13 @@ class Servicer:
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"it cannot reach {address}")
         return CallBackResponse()
 
+    async def StoreTaskRecords(
+        self, request: raylet_pb2.StoreTaskRecordsRequest, context: Context
+    ) -> raylet_pb2.StoreTaskRecordsResponse:
+        if self._node:
+            await self._node.task_writer.store()
+        return raylet_pb2.StoreTaskRecordsResponse()
+
     async def _joined(
         self, context: Context, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE
     ) -> RayletNode:

@@ -21,6 +21,8 @@ class Surroundings:
 
     # The cluster's steady time.
     now_us: Callable[[], int] = clock.now_us
+    # The date, which only goes into records.
+    date_s: Callable[[], float] = time.time
     # The CPU time that this thread has used, by which costly work is spaced out.
     cpu_s: Callable[[], float] = time.thread_time
     new_id: Callable[[], str] = ids.new_id

@@ -23,6 +23,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.store.cluster_store import REPORT_FORMAT
 from roost.store.outages import gcs_down
 from roost.system.errors import Unavailable
+from roost.task_records.rows import unpack_levels
 from roost_gcs.node_connections import NodeConnections
 from roost_gcs.waiting_calls import Caller, OpenCall, WaitingCalls
 from tests.raylet_simulator.network import Wire
@@ -45,6 +46,8 @@ class Gcs:
         self.waiting = WaitingCalls()
         # By actor id: its limit on restarts, and its backup.
         self.backups = {}
+        # The last levels that each home has stored of each job's tasks.
+        self.task_levels = {}
         self._ledger = ledger
         self._calls = []
         self._reports = {}
@@ -82,6 +85,9 @@ class Gcs:
         self._held.pop(caller, None)
         self.waiting.forget(caller)
         self.connections.stream_closed(caller)
+
+    async def store_task_batch(self, batch):
+        self.task_levels[batch.writer] = unpack_levels(batch.levels)
 
     def follow(self, node_id, host):
         """Return the mailbox in which a node's notices arrive."""

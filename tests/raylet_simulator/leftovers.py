@@ -33,6 +33,10 @@ def leftover(cluster):
         return f"the GCS still has the jobs {list(state.jobs.live)}"
     if cluster.starting or len(state.nodes.live) != len(cluster.machines):
         return f"the GCS has the nodes {list(state.nodes.live)}"
+    for levels in cluster.gcs.task_levels.values():
+        unfinished = [counts for counts in levels.counts if counts.unfinished or counts.running]
+        if unfinished and levels.node_id in state.nodes.live:
+            return f"the records of {levels.node_id} still count {unfinished}"
     for machine in cluster.machines:
         if machine.node is None or machine.node_id not in state.nodes.live:
             return f"{machine} has not joined"

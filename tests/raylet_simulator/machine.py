@@ -85,6 +85,7 @@ class Machine:
         parts = MachineParts(
             cluster_store=StoreLink(gcs, self.address),
             backup_store=BackupLink(gcs, self.address),
+            write_task_batch=gcs.store_task_batch,
             leader=self._leader,
             forks=self.forks,
             folder=self.folder,

@@ -71,7 +71,7 @@ def a_backlog_does_not_hear_of_a_death(patch):
 @caught_by("out of order", "actors")
 def lost_calls_are_sent_again_backwards(patch):
     def lose_incarnation(real, route, *arguments):
-        route._pushed = dict(reversed(route._pushed.items()))
+        route.pushed = dict(reversed(route.pushed.items()))
         real(route, *arguments)
 
     wrap(patch, ActorRoute, "lose_incarnation", lose_incarnation)

@@ -263,7 +263,11 @@ def test_a_driver_that_exits_frees_everything_though_its_link_drops_then(cluster
     driver.communicate(last_line + "\n")
     assert dropped.is_set()
     wait_until(lambda: is_idle(cluster))
-    assert job_of(cluster, driver)["detail"] == "its driver left"
+    job = job_of(cluster, driver)
+    assert (job["state"], job["error"][:17]) == {
+        "sys.exit()": ("ENDED", ""),
+        "1 / 0": ("FAILED", "ZeroDivisionError"),
+    }[last_line]
 
 
 def test_ctrl_c_works_while_away_and_status_shows_that_the_driver_is(cluster, relay):
@@ -317,7 +321,7 @@ def test_a_paused_driver_resumes_or_hears_that_it_was_away_too_long(cluster, rel
         driver.send_signal(signal.SIGSTOP)
     try:
         relay.reset()
-        wait_until(lambda: job_of(cluster, late)["state"] == "ENDED")
+        wait_until(lambda: job_of(cluster, late)["state"] == "FAILED")
     finally:
         for driver in drivers:
             driver.send_signal(signal.SIGCONT)

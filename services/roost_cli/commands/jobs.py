@@ -161,7 +161,7 @@ def _wait_until_started(client: ControlClient, job_id: str, again: bool = False)
     with spinner(f"Job {job_id} waits" if again else f"Job {job_id} is submitted") as say:
         # Once the job runs, `why` lists only its tasks, whose waits its own output reports.
         while entry := next(
-            (found for found in client.why(job_id) if found.kind == DemandKind.JOB), None
+            (found for found in client.why(job_id).waiting if found.kind == DemandKind.JOB), None
         ):
             if entry.reason != shown and entry.outlook != Outlook.COMING:
                 show(status_page.waiting_list([entry]), stderr=True)

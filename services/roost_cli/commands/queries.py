@@ -1,4 +1,4 @@
-"""`roost status`, `why` and `history` read a running cluster, or with --log an exported log."""
+"""`roost status`, `why`, `tasks` and `history` read a running cluster, or some an exported log."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,17 +8,18 @@ from roost.core.model.phrases import listed
 from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
+from roost.v1.tasks_pb2 import ListTasksRequest
 from roost_cli.control.client import ControlClient
 from roost_cli.inputs.times import parse_time
 from roost_cli.output.display import show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
-from roost_cli.pages import status_page
+from roost_cli.pages import status_page, tasks_page
 from roost_cli.pages.history_page import story_json, story_lines
 
 if TYPE_CHECKING:
     from roost_cli.control.exported_log import ExportedLog
 
-# A limit on the lines of history that the cluster lowers to its own maximum.
+# A limit on tasks, or on the lines of history, that the cluster lowers to its own maximum.
 _NO_LIMIT = 2**32 - 1
 
 
@@ -44,10 +45,18 @@ def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, j
 
 def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     source, (time,) = _source_and_times(log, {"--at": at})
-    waiting = source.why(id, time)
+    answer = source.why(id, time)
+    waiting = answer.waiting
     if json:
-        print_json({"waiting": [to_json(entry) for entry in waiting]})
+        print_json(to_json(answer))
         return
+    if answer.failure:
+        show(*tasks_page.failure_chain(answer.failure))
+        if not waiting:
+            if not log:
+                show("", text(f"`roost logs {answer.failure[0].id}` shows what it printed.", "dim"))
+            return
+        show("")
     if id and not waiting:
         show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
     else:
@@ -58,6 +67,18 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     _name_away_drivers(current)
     if not waiting:
         _point_to_serve(current)
+    if not id and (line := status_page.failures_line(current)):
+        show("", line)
+
+
+def tasks(id: str, *, states: list[str], limit: int | None, everything: bool, json: bool) -> None:
+    request = ListTasksRequest(id=id, states=[state.upper() for state in states])
+    request.limit = min(limit or (_NO_LIMIT if everything else 0), _NO_LIMIT)
+    found = ControlClient.find().tasks(request)
+    if json:
+        print_json(to_json(found))
+    else:
+        show(*tasks_page.page(found, is_whole=everything or limit is not None))
 
 
 def _name_away_drivers(current: GetStatusResponse) -> None:

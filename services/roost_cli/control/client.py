@@ -23,7 +23,8 @@ from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.history_pb2 import Time
-from roost.v1.status_pb2 import Job, Node, Waiting
+from roost.v1.status_pb2 import Job, Node
+from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 
 CALL_TIMEOUT_S = 20.0
 # A question about the past may read the whole log.
@@ -103,9 +104,12 @@ class ControlClient:
         """Return the status from a single try, for a caller that asks again anyway."""
         return self._call(self._api.GetStatus, api.GetStatusRequest(), timeout_s, retry=False)
 
-    def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
+    def why(self, id: str = "", at: Time | None = None) -> api.WhyResponse:
         timeout_s = PAST_TIMEOUT_S if at else CALL_TIMEOUT_S
-        return list(self._call(self._api.Why, api.WhyRequest(id=id, at=at), timeout_s).waiting)
+        return self._call(self._api.Why, api.WhyRequest(id=id, at=at), timeout_s)
+
+    def tasks(self, request: ListTasksRequest) -> ListTasksResponse:
+        return self._call(self._api.ListTasks, request)
 
     def history(self, request: api.GetHistoryRequest) -> api.GetHistoryResponse:
         return self._call(self._api.GetHistory, request, PAST_TIMEOUT_S)

@@ -15,9 +15,9 @@ from roost.v1.control_plane_pb2 import (
     GetStatusRequest,
     GetStatusResponse,
     WhyRequest,
+    WhyResponse,
 )
 from roost.v1.history_pb2 import Time
-from roost.v1.status_pb2 import Waiting
 
 Request = TypeVar("Request")
 Reply = TypeVar("Reply")
@@ -35,8 +35,8 @@ class ExportedLog:
     def status(self, at: Time | None = None) -> GetStatusResponse:
         return self._ask(log_source.status, GetStatusRequest(at=at))
 
-    def why(self, id: str = "", at: Time | None = None) -> list[Waiting]:
-        return list(self._ask(log_source.why, WhyRequest(id=id, at=at)).waiting)
+    def why(self, id: str = "", at: Time | None = None) -> WhyResponse:
+        return self._ask(log_source.why, WhyRequest(id=id, at=at))
 
     def history(self, request: GetHistoryRequest) -> GetHistoryResponse:
         return self._ask(story.history, request)

@@ -1,4 +1,4 @@
-"""Declares the commands that read a cluster's present or past: status, why, history and export."""
+"""Declares the commands that read a cluster's present or past: status, why, tasks and others."""
 
 from pathlib import Path
 from typing import Annotated
@@ -52,7 +52,7 @@ def why(
     pick: Pick = None,
     json: Json = False,
 ) -> None:
-    """Say why work waits, and what would fix it."""
+    """Say why work waits and what would fix it, or why it failed."""
     source = optional_source(cluster, None, pick)
     if ray is not None:
         if at is not None or log is not None:
@@ -66,6 +66,31 @@ def why(
     from roost_cli.commands import queries
 
     queries.why(id, at=at, log=log, json=json)
+
+
+@app.command(cls=PlainHelp)
+def tasks(
+    id: Id = "",
+    state: Annotated[
+        list[str] | None,
+        Option("--state", metavar="STATE", help="List only these, as in FAILED. Repeatable."),
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help="List up to N tasks in each state.")
+    ] = None,
+    everything: Annotated[
+        bool, Option("--all", help="List all that are kept, up to 10,000 in each state.")
+    ] = False,
+    json: Json = False,
+) -> None:
+    """Count tasks, and list those that failed, run or ended last.
+
+    ID is of a job, actor, replica, node or task, or is a function's name. Without one, it covers
+    every job.
+    """
+    from roost_cli.commands import queries
+
+    queries.tasks(id, states=state or [], limit=limit, everything=everything, json=json)
 
 
 @app.command(cls=PlainHelp)

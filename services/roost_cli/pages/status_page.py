@@ -73,6 +73,8 @@ def page(
             f"{count:,} of its {name}" for name, count in sorted(status.omitted.items())
         )
         yield text(f"The status is too large for one answer, and leaves out {cut}.", "yellow")
+    if failures := failures_line(status):
+        yield failures
     yield from idle_gpu_lines(status, None if everything else MAX_ROWS)
     waiting, tables = _waiting_part(status, everything, past), _tables(status, everything)
     yield from chain(waiting, tables) if waiting_first else chain(tables, waiting)
@@ -84,7 +86,7 @@ def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
     ended_jobs = [job for job in status.jobs if job.state not in LIVE_JOB_STATES]
     ended_jobs.sort(key=lambda job: job.age_s)
     if not everything:
-        ended_jobs = [job for job in ended_jobs if job.command][:_RECENT_JOBS]
+        ended_jobs = [job for job in ended_jobs if job.command or job.failed][:_RECENT_JOBS]
     # Each table's layout, its entries, and the states that it leaves out by default.
     sections: list[tuple[Any, list[Any], tuple[str, ...]]] = [
         (nodes_table, sorted(status.nodes, key=lambda node: not node.head), (NodeState.DEAD,)),
@@ -151,6 +153,17 @@ def services_line(status: Status) -> Text:
             f"; {counted(status.malformed_reports, 'malformed report')} set aside", "yellow"
         )
     return line
+
+
+def failures_line(status: Status) -> Text | None:
+    """Return the line that counts the recent failures and points to the last, if there are any."""
+    counts = {"job": status.failed_jobs, "actor": status.failed_actors}
+    ended: list[Job | Actor] = [*status.jobs, *status.actors]
+    last = max((each for each in ended if each.failed), key=lambda e: e.ended_ms, default=None)
+    if last is None or not any(counts.values()):
+        return None
+    failed = " and ".join(counted(count, kind) for kind, count in counts.items() if count)
+    return text(f"{failed} failed in the last day; the latest: `roost why {last.id}`", "red")
 
 
 def _moment_line(status: Status) -> Text:
@@ -252,9 +265,15 @@ def _jobs_table(jobs: Sequence[Job]) -> Table:
 
 def _actors_table(actors: Sequence[Actor]) -> Table:
     rows: Iterator[list[Cell]] = (
-        [a.id, a.class_name, a.name, state(a.state), a.node_id] for a in actors
+        [a.id, a.class_name, a.name, _actor_state(a), a.node_id] for a in actors
     )
     return table(("ACTOR", "CLASS", "NAME", "STATE", "NODE"), rows, free=("CLASS", "NAME"))
+
+
+def _actor_state(actor: Actor) -> Text:
+    if actor.failed:
+        return text(f"{actor.state} ({actor.cause})", "red")
+    return text(actor.state, "dim") if actor.state == ActorState.DEAD else state(actor.state)
 
 
 def groups_table(groups: Sequence[Group]) -> Table:

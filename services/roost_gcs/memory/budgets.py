@@ -1,7 +1,7 @@
 """Decides how much of Redis' memory each kind of data may take. `keeper` acts on that.
 
-Each kind has a share of `maxmemory`. The history and the jobs' output, which Roost can afford to
-lose, also give way to whatever else needs the room, such as other programs' keys.
+Each kind has a share of `maxmemory`. The history, the output and the records of tasks, which Roost
+can afford to lose, also give way to whatever else needs the room, such as other programs' keys.
 """
 
 from collections.abc import Sequence
@@ -12,12 +12,18 @@ from roost.store.actor_backups import ALL_BACKUPS_BYTES
 from roost.store.jobs.output import ALL_OUTPUT_BYTES, MIN_OUTPUT_BYTES
 from roost.store.jobs.uploads import ALL_UPLOADS_BYTES
 from roost.store.memory import Budgets, Memory
+from roost.store.task_records import MIN_TASK_RECORDS_BYTES
 
 MIN_HISTORY_BYTES = 64 * 1024
 _ALL_REPORTS_BYTES = 512 * 2**20
 # The shares, in percent. They leave room for what Redis adds to the size of the data.
 _SHARES = Budgets(
-    history_bytes=15, output_bytes=20, backups_bytes=35, reports_bytes=5, uploads_bytes=10
+    history_bytes=15,
+    output_bytes=17,
+    backups_bytes=35,
+    reports_bytes=5,
+    uploads_bytes=10,
+    tasks_bytes=3,
 )
 # About what an empty Redis takes, with a small cluster's connections.
 _EMPTY_REDIS_BYTES = 2 * 2**20
@@ -32,6 +38,7 @@ class Usage(NamedTuple):
 
     history_bytes: int
     output_bytes: int
+    tasks_bytes: int = 0
 
 
 def largest_budgets(history_bytes: int) -> Budgets:
@@ -47,12 +54,14 @@ def next_budgets(largest: Budgets, last: Budgets, memory: Memory, usage: Usage) 
         wanted = _within_limit(last, memory, usage)
     elif memory.is_full:
         # Redis does not say by how much, so the output is halved each time, and then the history.
-        wanted = last._replace(output_bytes=usage.output_bytes // 2)
+        wanted = last._replace(
+            output_bytes=usage.output_bytes // 2, tasks_bytes=usage.tasks_bytes // 2
+        )
         if usage.output_bytes <= MIN_OUTPUT_BYTES:
             wanted = wanted._replace(history_bytes=usage.history_bytes // 2)
     else:
         return largest
-    least = Budgets(MIN_HISTORY_BYTES, MIN_OUTPUT_BYTES, 0, 0, 0)
+    least = Budgets(MIN_HISTORY_BYTES, MIN_OUTPUT_BYTES, 0, 0, 0, MIN_TASK_RECORDS_BYTES)
     bounds = zip(wanted, least, largest, strict=True)
     return Budgets(*(min(max(size, low), high) for size, low, high in bounds))
 
@@ -87,6 +96,9 @@ def _within_limit(last: Budgets, memory: Memory, usage: Usage) -> Budgets:
         output_bytes = usage.output_bytes - missing_bytes
     elif memory.is_full:
         history_bytes = usage.history_bytes - missing_bytes
+    tasks_bytes = last.tasks_bytes
+    if missing_bytes < 0 or memory.is_full:
+        tasks_bytes = usage.tasks_bytes - missing_bytes // 4
     room_bytes = max(memory.limit_bytes - _EMPTY_REDIS_BYTES, memory.limit_bytes // 4)
     shares = Budgets(*(room_bytes * percent // 100 for percent in _SHARES))
     if memory.is_full:
@@ -95,4 +107,5 @@ def _within_limit(last: Budgets, memory: Memory, usage: Usage) -> Budgets:
     return shares._replace(
         history_bytes=min(history_bytes, shares.history_bytes),
         output_bytes=min(output_bytes, shares.output_bytes),
+        tasks_bytes=min(tasks_bytes, shares.tasks_bytes),
     )

@@ -28,6 +28,7 @@ from roost.store.memory import (
     store_budgets,
 )
 from roost.store.outages import memory_full
+from roost.store.task_records import fit_task_records, task_records_bytes
 from roost_gcs.memory.budgets import Usage, largest_budgets, next_budgets, oldest_within
 
 # How much new work, by the size of its calls, a leader takes on each time that Redis is full.
@@ -79,7 +80,11 @@ class MemoryKeeper:
         """Measure Redis, bring the budgets up to date, and cut what exceeds them."""
         memory, usage = await measure_memory(self._store), Usage(0, 0)
         if memory.limit_bytes or memory.is_full:
-            usage = Usage(await kept_history_bytes(self._store), await output_bytes(self._store))
+            usage = Usage(
+                await kept_history_bytes(self._store),
+                await output_bytes(self._store),
+                await task_records_bytes(self._store),
+            )
         budgets = next_budgets(self._largest, self._budgets or self._largest, memory, usage)
         if budgets != self._budgets:
             await store_budgets(self._store, self._epoch, budgets)
@@ -132,10 +137,13 @@ class MemoryKeeper:
         return True
 
     async def _cut(self, memory: Memory, budgets: Budgets, usage: Usage) -> bool:
-        """Cut the output and the history that exceed their budgets. Return True if either did."""
+        """Cut the output, records and history that exceed their budgets. True if any did."""
         cuts_output = usage.output_bytes > budgets.output_bytes
         if cuts_output:
             await fit_output(self._store, budgets.output_bytes)
+        cuts_tasks = usage.tasks_bytes > budgets.tasks_bytes
+        if cuts_tasks:
+            await fit_task_records(self._store, budgets.tasks_bytes)
         if memory.is_full:
             cuts_history = usage.history_bytes > budgets.history_bytes
         else:
@@ -148,7 +156,7 @@ class MemoryKeeper:
             log_bytes = await appended_bytes(self._store)
             base = oldest_within(snapshots, log_bytes, budgets.history_bytes)
             await stored_log.trim(self._epoch, base)
-        return cuts_output or cuts_history
+        return cuts_output or cuts_tasks or cuts_history
 
     async def _drop_dead_nodes_notices(self) -> None:
         dead = set(self._state.nodes.past)

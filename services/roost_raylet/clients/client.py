@@ -80,6 +80,8 @@ class Client:
     def __init__(self, home: HomeParts, link: Link, job: p.JobInfo) -> None:
         self.link = link
         self.job = job
+        # True once a driver has asked the GCS to end its job, as it does unless it is killed.
+        self.has_ended_job = False
         self._home = home
         self._prefix = home.background.new_id()
         # The objects that the process refers to. Each counts once in the object table.
@@ -341,8 +343,9 @@ class Client:
             home.object_questions.freeing.when_freed(question.id, reply)
         elif isinstance(question, p.CallGcs):
             # Queued here and now, so that one process's calls take effect in its order.
-            call = home.leader.call(_complete_call(question.call, home))
-            call.add_done_callback(partial(self._pass_on, asked.number))
+            call = _complete_call(question.call, home)
+            self.has_ended_job |= call.end_job.id == self.job.id
+            home.leader.call(call).add_done_callback(partial(self._pass_on, asked.number))
         else:
             home.background.spawn(self._reply(asked))
 

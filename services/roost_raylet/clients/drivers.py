@@ -18,6 +18,7 @@ from roost.core.model.causes import driver_gone
 from roost.core.model.errors import RefusalCode, Refused
 from roost.core.model.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import JobSpec
 from roost.protocol.wire import VERSIONS
 from roost.rpc.channels import WRONG_TOKEN
@@ -168,6 +169,8 @@ class Drivers:
         request, link = EndJob(id=job_id), self._drivers[job_id].client.link
         if isinstance(link, RemoteLink) and link.timed_out:
             request.disconnected_ms = round(link.grace_s * 1000)
+        elif not self._drivers[job_id].client.has_ended_job:
+            request.failure.code = Cause.DRIVER_DIED
         detail = cause_words(driver_gone(request))
         call = Call(end_job=request, unfinished_tasks=unfinished)
 

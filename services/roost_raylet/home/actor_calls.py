@@ -18,6 +18,7 @@ from roost.internal.causes_pb2 import Cause
 from roost.protocol import Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.home.actor_route import ActorRoute
 from roost_raylet.home.faults import fault, guarded
+from roost_raylet.home.task_records import node_loss
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.home.withdrawals import Withdrawals
@@ -120,7 +121,7 @@ class ActorCalls:
             if route.node == node:
                 # With no word from the host, any call may have begun, unless that is ruled out.
                 begun = None if self._peers.may_have_begun(node) else ()
-                route.lose_incarnation(detail, begun)
+                route.lose_incarnation(detail, begun, cause=node_loss(node))
 
     def _on_killed(
         self, actor: ObjectId, kill: KillActor, then: Callable[[], None], answer: Answer | Refused

@@ -51,7 +51,7 @@ class ActorRoute:
         # The calls that are ready, while no incarnation is known or earlier ones are still being
         # sent.
         self._unsent: OrderedDict[ObjectId, PendingTask] = OrderedDict()
-        self._pushed: dict[ObjectId, PendingTask] = {}
+        self.pushed: dict[ObjectId, PendingTask] = {}
         # The calls that a crash has cost, each with its error.
         self._failing: dict[ObjectId, tuple[PendingTask, Value]] = {}
         self.paused = CrashPauses(tasks.loop, self._send)
@@ -59,7 +59,7 @@ class ActorRoute:
     @property
     def has_calls(self) -> bool:
         return bool(
-            self._caller_queues or self._unsent or self._pushed or self._failing or self.paused
+            self._caller_queues or self._unsent or self.pushed or self._failing or self.paused
         )
 
     def ahead_of(self, pending: PendingTask) -> PendingTask:
@@ -94,7 +94,7 @@ class ActorRoute:
     def remove(self, pending: PendingTask) -> None:
         key = pending.task.id
         self._unsent.pop(key, None)
-        self._pushed.pop(key, None)
+        self.pushed.pop(key, None)
         self._failing.pop(key, None)
         self.paused.remove(pending)
         if (queue := self._caller_queues.get(pending.caller)) and queue.pop(key, None):
@@ -116,12 +116,12 @@ class ActorRoute:
         self.on_end_recorded(self.incarnation)
         waiting = [each for queue in self._caller_queues.values() for each in queue.values()]
         calls = [
-            *self._pushed.values(),
+            *self.pushed.values(),
             *self._unsent.values(),
             *self.paused.remove_all(),
             *waiting,
         ]
-        self._caller_queues, self._unsent, self._pushed = {}, OrderedDict(), {}
+        self._caller_queues, self._unsent, self.pushed = {}, OrderedDict(), {}
         # A call that may be retried is also in its caller's queue, even just after it has ended.
         unended = [pending for pending in dict.fromkeys(calls) if not pending.ended]
         self._tasks.fail_each(unended, lambda _: failure)
@@ -144,7 +144,7 @@ class ActorRoute:
         dropped.
         """
         finished = done.finished
-        pending = self._pushed.pop(finished.task, None) if done.grant == self.incarnation else None
+        pending = self.pushed.pop(finished.task, None) if done.grant == self.incarnation else None
         if pending is None:
             return False
         if finished.retry and pending.use_retry():
@@ -153,7 +153,7 @@ class ActorRoute:
                 pending.transition(TaskState.QUEUED)
                 self._send(pending)
         else:
-            self._tasks.finish(pending, finished.values)
+            self._tasks.on_answered(pending, finished)
             if pending.task.retry_on:
                 self.remove(pending)
         return True
@@ -162,8 +162,8 @@ class ActorRoute:
         """Handle the host's word that the present incarnation has ended."""
         if lost.grant != self.incarnation:
             return
-        oldest, begun = next(iter(self._pushed.values()), None), set(lost.begun)
-        self.lose_incarnation(lost.detail, begun, lost.final, lost.failure)
+        oldest, begun = next(iter(self.pushed.values()), None), set(lost.begun)
+        self.lose_incarnation(lost.detail, begun, lost.final, lost.failure, lost.cause)
         # The GCS sees no crash loop in an actor that answers other calls beside the one that
         # crashes it. That call soon becomes the oldest, so the loop is counted here.
         if oldest is None or oldest.task.ordered or not lost.crashed:
@@ -179,6 +179,7 @@ class ActorRoute:
         begun: Collection[ObjectId] | None = None,
         final: bool = False,
         failure: Failure | None = None,
+        cause: bytes = b"",
     ) -> None:
         """Take back the pushed calls, as the incarnation that had them is gone.
 
@@ -186,7 +187,7 @@ class ActorRoute:
         incarnation, in order. If `begun` is None the host has not said, and any may have reached
         it.
         """
-        self.node, pushed, self._pushed = "", self._pushed, {}
+        self.node, pushed, self.pushed = "", self.pushed, {}
         exhausted = []
         for key, pending in reversed(pushed.items()):
             needs_no_retry = begun is not None and key not in begun and not pending.cancelled
@@ -196,6 +197,7 @@ class ActorRoute:
                 self._unsent.move_to_end(key, last=False)
             else:
                 pending.transition(TaskState.LOST)
+                pending.loss = cause
                 exhausted.append(pending)
         has_restart_left = self._max_restarts < 0 or self.incarnation <= self._max_restarts
         restarts = has_restart_left and not final
@@ -239,7 +241,7 @@ class ActorRoute:
         self._tasks.loop.soon(self._send_unsent)
 
     def _push(self, pending: PendingTask) -> None:
-        self._pushed[pending.task.id] = pending
+        self.pushed[pending.task.id] = pending
         self._tasks.push(pending, self, self.node, self.incarnation, 0)
 
 

@@ -13,6 +13,7 @@ from roost.internal import reports_pb2
 from roost.internal.types_pb2 import FunctionCount, TaskClass
 from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.home.crash_pauses import CrashPauses
+from roost_raylet.home.task_records import node_loss
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
 from roost_raylet.ports import Cancellable, Reports
@@ -262,7 +263,7 @@ class TaskBacklog:
                 self._requeue([pending])
         else:
             self.wanted -= 1
-            self._tasks.finish(pending, finished.values)
+            self._tasks.on_answered(pending, finished)
         self._dispatch()
         return True
 
@@ -302,6 +303,7 @@ class TaskBacklog:
                 again.append(pending)
             elif lost.final or not pending.use_retry():
                 crashed.append(pending)
+                pending.loss = lost.cause
             elif not (lost.crashed and self.paused.after_crash(pending, lost.detail)):
                 again.append(pending)
         self._requeue(again)
@@ -318,8 +320,9 @@ class TaskBacklog:
         """Lose every lease on a dead node. Its tasks use a retry if they may have begun."""
         for lease in [lease for lease in self.leases.values() if lease.node == node]:
             begun = list(lease.pushed) if may_have_begun else []
-            died = Failure.NODE_DIED
-            self.on_lost(p.GrantLost(self.id, lease.id, begun, detail, failure=died, crashed=False))
+            lost = p.GrantLost(self.id, lease.id, begun, detail, failure=Failure.NODE_DIED)
+            lost.crashed, lost.cause = False, node_loss(node)
+            self.on_lost(lost)
 
     def fail_all(self, failure: Value) -> None:
         """Fail every task, pushed ones included, and end the backlog."""

@@ -94,6 +94,7 @@ class Reconstruction:
         task = replace(record.task, ordered=False)
         pending = PendingTask(task, record.job, task.id, self._tasks.loop.now_us())
         pending.retries = record.retries
+        pending.attempts += task.retries - record.retries
         pending.use_retry()
         pending.remake = Remake(objects.lost[object_id], is_rerun=True)
         pending.on_result_freed = self.review_later

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from roost import protocol as p
 from roost.protocol import NodeRef, ObjectId
+from roost.task_records.rows import FunctionCounts
 from roost_raylet.home.generators import Stream
 
 
@@ -67,14 +68,21 @@ class PendingTask:
     """A task as its home follows it. It is the producer of its result objects."""
 
     outlasts_references = True
+    # The counts of its function, from when it is admitted.
+    counts: FunctionCounts
 
     __slots__ = (
+        "attempts",
+        "began",
         "callee",
         "caller",
         "cancelled",
+        "counts",
         "crashes",
+        "host",
         "items",
         "job",
+        "loss",
         "on_result_freed",
         "push",
         "queue",
@@ -115,6 +123,13 @@ class PendingTask:
         # The unfinished tasks of its submitter, which it leaves when it finishes.
         self.siblings: dict[ObjectId, PendingTask] | None = None
         self.on_result_freed: Callable[[PendingTask], None] | None = None
+        # The rest is for its record: the number of its try, and the last host that it was sent to.
+        self.attempts = 1
+        self.host: NodeRef = ""
+        # Once that host has said that it runs: the date of its start, and its worker's pid.
+        self.began: tuple[float, int] | None = None
+        # The serialised Cause, if it fails with its worker or its node.
+        self.loss = b""
 
     @property
     def ended(self) -> bool:
@@ -145,6 +160,7 @@ class PendingTask:
         # A negative number is unlimited.
         if self.retries > 0:
             self.retries -= 1
+        self.attempts += 1
         return True
 
 

@@ -8,6 +8,7 @@ an actor.
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,6 +18,7 @@ from roost.protocol import CANCELLED, Failure, NodeRef, ObjectId, Value, failed
 from roost_raylet.home.faults import fault
 from roost_raylet.home.generators import Stream
 from roost_raylet.home.results import Results
+from roost_raylet.home.task_records import TaskRecords
 from roost_raylet.home.task_state import PendingTask, TaskQueue, TaskState
 from roost_raylet.home.unread_errors import print_to_driver
 from roost_raylet.objects.table import ObjectTable
@@ -36,6 +38,7 @@ class Tasks:
         self._objects = objects
         self.loop = loop
         self._results = Results(peers, objects, loop)
+        self.records = TaskRecords(p.id_of(peers.me), loop)
         # The queue of each backlog or actor, by demand id.
         self.queues: dict[str, TaskQueue] = {}
         self._unfinished: dict[ObjectId, PendingTask] = {}
@@ -51,6 +54,10 @@ class Tasks:
     def unfinished(self) -> list[PendingTask]:
         """Return the unfinished tasks, oldest first."""
         return list(self._unfinished.values())
+
+    def oldest(self, count: int) -> list[PendingTask]:
+        """Return the oldest few of the unfinished tasks."""
+        return list(islice(self._unfinished.values(), count))
 
     def get(self, task_id: ObjectId) -> PendingTask | None:
         """Return the unfinished task with this id, if there is one."""
@@ -76,6 +83,7 @@ class Tasks:
         pending.callee = task.code or task.actor
         self._objects.add_refs((pending.callee, *task.refs))
         self._unfinished[task.id] = pending
+        self.records.on_admitted(pending)
         size_bytes = len(task.arguments)
         if size_bytes >= COUNTED_FROM_BYTES and not self._objects.values.count(size_bytes):
             self._store_arguments(pending)
@@ -92,7 +100,7 @@ class Tasks:
             return
         missing = len(pending.task.inputs)
 
-        def on_ready(_: ObjectId, value: Value) -> None:
+        def on_ready(input_id: ObjectId, value: Value) -> None:
             """Fail the task with an input that has failed, or go on once the last has come."""
             nonlocal missing
             if pending.ended:
@@ -100,7 +108,7 @@ class Tasks:
             if value.failure:
                 if value.failure is not Failure.RAISED and not value.needed_by:
                     value = replace(value, needed_by=pending.task.name)
-                self.withdraw(pending, value)
+                self.withdraw(pending, value if value.origin else replace(value, origin=input_id))
                 return
             missing -= 1
             if missing:
@@ -129,10 +137,16 @@ class Tasks:
     ) -> None:
         """Send a task to the host of a grant."""
         pending.transition(TaskState.PUSHED, (node, grant))
+        pending.host, pending.began = node, None
         if pending.yielded:
             pending.yielded = 0
             self._results.forget_items(pending)
         self._objects.send(node, p.Push(queue.id, grant, sequence, pending.task), pending.task.refs)
+
+    def on_answered(self, pending: PendingTask, finished: p.Finished) -> None:
+        """Finish a task with what its worker has answered. It has left its queue already."""
+        self.records.on_ran(pending, finished)
+        self.finish(pending, finished.values)
 
     def finish(self, pending: PendingTask, values: Sequence[Value], ran: bool = True) -> None:
         """Give a task its results, and remove its references. It has left its queue already."""
@@ -166,6 +180,7 @@ class Tasks:
         if pending.state is TaskState.FINISHED:
             return
         failure = CANCELLED if pending.cancelled else failure
+        self.records.on_failed(pending, failure)
         self.finish(pending, [failure] * pending.task.num_returns, ran=False)
 
     def fail_each(self, failing: list[PendingTask], failure_of: Callable[[p.Task], Value]) -> None:
@@ -251,6 +266,7 @@ class Tasks:
     def end_job(self, job_id: str, detail: str) -> None:
         """Fail every unfinished task of a job that has ended."""
         failure = failed(Failure.CANCELLED, f"the task's job ended: {detail}")
+        self.records.end_job(job_id)
         self._objects.lineage.end_job(job_id)
         self._objects.free_released()
 

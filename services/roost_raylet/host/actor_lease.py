@@ -17,6 +17,7 @@ from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
+from roost.task_records.rows import RecordedState, TaskRow
 from roost_raylet.environments.preparation import PreparedEnvironment, SetupFailed
 from roost_raylet.home.creations import needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
@@ -57,6 +58,8 @@ class ActorLease(WorkerLease):
         # The objects that it is being built from, if its backup could replace them.
         self._originals: tuple[ObjectId, ...] = ()
         self._constructed = asyncio.Event()
+        # The constructor's worker, and the task that created the actor, for the record of it.
+        self._pid, self._parent_id = 0, ""
         self._starting = host.home.background.spawn(self._start())
 
     @property
@@ -94,6 +97,10 @@ class ActorLease(WorkerLease):
     def end(self, exit_code: int = 0, cause: Cause | None = None) -> None:
         restored, self._restored = self._restored, []
         self.host.home.objects.remove_refs(restored)
+        if not (self._constructed.is_set() or self.exited):
+            has_failed = self.status.crashed or self.evicted or not self.revoked
+            state = RecordedState.FAILED if has_failed else RecordedState.CANCELLED
+            self._record_constructor(state, cause)
         super().end(exit_code, cause)
 
     def on_message(self, message: p.Message) -> None:
@@ -109,6 +116,8 @@ class ActorLease(WorkerLease):
         elif type(message) is p.ActorConstructed and self.worker:
             self.worker.title = message.title
             self._constructed.set()
+            self._pid = self.worker.pid
+            self._record_constructor(RecordedState.FINISHED)
         elif type(message) is p.Exiting and not self._announced_exit and self.worker:
             self._announced_exit = message
             self._ended_itself = not self.stop_cause
@@ -134,13 +143,32 @@ class ActorLease(WorkerLease):
         is_young = self._now_s() - self._began_s < _EARLY_CRASH_S
         status.failure, status.crashed = failure or "", crashed
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
-        self.worker = None
+        self._pid, self.worker = self.worker.pid if self.worker else 0, None
         self._starting.cancel()
         ended_for_good = self.revoked is not None and self.revoked.code != Cause.KILLED_TO_RESTART
         final = status.final or ended_for_good
         self._report_lost(list(self.unfinished.values()), cause, final, failure)
         self.host.home.objects.remove_refs(self._archives)
         self.end(ended.code, cause)
+
+    def _record_constructor(self, state: RecordedState, cause: Cause | None = None) -> None:
+        """Record how the constructor ended. Its duration includes the start of its worker."""
+        spec, records = self.notice.actor, self.host.home.tasks.records
+        row = TaskRow(
+            id=spec.id,
+            name=f"{spec.class_name}.__init__",
+            actor_id=spec.id,
+            parent_id=self._parent_id,
+            node_id=self.notice.node_id,
+            pid=self._pid,
+            attempts=self.grant,
+            submitted_s=spec.submitted_us,
+            changed_s=records.date_s(),
+            duration_s=self._now_s() - self._began_s,
+            state=state,
+            loss=cause.SerializeToString() if cause else b"",
+        )
+        records.on_constructed(spec.job_id, row, spec.detached)
 
     def _cause_of(self, ended: ExitInfo) -> tuple[Cause | None, Failure | None, bool]:
         """Return what ended the actor, its callers' kind of error, and whether it crashed.
@@ -188,7 +216,7 @@ class ActorLease(WorkerLease):
             constructor = msgpack.decode(value.data, type=p.Constructor)
             if p.hex_of(constructor.task.id) != self.demand_id:
                 constructor.rename(f"{p.owner_of(constructor.task.id)}/{self.demand_id}")
-            self.limits = constructor.limits()
+            self.limits, self._parent_id = constructor.limits(), p.hex_of(constructor.task.parent)
             await self._construct(constructor, copies)
             await self._constructed.wait()
             if has_backup:

@@ -34,7 +34,8 @@ _CAUSE_BY_EXIT_KIND = {
 
 def announced_cause(message: p.Exiting) -> Cause:
     """Return the cause that a process gave for its own exit."""
-    return Cause(code=_CAUSE_BY_EXIT_KIND[message.kind], text=message.text)
+    code = _CAUSE_BY_EXIT_KIND[message.kind]
+    return Cause(code=code, text=message.text, failed_ids=message.failed_ids)
 
 
 @dataclass(frozen=True)

@@ -161,6 +161,7 @@ class Host:
         else:
             detail = f"node {p.id_of(self._parts.peers.me)} has yet to hear of its lease"
             return p.Progress({p.ANY_GROUP: host_reason(ReasonCode.STARTING, detail)})
+        progress.pid = lease.worker.pid if lease.worker else 0
         if lease.status.HasField("awaited"):
             progress.blocked_lease = lease.notice.id
         return progress

@@ -78,7 +78,7 @@ class TaskLease(WorkerLease):
         """Say which of the lease's tasks has begun, and why the others have not."""
         node_id = self.notice.node_id
         code = ReasonCode.STARTING
-        begun = set()
+        begun, running_s = set(), self._now_s() - self._first_began_s
         if self.status.phase == reports.LEASE_PHASE_PREPARING:
             spent = f"{self._now_s() - self._began_s:.0f} s"
             where = f"node {node_id} has been preparing its environment for {spent}"
@@ -91,8 +91,8 @@ class TaskLease(WorkerLease):
             begun.add(next(iter(self.unfinished)))
             detail = f"it is behind a few short tasks on node {node_id}"
         else:
-            return p.Progress()
-        return p.Progress({p.ANY_GROUP: host_reason(code, detail)}, begun)
+            return p.Progress(running_s=running_s)
+        return p.Progress({p.ANY_GROUP: host_reason(code, detail)}, begun, running_s=running_s)
 
     def kill_cost(self) -> tuple[KillCost, float]:
         """Return what killing the worker would cost, which depends on the task that runs."""

@@ -119,6 +119,7 @@ class WorkerLease(LocalLease):
             ids = [pushed.task.id for pushed in begun if pushed.home == home]
             detail = cause_words(cause)
             lost = p.GrantLost(self.demand_id, self.grant, ids, detail, final, failure, crashed)
+            lost.cause = cause.SerializeToString() if cause and ids else b""
             self.host.peers.send(home, lost)
         refs = [ref for pushed in self.unfinished.values() for ref in pushed.task.refs]
         self.unfinished.clear()

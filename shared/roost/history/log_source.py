@@ -11,6 +11,8 @@ from roost.core.fold import apply_batch
 from roost.core.model.errors import RefusalCode, Refused
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
+from roost.core.views.failures import chain_of
+from roost.core.views.lookup import find_subject
 from roost.history.clock import iso_time
 from roost.internal.events_pb2 import Batch
 from roost.v1.control_plane_pb2 import GetStatusRequest, GetStatusResponse, WhyRequest, WhyResponse
@@ -51,7 +53,9 @@ def why(source: LogSource, request: WhyRequest, state_at: StateAt | None = None)
     """Return why work waited at the time in the request."""
     reader = _reader_at(source, request.at, state_at)
     try:
-        return WhyResponse(waiting=reader.why(request.id))
+        subject = find_subject(reader.state, request.id) if request.id else None
+        failure = chain_of(reader.state, subject).links
+        return WhyResponse(waiting=reader.why(request.id, subject is not None), failure=failure)
     except Refused as error:
         hint = "`roost history` tells when it came and went"
         date = iso_time(reader.now_ms + reader.state.clock_offset_ms)

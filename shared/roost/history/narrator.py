@@ -28,7 +28,9 @@ from roost.history.story_lines import (
 from roost.history.subjects import StorySubject, Subjects
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
+from roost.internal.causes_pb2 import Cause
 
+_DRIVER_EXITS = (Cause.DRIVER_EXITED, Cause.DRIVER_DIED, Cause.DRIVER_DISCONNECTED)
 # An export leaves out a cause's free text, so a line itself says which of these failures it was.
 _FAILURE_CLAUSES: dict[str, str] = {
     ActorFailure.ACTOR_INIT_FAILED: ", as its constructor raised an error",
@@ -176,8 +178,11 @@ class Narrator:
         """Tell how a job ended, or that a submitted job lost one of its drivers."""
         job = self.subjects[event.id]
         if job.drivers and event.id in job.drivers:
-            # A driver that leaves is no news, as its command's end follows.
-            if event.state != JobState.ENDED:
+            # A driver that leaves or dies is no news, as its command's end follows.
+            if event.cause.code == Cause.DRIVER_RAISED:
+                name = job.drivers[event.id]
+                yield StoryLine(job, f"had an exception in its driver {name}", event.cause.text)
+            elif event.state != JobState.ENDED and event.cause.code not in _DRIVER_EXITS:
                 yield StoryLine(
                     job, f"lost its driver {job.drivers[event.id]}", cause_words(event.cause)
                 )

@@ -47,7 +47,7 @@ KEPT = {
         idle_timeout_ms launch_timeout_ms provider dialect""",
     "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid
         exit_code signal signal_name reason_code versions head_versions memory job_cap parts count
-        shape offer""",
+        shape offer failed_ids""",
     "CauseSubject": "id kind head",
     "MemoryShortage": "worker_mib used_mib limit_mib threshold variable",
     "JobCapExcess": "resource needed allowed",
@@ -105,7 +105,7 @@ KEPT = {
     "JobRecord": """demand spec state sequence created_ms node_id exit_code used_node_ids cause
         lost_tries try_started lost_lease_ids ended_ms deleted""",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
-        early_crashes restart_at_ms cause""",
+        early_crashes restart_at_ms cause ended_ms""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",
     "ReservationRecord": "bundle sequence ending",
     "BacklogRecord": "demand wanted depth functions",

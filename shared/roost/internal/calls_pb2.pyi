@@ -310,21 +310,27 @@ class EndJob(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
     DISCONNECTED_MS_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     cancelled: _builtins.bool
     """False if it ends because its driver left."""
     disconnected_ms: _builtins.int
     """Set if its driver's connection was lost, to the grace period that has passed since."""
+    @_builtins.property
+    def failure(self) -> _causes_pb2.Cause:
+        """Set if its driver has failed in another way."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         cancelled: _builtins.bool = ...,
         disconnected_ms: _builtins.int | None = ...,
+        failure: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "disconnected_ms", b"disconnected_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "disconnected_ms", b"disconnected_ms", "failure", b"failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "cancelled", b"cancelled", "disconnected_ms", b"disconnected_ms", "id", b"id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms", "cancelled", b"cancelled", "disconnected_ms", b"disconnected_ms", "failure", b"failure", "id", b"id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__disconnected_ms: _TypeAlias = _typing.Literal["disconnected_ms"]  # noqa: Y015
     _WhichOneofArgType__disconnected_ms: _TypeAlias = _typing.Literal["_disconnected_ms", b"_disconnected_ms"]  # noqa: Y015

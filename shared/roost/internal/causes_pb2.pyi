@@ -61,6 +61,12 @@ class Cause(_message.Message):
         """`count` is the number of tries, and `behind` is why the last was lost."""
         DRIVER_DISCONNECTED: Cause._Code.ValueType  # 19
         """`duration_ms` is the grace period in which it did not reconnect."""
+        DRIVER_RAISED: Cause._Code.ValueType  # 170
+        """The exception is in `text`, with `traceback` and `failed_ids`."""
+        DRIVER_EXITED: Cause._Code.ValueType  # 171
+        """`behind` is EXITED."""
+        DRIVER_DIED: Cause._Code.ValueType  # 172
+        """Its link closed before it had ended its job."""
         KILL_REQUESTED: Cause._Code.ValueType  # 20
         """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
         KILLED: Cause._Code.ValueType  # 21
@@ -202,6 +208,12 @@ class Cause(_message.Message):
     """`count` is the number of tries, and `behind` is why the last was lost."""
     DRIVER_DISCONNECTED: Cause.Code.ValueType  # 19
     """`duration_ms` is the grace period in which it did not reconnect."""
+    DRIVER_RAISED: Cause.Code.ValueType  # 170
+    """The exception is in `text`, with `traceback` and `failed_ids`."""
+    DRIVER_EXITED: Cause.Code.ValueType  # 171
+    """`behind` is EXITED."""
+    DRIVER_DIED: Cause.Code.ValueType  # 172
+    """Its link closed before it had ended its job."""
     KILL_REQUESTED: Cause.Code.ValueType  # 20
     """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
     KILLED: Cause.Code.ValueType  # 21
@@ -321,6 +333,8 @@ class Cause(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     BEHIND_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
+    TRACEBACK_FIELD_NUMBER: _builtins.int
+    FAILED_IDS_FIELD_NUMBER: _builtins.int
     SUBJECT_FIELD_NUMBER: _builtins.int
     NODE_ID_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
@@ -344,8 +358,10 @@ class Cause(_message.Message):
     code: Global___Cause.Code.ValueType
     text: _builtins.str
     """Free text, such as a traceback, an installer's log or a provider's error. It may hold secrets,
-    so an export leaves it out. No other field may hold such text.
+    so an export leaves it out. Only this field and the next may hold such text.
     """
+    traceback: _builtins.str
+    """The traceback of the exception in `text`. The cause's words leave it out."""
     node_id: _builtins.str
     instance_id: _builtins.str
     job_id: _builtins.str
@@ -369,6 +385,12 @@ class Cause(_message.Message):
         """The cause of this cause."""
 
     @_builtins.property
+    def failed_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """If an exception came from `get`: the id of that object, and then, if its task failed for want
+        of an input, the id of the first input that failed.
+        """
+
+    @_builtins.property
     def subject(self) -> Global___CauseSubject: ...
     @_builtins.property
     def memory(self) -> Global___MemoryShortage: ...
@@ -388,6 +410,8 @@ class Cause(_message.Message):
         code: Global___Cause.Code.ValueType = ...,
         behind: Global___Cause | None = ...,
         text: _builtins.str = ...,
+        traceback: _builtins.str = ...,
+        failed_ids: _abc.Iterable[_builtins.str] | None = ...,
         subject: Global___CauseSubject | None = ...,
         node_id: _builtins.str = ...,
         instance_id: _builtins.str = ...,
@@ -411,7 +435,7 @@ class Cause(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "behind", b"behind", "exit_code", b"exit_code", "job_cap", b"job_cap", "memory", b"memory", "offer", b"offer", "shape", b"shape", "subject", b"subject"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "address", b"address", "behind", b"behind", "code", b"code", "count", b"count", "duration_ms", b"duration_ms", "exit_code", b"exit_code", "head_versions", b"head_versions", "instance_id", b"instance_id", "job_cap", b"job_cap", "job_id", b"job_id", "memory", b"memory", "node_id", b"node_id", "node_type", b"node_type", "offer", b"offer", "parts", b"parts", "pid", b"pid", "reason_code", b"reason_code", "shape", b"shape", "signal", b"signal", "signal_name", b"signal_name", "subject", b"subject", "text", b"text", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "address", b"address", "behind", b"behind", "code", b"code", "count", b"count", "duration_ms", b"duration_ms", "exit_code", b"exit_code", "failed_ids", b"failed_ids", "head_versions", b"head_versions", "instance_id", b"instance_id", "job_cap", b"job_cap", "job_id", b"job_id", "memory", b"memory", "node_id", b"node_id", "node_type", b"node_type", "offer", b"offer", "parts", b"parts", "pid", b"pid", "reason_code", b"reason_code", "shape", b"shape", "signal", b"signal", "signal_name", b"signal_name", "subject", b"subject", "text", b"text", "traceback", b"traceback", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

@@ -52,6 +52,36 @@ class CallBackResponse(_message.Message):
 Global___CallBackResponse: _TypeAlias = CallBackResponse  # noqa: Y015
 
 @_typing.final
+class StoreTaskRecordsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreTaskRecordsRequest: _TypeAlias = StoreTaskRecordsRequest  # noqa: Y015
+
+@_typing.final
+class StoreTaskRecordsResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StoreTaskRecordsResponse: _TypeAlias = StoreTaskRecordsResponse  # noqa: Y015
+
+@_typing.final
 class Frame(_message.Message):
     """A piece of a stream of bytes."""
 

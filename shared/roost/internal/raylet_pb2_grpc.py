@@ -61,6 +61,11 @@ class RayletStub:
                 request_serializer=roost_dot_internal_dot_raylet__pb2.CallBackRequest.SerializeToString,
                 response_deserializer=roost_dot_internal_dot_raylet__pb2.CallBackResponse.FromString,
                 _registered_method=True)
+        self.StoreTaskRecords = channel.unary_unary(
+                '/roost.internal.Raylet/StoreTaskRecords',
+                request_serializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.SerializeToString,
+                response_deserializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.FromString,
+                _registered_method=True)
 
 
 class RayletServicer:
@@ -106,6 +111,13 @@ class RayletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StoreTaskRecords(self, request, context):
+        """Has a home store the records of its tasks now, as the GCS is about to read them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RayletServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -133,6 +145,11 @@ def add_RayletServicer_to_server(servicer, server):
                     servicer.CallBack,
                     request_deserializer=roost_dot_internal_dot_raylet__pb2.CallBackRequest.FromString,
                     response_serializer=roost_dot_internal_dot_raylet__pb2.CallBackResponse.SerializeToString,
+            ),
+            'StoreTaskRecords': grpc.unary_unary_rpc_method_handler(
+                    servicer.StoreTaskRecords,
+                    request_deserializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.FromString,
+                    response_serializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -272,6 +289,33 @@ class Raylet:
             '/roost.internal.Raylet/CallBack',
             roost_dot_internal_dot_raylet__pb2.CallBackRequest.SerializeToString,
             roost_dot_internal_dot_raylet__pb2.CallBackResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreTaskRecords(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.internal.Raylet/StoreTaskRecords',
+            roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.SerializeToString,
+            roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -51,6 +51,8 @@ class RayletStub:
     """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
     calls it until then, before it joins again.
     """
+    StoreTaskRecords: _grpc.UnaryUnaryMultiCallable[_raylet_pb2.StoreTaskRecordsRequest, _raylet_pb2.StoreTaskRecordsResponse]
+    """Has a home store the records of its tasks now, as the GCS is about to read them."""
 
 @_typing.type_check_only
 class RayletAsyncStub(RayletStub):
@@ -75,6 +77,8 @@ class RayletAsyncStub(RayletStub):
     """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
     calls it until then, before it joins again.
     """
+    StoreTaskRecords: _aio.UnaryUnaryMultiCallable[_raylet_pb2.StoreTaskRecordsRequest, _raylet_pb2.StoreTaskRecordsResponse]  # type: ignore[assignment]
+    """Has a home store the records of its tasks now, as the GCS is about to read them."""
 
 class RayletServicer(metaclass=_abc_1.ABCMeta):
     """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
@@ -126,5 +130,13 @@ class RayletServicer(metaclass=_abc_1.ABCMeta):
         """Succeeds if this raylet can reach the caller in turn. A raylet that was cut off from its peers
         calls it until then, before it joins again.
         """
+
+    @_abc_1.abstractmethod
+    def StoreTaskRecords(
+        self,
+        request: _raylet_pb2.StoreTaskRecordsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_raylet_pb2.StoreTaskRecordsResponse, _abc.Awaitable[_raylet_pb2.StoreTaskRecordsResponse]]:
+        """Has a home store the records of its tasks now, as the GCS is about to read them."""
 
 def add_RayletServicer_to_server(servicer: RayletServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -497,6 +497,7 @@ class ActorRecord(_message.Message):
     EARLY_CRASHES_FIELD_NUMBER: _builtins.int
     RESTART_AT_MS_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
+    ENDED_MS_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     awaits_inputs: _builtins.bool
     state: _builtins.str
@@ -506,6 +507,7 @@ class ActorRecord(_message.Message):
     failure: _builtins.str
     early_crashes: _builtins.int
     restart_at_ms: _builtins.int
+    ended_ms: _builtins.int
     old_detail: _builtins.str
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
@@ -527,14 +529,20 @@ class ActorRecord(_message.Message):
         early_crashes: _builtins.int = ...,
         restart_at_ms: _builtins.int | None = ...,
         cause: _causes_pb2.Cause | None = ...,
+        ended_ms: _builtins.int | None = ...,
         old_detail: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "demand", b"demand", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "demand", b"demand", "ended_ms", b"ended_ms", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "cause", b"cause", "demand", b"demand", "early_crashes", b"early_crashes", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "old_detail", b"old_detail", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "cause", b"cause", "demand", b"demand", "early_crashes", b"early_crashes", "ended_ms", b"ended_ms", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "old_detail", b"old_detail", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
+    _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
     _WhichOneofReturnType__restart_at_ms: _TypeAlias = _typing.Literal["restart_at_ms"]  # noqa: Y015
     _WhichOneofArgType__restart_at_ms: _TypeAlias = _typing.Literal["_restart_at_ms", b"_restart_at_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ms) -> _WhichOneofReturnType__ended_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__restart_at_ms) -> _WhichOneofReturnType__restart_at_ms | None: ...
 
 Global___ActorRecord: _TypeAlias = ActorRecord  # noqa: Y015

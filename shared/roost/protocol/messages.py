@@ -212,6 +212,13 @@ class Finished(Message):
     duration_s: float
     # The task raised one of the exception types in its `retry_on`.
     retry: bool = False
+    # These are for the task's record. First its worker, and the date at which it ended.
+    pid: int = 0
+    ended_s: float = 0.0
+    # If it raised an error that `get` gave it, as in `Cause.failed_ids`.
+    failed_ids: tuple[str, ...] = ()
+    # The failure of a task that has no results to take it.
+    unreturned: Value | None = None
 
 
 class Blocked(Message):
@@ -244,6 +251,8 @@ class Exiting(Message):
     kind: ExitKind
     # A traceback, or the system's error.
     text: str = ""
+    # As in `Cause.failed_ids`.
+    failed_ids: tuple[str, ...] = ()
 
 
 class RunCommand(Message):
@@ -302,6 +311,8 @@ class GrantLost(Message):
     failure: Failure | None = None
     # False if the node died or Roost stopped the worker. That is no part of a crash loop.
     crashed: bool = True
+    # The serialised Cause that `detail` puts in words, for the tasks' records.
+    cause: bytes = b""
 
 
 class Interrupt(Message):

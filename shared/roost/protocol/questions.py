@@ -327,6 +327,9 @@ class Progress(Record):
     begun: set[ObjectId] = field(default_factory=set)
     # The lease's id, if its process is blocked on other work.
     blocked_lease: int = 0
+    # The worker's process id, and under a task lease how long its oldest task has run.
+    pid: int = 0
+    running_s: float = 0.0
 
 
 class GrantProgress(Answer):

@@ -104,6 +104,8 @@ class Value(Record):
     blob_bytes: int = 0
     # With a blob: it was written to disk, as its node's object memory was full.
     on_disk: bool = False
+    # With a failure that a task has passed on from its input: the first object that had it.
+    origin: ObjectId = ""
 
 
 def failed(failure: Failure, detail: str, actor_id: str = "") -> Value:

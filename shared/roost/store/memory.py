@@ -11,6 +11,7 @@ from typing import NamedTuple
 from roost.store.cluster_store import BUDGETS_KEY, WRITE_EVEN_IF_FULL, ClusterStore
 from roost.store.log import Log
 from roost.store.outages import MemoryFull
+from roost.store.task_records import ALL_TASK_RECORDS_BYTES
 from roost.system.errors import Unavailable
 
 # KEYS: epoch, budgets. ARGV: the leader's epoch, then fields and their values.
@@ -38,6 +39,7 @@ class Budgets(NamedTuple):
     backups_bytes: int
     reports_bytes: int
     uploads_bytes: int
+    tasks_bytes: int = ALL_TASK_RECORDS_BYTES
 
 
 async def measure_memory(store: ClusterStore) -> Memory:

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from roost.v1 import history_pb2 as _history_pb2
 from roost.v1 import status_pb2 as _status_pb2
+from roost.v1 import tasks_pb2 as _tasks_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -935,6 +936,8 @@ class GetStatusResponse(_message.Message):
     PROVIDER_FIELD_NUMBER: _builtins.int
     OMITTED_FIELD_NUMBER: _builtins.int
     STORE_FULL_FIELD_NUMBER: _builtins.int
+    FAILED_JOBS_FIELD_NUMBER: _builtins.int
+    FAILED_ACTORS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_AFTER_S_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
@@ -954,6 +957,9 @@ class GetStatusResponse(_message.Message):
     """Where its nodes come from: process, docker, kubernetes or aws."""
     store_full: _builtins.str
     """Empty unless Redis is at its `maxmemory` and no work is placed. Then it says so, and what to do."""
+    failed_jobs: _builtins.int
+    """How many jobs and actors have failed in the 24 hours before `time_ms`."""
+    failed_actors: _builtins.int
     idle_gpus_after_s: _builtins.float
     @_builtins.property
     def services(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Service]:
@@ -961,7 +967,9 @@ class GetStatusResponse(_message.Message):
 
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Node]:
-        """Here and for instances, jobs, actors and groups: the live ones, then the last 50 that ended."""
+        """Here and for instances, jobs, actors and groups: the live ones, then the last 50 that ended.
+        The last 100 jobs and actors that failed are listed too.
+        """
 
     @_builtins.property
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeType]:
@@ -1010,12 +1018,14 @@ class GetStatusResponse(_message.Message):
         provider: _builtins.str = ...,
         omitted: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         store_full: _builtins.str = ...,
+        failed_jobs: _builtins.int = ...,
+        failed_actors: _builtins.int = ...,
         idle_gpus: _abc.Iterable[_status_pb2.IdleGpus] | None = ...,
         idle_gpus_after_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "failed_actors", b"failed_actors", "failed_jobs", b"failed_jobs", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1028,7 +1038,7 @@ class WhyRequest(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """A demand's id, the start of one, or its name. Empty asks about all that waits."""
+    """The id or name of any work or node, or the start of an id. Empty asks about all that waits."""
     @_builtins.property
     def at(self) -> _history_pb2.Time:
         """Left out, it is now."""
@@ -1052,18 +1062,24 @@ class WhyResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     WAITING_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]:
         """Worst outlook first, then oldest. Empty if nothing waits."""
+
+    @_builtins.property
+    def failure(self) -> _containers.RepeatedCompositeFieldContainer[_tasks_pb2.FailureLink]:
+        """If the subject failed: the chain from it to the first cause. In the past it has no tasks."""
 
     def __init__(
         self,
         *,
         waiting: _abc.Iterable[_status_pb2.Waiting] | None = ...,
+        failure: _abc.Iterable[_tasks_pb2.FailureLink] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from roost.v1 import control_plane_pb2 as roost_dot_v1_dot_control__plane__pb2
+from roost.v1 import tasks_pb2 as roost_dot_v1_dot_tasks__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -105,6 +106,11 @@ class ControlPlaneStub:
                 '/roost.v1.ControlPlane/Why',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.WhyRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.WhyResponse.FromString,
+                _registered_method=True)
+        self.ListTasks = channel.unary_unary(
+                '/roost.v1.ControlPlane/ListTasks',
+                request_serializer=roost_dot_v1_dot_tasks__pb2.ListTasksRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_tasks__pb2.ListTasksResponse.FromString,
                 _registered_method=True)
         self.WatchEvents = channel.unary_stream(
                 '/roost.v1.ControlPlane/WatchEvents',
@@ -231,7 +237,14 @@ class ControlPlaneServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Why(self, request, context):
-        """Says why work waits, worst outlook first.
+        """Says why work waits, worst outlook first, or why it failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTasks(self, request, context):
+        """Counts tasks by function, and lists those that failed, run, wait or ended last.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -344,6 +357,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.Why,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.WhyRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.WhyResponse.SerializeToString,
+            ),
+            'ListTasks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTasks,
+                    request_deserializer=roost_dot_v1_dot_tasks__pb2.ListTasksRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_tasks__pb2.ListTasksResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -751,6 +769,33 @@ class ControlPlane:
             '/roost.v1.ControlPlane/Why',
             roost_dot_v1_dot_control__plane__pb2.WhyRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.WhyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTasks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/ListTasks',
+            roost_dot_v1_dot_tasks__pb2.ListTasksRequest.SerializeToString,
+            roost_dot_v1_dot_tasks__pb2.ListTasksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from roost.v1 import control_plane_pb2 as _control_plane_pb2
+from roost.v1 import tasks_pb2 as _tasks_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -64,7 +65,9 @@ class ControlPlaneStub:
     GetStatus: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]
     """Shows the cluster as it is, or as it was at any moment that is kept."""
     Why: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]
-    """Says why work waits, worst outlook first."""
+    """Says why work waits, worst outlook first, or why it failed."""
+    ListTasks: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ListTasksRequest, _tasks_pb2.ListTasksResponse]
+    """Counts tasks by function, and lists those that failed, run, wait or ended last."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]
@@ -112,7 +115,9 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     GetStatus: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetStatusRequest, _control_plane_pb2.GetStatusResponse]  # type: ignore[assignment]
     """Shows the cluster as it is, or as it was at any moment that is kept."""
     Why: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.WhyRequest, _control_plane_pb2.WhyResponse]  # type: ignore[assignment]
-    """Says why work waits, worst outlook first."""
+    """Says why work waits, worst outlook first, or why it failed."""
+    ListTasks: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ListTasksRequest, _tasks_pb2.ListTasksResponse]  # type: ignore[assignment]
+    """Counts tasks by function, and lists those that failed, run, wait or ended last."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]  # type: ignore[assignment]
@@ -241,7 +246,15 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         request: _control_plane_pb2.WhyRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_plane_pb2.WhyResponse, _abc.Awaitable[_control_plane_pb2.WhyResponse]]:
-        """Says why work waits, worst outlook first."""
+        """Says why work waits, worst outlook first, or why it failed."""
+
+    @_abc_1.abstractmethod
+    def ListTasks(
+        self,
+        request: _tasks_pb2.ListTasksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_tasks_pb2.ListTasksResponse, _abc.Awaitable[_tasks_pb2.ListTasksResponse]]:
+        """Counts tasks by function, and lists those that failed, run, wait or ended last."""
 
     @_abc_1.abstractmethod
     def WatchEvents(

@@ -680,12 +680,16 @@ class Job(_message.Message):
     TRIES_FIELD_NUMBER: _builtins.int
     DRIVER_AWAY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ENDED_MS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """As given, or else made from its command or script."""
     state: _builtins.str
-    """PENDING or RUNNING; then SUCCEEDED, FAILED or CANCELLED, or ENDED for a driver that left."""
+    """PENDING or RUNNING; then SUCCEEDED, FAILED or CANCELLED, or ENDED for a driver that ended well."""
     node_id: _builtins.str
     """Where its command runs. Empty for a driver, and until it is placed."""
     exit_code: _builtins.int
@@ -700,6 +704,11 @@ class Job(_message.Message):
     """How many times its command has been started. 0 for a driver."""
     driver_away: _builtins.bool
     """True while its driver's connection is lost, and the driver may yet reconnect."""
+    failed: _builtins.bool
+    """These four are as in `Actor`."""
+    cause: _builtins.str
+    error: _builtins.str
+    ended_ms: _builtins.int
     pid: _builtins.int
     """Its command's process, on its node's machine. 0 if none runs, for a driver, and in the past."""
     @_builtins.property
@@ -725,14 +734,23 @@ class Job(_message.Message):
         tries: _builtins.int = ...,
         driver_away: _builtins.bool = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        failed: _builtins.bool = ...,
+        cause: _builtins.str = ...,
+        error: _builtins.str = ...,
+        ended_ms: _builtins.int | None = ...,
         pid: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "ended_ms", b"ended_ms", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "age_s", b"age_s", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "exit_code", b"exit_code", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "age_s", b"age_s", "cause", b"cause", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "ended_ms", b"ended_ms", "error", b"error", "exit_code", b"exit_code", "failed", b"failed", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
+    _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ms) -> _WhichOneofReturnType__ended_ms | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
@@ -752,6 +770,11 @@ class Actor(_message.Message):
     RESTARTS_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     MAX_RESTARTS_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ENDED_MS_FIELD_NUMBER: _builtins.int
+    NAMESPACE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     class_name: _builtins.str
@@ -769,6 +792,15 @@ class Actor(_message.Message):
     """Why it died or restarts."""
     max_restarts: _builtins.int
     """How many restarts it may use in all, or -1 for no limit."""
+    failed: _builtins.bool
+    """True if it is DEAD, and neither it nor its owner asked for that."""
+    cause: _builtins.str
+    """Set if it failed, as in `Task`."""
+    error: _builtins.str
+    ended_ms: _builtins.int
+    """When it ended, since the Unix epoch. Unset for some that ended under an earlier release."""
+    namespace: _builtins.str
+    """Where its name lives. Empty once it is DEAD."""
     pid: _builtins.int
     """Its worker, on its node's machine. 0 if none runs, and in the past."""
     def __init__(
@@ -783,13 +815,20 @@ class Actor(_message.Message):
         restarts: _builtins.int = ...,
         detail: _builtins.str = ...,
         max_restarts: _builtins.int = ...,
+        failed: _builtins.bool = ...,
+        cause: _builtins.str = ...,
+        error: _builtins.str = ...,
+        ended_ms: _builtins.int | None = ...,
+        namespace: _builtins.str = ...,
         pid: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "ended_ms", b"ended_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["class_name", b"class_name", "detail", b"detail", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "node_id", b"node_id", "pid", b"pid", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "cause", b"cause", "class_name", b"class_name", "detail", b"detail", "ended_ms", b"ended_ms", "error", b"error", "failed", b"failed", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "node_id", b"node_id", "pid", b"pid", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
+    _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ms) -> _WhichOneofReturnType__ended_ms | None: ...
 
 Global___Actor: _TypeAlias = Actor  # noqa: Y015
 

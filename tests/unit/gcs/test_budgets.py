@@ -3,6 +3,7 @@
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.store.jobs.output import MIN_OUTPUT_BYTES
 from roost.store.memory import Memory
+from roost.store.task_records import MIN_TASK_RECORDS_BYTES
 from roost_gcs.memory.budgets import Usage, largest_budgets, next_budgets, oldest_within
 
 MIB = 2**20
@@ -27,8 +28,15 @@ def test_output_and_history_grow_only_into_what_other_keys_leave():
 
 def test_a_full_redis_costs_output_first_then_history_and_never_backups():
     last, full = budgets(Memory(False, 64 * MIB, 2 * MIB)), Memory(True, 64 * MIB, 65 * MIB)
+    last = last._replace(tasks_bytes=MIN_TASK_RECORDS_BYTES)
     assert budgets(full, 8 * MIB, 8 * MIB, last) == last._replace(output_bytes=3 * MIB)
     assert budgets(full, 8 * MIB, MIN_OUTPUT_BYTES, last) == last._replace(history_bytes=3 * MIB)
+
+
+def test_a_full_redis_costs_task_records_too():
+    usage = Usage(8 * MIB, 8 * MIB, 2 * MIB)
+    cut = next_budgets(LARGEST, LARGEST, Memory(True, 64 * MIB, 64 * MIB), usage)
+    assert cut.tasks_bytes == MIB
 
 
 def test_nothing_is_cut_in_vain():

@@ -34,6 +34,7 @@ LEFT_OUT_FIELDS = {
     # Reasons may quote what is older than the snapshot, and a reader works them out again.
     "DemandRecord.reasons",
     "LoggedReason.free_text",
+    "Cause.traceback",
 }
 
 

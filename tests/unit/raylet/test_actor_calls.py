@@ -26,7 +26,7 @@ HOST = p.node_ref("host", "there")
 def home():
     """A home with one call that is pushed to the first incarnation of its actor."""
     peers = mock.Mock(me=ME, **{"death_of.return_value": None})
-    loop = mock.Mock(in_slices=lambda items, handle: handle(items))
+    loop = mock.Mock(in_slices=lambda items, handle: handle(items), now_us=int)
     gcs, values = mock.Mock(), mock.Mock(load=lambda value, then: then(value))
     objects = ObjectTable(peers, mock.Mock(), values, loop)
     tasks = Tasks(peers, objects, loop)

@@ -25,7 +25,7 @@ PROCESS_QUESTIONS = """
 async def routing(tmp_path):
     forks = mock.Mock(folder=tmp_path)
     store, backups, leader = mock.MagicMock(), mock.Mock(), mock.Mock()
-    machine = MachineParts(store, backups, leader, forks, tmp_path, "token", None, 2**20)
+    machine = MachineParts(store, backups, None, leader, forks, tmp_path, "token", None, 2**20)
     return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routing
 
 

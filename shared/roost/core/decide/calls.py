@@ -159,7 +159,9 @@ def _end_job(turn: Turn, request: calls.EndJob) -> None:
         if request.cancelled:
             end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
         else:
-            end_job(turn, job, JobState.ENDED, driver_gone(request))
+            cause = driver_gone(request)
+            has_left = cause.code == Cause.DRIVER_LEFT
+            end_job(turn, job, JobState.ENDED if has_left else JobState.FAILED, cause)
 
 
 def _delete_job(turn: Turn, id: str) -> None:

@@ -27,6 +27,7 @@ from roost.core.state.demands import (
     ObservedWork,
     functions_of,
 )
+from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import accounts_of
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -101,6 +102,8 @@ def job_ended(state: State, event: events.JobEnded) -> None:
         state.nodes.live[job.home_id].drivers.remove(job.id)
     _end(state, job)
     state.jobs.retire(job.id)
+    if job.state is JobState.FAILED:
+        state.jobs.failed.add(job.id)
     if job.allowance:
         job.allowance = None
         state.dirty.accounts.add(job.id)
@@ -302,6 +305,9 @@ def actor_died(state: State, event: events.ActorStopped) -> None:
     state.unready_actors.discard(actor.id)
     state.crashing_actors.discard(actor.id)
     state.actors.retire(actor.id)
+    actor.ended_ms = state.time_ms
+    if is_failure(actor.cause):
+        state.actors.failed.add(actor.id)
 
 
 @applies

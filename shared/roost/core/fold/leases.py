@@ -14,6 +14,7 @@ from roost.core.model.quantities import CPU
 from roost.core.model.states import ActorState, GroupState, JobState, LeaseState
 from roost.core.state.cluster import BusyHold, State
 from roost.core.state.demands import Actor, BundleKey, Job, Reservation
+from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import Amounts, allowances, charge
 from roost.core.state.nodes import Lease
 from roost.core.state.placement import allocation_of
@@ -201,6 +202,9 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
     if event.HasField("crash"):
         actor = state.actors[event.crash.id]
         actor.cause, actor.failure = copy_of(event.crash.cause), event.crash.failure
+        if actor.id in state.actors.past:
+            failed = state.actors.failed
+            (failed.add if is_failure(actor.cause) else failed.discard)(actor.id)
 
 
 def _detach(state: State, lease: Lease, new_state: LeaseState, cause: Cause | None) -> None:

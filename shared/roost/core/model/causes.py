@@ -51,6 +51,15 @@ def copy_of(cause: Cause) -> Cause | None:
     return copy
 
 
+def without_traceback(cause: Cause | None) -> Cause | None:
+    """Return a cause as it is passed on to all that ends with its subject, of which there may be
+    thousands.
+    """
+    if cause is not None and cause.traceback:
+        return Cause(code=cause.code, text=cause.text)
+    return cause
+
+
 def has_code(cause: Cause | None, code: Cause.Code.ValueType) -> bool:
     return cause is not None and cause.code == code
 
@@ -75,7 +84,7 @@ def driver_gone(request: EndJob) -> Cause:
     """Return why a job ends that its driver or its home has asked to end."""
     if request.HasField("disconnected_ms"):
         return Cause(code=Cause.DRIVER_DISCONNECTED, duration_ms=request.disconnected_ms)
-    return Cause(code=Cause.DRIVER_LEFT)
+    return from_raylet(request.failure) or Cause(code=Cause.DRIVER_LEFT)
 
 
 def from_raylet(cause: Cause) -> Cause | None:
@@ -100,7 +109,8 @@ def _bounded(cause: Cause, kept_text: slice) -> Cause | None:
         link.ClearField("parts")
         link.ClearField("shape")
         link.text = link.text[kept_text]
-        text_bytes += len(link.text.encode())
+        link.traceback = link.traceback[kept_text]
+        text_bytes += len(link.text.encode()) + len(link.traceback.encode())
         if length == MAX_CHAIN_LENGTH // 2 or not link.HasField("behind"):
             link.ClearField("behind")
             break

@@ -21,3 +21,8 @@ def has_part(name: str, part: str) -> bool:
         all(piece in meanings[start + offset] for offset, piece in enumerate(wanted))
         for start in range(len(meanings) - len(wanted) + 1)
     )
+
+
+def is_called(name: str, query: str) -> bool:
+    """True if a query matches the name of some work. A method is also found without its class."""
+    return has_part(name, query) or name.endswith(f".{query}")

@@ -5,7 +5,7 @@ owns, and then those for the subject itself.
 """
 
 from roost.core.fold.turn import Turn
-from roost.core.model.causes import SHUTDOWN_EXIT_CODES, ActorFailure, has_code
+from roost.core.model.causes import SHUTDOWN_EXIT_CODES, ActorFailure, has_code, without_traceback
 from roost.core.model.crash_loops import restart_pause_ms
 from roost.core.model.states import GroupState, InstanceState, JobState, LeaseState
 from roost.core.state.demands import (
@@ -111,7 +111,7 @@ def end_actor(
 def end_job(
     turn: Turn, job: Job, outcome: JobState, cause: Cause | None, exit_code: int | None = None
 ) -> None:
-    state, because = turn.state, Cause(code=Cause.JOB_ENDED, behind=cause)
+    state, because = turn.state, Cause(code=Cause.JOB_ENDED, behind=without_traceback(cause))
     for id in sorted(job.owned):
         _end_demand(turn, state.demand(id), because)
     # Ending a detached actor has just ended its job.

@@ -232,6 +232,7 @@ def _actor(actor: Actor, asks: AskIndexes) -> records.ActorRecord:
         failure=actor.failure,
         early_crashes=actor.early_crashes,
         restart_at_ms=actor.restart_at_ms,
+        ended_ms=actor.ended_ms,
     )
 
 

@@ -40,6 +40,7 @@ from roost.core.state.demands import (
     Reservation,
     functions_of,
 )
+from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import BackOff, Drain, Instance, Lease, Node
 from roost.core.state.order import (
@@ -97,9 +98,13 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
             cap = dict(sorted(job.spec.max_resources.items()))
             job.allowance = FreeResources(cap, {}, {}) if cap else None
             demands.append(job)
+        elif job.state is JobState.FAILED:
+            state.jobs.failed.add(job.id)
     for actor in (_actor(each, asks) for each in snapshot.actors):
         if _add(state.actors, actor.id, actor, actor.state is not ActorState.DEAD):
             demands.append(actor)
+        elif is_failure(actor.cause):
+            state.actors.failed.add(actor.id)
     for group in (_placed_group(state, each) for each in snapshot.groups):
         removed = group.state is GroupState.REMOVED
         _add(state.groups, group.id, group, not removed or bool(group.placed))
@@ -244,6 +249,7 @@ def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
         failure=record.failure,
         early_crashes=record.early_crashes,
         restart_at_ms=record.restart_at_ms if record.HasField("restart_at_ms") else None,
+        ended_ms=record.ended_ms if record.HasField("ended_ms") else None,
     )
 
 

@@ -6,7 +6,7 @@ it, apart from the caches and the leader's own notes, which are marked as such b
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Generic, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
@@ -39,6 +39,8 @@ from roost.internal.types_pb2 import Awaited
 # How many ended records each table keeps. They answer late questions, and make a repeated call
 # harmless.
 ENDED_RECORDS_KEPT = 5000
+# While a table has no more failures than this, other endings make room in their place.
+FAILURES_KEPT = 1000
 
 T = TypeVar("T")
 
@@ -49,6 +51,8 @@ class Table(Generic[T]):
 
     live: dict[str, T] = field(default_factory=dict)
     past: dict[str, T] = field(default_factory=dict)
+    # The ids of the ended jobs or actors that failed.
+    failed: set[str] = field(default_factory=set)
 
     def get(self, id: str) -> T | None:
         return self.live.get(id) or self.past.get(id)
@@ -61,10 +65,18 @@ class Table(Generic[T]):
         self.past[id] = self.live.pop(id)
 
     def prune(self) -> None:
-        """Drop the oldest ended records, beyond `ENDED_RECORDS_KEPT`."""
-        if len(self.past) > ENDED_RECORDS_KEPT:
-            for id in list(islice(self.past, len(self.past) - ENDED_RECORDS_KEPT)):
-                del self.past[id]
+        """Drop the oldest ended records beyond `ENDED_RECORDS_KEPT`, but not the last failures."""
+        if (excess := len(self.past) - ENDED_RECORDS_KEPT) <= 0:
+            return
+        old_failures = min(max(len(self.failed) - FAILURES_KEPT, 0), excess)
+        is_failed = self.failed.__contains__
+        dropped = [
+            *islice(filter(is_failed, self.past), old_failures),
+            *islice(filterfalse(is_failed, self.past), excess - old_failures),
+        ]
+        for id in dropped:
+            del self.past[id]
+        self.failed.difference_update(dropped)
 
 
 @dataclass

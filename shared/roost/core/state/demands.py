@@ -181,6 +181,7 @@ class Actor(LeaseDemand):
     # How many incarnations in a row have crashed early, and when the next may start.
     early_crashes: int = 0
     restart_at_ms: int | None = None
+    ended_ms: int | None = None
 
     @property
     def unmet(self) -> int:

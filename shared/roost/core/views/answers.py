@@ -127,15 +127,23 @@ class StateReader:
     def status(self) -> GetStatusResponse:
         return views.status(self.state, self.now_ms)
 
-    def why(self, query: str) -> list[Waiting]:
-        """Return the waits of all that a query may mean, or of everything if it is empty."""
+    def why(self, query: str, is_known: bool = False) -> list[Waiting]:
+        """Return the waits of all that a query may mean, or of everything if it is empty.
+
+        Raises `Refused` if no work is known by it, unless the caller has found what it means.
+        """
         state, waits = self.state, reported_waits(self.state)
         waiting = (demand.id for queue in state.queues.values() for demand in queue)
         preparing = (state.leases[id].demand_id for id in state.preparing)
         demands = views.unserved(state, {*waiting, *preparing, *state.floors, *self._loop_reasons})
         if not query:
             return self._why(demands, waits)
-        subject = WhySubject(state, query, demands, [wait for wait, _ in waits])
+        try:
+            subject = WhySubject(state, query, demands, [wait for wait, _ in waits])
+        except Refused:
+            if is_known:
+                return []
+            raise
         demands = [demand for demand in demands if subject.concerns(demand)]
         waits = [each for each in waits if subject.covers(each.wait)]
         return [entry for entry in self._why(demands, waits) if subject.covers(entry)]

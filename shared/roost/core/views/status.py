@@ -8,18 +8,23 @@ from roost.core.explain.cause_words import cause_words
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.quantities import to_number, to_numbers
 from roost.core.model.spec import MICROS, NodeType
-from roost.core.model.states import NodeState
+from roost.core.model.states import ActorState, JobState, NodeState
 from roost.core.state.cluster import State, Table
 from roost.core.state.demands import Actor, Demand, Group, Job
+from roost.core.state.failures import failure_code, is_failure
 from roost.core.state.nodes import Instance, Node
-from roost.core.state.submitted_jobs import merge_drivers
+from roost.core.state.submitted_jobs import is_listed, merge_drivers
+from roost.core.views.failures import drivers_exceptions, error_line, job_cause
 from roost.core.views.holdings import add_holders
 from roost.core.views.measured_use import IDLE_GPUS_AFTER_S, idle_gpus
 from roost.core.views.waiting_list import reported_waits, waiting_list
+from roost.internal.causes_pb2 import Cause
 from roost.v1 import status_pb2 as v1
 from roost.v1.control_plane_pb2 import GetStatusResponse
 
 ENDED_RECORDS_SHOWN = 50
+FAILURES_SHOWN = 100
+_FAILURES_COUNTED_MS = 24 * 3_600_000
 
 T = TypeVar("T")
 
@@ -53,12 +58,41 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view, now_ms)
     merge_drivers(state, shown)
+    _add_failures(state, shown, now_ms)
     shown.idle_gpus.extend(idle_gpus(shown.nodes))
     away = {id for each in state.leader_local.nodes.values() for id in each.drivers_away}
     for its_job in shown.jobs:
         its_job.driver_away = its_job.id in away and its_job.id in state.jobs.live
         its_job.pid = _pid(state, state.jobs[its_job.id])
     return shown
+
+
+def _add_failures(state: State, shown: GetStatusResponse, now_ms: int) -> None:
+    """Count the recent failures, and say of each ended job and actor when and how it ended."""
+    jobs = [job for id in state.jobs.failed if is_listed(state, job := state.jobs.past[id])]
+    actors = [state.actors.past[id] for id in state.actors.failed]
+    since_ms = now_ms - _FAILURES_COUNTED_MS
+    shown.failed_jobs = sum(job.ended_ms is not None and job.ended_ms > since_ms for job in jobs)
+    shown.failed_actors = sum(a.ended_ms is not None and a.ended_ms > since_ms for a in actors)
+    raised = drivers_exceptions(state) if jobs else {}
+    for its_job in shown.jobs:
+        if ended := state.jobs.past.get(its_job.id):
+            _date_ending(state, ended, its_job)
+            if its_job.failed:
+                _show_failure(job_cause(ended, raised), its_job)
+    for its_actor in reversed(shown.actors):
+        if (dead := state.actors.past.get(its_actor.id)) is None:
+            break
+        _date_ending(state, dead, its_actor)
+
+
+def _date_ending(state: State, ended: Job | Actor, shown: v1.Job | v1.Actor) -> None:
+    if ended.ended_ms is not None:
+        shown.ended_ms = ended.ended_ms + state.clock_offset_ms
+
+
+def _show_failure(cause: Cause | None, shown: v1.Job | v1.Actor) -> None:
+    shown.failed, shown.cause, shown.error = True, failure_code(cause), error_line(cause)
 
 
 def price_per_hour(state: State) -> float:
@@ -128,7 +162,7 @@ def node(node: Node, now_ms: int, obstacle: str = "") -> v1.Node:
 
 
 def job(job: Job, now_ms: int) -> v1.Job:
-    return v1.Job(
+    shown = v1.Job(
         id=job.id,
         name=job.name,
         state=job.state,
@@ -141,6 +175,9 @@ def job(job: Job, now_ms: int) -> v1.Job:
         tries=job.tries,
         metadata=job.spec.metadata,
     )
+    if job.state is JobState.FAILED:
+        _show_failure(job.cause, shown)
+    return shown
 
 
 def show_actor(actor: Actor, shown: v1.Actor) -> None:
@@ -148,7 +185,9 @@ def show_actor(actor: Actor, shown: v1.Actor) -> None:
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
     shown.restarts, shown.max_restarts = actor.restarts, actor.spec.max_restarts
-    shown.detail = cause_words(actor.cause)
+    shown.detail, shown.namespace = cause_words(actor.cause), actor.spec.namespace
+    if actor.state is ActorState.DEAD and is_failure(actor.cause):
+        _show_failure(actor.cause, shown)
 
 
 def group(group: Group) -> v1.Group:
@@ -201,8 +240,12 @@ def _instance(instance: Instance, now_ms: int) -> v1.Instance:
 
 
 def _recent(table: Table[T]) -> list[T]:
-    """Return the live records, and then the last that ended, the newest first."""
-    return [*table.live.values(), *islice(reversed(table.past.values()), ENDED_RECORDS_SHOWN)]
+    """Return the live records, and then the last that ended or failed, the newest first."""
+    ids = dict.fromkeys(islice(reversed(table.past), ENDED_RECORDS_SHOWN))
+    if table.failed:
+        failed = filter(table.failed.__contains__, reversed(table.past))
+        ids |= dict.fromkeys(islice(failed, FAILURES_SHOWN))
+    return [*table.live.values(), *(table.past[id] for id in ids)]
 
 
 def _seconds(ms: int) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, partial
 
 from roost.core.model.errors import RefusalCode, Refused
-from roost.core.model.names import has_part
+from roost.core.model.names import is_called
 from roost.core.model.states import ActorState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand, Job
@@ -24,7 +24,7 @@ class WhySubject:
         self, state: State, query: str, waiting: Sequence[Demand], waits: Sequence[TaskWait]
     ) -> None:
         self._state, self._query = state, query
-        self._is_named = cache(partial(_is_called, query=query))
+        self._is_named = cache(partial(is_called, query=query))
         callers = (actor for wait in waits if (actor := state.actors.live.get(wait.id)))
         found = self._matches([*waiting, *callers, *state.jobs.live.values()])
         if demand := state.demand(query):
@@ -102,8 +102,3 @@ class WhySubject:
                 RefusalCode.NOT_FOUND, f"no task, actor, job or group is known as {query!r}"
             )
         return found
-
-
-def _is_called(name: str, query: str) -> bool:
-    """True if a query matches a name. A method is also found without its class."""
-    return has_part(name, query) or name.endswith(f".{query}")

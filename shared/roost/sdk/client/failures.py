@@ -4,14 +4,17 @@ What a task itself raised is rebuilt by `fetching`, as it may have to be fetched
 """
 
 from collections.abc import Callable
+from typing import Any
 
 from msgspec import msgpack
 
-from roost import exceptions
+from roost import _error_parts, exceptions
 from roost.core.model.escapes import escaped
-from roost.exceptions import RayError
-from roost.protocol import Failure, Reason, Value
+from roost.exceptions import RayError, RayTaskError
+from roost.protocol import Failure, ObjectId, Reason, Value, hex_of
 
+_FAILED_IDS = "_roost_failed_ids"
+_MAX_CHAINED_ERRORS = 10
 _ACTOR_ERRORS: dict[Failure | None, Callable[[str], exceptions.RayActorError]] = {
     Failure.ACTOR_DIED: exceptions.ActorDiedError,
     Failure.ACTOR_INIT_FAILED: exceptions.ActorDiedError,
@@ -49,6 +52,36 @@ def cluster_error(value: Value) -> RayError:
         error.preempted = value.failure is Failure.ACTOR_PREEMPTED
         return error
     return _ERRORS[value.failure](_message_of(value))
+
+
+def read_from(error: BaseException, object_id: ObjectId, value: Value) -> BaseException:
+    """Note on an error which object it stands for, so that `roost why` can follow it. Return it."""
+    ids = tuple(hex_of(each) for each in (object_id, value.origin) if each)
+    _error_parts.attributes_of(error)[_FAILED_IDS] = ids
+    return error
+
+
+def failed_ids(error: BaseException) -> tuple[str, ...]:
+    """Return what `read_from` noted on an error, or on one that led to it."""
+    for _ in range(_MAX_CHAINED_ERRORS):
+        if ids := _error_parts.attributes_of(error).get(_FAILED_IDS):
+            return tuple(ids)
+        # The error's class may have properties under these names.
+        cause, context = (vars(BaseException)[name] for name in ("__cause__", "__context__"))
+        if (earlier := cause.__get__(error)) is None:
+            earlier = context.__get__(error)
+        if earlier is None:
+            break
+        error = earlier
+    return ()
+
+
+def original_of(error: BaseException) -> BaseException:
+    """Return the error that a task raised, if `error` only passes that on, or else `error`."""
+    if issubclass(type(error), RayTaskError):
+        cause: Any = _error_parts.attributes_of(error).get("cause")
+        return cause if issubclass(type(cause), BaseException) else error
+    return error
 
 
 def _message_of(value: Value) -> str:

@@ -65,7 +65,7 @@ def get_all(
             left_s = max(began_s + timeout_s - time.monotonic(), 0)
         for value in found:
             if value is not None and value.failure:
-                raise error_of(value, left_s)
+                raise failures.read_from(error_of(value, left_s), ids[found.index(value)], value)
         ready = [value for value in found if value is not None]
         if len(ready) == len(ids):
             try:

@@ -19,6 +19,7 @@ from roost._pickled import pickled_as, public
 from roost.core.model.quantities import to_cap
 from roost.exceptions import DriverConnectionError, RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
+from roost.internal.causes_pb2 import Cause
 from roost.local_cluster.supervisor_process import SupervisorOptions
 from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
 from roost.protocol.wire import VERSIONS, printable
@@ -34,6 +35,7 @@ from roost.sdk.driver.dashboard_options import DashboardOptions, link_of, state_
 from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
 from roost.sdk.driver.job_config import JobConfig, checked_job_config, search_path_of
+from roost.sdk.driver.outcome import ExitWatch, failure_of
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.sdk.runtime_env import environments, script_modules
@@ -74,6 +76,7 @@ class _Driver:
     has_job: bool = False
     cluster: ThrowawayCluster | None = None
     connecting: threading.RLock = field(default_factory=threading.RLock)
+    exits: ExitWatch = field(default_factory=ExitWatch)
 
     def forget(self) -> None:
         """Reset a forked child's copy.
@@ -198,6 +201,7 @@ def init(
             except ClusterError as error:
                 raise ConnectionError(str(error)) from None
             _driver.has_job = True
+            _watch_exit()
             _set_environment(runtime_env)
             dashboard.announce(_local_state_dir(process.session.home))
             for hook in auto_init.after_init:
@@ -216,10 +220,23 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
     It waits for that cluster's processes to end, whatever `wait_for_processes` is. If the link to a
     remote cluster is lost, it waits for that only if some calls have yet to get through.
     """
-    _shutdown(is_interrupted=isinstance(sys.exception(), KeyboardInterrupt))
+    error = sys.exception()
+    is_interrupted = isinstance(error, KeyboardInterrupt)
+    _shutdown(is_interrupted, None if is_interrupted else error)
 
 
-def _shutdown(is_interrupted: bool) -> None:
+def _watch_exit() -> None:
+    """Have the job end with this process, and with its exception or exit status."""
+    _driver.exits.start()
+    # A child of `multiprocessing` runs no exit handlers, and would seem to have been killed.
+    if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
+        from multiprocessing.util import Finalize
+
+        Finalize(None, shutdown, exitpriority=-sys.maxsize)
+
+
+def _shutdown(is_interrupted: bool, error: BaseException | None) -> None:
+    """End the job and its cluster. The job has failed if `error` is on its way out."""
     process.leave_parent()
     if not _driver.has_job:
         return
@@ -227,10 +244,11 @@ def _shutdown(is_interrupted: bool) -> None:
     with _driver.connecting:
         session, process.session, process.environment = process.session, None, None
         cluster, _driver.cluster = _driver.cluster, None
+        _driver.exits.stop()
         try:
             if session:
                 with contextlib.suppress(RaySystemError):
-                    _end_job(session, is_interrupted)
+                    _end_job(session, is_interrupted, failure_of(error))
         finally:
             if session:
                 session.close("shutdown() has ended this job")
@@ -238,7 +256,7 @@ def _shutdown(is_interrupted: bool) -> None:
                 cluster.stop()
 
 
-def _end_job(session: Session, is_interrupted: bool) -> None:
+def _end_job(session: Session, is_interrupted: bool, failure: Cause | None) -> None:
     """Have the GCS end the job, and wait a short while for its answer."""
     if is_interrupted and session.is_quiet:
         return
@@ -249,7 +267,7 @@ def _end_job(session: Session, is_interrupted: bool) -> None:
             # The program is past the point at which it could be given an exception.
             say(f"the last calls may not have been made: {error}")
     # Output that is on its way arrives before the answer does.
-    call, answered = Call(end_job=EndJob(id=session.job.id)), threading.Event()
+    call, answered = Call(end_job=EndJob(id=session.job.id, failure=failure)), threading.Event()
     with session.asking(p.CallGcs(call.SerializeToString()), lambda answer: answered.set()):
         answered.wait(_END_JOB_TIMEOUT_S)
 
@@ -258,7 +276,8 @@ def _end_job(session: Session, is_interrupted: bool) -> None:
 def _shutdown_at_exit() -> None:
     # Whoever presses Ctrl-C now will not wait. The job and its cluster end with this process.
     with contextlib.suppress(KeyboardInterrupt):
-        _shutdown(is_interrupted=isinstance(getattr(sys, "last_value", None), KeyboardInterrupt))
+        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+        _shutdown(is_interrupted, _driver.exits.uncaught())
 
 
 @public("roost")
@@ -376,6 +395,8 @@ def _find_or_start(
     if named == "local" or (session := join(named, attach_to)) is None:
         return _start(head, dashboard, hello)
     if head.given:
+        with contextlib.suppress(RaySystemError):
+            _end_job(session, False, None)
         session.close("init() failed")
         raise ValueError(
             f"{', '.join(head.given)}: these are for a new cluster, but one runs at "

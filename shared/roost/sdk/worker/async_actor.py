@@ -8,6 +8,7 @@ import contextvars
 import inspect
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn, cast
 
@@ -112,10 +113,12 @@ class AsyncActor:
         # The callback would cost each call one more turn of the loop.
         call.remove_done_callback(self._answer_skipped)
         del self._not_begun[call]
+        began_s = time.perf_counter()
         try:
             if not running.cancelled:
                 async with self._semaphores[task.concurrency_group]:
                     executor.enter(running)
+                    began_s = time.perf_counter()
                     if all(key in run.values for key in task.inputs):
                         function, args, kwargs = executor.prepare(run)
                     else:
@@ -141,5 +144,5 @@ class AsyncActor:
         except BaseException as caught:
             error = caught
         del self._begun[task.id]
-        executor.finish(running, result, error, 0.0)
+        executor.finish(running, result, error, time.perf_counter() - began_s)
         del error

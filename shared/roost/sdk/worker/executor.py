@@ -18,7 +18,7 @@ from typing import Any
 from roost import protocol as p
 from roost.core.model.escapes import escaped
 from roost.sdk.api import calls
-from roost.sdk.client import runtime, stored_pickles, values
+from roost.sdk.client import failures, runtime, stored_pickles, values
 from roost.sdk.client.fetching import BeingRemade, error_of, get_all
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import CountedRef, Session
@@ -48,6 +48,7 @@ class TaskExecutor:
         self._actor = actor
         self._exits = exits
         self._postponed = postponed
+        self._pid = os.getpid()
         # The calls that have been received and have not finished, for a Cancel to find.
         self.unfinished: dict[p.ObjectId, RunningTask] = {}
         # Loaded functions by their digests, the least recently used first.
@@ -195,7 +196,8 @@ class TaskExecutor:
                 # The error is printed too, as nobody may ever call the actor and so see it.
                 print_error(text)
                 detail = task_errors.shortened(text, _MAX_DETAIL_CHARACTERS)
-                self._session.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, detail))
+                failed_ids = failures.failed_ids(error)
+                self._session.send(p.Exiting(p.ExitKind.CONSTRUCTOR_RAISED, detail, failed_ids))
                 flush_output()
             finally:
                 os._exit(1)
@@ -210,7 +212,7 @@ class TaskExecutor:
         task = running.task
         # The last references to the objects inside a result must outlive its message.
         alive: list[Any] = []
-        finished = p.Finished(task.id, [], duration_s)
+        finished = p.Finished(task.id, [], duration_s, False, self._pid, time.time())
         try:
             if type(result) is GeneratorRunner:
                 finished.values = result.results
@@ -228,13 +230,16 @@ class TaskExecutor:
             error = caught
         if running.cancelled:
             values.discard(self._session, finished.values)
-            finished.values = [p.CANCELLED] * task.num_returns
+            finished.values, finished.unreturned = [p.CANCELLED] * task.num_returns, p.CANCELLED
         elif error is not None:
             value, refs = task_errors.to_value(self._session, task.name, error)
             alive.append(refs)
             is_dynamic = task.yields and task.yields.returns is p.Returns.DYNAMIC
             if is_dynamic or len(finished.values) < task.num_returns:
                 finished.values.append(value)
+            elif not finished.values:
+                finished.unreturned = p.Value(value.data, failure=value.failure)
+            finished.failed_ids = failures.failed_ids(error)
             finished.retry = bool(task.retry_on) and _is_retried(task, error)
         flush_output()
         if metric_buffer.is_due:
@@ -256,7 +261,7 @@ class TaskExecutor:
         found = {}
         for key, value in at_hand.items():
             if value.failure:
-                raise error_of(value)
+                raise failures.read_from(error_of(value), key, value)
             try:
                 found[key] = values.load(self._session, value)
             except values.FileUnreadable:

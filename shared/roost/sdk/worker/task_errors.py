@@ -19,7 +19,7 @@ from roost.core.model.escapes import escaped
 from roost.exceptions import RayError, RayTaskError
 from roost.protocol import Failure, Raised, Value
 from roost.protocol.wire import printable
-from roost.sdk.client import values
+from roost.sdk.client import failures, values
 from roost.sdk.client.fetching import ERROR_CUT_SHORT
 from roost.sdk.client.refs import put_pickled
 from roost.sdk.client.session import CountedRef, Session
@@ -40,7 +40,7 @@ _NOTHING = Pickled(b"", [], [])
 
 def to_value(session: Session, name: str, error: BaseException) -> tuple[Value, list[CountedRef]]:
     """Return the value of a task that raised, and the references to keep until it is sent."""
-    cause, text = _cause_of(error), describe(name, error)
+    cause, text = failures.original_of(error), describe(name, error)
     summary = shortened(printable(_last_line(cause)), _SUMMARY_CHARACTERS)
     pickled, whole_id = _dump(cause), ""
     refs = pickled.refs
@@ -81,14 +81,6 @@ def shortened(text: str, max_characters: int) -> str:
     """Return the text, or its start and its end if it is too long."""
     half = max_characters // 2
     return text if len(text) <= max_characters else f"{text[:half]}\n...\n{text[-half:]}"
-
-
-def _cause_of(error: BaseException) -> BaseException:
-    """Return the original error if the task only passed on another task's, or else `error`."""
-    if issubclass(type(error), RayTaskError):
-        cause: Any = _error_parts.attributes_of(error).get("cause")
-        return cause if issubclass(type(cause), BaseException) else error
-    return error
 
 
 def _last_line(error: BaseException) -> str:
