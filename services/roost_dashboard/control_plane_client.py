@@ -17,7 +17,8 @@ from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
 from roost_dashboard.errors import HttpError
 
 _CHECK_LEADER_S = 0.5
-_MAX_REPLIES = 100
+# A stream is read until it has given this many replies or bytes.
+_MAX_REPLIES, _MAX_REPLIES_BYTES = 2000, 2**20
 _LEADER_CHANGED = "the GCS leader has changed"
 _HTTP_STATUS_OF = {
     grpc.StatusCode.INVALID_ARGUMENT: HTTPStatus.BAD_REQUEST,
@@ -107,9 +108,13 @@ class ControlPlaneClient:
 
 async def _first_replies(stream: Any) -> list[Any]:
     replies: list[Any] = []
+    size = 0
     try:
-        while len(replies) < _MAX_REPLIES and (reply := await stream.read()) is not grpc.aio.EOF:
+        while len(replies) < _MAX_REPLIES and size < _MAX_REPLIES_BYTES:
+            if (reply := await stream.read()) is grpc.aio.EOF:
+                break
             replies.append(reply)
+            size += reply.ByteSize()
     finally:
         stream.cancel()
     return replies

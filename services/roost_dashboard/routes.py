@@ -25,9 +25,11 @@ from roost.rpc.as_json import to_json
 from roost.system.concurrency import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
+from roost.v1.logs_pb2 import ReadLogsRequest
 from roost.v1.tasks_pb2 import ListTasksRequest
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
+from roost_dashboard.logs import logs_json
 from roost_dashboard.metrics import CONTENT_TYPE, scrape
 from roost_dashboard.ray_jobs.routes import job_routes
 from roost_dashboard.shared_cache import SharedCache
@@ -52,6 +54,7 @@ def application(cluster: ControlPlaneClient) -> Starlette:
         [
             Route("/api/status", endpoints.status),
             Route("/api/history", endpoints.history),
+            Route("/api/logs", endpoints.logs),
             Route("/api/timeline", endpoints.timeline),
             Route("/api/tasks", endpoints.tasks),
             Route("/api/why", endpoints.why),
@@ -121,6 +124,20 @@ class _Endpoints:
         at = _QueryParameters(request, "id", "at").time("at")
         question = api.WhyRequest(id=request.query_params.get("id", ""), at=at)
         return await self._ask_about_past(request, "Why", question)
+
+    async def logs(self, request: Request) -> Response:
+        query = _QueryParameters(request, "id", "cursor", "tail", "workers")
+        given = request.query_params
+        question = ReadLogsRequest(
+            id=given.get("id", ""),
+            after_cursor=given.get("cursor", ""),
+            tail_lines=query.count("tail") if given.get("tail") else None,
+            workers=bool(query.count("workers")),
+            # A job that prints its variables would otherwise let the read-only key run code.
+            hide_secrets=True,
+        )
+        reply = await self._cluster.ask("ReadLogs", question, _PRESENT_TIMEOUT_S)
+        return Response(await asyncio.to_thread(logs_json, reply), media_type=_JSON)
 
     async def metrics(self, request: Request) -> Response:
         return Response(await scrape(self._metrics.get), media_type=CONTENT_TYPE)

@@ -5,7 +5,6 @@ Questions about the past go to the processes of `history`. Logs and output are r
 """
 
 import asyncio
-import re
 
 from roost.config.job_environment import UPLOAD_SCHEME, check_upload_name
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
@@ -23,21 +22,24 @@ from roost.metrics.gauges import Gauges, read_gauges
 from roost.metrics.table import TableContents
 from roost.rpc.server import Context
 from roost.store.cluster_store import ClusterStore
-from roost.store.jobs.output import delete_output, read_output
 from roost.store.log import Log
 from roost.store.malformed_reports import count_set_aside
 from roost.store.metric_totals import Totals
+from roost.store.output.logs import delete_output, position_of, read_output
 from roost.store.service_list import list_services
 from roost.store.task_records import delete_task_records
 from roost.system.clock import JUMP_MS, wall_ms
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
+from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
 from roost.v1.status_pb2 import Job, Service
 from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 from roost_gcs.history.frames import FrameKind
 from roost_gcs.history.pool import MAX_STATUS_BYTES, HistoryReaderPool
 from roost_gcs.jobs.specs import job_spec
+from roost_gcs.logs.replies import read_logs
+from roost_gcs.logs.selection import select
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
 from roost_gcs.stream_limits import StreamLimiter
@@ -47,15 +49,15 @@ from roost_gcs.tasks.reading import RecordReader
 from roost_gcs.throttled_read import ThrottledRead
 
 _OUTPUT_POLL_MS = 100
-_CURSOR = re.compile(r"([0-9]{1,18}-[0-9]{1,18})?")
 _MAX_DEADLINE_S = 10**9
 
 
 class ControlPlane(ControlPlaneServicer):
     """The `ControlPlane` servicer. control_plane.proto documents each of its methods."""
 
-    def __init__(self, store: ClusterStore, replica: GcsReplica) -> None:
+    def __init__(self, store: ClusterStore, replica: GcsReplica, token: str) -> None:
         self._store, self._replica = store, replica
+        self._secrets = token, *store.redis.url.passwords
         self._stream_limiter, self._history_readers = StreamLimiter(), HistoryReaderPool()
         # The timeline has one process to itself, so every poll finds the log already folded.
         self._timeline_reader = HistoryReaderPool(at_once=1)
@@ -127,10 +129,9 @@ class ControlPlane(ControlPlaneServicer):
     ) -> None:
         async with abort_on_refusal(context):
             job, cursor = await self._find_job(request.job_id), request.after_cursor
-            if not _CURSOR.fullmatch(cursor):
-                raise InvalidInput(f"{cursor!r} is not a cursor that ReadJobOutput gave")
+            position_of(cursor)
             if not job.command:
-                message = f"job {job.id} is a driver, whose output goes to where it was started"
+                message = f"job {job.id} is a driver, which has no command: call ReadLogs"
                 raise Refused(RefusalCode.FAILED_PRECONDITION, message)
             announced_tries = 0
             with self._stream_limiter.open(context) as send:
@@ -152,6 +153,12 @@ class ControlPlane(ControlPlaneServicer):
                         await send(v1.ReadJobOutputResponse(cursor=cursor, requeued_job=job))
                     job = await self._find_job(job.id)
                 await send(v1.ReadJobOutputResponse(cursor=cursor, job=job))
+
+    async def ReadLogs(self, request: ReadLogsRequest, context: Context) -> ReadLogsResponse:
+        async with abort_on_refusal(context):
+            selection = await select(self._store, self._replica.leader, request)
+            secrets = self._secrets if request.hide_secrets else ()
+            return await read_logs(self._store, selection, request, secrets)
 
     async def CreateGroup(
         self, request: v1.CreateGroupRequest, context: Context

@@ -21,10 +21,10 @@ from roost.store.healing import (
     delete_log,
     finish_healing,
 )
-from roost.store.jobs.output import write_output
 from roost.store.leadership import Leadership, renew_leadership
 from roost.store.log import LOG_FORMAT, Log
 from roost.store.log_errors import Fenced
+from roost.store.output.logs import write_output
 from roost.system.clock import cluster_clock
 from roost.system.concurrency import first_to_end
 from roost_gcs.leader import TICK_S, leadership_lifetime_ms

@@ -16,7 +16,8 @@ from roost_gcs.replica import GcsReplica
 async def serve(host: str, port: int) -> None:
     """Run one GCS replica until cancelled. gRPC's health checks pass only while it leads."""
     state_dir = StateDir.current()
-    server = Server(state_dir.require(TOKEN), host, port)
+    token = state_dir.require(TOKEN)
+    server = Server(token, host, port)
     store = await ClusterStore.of_state_dir(state_dir)
 
     async def set_leading(leading: bool) -> None:
@@ -25,7 +26,7 @@ async def serve(host: str, port: int) -> None:
 
     try:
         replica = GcsReplica(store, server.address, state_dir, set_leading)
-        add_ControlPlaneServicer_to_server(ControlPlane(store, replica), server.grpc)
+        add_ControlPlaneServicer_to_server(ControlPlane(store, replica, token), server.grpc)
         add_GcsServicer_to_server(CallStreams(store, replica), server.grpc)
         await server.start(CONTROL_PLANE, GCS)
         await set_leading(False)

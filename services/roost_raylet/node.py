@@ -50,6 +50,7 @@ from roost_raylet.leaving.ownership_transfer import OwnershipTransfer
 from roost_raylet.leaving.transfer_receiver import TransferReceiver
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
+from roost_raylet.logs.keeper import LogKeeper
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
@@ -82,6 +83,7 @@ class MachineParts:
     write_task_batch: WriteBatch
     leader: LeaderClient
     forks: ForkClient
+    logs: LogKeeper
     folder: Path
     token: str = field(repr=False)
     gpu_ids: list[str] | None
@@ -164,7 +166,9 @@ class RayletNode:
             objects, tasks, creations, locator, self._advice.on_scan, reporter, background
         )
         max_idle = max(info.resources.get(CPU, 0) // ONE, _MIN_IDLE_WORKERS)
-        self._workers = WorkerPool(home, peers, machine.forks, machine.memory, max_idle)
+        self._workers = WorkerPool(
+            home, peers, machine.forks, machine.logs, machine.memory, max_idle
+        )
         self._host = Host(
             HostParts(
                 home,
@@ -279,6 +283,8 @@ class RayletNode:
             self.departure.on_notice(notice)
             self._home.tasks.records.is_leaving = notice.state == NodeState.DRAINING
             self.task_writer.store_soon()
+            self._machine.logs.is_draining = notice.state == NodeState.DRAINING
+            self._machine.logs.hurry()
             # A drain ends only when a report shows that it has been applied.
             self._reporter.urgent()
 
@@ -328,6 +334,7 @@ class RayletNode:
         self._waits.cancel_all()
         await self._machine.forks.end_children()
         self._workers.close()
+        await self._machine.logs.flush()
         self._home.tasks.records.is_leaving = True
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_LAST_REPORT_TIMEOUT_S):

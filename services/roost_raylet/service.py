@@ -31,12 +31,15 @@ from roost.rpc.server import Server
 from roost.state_dir.folder import ADDRESS, REDIS_URL, TOKEN, StateDir
 from roost.store.actor_backups import ActorBackupStore
 from roost.store.cluster_store import ClusterStore
+from roost.store.output.logs import write_logs
 from roost.store.task_records import write_batch
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import ClusterError, Unavailable
 from roost.system.ids import new_id
+from roost.system.log_setup import copying_lines
 from roost.system.open_files import raise_open_file_limit
 from roost_raylet.inspection.use_meter import UseMeter
+from roost_raylet.logs.keeper import LogKeeper
 from roost_raylet.machine.detect import DetectedResources
 from roost_raylet.machine.folder import private_folder
 from roost_raylet.node import MachineParts, RayletNode
@@ -116,6 +119,9 @@ async def serve(settings: RayletSettings) -> None:
             settings, lambda: _find_cluster_store(state_dir, settings.join_through, token)
         )
         stack.push_async_callback(cluster_store.close)
+        logs = LogKeeper(functools.partial(write_logs, cluster_store), folder)
+        stack.push_async_callback(logs.flush)
+        stack.enter_context(copying_lines(logs.add_own_line))
         leader = LeaderClient(cluster_store, token)
         add_RayletServicer_to_server(servicer, server.grpc)  # type: ignore[arg-type]
         server.grpc.add_generic_rpc_handlers([leader.relay()])
@@ -127,6 +133,7 @@ async def serve(settings: RayletSettings) -> None:
             functools.partial(write_batch, cluster_store),
             leader,
             forks,
+            logs,
             folder,
             token,
             settings.offer.gpu_ids,
@@ -135,6 +142,7 @@ async def serve(settings: RayletSettings) -> None:
         )
         await first_to_end(
             leader.run(),
+            logs.run(),
             _run_nodes(settings, machine, servicer, preemption, server.address),
             *([servicer.accept_drivers(listener)] if listener else []),
             *([leader.give_up_after(settings.give_up_after_s)] if settings.give_up_after_s else []),
@@ -208,6 +216,7 @@ async def _run_nodes(
     await _reach_leader(machine.leader)
     while True:
         node = RayletNode(_info(settings, address), machine)
+        machine.logs.begin_node(node.info.id)
         detail = await node.run(functools.partial(on_joined, node), on_leaving)
         if not node.joined:
             raise ClusterError(f"the cluster refused this node: {detail}")

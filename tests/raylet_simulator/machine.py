@@ -88,6 +88,7 @@ class Machine:
             write_task_batch=gcs.store_task_batch,
             leader=self._leader,
             forks=self.forks,
+            logs=_CheckedLogs(),
             folder=self.folder,
             token=TOKEN,
             gpu_ids=None,
@@ -184,6 +185,21 @@ class Forks:
         child.link.drain()
         child.link.close()
         child.on_exit(exit_code)
+
+
+class _CheckedLogs:
+    """Stands for the `LogKeeper`. A simulated task prints its id, which must be the host's."""
+
+    def add(self, log, piece):
+        # A call that is set aside for a lost input is taken for the one that runs.
+        for line in () if log.actor_id else piece.data.decode().splitlines():
+            assert line.endswith(f" {piece.task_id}"), f"{line} is put down to {piece.task_id!r}"
+
+    def hurry(self):
+        pass
+
+    async def flush(self):
+        pass
 
 
 class _AmpleMemory:

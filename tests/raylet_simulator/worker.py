@@ -4,8 +4,10 @@ What a call does was chosen when it was submitted, and is in its record in the l
 """
 
 import asyncio
+import fcntl
 import os
 import signal
+import termios
 
 from msgspec import msgpack
 from msgspec.structs import replace
@@ -42,6 +44,8 @@ class Worker(Process):
         self._ticket = 0
         self._on_exit = on_exit
         self._inbox = Mailbox()
+        # Set while it may begin no call, as the host has yet to read the last one's output.
+        self._output_read = None
         self._cancelled = set()
         self._loaded_code = set()
         # By caller: the input that is being made again, and the calls that wait for it.
@@ -82,6 +86,8 @@ class Worker(Process):
             self.welcome = message
         elif type(message) is p.Goodbye:
             raise AssertionError(f"{self.name} was dismissed: {message.detail}")
+        elif type(message) is p.OutputRead:
+            self._output_read.set_result(None)
         elif type(message) is p.Cancel:
             self._cancelled.add(message.id)
             if self._is_interruptible and self.call.task.id == message.id:
@@ -176,6 +182,9 @@ class Worker(Process):
             self.send(p.ActorConstructed(task.name))
 
     async def _execute(self, run):
+        if self._output_read:
+            await self._output_read
+            self._output_read = None
         task, began_s = run.task, self.world.now_s
         call = self.call = self.ledger.calls[task.id]
         call.tries += 1
@@ -203,6 +212,7 @@ class Worker(Process):
         finished.duration_s = self.world.now_s - began_s
         self.call = None
         self.tasks_finished += 1
+        self._end_output()
         self.send(finished)
         if self.actor and program.objects and self.world.chance(0.5):
             self._kept.append((call.number, program.objects.pop()))
@@ -271,7 +281,7 @@ class Worker(Process):
         finally:
             self._is_interruptible = False
         if world.chance(0.1):
-            self._print(f"{self.name} {task.name} {attempt}")
+            self._print(f"{self.name} {task.name} {attempt} {p.hex_of(task.id)}")
         if _is_dynamic(task):
             results.append(await self._list_items(task, self._yielded, attempt))
             return
@@ -315,6 +325,11 @@ class Worker(Process):
         if self.call.steps and program.objects:
             return (program.objects[-1],)
         return program.some_refs()
+
+    def _end_output(self):
+        if not self.loop.is_killed and any(fcntl.ioctl(self.output[1], termios.FIONREAD, bytes(4))):
+            self._output_read = self.loop.create_future()
+            self.send(p.Printed(waits=True))
 
     def _print(self, line):
         if not self.loop.is_killed:

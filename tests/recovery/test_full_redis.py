@@ -15,7 +15,6 @@ import redis
 import roost
 from roost.local_cluster import process_records
 from roost.state_dir.folder import StateDir
-from roost.store.jobs.output import CUT_MARK
 from roost_gcs.memory.keeper import NEW_WORK_BYTES
 from tests.support.control_client import Control, shape
 from tests.support.driving import Caller, call, cluster_of, driving, reason_of
@@ -76,6 +75,10 @@ def output_of(control, job):
     return [reply.data for reply in control.ReadJobOutput(job_id=job.id)]
 
 
+def is_cut(control, job):
+    return any(b"were cut here" in data for data in output_of(control, job))
+
+
 def succeeds(control, job):
     return list(control.ReadJobOutput(job_id=job.id, follow=True))[-1].job.state == "SUCCEEDED"
 
@@ -91,14 +94,14 @@ def test_output_and_history_follow_a_limit_that_is_set_while_they_grow(admin, st
     churn(control, 100)
     admin.config_set("maxmemory", 12 * MIB)
     loud = control.SubmitJob(command=PRINTS_FOR_EVER).job
-    wait_until(lambda: output_of(control, loud)[0] == CUT_MARK)
+    wait_until(lambda: is_cut(control, loud))
     wait_until(lambda: control.GetStatus().kept_since_ms > began_ms)
     churn(control, 100)
     wait_until(lambda: roosts_bytes(admin) < 4 * MIB)
     assert runs_a_job(control)
     assert output_of(control, quiet)[0] == b"kept\n"
     assert cluster.json("cancel", loud.id)["state"] == "CANCELLED"
-    assert cluster.roost("logs", loud.id).stderr == CUT_MARK.decode()
+    assert "were cut here" in cluster.roost("logs", loud.id).stderr
 
 
 @pytest.mark.parametrize("forbidden", [(), ("info",)], ids=["with INFO", "without"])
@@ -110,12 +113,12 @@ def test_old_output_makes_room_for_other_keys_and_a_backup_stays(admin, start_on
         roost.get(actor.call.remote(os.getpid))
     (backup,) = admin.keys("roost:*:spare:*")
     job = control.SubmitJob(command=["head", "-c", str(3 * MIB), "/dev/zero"]).job
-    assert succeeds(control, job) and CUT_MARK not in output_of(control, job)
+    assert succeeds(control, job) and not is_cut(control, job)
 
     # Redis pads the key itself. Sending 20 MiB would leave a query buffer of that size as well.
     admin.setrange("foreign", 20 * MIB, "x")
     admin.config_set("maxmemory", used_bytes(admin) - MIB)
-    wait_until(lambda: output_of(control, job)[0] == CUT_MARK)
+    wait_until(lambda: is_cut(control, job))
     assert runs_a_job(control)
     assert admin.exists("foreign", backup) == 2
 

@@ -1,6 +1,7 @@
 """A client of the public gRPC API, as a user would write one."""
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
@@ -14,10 +15,9 @@ class Control:
         self.metadata = [("authorization", f"Bearer {token}")] if token else []
 
     def __getattr__(self, method):
-        call, request = (
-            getattr(ControlPlaneStub(self.channel), method),
-            getattr(v1, f"{method}Request"),
-        )
+        call = getattr(ControlPlaneStub(self.channel), method)
+        methods = v1.DESCRIPTOR.services_by_name["ControlPlane"].methods_by_name
+        request = GetMessageClass(methods[method].input_type)
         return lambda **fields: call(request(**fields), metadata=self.metadata, timeout=60)
 
     def status(self):

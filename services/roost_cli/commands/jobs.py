@@ -1,6 +1,5 @@
-"""`roost submit` runs a command as a job, `roost logs` shows its output, and `cancel` ends it."""
+"""`roost submit` runs a command as a job, and `roost cancel` ends one."""
 
-import contextlib
 import os
 import sys
 import time
@@ -107,25 +106,6 @@ def submit(
     return exit_status(job.exit_code) or 1
 
 
-def logs(job_id: str, *, follow: bool, json: bool) -> None:
-    client = ControlClient.find()
-    with client.following() if follow else contextlib.nullcontext():
-        _show_logs(client, job_id, follow=follow, json=json)
-
-
-def _show_logs(client: ControlClient, job_id: str, *, follow: bool, json: bool) -> None:
-    if not json:
-        job = _read_output(client, job_id, follow, _writer(keep_stdout_clear=False))
-        if job.state == JobState.PENDING:
-            waits = "waits for its next try" if job.tries else "has not started"
-            note(f"job {job.id} {waits}: see `roost why {job.id}`")
-        return
-    streams = {False: bytearray(), True: bytearray()}
-    job = _read_output(client, job_id, follow, lambda data, stderr: streams[stderr].extend(data))
-    stdout, stderr = (streams[key].decode(errors="replace") for key in (False, True))
-    print_json(to_json(job) | {"stdout": stdout, "stderr": stderr})
-
-
 def cancel(job_id: str, *, json: bool) -> None:
     job = ControlClient.find().cancel(job_id)
     if json:
@@ -146,14 +126,14 @@ def _current_folder() -> str:
 def _follow(client: ControlClient, job_id: str, write: Callable[[bytes, bool], None]) -> Job:
     """Pass a new job's output to `write` until the job ends, and return the job."""
     try:
-        _wait_until_started(client, job_id)
-        return _read_output(client, job_id, True, write)
+        wait_until_started(client, job_id)
+        return _read_output(client, job_id, write)
     except Unavailable:
         note(f"job {job_id} may still run: follow it with `roost logs --follow {job_id}`")
         raise
 
 
-def _wait_until_started(client: ControlClient, job_id: str, again: bool = False) -> None:
+def wait_until_started(client: ControlClient, job_id: str, again: bool = False) -> None:
     """Wait until the job stops waiting, and say why it waits each time that the reason changes."""
     shown, pause_s = "", POLL_S / 4
     # `roost logs` follows a job's later tries too, and there Ctrl-C cancels nothing.
@@ -173,20 +153,18 @@ def _wait_until_started(client: ControlClient, job_id: str, again: bool = False)
             time.sleep(pause_s)
 
 
-def _read_output(
-    client: ControlClient, job_id: str, follow: bool, write: Callable[[bytes, bool], None]
-) -> Job:
+def _read_output(client: ControlClient, job_id: str, write: Callable[[bytes, bool], None]) -> Job:
     """Pass each chunk of output to `write`, with whether it is stderr, and return the job.
 
     Between a job's tries, say why it waits.
     """
     job = Job()
-    for reply in client.read_output(job_id, follow):
+    for reply in client.read_output(job_id):
         write(reply.data, reply.stderr)
         if reply.HasField("job"):
             job = reply.job
         elif reply.HasField("requeued_job"):
-            _wait_until_started(client, reply.requeued_job.id, again=True)
+            wait_until_started(client, reply.requeued_job.id, again=True)
     return job
 
 

@@ -23,6 +23,7 @@ from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.history_pb2 import Time
+from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
 from roost.v1.status_pb2 import Job, Node
 from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 
@@ -174,12 +175,15 @@ class ControlClient:
         if answer.HasField("refusal"):
             raise InvalidInput(answer.refusal.message)
 
-    def read_output(self, job_id: str, follow: bool) -> Iterator[api.ReadJobOutputResponse]:
+    def read_logs(self, request: ReadLogsRequest) -> ReadLogsResponse:
+        return self._call(self._api.ReadLogs, request)
+
+    def read_output(self, job_id: str) -> Iterator[api.ReadJobOutputResponse]:
         """Yield each chunk of a job's output once, even across changes of leader.
 
         The last message carries the job.
         """
-        request = api.ReadJobOutputRequest(job_id=job_id, follow=follow)
+        request = api.ReadJobOutputRequest(job_id=job_id, follow=True)
         while True:
             try:
                 for reply in self._api.ReadJobOutput(request, metadata=self._metadata):

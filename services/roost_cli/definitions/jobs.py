@@ -80,14 +80,22 @@ def submit(
 
 @app.command(cls=PlainHelp)
 def logs(
-    id: JobId,
-    follow: Annotated[bool, Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    id: Annotated[
+        str, Argument(metavar="ID", help="An id, the start of one, or a name.", show_default=False)
+    ],
+    follow: Annotated[bool, Option("--follow", "-f", help="Go on until it ends.")] = False,
+    tail: Annotated[
+        int | None, Option(min=0, max=10**9, metavar="N", help="Start N lines before the end.")
+    ] = None,
+    workers: Annotated[
+        bool, Option("--workers", help="For a job or a node: only what its workers wrote.")
+    ] = False,
     json: Json = False,
 ) -> None:
-    """Show what a submitted job wrote."""
-    from roost_cli.commands import jobs
+    """Show what a job, task, actor, replica or node wrote."""
+    from roost_cli.commands import logs
 
-    jobs.logs(id, follow=follow, json=json)
+    logs.logs(id, follow=follow, tail=tail, workers=workers, json=json)
 
 
 @app.command(cls=PlainHelp)

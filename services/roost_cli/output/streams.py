@@ -1,7 +1,8 @@
 """Keeps terminal escapes out of all text that a command writes, whichever code writes it.
 
 That includes Typer's usage errors, warnings and tracebacks. Two things go around the guard: the
-styles of `display`, whose console escapes the text itself, and a job's own output, which is bytes.
+styles of `display`, whose console escapes the text itself, and what `logs` and `submit` show of a
+job's own output.
 """
 
 import io

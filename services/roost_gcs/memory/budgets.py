@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.store.actor_backups import ALL_BACKUPS_BYTES
-from roost.store.jobs.output import ALL_OUTPUT_BYTES, MIN_OUTPUT_BYTES
 from roost.store.jobs.uploads import ALL_UPLOADS_BYTES
 from roost.store.memory import Budgets, Memory
+from roost.store.output.logs import ALL_OUTPUT_BYTES
+from roost.store.output.scripts import MIN_OUTPUT_BYTES
 from roost.store.task_records import MIN_TASK_RECORDS_BYTES
 
 MIN_HISTORY_BYTES = 64 * 1024

@@ -17,7 +17,6 @@ from roost.core.model.reasons import Wording
 from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call
 from roost.store.cluster_store import ClusterStore
-from roost.store.jobs.output import fit_output, output_bytes
 from roost.store.log import Log
 from roost.store.memory import (
     Budgets,
@@ -28,6 +27,7 @@ from roost.store.memory import (
     store_budgets,
 )
 from roost.store.outages import memory_full
+from roost.store.output.logs import fit_output, output_bytes
 from roost.store.task_records import fit_task_records, task_records_bytes
 from roost_gcs.memory.budgets import Usage, largest_budgets, next_budgets, oldest_within
 

@@ -42,6 +42,7 @@ class ActorLease(WorkerLease):
         # How many calls of each concurrency group run at once. Empty until the constructor is
         # fetched.
         self.limits: dict[str, int] = {}
+        self._runs_calls_in_turn = True
         self._announced_exit: p.Exiting | None = None
         # True if the actor announced its exit before Roost had begun to stop it.
         self._ended_itself = False
@@ -71,6 +72,10 @@ class ActorLease(WorkerLease):
         """Send a call to the actor. Calls are never taken back, so they need no ticket."""
         if self.worker:
             self._send_task(self.worker, home, task, 0)
+
+    def running_task(self) -> p.Task | None:
+        is_known = self._runs_calls_in_turn or len(self.unfinished) == 1
+        return super().running_task() if is_known else None
 
     def kill_cost(self) -> tuple[KillCost, float]:
         return KillCost.ACTOR, self._began_s
@@ -106,6 +111,8 @@ class ActorLease(WorkerLease):
     def on_message(self, message: p.Message) -> None:
         """Handle what the worker says: a call has finished, or the actor is built or exiting."""
         if type(message) is p.Finished:
+            if self.worker:
+                self.worker.output.end_lines()
             self._has_answered = True
             self._on_finished(message)
         elif type(message) is p.Blocked and not self.exited:
@@ -114,7 +121,8 @@ class ActorLease(WorkerLease):
             self.status.phase = blocked if message.blocked else starting
             self.host.reporter.urgent()
         elif type(message) is p.ActorConstructed and self.worker:
-            self.worker.title = message.title
+            self.worker.output.end_lines()
+            self.worker.output.title = message.title
             self._constructed.set()
             self._pid = self.worker.pid
             self._record_constructor(RecordedState.FINISHED)
@@ -217,6 +225,7 @@ class ActorLease(WorkerLease):
             if p.hex_of(constructor.task.id) != self.demand_id:
                 constructor.rename(f"{p.owner_of(constructor.task.id)}/{self.demand_id}")
             self.limits, self._parent_id = constructor.limits(), p.hex_of(constructor.task.parent)
+            self._runs_calls_in_turn = constructor.runs_calls_in_turn()
             await self._construct(constructor, copies)
             await self._constructed.wait()
             if has_backup:
@@ -271,11 +280,11 @@ class ActorLease(WorkerLease):
             prepared = await self._prepare(constructor.creator, environment)
         key = self._worker_key(environment)
         template = _template_for(constructor, key, prepared)
-        worker = self.worker = workers.start(self.job(), key, prepared, template)
+        worker = self.worker = workers.start(self.notice, self.job(), key, prepared, template)
         self._archives = environment.refs() if environment else ()
         self.host.home.objects.add_refs(self._archives)
-        worker.lease, worker.title = self, constructor.task.name
-        worker.send_output_to(constructor.creator)
+        worker.lease, worker.output.title = self, constructor.task.name
+        worker.output.echo_to(constructor.creator)
         worker.send(self.start_message())
         restarted = self.grant > 1
         worker.send(p.ConstructActor(constructor, self.notice.actor.name, restarted, copies))

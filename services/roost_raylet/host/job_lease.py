@@ -25,7 +25,7 @@ from roost.protocol.job_variables import (
 )
 from roost.ray_compat.ray_module import STAND_IN_FOLDER
 from roost.state_dir.folder import ADDRESS, TOKEN
-from roost.store.jobs.output import OUTPUT_CHUNK_BYTES, write_output
+from roost.store.output.logs import OUTPUT_CHUNK_BYTES, write_output
 from roost.system.concurrency import backoff_delays, first_to_end
 from roost.system.errors import Unavailable
 from roost_raylet.environments import submitted

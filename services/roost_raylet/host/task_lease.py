@@ -62,7 +62,7 @@ class TaskLease(WorkerLease):
             self._keep_until_started(home, task)
             return
         if not self.unfinished:
-            worker.title = task.name
+            worker.output.title = task.name
             self._began_s = self._first_began_s = self._now_s()
         elif self._slow_task_timer is None:
             self._start_slow_task_timer()
@@ -142,11 +142,12 @@ class TaskLease(WorkerLease):
         if (worker := self.worker) is None:
             return
         if type(message) is p.Finished:
+            worker.output.end_lines()
             worker.tasks_finished += 1
             self._on_finished(message, self._lent_cpu)
             self._set_blocked(False)
             if self.unfinished:
-                worker.title = next(iter(self.unfinished.values())).task.name
+                worker.output.title = next(iter(self.unfinished.values())).task.name
                 self._first_began_s = self._now_s()
                 # After a task that was not short, the queued ones are better run elsewhere.
                 if message.duration_s > _SLOW_TASK_S / 4:
@@ -222,7 +223,7 @@ class TaskLease(WorkerLease):
             return
         job = self.job()
         if prepared := workers.environments.without_building(job, environment):
-            self._attach_worker(workers.start(job, key, prepared))
+            self._attach_worker(workers.start(self.notice, job, key, prepared))
         else:
             self._began_s = self._now_s()
             self._delay = self.host.home.background.spawn(self._prepare_and_start(key, environment))
@@ -231,7 +232,7 @@ class TaskLease(WorkerLease):
         """Prepare the environment, start a worker in it, and send it the tasks that waited."""
         try:
             prepared = await self._prepare(self.job(), environment)
-            self._attach_worker(self.host.workers.start(self.job(), key, prepared))
+            self._attach_worker(self.host.workers.start(self.notice, self.job(), key, prepared))
         except SetupFailed as error:
             self._environment_failed(error.cause)
         except OSError as error:

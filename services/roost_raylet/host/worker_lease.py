@@ -57,6 +57,10 @@ class WorkerLease(LocalLease):
         """Run a task that `home` has pushed under this lease."""
         raise NotImplementedError
 
+    def running_task(self) -> p.Task | None:
+        """Return the task that the worker's output is put down to."""
+        return next((pushed.task for pushed in self.unfinished.values()), None)
+
     def interrupt(self, cancel: p.Cancel) -> None:
         """Pass a cancellation on to the worker, and if it is recursive to the task's children."""
         if self.worker and (pushed := self.unfinished.get(cancel.id)):

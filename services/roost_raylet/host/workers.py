@@ -1,11 +1,10 @@
 """Starts this node's worker processes, keeps idle ones for reuse, and describes how each one ended.
 
 A worker runs under one lease at a time, which gets its results and its exit. This raylet is also
-the worker's home, through a `Client`, and forwards what it prints to its job's driver.
+the worker's home, through a `Client`. `worker_output` reads what the worker prints.
 """
 
 import asyncio
-import functools
 import itertools
 import os
 import signal
@@ -15,17 +14,19 @@ from typing import NamedTuple, Protocol
 from roost import protocol as p
 from roost.core.model.causes import exit_cause
 from roost.internal.causes_pb2 import Cause
+from roost.internal.notices_pb2 import LeaseNotice
 from roost.internal.reports_pb2 import HostedLease
 from roost.protocol import tickets
 from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.environments.preparation import Environments, PreparedEnvironment
 from roost_raylet.host.custom_start import CustomStart
 from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
+from roost_raylet.host.worker_output import WorkerPipes
 from roost_raylet.links.peers import Peers
+from roost_raylet.logs.keeper import LogKeeper
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.processes.fork_protocol import TemplateSpec
 from roost_raylet.processes.forks import ForkClient, ServerLink
-from roost_raylet.processes.output import MAX_UNSENT_BYTES, LineReader
 from roost_raylet.processes.templates import Templates
 
 _IDLE_TIMEOUT_S = 60.0
@@ -57,6 +58,8 @@ class LeaseOfWorker(Protocol):
 
     def kill_cost(self) -> tuple[KillCost, float]: ...
 
+    def running_task(self) -> p.Task | None: ...
+
     def on_message(self, message: p.Message) -> None: ...
 
     def on_exit(self, ended: ExitInfo) -> None: ...
@@ -69,6 +72,7 @@ class WorkerProcess:
         self,
         pool: "WorkerPool",
         server: ServerLink,
+        notice: LeaseNotice,
         job: p.JobInfo,
         key: WorkerKey,
         prepared: PreparedEnvironment,
@@ -76,8 +80,6 @@ class WorkerProcess:
         self.key = key
         # None while the worker is idle.
         self.lease: LeaseOfWorker | None = None
-        # The name that its output is shown under.
-        self.title = "worker"
         self.tasks_finished = 0
         self.killed = False
         self.memory_kill: MemoryKill | None = None
@@ -87,10 +89,8 @@ class WorkerProcess:
         self._server = server
         self._child = child = server.fork()
         self._client = Client(pool.home, child.link, job)
-        self._output = [
-            LineReader(child.stdout, functools.partial(self._forward_output, stderr=False)),
-            LineReader(child.stderr, functools.partial(self._forward_output, stderr=True)),
-        ]
+        self.output = WorkerPipes(child, notice, job, pool.peers, pool.logs, pool.hostname)
+        self.output.running_task = lambda: self.lease.running_task() if self.lease else None
         for message_type in (
             p.LeaseStarted,
             p.ActorConstructed,
@@ -100,10 +100,9 @@ class WorkerProcess:
             p.Exiting,
         ):
             self._client.handlers[message_type] = self._pass_to_lease
-        self._on_messages = child.link.on_messages
-        child.link.on_messages = self._read_output_first
+        self._client.handlers[p.Printed] = self.output.on_printed
         child.link.on_close = lambda: server.signal(child)
-        child.on_forked, child.on_exit = self._follow_output, self._on_exit
+        child.on_forked, child.on_exit = self.output.follow, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
         variables = prepared.fill_working_dir(key.variables)
@@ -112,8 +111,8 @@ class WorkerProcess:
         if prepared.launch.py_executable or prepared.launch.setup_hook:
             self._custom_start = CustomStart(prepared, variables, self.kill)
             self._client.handlers[p.LeaseStarted] = self._on_custom_start_done
+            self.output.on_stderr = self._custom_start.add_stderr
         self._client.show_waits_in(lambda: self.lease.status if self.lease else None)
-        self.send_output_to(job)
 
     @property
     def pid(self) -> int:
@@ -132,13 +131,6 @@ class WorkerProcess:
 
     def kill_cost(self) -> tuple[KillCost, float]:
         return self.lease.kill_cost() if self.lease else (KillCost.NOTHING, 0.0)
-
-    def send_output_to(self, job: p.JobInfo) -> None:
-        """Send what the worker prints to this job's driver."""
-        self._output_job = job
-        if job.home:
-            # Connect ahead of time, so that the first output does not fall behind the results.
-            self._pool.peers.connect(job.home)
 
     def issue_ticket(self) -> int:
         """Write and return the ticket that the worker must read to begin its next task."""
@@ -161,33 +153,6 @@ class WorkerProcess:
             self._pool.cancel_timeout(self)
             self.kill()
 
-    def _follow_output(self) -> None:
-        for reader in self._output:
-            reader.follow()
-
-    def _read_output_first(self, messages: list[p.Message]) -> None:
-        """Forward the worker's output, and then handle its messages.
-
-        What a task printed must reach the driver before its result, as the script may end on that.
-        """
-        if any(type(message) is p.Finished for message in messages):
-            for reader in self._output:
-                reader.drain()
-        self._on_messages(messages)
-
-    def _forward_output(self, text: str, stderr: bool) -> None:
-        """Send output to the driver's home. It is dropped if too much is unsent there already."""
-        if stderr and self._custom_start:
-            self._custom_start.add_stderr(text)
-        job, peers = self._output_job, self._pool.peers
-        if not (job.home and job.options.log_to_driver):
-            return
-        hostname = self._pool.hostname
-        where = "" if hostname == job.options.hostname else f", host={hostname}"
-        if peers.unsent_bytes(job.home) <= MAX_UNSENT_BYTES:
-            source = f"{self.title} pid={self._child.pid}{where}"
-            peers.send(job.home, p.Output(job.id, source, text, stderr))
-
     def _pass_to_lease(self, message: p.Message) -> None:
         if self.lease:
             self.lease.on_message(message)
@@ -195,13 +160,12 @@ class WorkerProcess:
     def _on_custom_start_done(self, started: p.LeaseStarted) -> None:
         if self._custom_start:
             self._custom_start.stop_timer()
-            self._custom_start = None
+            self._custom_start = self.output.on_stderr = None
         self._pass_to_lease(started)
 
     def _on_exit(self, exit_code: int) -> None:
         """Clean up after the process, and tell its lease how it ended."""
-        for reader in self._output:
-            reader.close()
+        self.output.close()
         self._pool.cancel_timeout(self)
         self._pool.alive.remove(self)
         self._pool.environments.artifacts.release(self._artifacts)
@@ -225,11 +189,18 @@ class WorkerPool:
     """All the workers of this node. Idle ones are kept for a time, up to a number."""
 
     def __init__(
-        self, home: HomeParts, peers: Peers, forks: ForkClient, memory: MemoryReader, max_idle: int
+        self,
+        home: HomeParts,
+        peers: Peers,
+        forks: ForkClient,
+        logs: LogKeeper,
+        memory: MemoryReader,
+        max_idle: int,
     ) -> None:
         self.home = home
         self.peers = peers
         self.forks = forks
+        self.logs = logs
         self._templates = Templates(forks)
         self.hostname = socket.gethostname()
         self.environments = Environments(home, peers, forks)
@@ -243,6 +214,7 @@ class WorkerPool:
 
     def start(
         self,
+        notice: LeaseNotice,
         job: p.JobInfo,
         key: WorkerKey,
         prepared: PreparedEnvironment,
@@ -251,7 +223,7 @@ class WorkerPool:
         """Start a worker, which takes over the prepared artifacts. Raises OSError if it cannot."""
         try:
             server = self._templates.server_for(template) if template else self.forks
-            worker = WorkerProcess(self, server, job, key, prepared)
+            worker = WorkerProcess(self, server, notice, job, key, prepared)
         except OSError:
             self.environments.artifacts.release(prepared.artifacts)
             raise

@@ -18,6 +18,8 @@ from roost_raylet.links.send_queue import Outgoing, SendQueue
 BACKPRESSURE_POLL_S = 0.005
 # A smaller read carries no value that is worth slowing its sender for.
 BACKPRESSURE_MIN_BYTES = 512
+# These empty a socket, unless its process goes on sending.
+_CATCH_UP_READS = 16
 
 log = structlog.get_logger()
 
@@ -95,7 +97,7 @@ class SocketLink(Link):
         super().__init__()
         connection.setblocking(False)
         self._socket = connection
-        self._awaits_writable = False
+        self._awaits_writable = self._is_paused = False
         self.unsent.on_packed = self._write
         self._loop.add_reader(connection.fileno(), self._read)
 
@@ -103,6 +105,12 @@ class SocketLink(Link):
         """Handle all that has arrived, as when the process at the other end has exited."""
         while not self.closed and self._read():
             pass
+
+    def catch_up(self) -> None:
+        """Handle what the process has sent until now, unless it is being made to wait."""
+        for _ in range(_CATCH_UP_READS):
+            if self.closed or self._is_paused or not self._read():
+                return
 
     def _read(self) -> bool:
         """Read and handle what has arrived. False if there was nothing, or the link closed."""
@@ -123,7 +131,8 @@ class SocketLink(Link):
 
     def _resume_reading(self, messages: list[Message]) -> None:
         """Resume reading as soon as `must_wait` allows it."""
-        if self.must_wait(messages):
+        self._is_paused = bool(self.must_wait(messages))
+        if self._is_paused:
             self._loop.call_later(BACKPRESSURE_POLL_S, self._resume_reading, messages)
         elif not self.closed:
             self._loop.add_reader(self._socket.fileno(), self._read)

@@ -257,8 +257,9 @@ class ForkClient(ServerLink):
         """Start the fork server, and read its messages from a socket pair."""
         ours, theirs = socket.socketpair()
         with theirs:
-            # -P keeps the modules in the current folder from standing in for Roost's own.
-            command = [sys.executable, "-P", "-m", "roost_raylet.processes.fork_server"]
+            # -P keeps the modules in the current folder from standing in for Roost's own. With
+            # -u, what C code prints is not held in a buffer that a worker's end would lose.
+            command = [sys.executable, "-P", "-u", "-m", "roost_raylet.processes.fork_server"]
             self._server = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(self.folder)],
                 stdin=subprocess.DEVNULL,

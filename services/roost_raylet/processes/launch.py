@@ -161,7 +161,7 @@ def _start_other_interpreter(
         os.environ.setdefault("UV_PROJECT", os.curdir)
         _exec([*shell, *arguments], {}, pipes, read)
     if early := {name: text for name, text in variables.items() if READ_AT_START.match(name)}:
-        _exec([sys.executable, "-P", "-m", __name__], early, pipes, read)
+        _exec([sys.executable, "-P", "-u", "-m", __name__], early, pipes, read)
 
 
 def _exec(

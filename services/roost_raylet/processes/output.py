@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import functools
 import os
 from collections.abc import Callable
 
@@ -19,24 +20,33 @@ class LineReader:
         self._pipe = pipe
         self._on_lines = on_lines
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._partial = ""
+        # The line that has been begun and not ended.
+        self.partial = ""
         self._loop = asyncio.get_running_loop()
 
-    def follow(self) -> None:
+    def follow(self, before_each_read: Callable[[], None] = lambda: None) -> None:
         """Begin to pass on lines as they are written."""
-        self._loop.add_reader(self._pipe, self._read)
+        self._loop.add_reader(self._pipe, functools.partial(self._on_readable, before_each_read))
 
     def drain(self) -> None:
         """Pass on all that has been written, an unfinished line too. One read empties a pipe."""
         self._read()
-        if self._partial:
-            self._on_lines(self._partial)
-            self._partial = ""
+        self.end_line()
+
+    def end_line(self) -> None:
+        """Pass on the unfinished line, if there is one."""
+        if self.partial:
+            self._on_lines(self.partial)
+            self.partial = ""
 
     def close(self) -> None:
         self.drain()
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
+
+    def _on_readable(self, before: Callable[[], None]) -> None:
+        before()
+        self._read()
 
     def _read(self) -> None:
         """Read once, and pass on the whole lines. A line that grows too long is passed on in
@@ -49,10 +59,9 @@ class LineReader:
         if not data:
             self._loop.remove_reader(self._pipe)
             return
-        text = self._partial + self._decoder.decode(data)
-        lines, newline, self._partial = text.rpartition("\n")
+        text = self.partial + self._decoder.decode(data)
+        lines, newline, self.partial = text.rpartition("\n")
         if newline:
             self._on_lines(lines)
-        if len(self._partial) > _MAX_LINE_CHARACTERS:
-            self._on_lines(self._partial)
-            self._partial = ""
+        if len(self.partial) > _MAX_LINE_CHARACTERS:
+            self.end_line()

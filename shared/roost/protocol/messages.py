@@ -203,6 +203,17 @@ class RetireActor(Message):
     """Tells an actor to clean up and exit, as when no handle to it is left."""
 
 
+class Printed(Message):
+    """Tells the host that the task which finishes next has left output in the worker's pipes."""
+
+    # The worker begins no other task until it gets OutputRead.
+    waits: bool
+
+
+class OutputRead(Message):
+    """Tells a worker that its host has emptied its pipes, after a Printed."""
+
+
 class Finished(Message):
     """Gives the host the results of a task that the worker has run."""
 

@@ -293,3 +293,7 @@ class Constructor(Record):
     def limits(self) -> dict[str, int]:
         """Return how many calls may run at once, by group. Calls with no group have the key ""."""
         return {"": self.max_concurrency, **self.concurrency_groups}
+
+    def runs_calls_in_turn(self) -> bool:
+        """True if the actor's main thread runs its calls, one after another."""
+        return not self.is_async and sum(self.limits().values()) == 1

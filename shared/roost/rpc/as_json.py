@@ -21,7 +21,7 @@ def to_json(message: "Message") -> dict[str, Any]:
 def _to_json_value(value: Any) -> object:
     if isinstance(value, float):
         return int(value) if value.is_integer() else value
-    if isinstance(value, str | int):
+    if isinstance(value, str | int | bytes):
         return value
     if hasattr(value, "ListFields"):
         return to_json(value)

@@ -104,6 +104,12 @@ class RedisUrl:
         """The names of the options in this URL that Roost ignores."""
         return [name for name in _OVERRIDDEN if name in self.options]
 
+    @property
+    def passwords(self) -> list[str]:
+        """Each password, as it is and as a URL spells it."""
+        given = [value for name, value in self.options.items() if name.endswith("password")]
+        return sorted({*given, *(quote(each, safe="") for each in given)})
+
     def portable(self) -> str:
         """Return the URL for use on another machine: the CA's text is in it, and not its path."""
         if not self.options:

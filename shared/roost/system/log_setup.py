@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+from collections.abc import Callable, Iterator
 
 import structlog
 from structlog.typing import EventDict, Processor
@@ -12,6 +13,7 @@ from roost.core.model.escapes import escaped
 
 LOG_LEVEL_VARIABLE = "ROOST_LOG_LEVEL"
 _LEVELS = ("debug", "info", "warning", "error")
+_copies: list[Callable[[str], None]] = []
 
 
 def configure_logging(role: str) -> None:
@@ -41,6 +43,16 @@ def configure_logging(role: str) -> None:
     structlog.contextvars.bind_contextvars(service=role)
 
 
+@contextlib.contextmanager
+def copying_lines(take: Callable[[str], None]) -> Iterator[None]:
+    """Within the block, also give each line of the log to `take`, on the thread that logs it."""
+    _copies.append(take)
+    try:
+        yield
+    finally:
+        _copies.remove(take)
+
+
 def _escape_values(_logger: object, _level: str, entry: EventDict) -> EventDict:
     """Escape control characters, as users' names are logged and a terminal would act on them."""
     safe = dict(entry)
@@ -54,6 +66,8 @@ class _StderrLogger:
     """A logger that drops a line that it cannot write, so a full disk does not stop a service."""
 
     def _write(self, line: str) -> None:
+        for take in _copies:
+            take(line)
         with contextlib.suppress(OSError):
             sys.stderr.write(f"{line}\n")
             sys.stderr.flush()

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from roost.v1 import control_plane_pb2 as roost_dot_v1_dot_control__plane__pb2
+from roost.v1 import logs_pb2 as roost_dot_v1_dot_logs__pb2
 from roost.v1 import tasks_pb2 as roost_dot_v1_dot_tasks__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -76,6 +77,11 @@ class ControlPlaneStub:
                 '/roost.v1.ControlPlane/ReadJobOutput',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.ReadJobOutputRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.ReadJobOutputResponse.FromString,
+                _registered_method=True)
+        self.ReadLogs = channel.unary_unary(
+                '/roost.v1.ControlPlane/ReadLogs',
+                request_serializer=roost_dot_v1_dot_logs__pb2.ReadLogsRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_logs__pb2.ReadLogsResponse.FromString,
                 _registered_method=True)
         self.CreateGroup = channel.unary_unary(
                 '/roost.v1.ControlPlane/CreateGroup',
@@ -194,7 +200,14 @@ class ControlPlaneServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ReadJobOutput(self, request, context):
-        """Streams what a submitted job wrote. The last message carries the job.
+        """Streams what a submitted job's command wrote. The last message carries the job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLogs(self, request, context):
+        """Gives one page of the output of a job, task, actor, replica or node. To follow it, ask again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -327,6 +340,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.ReadJobOutput,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.ReadJobOutputRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.ReadJobOutputResponse.SerializeToString,
+            ),
+            'ReadLogs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReadLogs,
+                    request_deserializer=roost_dot_v1_dot_logs__pb2.ReadLogsRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_logs__pb2.ReadLogsResponse.SerializeToString,
             ),
             'CreateGroup': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateGroup,
@@ -607,6 +625,33 @@ class ControlPlane:
             '/roost.v1.ControlPlane/ReadJobOutput',
             roost_dot_v1_dot_control__plane__pb2.ReadJobOutputRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.ReadJobOutputResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLogs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/ReadLogs',
+            roost_dot_v1_dot_logs__pb2.ReadLogsRequest.SerializeToString,
+            roost_dot_v1_dot_logs__pb2.ReadLogsResponse.FromString,
             options,
             channel_credentials,
             insecure,

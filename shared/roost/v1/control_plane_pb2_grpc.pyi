@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from roost.v1 import control_plane_pb2 as _control_plane_pb2
+from roost.v1 import logs_pb2 as _logs_pb2
 from roost.v1 import tasks_pb2 as _tasks_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -51,7 +52,9 @@ class ControlPlaneStub:
     CancelJob: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.CancelJobRequest, _control_plane_pb2.CancelJobResponse]
     """Ends a job and all that it owns. A job that has ended stays as it is."""
     ReadJobOutput: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.ReadJobOutputRequest, _control_plane_pb2.ReadJobOutputResponse]
-    """Streams what a submitted job wrote. The last message carries the job."""
+    """Streams what a submitted job's command wrote. The last message carries the job."""
+    ReadLogs: _grpc.UnaryUnaryMultiCallable[_logs_pb2.ReadLogsRequest, _logs_pb2.ReadLogsResponse]
+    """Gives one page of the output of a job, task, actor, replica or node. To follow it, ask again."""
     CreateGroup: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.CreateGroupRequest, _control_plane_pb2.CreateGroupResponse]
     """Asks for a placement group. It may still be PENDING when the call returns."""
     RemoveGroup: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.RemoveGroupRequest, _control_plane_pb2.RemoveGroupResponse]
@@ -101,7 +104,9 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     CancelJob: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.CancelJobRequest, _control_plane_pb2.CancelJobResponse]  # type: ignore[assignment]
     """Ends a job and all that it owns. A job that has ended stays as it is."""
     ReadJobOutput: _aio.UnaryStreamMultiCallable[_control_plane_pb2.ReadJobOutputRequest, _control_plane_pb2.ReadJobOutputResponse]  # type: ignore[assignment]
-    """Streams what a submitted job wrote. The last message carries the job."""
+    """Streams what a submitted job's command wrote. The last message carries the job."""
+    ReadLogs: _aio.UnaryUnaryMultiCallable[_logs_pb2.ReadLogsRequest, _logs_pb2.ReadLogsResponse]  # type: ignore[assignment]
+    """Gives one page of the output of a job, task, actor, replica or node. To follow it, ask again."""
     CreateGroup: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.CreateGroupRequest, _control_plane_pb2.CreateGroupResponse]  # type: ignore[assignment]
     """Asks for a placement group. It may still be PENDING when the call returns."""
     RemoveGroup: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.RemoveGroupRequest, _control_plane_pb2.RemoveGroupResponse]  # type: ignore[assignment]
@@ -196,7 +201,15 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         request: _control_plane_pb2.ReadJobOutputRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_plane_pb2.ReadJobOutputResponse], _abc.AsyncIterator[_control_plane_pb2.ReadJobOutputResponse]]:
-        """Streams what a submitted job wrote. The last message carries the job."""
+        """Streams what a submitted job's command wrote. The last message carries the job."""
+
+    @_abc_1.abstractmethod
+    def ReadLogs(
+        self,
+        request: _logs_pb2.ReadLogsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_logs_pb2.ReadLogsResponse, _abc.Awaitable[_logs_pb2.ReadLogsResponse]]:
+        """Gives one page of the output of a job, task, actor, replica or node. To follow it, ask again."""
 
     @_abc_1.abstractmethod
     def CreateGroup(

@@ -18,7 +18,6 @@ from roost.local_cluster import process_records
 from roost.state_dir.folder import CLUSTER_ID, LOG_MARK, StateDir
 from roost.store.cluster_store import ClusterStore
 from roost.store.data_loss import HighWaterMark
-from roost.store.jobs.output import CUT_MARK, read_output, write_output
 from roost.store.leadership import leader_address, resign, take_leadership
 from roost.store.log import LOG_FORMAT, Log, pack
 from roost.store.log_errors import Fenced, Trimmed
@@ -158,13 +157,6 @@ def test_a_bad_retention_is_refused_by_name(monkeypatch, name, value):
     monkeypatch.setenv(f"ROOST_HISTORY_{name}", value)
     with pytest.raises(InvalidInput, match=f"ROOST_HISTORY_{name}"):
         Retention.from_environment()
-
-
-async def test_the_output_that_was_written_longest_ago_makes_room(store):
-    for job in ("a", "b", "a", "c"):
-        await write_output(store, job, b"x" * 10_000, stderr=False, budget_bytes=40_000)
-    kept = [[chunk.data for chunk in await read_output(store, job, "")] for job in "abc"]
-    assert kept == [[b"x" * 10_000] * 2, [CUT_MARK], [b"x" * 10_000]]
 
 
 def test_followers_that_the_trimming_has_passed_start_again_from_a_snapshot(start_cluster):

@@ -1,8 +1,8 @@
 """Tests how the budgets follow Redis' memory."""
 
 from roost.internal.snapshot_pb2 import SnapshotInfo
-from roost.store.jobs.output import MIN_OUTPUT_BYTES
 from roost.store.memory import Memory
+from roost.store.output.scripts import MIN_OUTPUT_BYTES
 from roost.store.task_records import MIN_TASK_RECORDS_BYTES
 from roost_gcs.memory.budgets import Usage, largest_budgets, next_budgets, oldest_within
 

@@ -13,7 +13,7 @@ PROCESS_MESSAGES = """
     AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
     Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
     ActorChanged RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
-    MetricsChanged
+    MetricsChanged OutputRead Printed
 """
 PROCESS_QUESTIONS = """
     AllocateBlob AwaitFreed CallGcs FreeObjects GetClusterId KillActor ListReruns WatchActor
@@ -25,7 +25,9 @@ PROCESS_QUESTIONS = """
 async def routing(tmp_path):
     forks = mock.Mock(folder=tmp_path)
     store, backups, leader = mock.MagicMock(), mock.Mock(), mock.Mock()
-    machine = MachineParts(store, backups, None, leader, forks, tmp_path, "token", None, 2**20)
+    machine = MachineParts(
+        store, backups, None, leader, forks, mock.Mock(), tmp_path, "token", None, 2**20
+    )
     return RayletNode(NodeInfo(id="me", address="here:1"), machine).peers.routing
 
 

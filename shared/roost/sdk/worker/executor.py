@@ -27,7 +27,7 @@ from roost.sdk.worker import task_errors
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.generator_runner import GeneratorRunner
 from roost.sdk.worker.hosted_actor import HostedActor
-from roost.sdk.worker.output import flush_output, print_error
+from roost.sdk.worker.output import OutputBoundary, flush_output, print_error
 from roost.sdk.worker.postponed import PostponedCalls
 
 # The cause of an actor's death goes into the log, so its length is limited.
@@ -49,6 +49,7 @@ class TaskExecutor:
         self._exits = exits
         self._postponed = postponed
         self._pid = os.getpid()
+        self.output = OutputBoundary(session)
         # The calls that have been received and have not finished, for a Cancel to find.
         self.unfinished: dict[p.ObjectId, RunningTask] = {}
         # Loaded functions by their digests, the least recently used first.
@@ -62,6 +63,8 @@ class TaskExecutor:
         """Run a task or a plain actor's method on this thread, and answer it."""
         if self._actor.is_exiting:
             return
+        if self.output.is_unread:
+            self.output.wait()
         began_s, result, error = time.perf_counter(), None, None
         self.enter(running)
         try:
@@ -202,7 +205,7 @@ class TaskExecutor:
             finally:
                 os._exit(1)
         self._exits.exit_if_due(running, None)
-        flush_output()
+        self.output.end_task()
         self._session.send(p.ActorConstructed(self._actor.title(task.name)))
 
     def _send_result(
@@ -241,7 +244,7 @@ class TaskExecutor:
                 finished.unreturned = p.Value(value.data, failure=value.failure)
             finished.failed_ids = failures.failed_ids(error)
             finished.retry = bool(task.retry_on) and _is_retried(task, error)
-        flush_output()
+        self.output.end_task()
         if metric_buffer.is_due:
             metric_buffer.flush()
         self.forget(running)

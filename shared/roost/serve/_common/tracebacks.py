@@ -1,6 +1,10 @@
 """Prepares the errors that users' code raises, so that users see only what concerns them."""
 
 import contextlib
+import sys
+import traceback
+
+from roost.core.model.escapes import escaped
 
 _OWN_MODULES = ("roost.serve.", "asyncio.", "concurrent.futures.", "importlib")
 
@@ -12,6 +16,16 @@ def hide_own_frames(error: BaseException) -> None:
         frames = frames.tb_next
     # Assigning to the attribute would fail for a frozen dataclass.
     BaseException.with_traceback(error, frames)
+
+
+def print_failure(request: str, error: BaseException) -> None:
+    """Put a failed request's traceback in the replica's log.
+
+    It is escaped, because an error often repeats what the client has sent.
+    """
+    with contextlib.suppress(Exception):
+        text = f"{request} failed:\n{''.join(traceback.format_exception(error))}"
+        print(escaped(text, keep="\n\t"), end="", file=sys.stderr)
 
 
 def describe_error(error: BaseException) -> str:

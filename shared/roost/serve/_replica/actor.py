@@ -28,7 +28,7 @@ from roost.serve._common.messages import (
     RequestKind,
     RequestMetadata,
 )
-from roost.serve._common.tracebacks import describe_error, hide_own_frames
+from roost.serve._common.tracebacks import describe_error, hide_own_frames, print_failure
 from roost.serve._common.websocket_messages import Message
 from roost.serve._replica import multiplexing, request_context
 from roost.serve._replica.http_handler import HttpHandler
@@ -141,6 +141,7 @@ class ServeReplica:
         except Exception as error:
             request_metrics.count_error(error)
             hide_own_frames(error)
+            print_failure(f"{request.method}()", error)
             raise
         finally:
             self._unconfirmed.pop(ticket, None)

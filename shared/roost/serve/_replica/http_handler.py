@@ -7,14 +7,12 @@ no HTTP does not load it.
 import asyncio
 import contextlib
 import inspect
-import sys
-import traceback
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from roost.core.model.escapes import escaped
 from roost.serve._common.http_messages import HttpRequest, ResponseChunk
 from roost.serve._common.request_metrics import count_error
+from roost.serve._common.tracebacks import print_failure
 from roost.serve._ingress.decorator import application_of
 from roost.serve._replica.user_code import MAX_THREADS
 from roost.serve._replica.websocket_session import WebSocketSession
@@ -163,9 +161,7 @@ class _AsgiExchange:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             count_error(error)
-            # The text is escaped, because an error often repeats what the client has sent.
-            text = f"{scope['method']} {scope['path']!r} failed:\n{traceback.format_exc()}"
-            print(escaped(text, keep="\n\t"), end="", file=sys.stderr)
+            print_failure(f"{scope['method']} {scope['path']!r}", error)
         finally:
             self._app_returned = True
             self._output_ready.set()

@@ -5,13 +5,11 @@ in calls from the proxy, each of which returns once there is space for more.
 """
 
 import asyncio
-import sys
-import traceback
 from collections import deque
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING
 
-from roost.core.model.escapes import escaped
+from roost.serve._common.tracebacks import print_failure
 from roost.serve._common.websocket_messages import (
     CloseCode,
     Message,
@@ -99,9 +97,7 @@ class WebSocketSession:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             if not (self._outgoing.closed and _is_disconnect(error)):
-                # The text is escaped, because an error often repeats what the client has sent.
-                text = f"the WebSocket {scope['path']!r} failed:\n{traceback.format_exc()}"
-                print(escaped(text, keep="\n\t"), end="", file=sys.stderr)
+                print_failure(f"the WebSocket {scope['path']!r}", error)
             self._close(CloseCode.SERVER_ERROR, 500, "Internal Server Error")
         finally:
             self._close(CloseCode.NORMAL, 500, "")

@@ -1,1 +1,1 @@
-"""What Redis keeps for submitted jobs beside the log: their `uploads` and their `output`."""
+"""What Redis keeps for submitted jobs beside the log: their `uploads`."""

@@ -1,0 +1,1 @@
+"""Answers `ReadLogs`. `selection` finds the logs that an id means, and `replies` reads them."""
