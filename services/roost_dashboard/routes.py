@@ -26,6 +26,7 @@ from roost.system.concurrency import first_to_end
 from roost.v1 import control_plane_pb2 as api
 from roost.v1.history_pb2 import Time
 from roost.v1.logs_pb2 import ReadLogsRequest
+from roost.v1.stacks_pb2 import GetStacksRequest
 from roost.v1.tasks_pb2 import ListTasksRequest
 from roost_dashboard.control_plane_client import ControlPlaneClient
 from roost_dashboard.errors import HttpError
@@ -58,6 +59,7 @@ def application(cluster: ControlPlaneClient) -> Starlette:
             Route("/api/timeline", endpoints.timeline),
             Route("/api/tasks", endpoints.tasks),
             Route("/api/why", endpoints.why),
+            Route("/api/stacks", endpoints.stacks),
             Route("/metrics", endpoints.metrics),
             *job_routes(cluster),
         ]
@@ -138,6 +140,11 @@ class _Endpoints:
         )
         reply = await self._cluster.ask("ReadLogs", question, _PRESENT_TIMEOUT_S)
         return Response(await asyncio.to_thread(logs_json, reply), media_type=_JSON)
+
+    async def stacks(self, request: Request) -> Response:
+        _QueryParameters(request, "id")
+        question = GetStacksRequest(id=request.query_params.get("id", ""))
+        return await self._ask_about_past(request, "GetStacks", question)
 
     async def metrics(self, request: Request) -> Response:
         return Response(await scrape(self._metrics.get), media_type=CONTENT_TYPE)

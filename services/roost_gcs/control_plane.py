@@ -33,6 +33,7 @@ from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
 from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
+from roost.v1.stacks_pb2 import GetStacksRequest, GetStacksResponse
 from roost.v1.status_pb2 import Job, Service
 from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 from roost_gcs.history.frames import FrameKind
@@ -42,6 +43,7 @@ from roost_gcs.logs.replies import read_logs
 from roost_gcs.logs.selection import select
 from roost_gcs.refusals import abort_on_refusal
 from roost_gcs.replica import GcsReplica
+from roost_gcs.stacks.gather import gather_stacks
 from roost_gcs.stream_limits import StreamLimiter
 from roost_gcs.tasks.chains import why
 from roost_gcs.tasks.listing import list_tasks
@@ -56,7 +58,7 @@ class ControlPlane(ControlPlaneServicer):
     """The `ControlPlane` servicer. control_plane.proto documents each of its methods."""
 
     def __init__(self, store: ClusterStore, replica: GcsReplica, token: str) -> None:
-        self._store, self._replica = store, replica
+        self._store, self._replica, self._token = store, replica, token
         self._secrets = token, *store.redis.url.passwords
         self._stream_limiter, self._history_readers = StreamLimiter(), HistoryReaderPool()
         # The timeline has one process to itself, so every poll finds the log already folded.
@@ -241,6 +243,10 @@ class ControlPlane(ControlPlaneServicer):
     async def ListTasks(self, request: ListTasksRequest, context: Context) -> ListTasksResponse:
         async with abort_on_refusal(context):
             return await list_tasks(RecordReader(self._store, self._replica.leader), request)
+
+    async def GetStacks(self, request: GetStacksRequest, context: Context) -> GetStacksResponse:
+        async with abort_on_refusal(context):
+            return await gather_stacks(self._store, self._replica.leader, self._token, request.id)
 
     async def WatchEvents(  # type: ignore[override]
         self, request: v1.WatchEventsRequest, context: Context

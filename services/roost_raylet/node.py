@@ -42,6 +42,7 @@ from roost_raylet.home.withdrawals import Withdrawals
 from roost_raylet.host.lease import HostParts
 from roost_raylet.host.leases import Host
 from roost_raylet.host.workers import WorkerPool
+from roost_raylet.inspection.stacks import NodeStacks
 from roost_raylet.inspection.use_meter import UseMeter
 from roost_raylet.inspection.use_reports import UseReports
 from roost_raylet.leaving.departure import Departure
@@ -180,6 +181,7 @@ class RayletNode:
                 machine.gpu_ids,
             )
         )
+        self.stacks = NodeStacks(self._host, self.drivers)
         self._use = UseReports(self._host, self.drivers)
         self._transfer = OwnershipTransfer(
             peers,

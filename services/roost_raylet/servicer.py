@@ -16,7 +16,14 @@ import grpc
 import structlog
 
 from roost.internal import raylet_pb2
-from roost.internal.raylet_pb2 import BlobChunk, CallBackRequest, CallBackResponse, Frame
+from roost.internal.raylet_pb2 import (
+    BlobChunk,
+    CallBackRequest,
+    CallBackResponse,
+    Frame,
+    NodeStacksRequest,
+    NodeStacksResponse,
+)
 from roost.protocol.blob_files import NO_SPACE_ERRNOS
 from roost.protocol.wire import VERSIONS
 from roost.rpc.server import Context
@@ -144,6 +151,12 @@ class Servicer:
         if self._node:
             await self._node.task_writer.store()
         return raylet_pb2.StoreTaskRecordsResponse()
+
+    async def GetStacks(self, request: NodeStacksRequest, context: Context) -> NodeStacksResponse:
+        node = await self._joined(context)
+        if request.node_id != node.info.id:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "another node is at this address now")
+        return NodeStacksResponse(stacks=await node.stacks.gather(request))
 
     async def _joined(
         self, context: Context, code: grpc.StatusCode = grpc.StatusCode.UNAVAILABLE

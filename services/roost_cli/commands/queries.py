@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import listed
 from roost.rpc.as_json import to_json
+from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
 from roost.v1.tasks_pb2 import ListTasksRequest
@@ -15,6 +16,7 @@ from roost_cli.output.display import show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
 from roost_cli.pages import status_page, tasks_page
 from roost_cli.pages.history_page import story_json, story_lines
+from roost_cli.pages.stack_page import stack_lines
 
 if TYPE_CHECKING:
     from roost_cli.control.exported_log import ExportedLog
@@ -98,6 +100,22 @@ def _point_to_serve(current: GetStatusResponse) -> None:
     """
     if status_page.serve_runs(current):
         show("", text("`roost serve status` shows the applications, and why any has failed."))
+
+
+def stack(id: str, *, everything: bool, json: bool) -> None:
+    """Show the stacks that could be read. It fails if there are processes, and none could be."""
+    client = ControlClient.find()
+    with spinner("Reading the stacks"):
+        stacks = client.stacks(id)
+    is_empty = not (stacks.processes or stacks.unanswered)
+    if json:
+        print_json(to_json(stacks))
+    elif is_empty:
+        show(text(f"Nothing runs for {id}. `roost why` says if it waits or has failed."))
+    else:
+        show_beside(stack_lines(stacks, everything))
+    if not (is_empty or any(process.threads for process in stacks.processes)):
+        raise ClusterError(f"no stack of {id} could be read")
 
 
 def history(

@@ -24,6 +24,7 @@ from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.history_pb2 import Time
 from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
+from roost.v1.stacks_pb2 import GetStacksRequest, GetStacksResponse
 from roost.v1.status_pb2 import Job, Node
 from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse
 
@@ -111,6 +112,9 @@ class ControlClient:
 
     def tasks(self, request: ListTasksRequest) -> ListTasksResponse:
         return self._call(self._api.ListTasks, request)
+
+    def stacks(self, id: str) -> GetStacksResponse:
+        return self._call(self._api.GetStacks, GetStacksRequest(id=id))
 
     def history(self, request: api.GetHistoryRequest) -> api.GetHistoryResponse:
         return self._call(self._api.GetHistory, request, PAST_TIMEOUT_S)

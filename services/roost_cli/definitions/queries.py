@@ -94,6 +94,20 @@ def tasks(
 
 
 @app.command(cls=PlainHelp)
+def stack(
+    id: Annotated[
+        str, Argument(metavar="ID", help="A job, task, function, actor, replica or node.")
+    ],
+    everything: Annotated[bool, Option("--all", help="Include Roost's own calls.")] = False,
+    json: Json = False,
+) -> None:
+    """Show where running work is: its Python stacks, on every node."""
+    from roost_cli.commands import queries
+
+    queries.stack(id, everything=everything, json=json)
+
+
+@app.command(cls=PlainHelp)
 def history(
     id: Id = "",
     since: Annotated[

@@ -83,6 +83,11 @@ class Drivers:
         """The processes of the drivers that are on this machine."""
         return [pid for driver in self._drivers.values() if (pid := driver.client.link.local_pid)]
 
+    def client(self, job_id: str) -> Client | None:
+        """Return a job's driver, once it may be sent messages."""
+        driver = self._drivers.get(job_id)
+        return driver.client if driver and driver.welcomed else None
+
     def job(self, job_id: str) -> p.JobInfo | None:
         return driver.client.job if (driver := self._drivers.get(job_id)) else None
 

@@ -88,7 +88,7 @@ class WorkerProcess:
         self._tickets = itertools.count(1)
         self._server = server
         self._child = child = server.fork()
-        self._client = Client(pool.home, child.link, job)
+        self.client = Client(pool.home, child.link, job)
         self.output = WorkerPipes(child, notice, job, pool.peers, pool.logs, pool.hostname)
         self.output.running_task = lambda: self.lease.running_task() if self.lease else None
         for message_type in (
@@ -99,20 +99,20 @@ class WorkerProcess:
             p.Blocked,
             p.Exiting,
         ):
-            self._client.handlers[message_type] = self._pass_to_lease
-        self._client.handlers[p.Printed] = self.output.on_printed
+            self.client.handlers[message_type] = self._pass_to_lease
+        self.client.handlers[p.Printed] = self.output.on_printed
         child.link.on_close = lambda: server.signal(child)
         child.on_forked, child.on_exit = self.output.follow, self._on_exit
         self.send = child.link.send
         self.send(prepared.launch)
         variables = prepared.fill_working_dir(key.variables)
-        self._client.welcome(variables)
+        self.client.welcome(variables)
         self._custom_start: CustomStart | None = None
         if prepared.launch.py_executable or prepared.launch.setup_hook:
             self._custom_start = CustomStart(prepared, variables, self.kill)
-            self._client.handlers[p.LeaseStarted] = self._on_custom_start_done
+            self.client.handlers[p.LeaseStarted] = self._on_custom_start_done
             self.output.on_stderr = self._custom_start.add_stderr
-        self._client.show_waits_in(lambda: self.lease.status if self.lease else None)
+        self.client.show_waits_in(lambda: self.lease.status if self.lease else None)
 
     @property
     def pid(self) -> int:
@@ -180,7 +180,7 @@ class WorkerProcess:
             if self._custom_start and (failed := self._custom_start.failure(exit_code, node_id)):
                 cause, failure = failed, p.Failure.ENVIRONMENT_FAILED
             self.lease.on_exit(ExitInfo(exit_code, cause, failure))
-        self._client.leave()
+        self.client.leave()
         os.close(self._child.tickets_write)
         os.close(self._child.tickets_read)
 

@@ -9,7 +9,6 @@ Tune, Train or Data for them.
 """
 
 import contextlib
-import ctypes
 import gc
 import os
 import select
@@ -24,6 +23,11 @@ import psutil
 from msgspec import msgpack
 
 from roost.protocol.blob_files import remove_folder
+from roost.system.process_options import (
+    SET_CHILD_SUBREAPER,
+    SET_PARENT_DEATH_SIGNAL,
+    set_process_option,
+)
 from roost_raylet.processes import launch
 from roost_raylet.processes.fork_protocol import (
     CHILD_DESCRIPTORS,
@@ -35,10 +39,6 @@ from roost_raylet.processes.fork_protocol import (
     REQUEST,
     TemplateSpec,
 )
-
-_SET_PARENT_DEATH_SIGNAL = 1
-_SET_CHILD_SUBREAPER = 36
-_prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
 
 
 class ForkServer:
@@ -58,7 +58,7 @@ class ForkServer:
 
     def serve(self) -> bool:
         """Serve requests. Return True when the raylet has ended, or False on SIGTERM."""
-        _set_process_option(_SET_CHILD_SUBREAPER, 1)
+        set_process_option(SET_CHILD_SUBREAPER, 1)
         os.set_blocking(self._wakeup_write, False)
         signal.set_wakeup_fd(self._wakeup_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
@@ -117,8 +117,8 @@ class ForkServer:
         """Set up the new child's signals, drop what is the server's, and give it its role."""
         try:
             os.setpgid(0, 0)
-            _set_process_option(_SET_CHILD_SUBREAPER, 1)
-            _set_process_option(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+            set_process_option(SET_CHILD_SUBREAPER, 1)
+            set_process_option(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
             signal.set_wakeup_fd(-1)
             for signal_number in (signal.SIGCHLD, signal.SIGTERM):
                 signal.signal(signal_number, signal.SIG_DFL)
@@ -189,12 +189,6 @@ def _serve_as_template(raylet: int, spec_file: int) -> None:
         server.serve()
     finally:
         server.end_all()
-
-
-def _set_process_option(option: int, value: int) -> None:
-    """Set an option of this process with prctl, which only Linux has."""
-    if _prctl:
-        _prctl(option, value, 0, 0, 0)
 
 
 def _signal_group(pid: int, signal_number: int) -> None:

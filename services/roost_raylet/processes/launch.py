@@ -47,6 +47,7 @@ def run_child(
     connection = socket.socket(fileno=link)
     connection.settimeout(None)
     transport = SocketTransport(connection)
+    transport.let_raylet_trace(with_forks=True)
     unpacker, read = Unpacker(), bytearray(read_before or b"")
     first = unpacker.feed(bytes(read))
     # A command gets one message. Any other child gets its request, and then Welcome.

@@ -22,31 +22,44 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from roost.v1 import stacks_pb2 as roost_dot_v1_dot_stacks__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\"\"\n\x0f\x43\x61llBackRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x12\n\x10\x43\x61llBackResponse\"\x19\n\x17StoreTaskRecordsRequest\"\x1a\n\x18StoreTaskRecordsResponse\"\x8f\x01\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x03 \x01(\x04\x12*\n\x05start\x18\x04 \x01(\x0b\x32\x1b.roost.internal.StreamStart\x12&\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x19.roost.internal.StreamEnd\"k\n\x0bStreamStart\x12\x13\n\x0bsession_key\x18\x01 \x01(\t\x12\x0f\n\x07resumes\x18\x02 \x01(\x08\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x18\n\x10process_identity\x18\x05 \x01(\t\".\n\tStreamEnd\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\"K\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x32\xc0\x03\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x12M\n\x08\x43\x61llBack\x12\x1f.roost.internal.CallBackRequest\x1a .roost.internal.CallBackResponse\x12\x65\n\x10StoreTaskRecords\x12\'.roost.internal.StoreTaskRecordsRequest\x1a(.roost.internal.StoreTaskRecordsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1broost/internal/raylet.proto\x12\x0eroost.internal\x1a\x15roost/v1/stacks.proto\"\xeb\x02\n\x11NodeStacksRequest\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12=\n\x06leases\x18\x02 \x03(\x0b\x32-.roost.internal.NodeStacksRequest.LeasesEntry\x12?\n\x07\x64rivers\x18\x03 \x03(\x0b\x32..roost.internal.NodeStacksRequest.DriversEntry\x12\x0f\n\x07task_id\x18\x04 \x01(\t\x12\x10\n\x08\x66unction\x18\x05 \x01(\t\x12\x11\n\ttimeout_s\x18\x06 \x01(\x01\x1a\x46\n\x0bLeasesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.roost.v1.ProcessStacks:\x02\x38\x01\x1aG\n\x0c\x44riversEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.roost.v1.ProcessStacks:\x02\x38\x01\"A\n\x12NodeStacksResponse\x12+\n\x06stacks\x18\x01 \x01(\x0b\x32\x1b.roost.v1.GetStacksResponse\"\"\n\x0f\x43\x61llBackRequest\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"\x12\n\x10\x43\x61llBackResponse\"\x19\n\x17StoreTaskRecordsRequest\"\x1a\n\x18StoreTaskRecordsResponse\"\x8f\x01\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x14\n\x0c\x61\x63knowledged\x18\x03 \x01(\x04\x12*\n\x05start\x18\x04 \x01(\x0b\x32\x1b.roost.internal.StreamStart\x12&\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x19.roost.internal.StreamEnd\"k\n\x0bStreamStart\x12\x13\n\x0bsession_key\x18\x01 \x01(\t\x12\x0f\n\x07resumes\x18\x02 \x01(\x08\x12\x0f\n\x07grace_s\x18\x03 \x01(\x01\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\x18\n\x10process_identity\x18\x05 \x01(\t\".\n\tStreamEnd\x12\x0e\n\x06\x64\x65tail\x18\x01 \x01(\t\x12\x11\n\ttimed_out\x18\x02 \x01(\x08\"K\n\tBlobChunk\x12\x0c\n\x04\x62lob\x18\x01 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x12\n\nsize_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x32\x94\x04\n\x06Raylet\x12:\n\x06\x41ttach\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12;\n\x07\x44\x65liver\x12\x15.roost.internal.Frame\x1a\x15.roost.internal.Frame(\x01\x30\x01\x12\x42\n\x08ReadBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk0\x01\x12\x43\n\tWriteBlob\x12\x19.roost.internal.BlobChunk\x1a\x19.roost.internal.BlobChunk(\x01\x12M\n\x08\x43\x61llBack\x12\x1f.roost.internal.CallBackRequest\x1a .roost.internal.CallBackResponse\x12\x65\n\x10StoreTaskRecords\x12\'.roost.internal.StoreTaskRecordsRequest\x1a(.roost.internal.StoreTaskRecordsResponse\x12R\n\tGetStacks\x12!.roost.internal.NodeStacksRequest\x1a\".roost.internal.NodeStacksResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'roost.internal.raylet_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CALLBACKREQUEST']._serialized_start=47
-  _globals['_CALLBACKREQUEST']._serialized_end=81
-  _globals['_CALLBACKRESPONSE']._serialized_start=83
-  _globals['_CALLBACKRESPONSE']._serialized_end=101
-  _globals['_STORETASKRECORDSREQUEST']._serialized_start=103
-  _globals['_STORETASKRECORDSREQUEST']._serialized_end=128
-  _globals['_STORETASKRECORDSRESPONSE']._serialized_start=130
-  _globals['_STORETASKRECORDSRESPONSE']._serialized_end=156
-  _globals['_FRAME']._serialized_start=159
-  _globals['_FRAME']._serialized_end=302
-  _globals['_STREAMSTART']._serialized_start=304
-  _globals['_STREAMSTART']._serialized_end=411
-  _globals['_STREAMEND']._serialized_start=413
-  _globals['_STREAMEND']._serialized_end=459
-  _globals['_BLOBCHUNK']._serialized_start=461
-  _globals['_BLOBCHUNK']._serialized_end=536
-  _globals['_RAYLET']._serialized_start=539
-  _globals['_RAYLET']._serialized_end=987
+  _globals['_NODESTACKSREQUEST_LEASESENTRY']._loaded_options = None
+  _globals['_NODESTACKSREQUEST_LEASESENTRY']._serialized_options = b'8\001'
+  _globals['_NODESTACKSREQUEST_DRIVERSENTRY']._loaded_options = None
+  _globals['_NODESTACKSREQUEST_DRIVERSENTRY']._serialized_options = b'8\001'
+  _globals['_NODESTACKSREQUEST']._serialized_start=71
+  _globals['_NODESTACKSREQUEST']._serialized_end=434
+  _globals['_NODESTACKSREQUEST_LEASESENTRY']._serialized_start=291
+  _globals['_NODESTACKSREQUEST_LEASESENTRY']._serialized_end=361
+  _globals['_NODESTACKSREQUEST_DRIVERSENTRY']._serialized_start=363
+  _globals['_NODESTACKSREQUEST_DRIVERSENTRY']._serialized_end=434
+  _globals['_NODESTACKSRESPONSE']._serialized_start=436
+  _globals['_NODESTACKSRESPONSE']._serialized_end=501
+  _globals['_CALLBACKREQUEST']._serialized_start=503
+  _globals['_CALLBACKREQUEST']._serialized_end=537
+  _globals['_CALLBACKRESPONSE']._serialized_start=539
+  _globals['_CALLBACKRESPONSE']._serialized_end=557
+  _globals['_STORETASKRECORDSREQUEST']._serialized_start=559
+  _globals['_STORETASKRECORDSREQUEST']._serialized_end=584
+  _globals['_STORETASKRECORDSRESPONSE']._serialized_start=586
+  _globals['_STORETASKRECORDSRESPONSE']._serialized_end=612
+  _globals['_FRAME']._serialized_start=615
+  _globals['_FRAME']._serialized_end=758
+  _globals['_STREAMSTART']._serialized_start=760
+  _globals['_STREAMSTART']._serialized_end=867
+  _globals['_STREAMEND']._serialized_start=869
+  _globals['_STREAMEND']._serialized_end=915
+  _globals['_BLOBCHUNK']._serialized_start=917
+  _globals['_BLOBCHUNK']._serialized_end=992
+  _globals['_RAYLET']._serialized_start=995
+  _globals['_RAYLET']._serialized_end=1527
 # @@protoc_insertion_point(module_scope)

@@ -3,8 +3,11 @@
 isort:skip_file
 A raylet's gRPC service, through which drivers and other raylets reach it."""
 
+from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import containers as _containers
+from roost.v1 import stacks_pb2 as _stacks_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -15,6 +18,110 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+@_typing.final
+class NodeStacksRequest(_message.Message):
+    """The processes to look at, each with what the GCS knows of it. The raylet fills in the rest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LeasesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        @_builtins.property
+        def value(self) -> _stacks_pb2.ProcessStacks: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _stacks_pb2.ProcessStacks | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class DriversEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _stacks_pb2.ProcessStacks: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _stacks_pb2.ProcessStacks | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NODE_ID_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
+    DRIVERS_FIELD_NUMBER: _builtins.int
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    FUNCTION_FIELD_NUMBER: _builtins.int
+    TIMEOUT_S_FIELD_NUMBER: _builtins.int
+    node_id: _builtins.str
+    task_id: _builtins.str
+    """If one is set, only the leases that have this task, or a task or call of this name, are meant."""
+    function: _builtins.str
+    timeout_s: _builtins.float
+    """After this time the raylet answers with what it has."""
+    @_builtins.property
+    def leases(self) -> _containers.MessageMap[_builtins.int, _stacks_pb2.ProcessStacks]:
+        """By the lease's id, and by the id of the driver's job."""
+
+    @_builtins.property
+    def drivers(self) -> _containers.MessageMap[_builtins.str, _stacks_pb2.ProcessStacks]: ...
+    def __init__(
+        self,
+        *,
+        node_id: _builtins.str = ...,
+        leases: _abc.Mapping[_builtins.int, _stacks_pb2.ProcessStacks] | None = ...,
+        drivers: _abc.Mapping[_builtins.str, _stacks_pb2.ProcessStacks] | None = ...,
+        task_id: _builtins.str = ...,
+        function: _builtins.str = ...,
+        timeout_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drivers", b"drivers", "function", b"function", "leases", b"leases", "node_id", b"node_id", "task_id", b"task_id", "timeout_s", b"timeout_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeStacksRequest: _TypeAlias = NodeStacksRequest  # noqa: Y015
+
+@_typing.final
+class NodeStacksResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STACKS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def stacks(self) -> _stacks_pb2.GetStacksResponse: ...
+    def __init__(
+        self,
+        *,
+        stacks: _stacks_pb2.GetStacksResponse | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["stacks", b"stacks"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stacks", b"stacks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeStacksResponse: _TypeAlias = NodeStacksResponse  # noqa: Y015
 
 @_typing.final
 class CallBackRequest(_message.Message):

@@ -66,6 +66,11 @@ class RayletStub:
                 request_serializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.SerializeToString,
                 response_deserializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.FromString,
                 _registered_method=True)
+        self.GetStacks = channel.unary_unary(
+                '/roost.internal.Raylet/GetStacks',
+                request_serializer=roost_dot_internal_dot_raylet__pb2.NodeStacksRequest.SerializeToString,
+                response_deserializer=roost_dot_internal_dot_raylet__pb2.NodeStacksResponse.FromString,
+                _registered_method=True)
 
 
 class RayletServicer:
@@ -118,6 +123,13 @@ class RayletServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStacks(self, request, context):
+        """Gives the GCS the stacks of some of this node's processes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RayletServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -150,6 +162,11 @@ def add_RayletServicer_to_server(servicer, server):
                     servicer.StoreTaskRecords,
                     request_deserializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.FromString,
                     response_serializer=roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=roost_dot_internal_dot_raylet__pb2.NodeStacksRequest.FromString,
+                    response_serializer=roost_dot_internal_dot_raylet__pb2.NodeStacksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -316,6 +333,33 @@ class Raylet:
             '/roost.internal.Raylet/StoreTaskRecords',
             roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsRequest.SerializeToString,
             roost_dot_internal_dot_raylet__pb2.StoreTaskRecordsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.internal.Raylet/GetStacks',
+            roost_dot_internal_dot_raylet__pb2.NodeStacksRequest.SerializeToString,
+            roost_dot_internal_dot_raylet__pb2.NodeStacksResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -53,6 +53,8 @@ class RayletStub:
     """
     StoreTaskRecords: _grpc.UnaryUnaryMultiCallable[_raylet_pb2.StoreTaskRecordsRequest, _raylet_pb2.StoreTaskRecordsResponse]
     """Has a home store the records of its tasks now, as the GCS is about to read them."""
+    GetStacks: _grpc.UnaryUnaryMultiCallable[_raylet_pb2.NodeStacksRequest, _raylet_pb2.NodeStacksResponse]
+    """Gives the GCS the stacks of some of this node's processes."""
 
 @_typing.type_check_only
 class RayletAsyncStub(RayletStub):
@@ -79,6 +81,8 @@ class RayletAsyncStub(RayletStub):
     """
     StoreTaskRecords: _aio.UnaryUnaryMultiCallable[_raylet_pb2.StoreTaskRecordsRequest, _raylet_pb2.StoreTaskRecordsResponse]  # type: ignore[assignment]
     """Has a home store the records of its tasks now, as the GCS is about to read them."""
+    GetStacks: _aio.UnaryUnaryMultiCallable[_raylet_pb2.NodeStacksRequest, _raylet_pb2.NodeStacksResponse]  # type: ignore[assignment]
+    """Gives the GCS the stacks of some of this node's processes."""
 
 class RayletServicer(metaclass=_abc_1.ABCMeta):
     """Frames carry a stream of bytes, which holds the batches of messages in roost.protocol.
@@ -138,5 +142,13 @@ class RayletServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_raylet_pb2.StoreTaskRecordsResponse, _abc.Awaitable[_raylet_pb2.StoreTaskRecordsResponse]]:
         """Has a home store the records of its tasks now, as the GCS is about to read them."""
+
+    @_abc_1.abstractmethod
+    def GetStacks(
+        self,
+        request: _raylet_pb2.NodeStacksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_raylet_pb2.NodeStacksResponse, _abc.Awaitable[_raylet_pb2.NodeStacksResponse]]:
+        """Gives the GCS the stacks of some of this node's processes."""
 
 def add_RayletServicer_to_server(servicer: RayletServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,10 +1,10 @@
 """Internal: the messages that drivers, workers and raylets send each other.
 
 `records` has the parts that messages are made of, and `wire` turns messages into bytes. The
-messages are in `messages` (tasks and actors), `objects`, `losses`, `streams`, `preparing`, `kv`
-and `questions`, and this package exports them all. `blob_files`, `tickets` and `job_variables`
-cover what passes between a raylet and its processes outside messages. `resumable` keeps a stream
-whole when its connection breaks.
+messages are in `messages` (tasks and actors), `objects`, `losses`, `streams`, `preparing`, `kv`,
+`stacks` and `questions`, and this package exports them all. `blob_files`, `tickets` and
+`job_variables` cover what passes between a raylet and its processes outside messages. `resumable`
+keeps a stream whole when its connection breaks.
 
 Users' code and values are opaque bytes here, so a raylet never unpickles.
 """
@@ -18,4 +18,5 @@ from roost.protocol.objects import *
 from roost.protocol.preparing import *
 from roost.protocol.questions import *
 from roost.protocol.records import *
+from roost.protocol.stacks import *
 from roost.protocol.streams import *

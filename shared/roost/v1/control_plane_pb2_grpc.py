@@ -5,6 +5,7 @@ import warnings
 
 from roost.v1 import control_plane_pb2 as roost_dot_v1_dot_control__plane__pb2
 from roost.v1 import logs_pb2 as roost_dot_v1_dot_logs__pb2
+from roost.v1 import stacks_pb2 as roost_dot_v1_dot_stacks__pb2
 from roost.v1 import tasks_pb2 as roost_dot_v1_dot_tasks__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -117,6 +118,11 @@ class ControlPlaneStub:
                 '/roost.v1.ControlPlane/ListTasks',
                 request_serializer=roost_dot_v1_dot_tasks__pb2.ListTasksRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_tasks__pb2.ListTasksResponse.FromString,
+                _registered_method=True)
+        self.GetStacks = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetStacks',
+                request_serializer=roost_dot_v1_dot_stacks__pb2.GetStacksRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_stacks__pb2.GetStacksResponse.FromString,
                 _registered_method=True)
         self.WatchEvents = channel.unary_stream(
                 '/roost.v1.ControlPlane/WatchEvents',
@@ -263,6 +269,13 @@ class ControlPlaneServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetStacks(self, request, context):
+        """Gives the Python stacks of all that runs for a job, task, actor or node. It takes 8 s at most.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def WatchEvents(self, request, context):
         """Streams the log, one batch a message, and then follows it.
         """
@@ -380,6 +393,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.ListTasks,
                     request_deserializer=roost_dot_v1_dot_tasks__pb2.ListTasksRequest.FromString,
                     response_serializer=roost_dot_v1_dot_tasks__pb2.ListTasksResponse.SerializeToString,
+            ),
+            'GetStacks': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStacks,
+                    request_deserializer=roost_dot_v1_dot_stacks__pb2.GetStacksRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_stacks__pb2.GetStacksResponse.SerializeToString,
             ),
             'WatchEvents': grpc.unary_stream_rpc_method_handler(
                     servicer.WatchEvents,
@@ -841,6 +859,33 @@ class ControlPlane:
             '/roost.v1.ControlPlane/ListTasks',
             roost_dot_v1_dot_tasks__pb2.ListTasksRequest.SerializeToString,
             roost_dot_v1_dot_tasks__pb2.ListTasksResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStacks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetStacks',
+            roost_dot_v1_dot_stacks__pb2.GetStacksRequest.SerializeToString,
+            roost_dot_v1_dot_stacks__pb2.GetStacksResponse.FromString,
             options,
             channel_credentials,
             insecure,

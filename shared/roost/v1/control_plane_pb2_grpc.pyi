@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from roost.v1 import control_plane_pb2 as _control_plane_pb2
 from roost.v1 import logs_pb2 as _logs_pb2
+from roost.v1 import stacks_pb2 as _stacks_pb2
 from roost.v1 import tasks_pb2 as _tasks_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -71,6 +72,8 @@ class ControlPlaneStub:
     """Says why work waits, worst outlook first, or why it failed."""
     ListTasks: _grpc.UnaryUnaryMultiCallable[_tasks_pb2.ListTasksRequest, _tasks_pb2.ListTasksResponse]
     """Counts tasks by function, and lists those that failed, run, wait or ended last."""
+    GetStacks: _grpc.UnaryUnaryMultiCallable[_stacks_pb2.GetStacksRequest, _stacks_pb2.GetStacksResponse]
+    """Gives the Python stacks of all that runs for a job, task, actor or node. It takes 8 s at most."""
     WatchEvents: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]
@@ -123,6 +126,8 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     """Says why work waits, worst outlook first, or why it failed."""
     ListTasks: _aio.UnaryUnaryMultiCallable[_tasks_pb2.ListTasksRequest, _tasks_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Counts tasks by function, and lists those that failed, run, wait or ended last."""
+    GetStacks: _aio.UnaryUnaryMultiCallable[_stacks_pb2.GetStacksRequest, _stacks_pb2.GetStacksResponse]  # type: ignore[assignment]
+    """Gives the Python stacks of all that runs for a job, task, actor or node. It takes 8 s at most."""
     WatchEvents: _aio.UnaryStreamMultiCallable[_control_plane_pb2.WatchEventsRequest, _control_plane_pb2.WatchEventsResponse]  # type: ignore[assignment]
     """Streams the log, one batch a message, and then follows it."""
     GetHistory: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetHistoryRequest, _control_plane_pb2.GetHistoryResponse]  # type: ignore[assignment]
@@ -268,6 +273,14 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_tasks_pb2.ListTasksResponse, _abc.Awaitable[_tasks_pb2.ListTasksResponse]]:
         """Counts tasks by function, and lists those that failed, run, wait or ended last."""
+
+    @_abc_1.abstractmethod
+    def GetStacks(
+        self,
+        request: _stacks_pb2.GetStacksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stacks_pb2.GetStacksResponse, _abc.Awaitable[_stacks_pb2.GetStacksResponse]]:
+        """Gives the Python stacks of all that runs for a job, task, actor or node. It takes 8 s at most."""
 
     @_abc_1.abstractmethod
     def WatchEvents(

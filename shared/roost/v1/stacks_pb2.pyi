@@ -24,7 +24,9 @@ class GetStacksRequest(_message.Message):
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """The id, the start of the id, or the name of a job, task, actor, replica, group or node."""
+    """The id, the start of the id, or the name of a job, task, function, actor, replica or node. The
+    whole id of any `Holder` works too.
+    """
     def __init__(
         self,
         *,
@@ -49,7 +51,7 @@ class GetStacksResponse(_message.Message):
     """How many processes were left out, as there were too many."""
     @_builtins.property
     def processes(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProcessStacks]:
-        """Drivers and commands first, then workers by node. A process's children follow it."""
+        """Drivers first, and then the others by node. A process's children follow it."""
 
     @_builtins.property
     def unanswered(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnansweredNode]:
@@ -152,9 +154,9 @@ class Stack(_message.Message):
     """The name of the first of them."""
     count: _builtins.int
     omitted_frames: _builtins.int
-    """How many calls were left out of the middle of a deep stack."""
+    """How many calls were left out of a deep stack, after its first 30."""
     holds_gil: _builtins.bool
-    """True if it keeps the GIL, so that no other thread of the process runs."""
+    """True if it had the GIL, in a process that was read from outside."""
     @_builtins.property
     def frames(self) -> _containers.RepeatedCompositeFieldContainer[Global___StackFrame]:
         """The outermost call first, as in a traceback."""
@@ -190,7 +192,7 @@ class StackFrame(_message.Message):
     file: _builtins.str
     line: _builtins.int
     internal: _builtins.bool
-    """True for Roost's own code, which a page may fold away."""
+    """True for Roost's own code and for a pool's idle thread, which a page may fold away."""
     def __init__(
         self,
         *,

@@ -5,6 +5,7 @@ A session uses a `Transport`. The one here is for a process on the raylet's mach
 """
 
 import contextlib
+import os
 import socket
 from abc import ABC, abstractmethod
 from collections import deque
@@ -14,6 +15,8 @@ from typing import NamedTuple, Protocol, Self
 
 from roost.protocol import ObjectId, blob_files
 from roost.protocol.wire import READ_BYTES, SOCKET_NAME, is_private, raylet_folder
+from roost.system.peer_process import peer_pid
+from roost.system.process_options import SET_TRACER, set_process_option
 
 # A script may have restored SIGPIPE's default action, which would kill it silently at a write to a
 # closed socket.
@@ -114,6 +117,15 @@ class SocketTransport:
             connection.close()
             return None
         return cls(connection)
+
+    def let_raylet_trace(self, *, with_forks: bool = False) -> None:
+        """Allow the raylet's py-spy to read this process's stacks, where Yama would forbid it."""
+        if raylet_pid := peer_pid(self._socket):
+            set_process_option(SET_TRACER, raylet_pid)
+            if with_forks:
+                os.register_at_fork(
+                    after_in_child=lambda: set_process_option(SET_TRACER, raylet_pid)
+                )
 
     def send(self, data: bytes) -> None:
         """Send bytes.

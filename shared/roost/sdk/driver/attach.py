@@ -1,7 +1,7 @@
 """Opens a driver's session with a raylet, and handles what the raylet then sends unasked.
 
 That is workers' output and the reasons for waits, which are printed, and requests for the script
-modules.
+modules or the stacks.
 """
 
 import os
@@ -16,6 +16,7 @@ from roost.sdk.client.printing import relay, say
 from roost.sdk.client.runtime import inherited_sessions, process
 from roost.sdk.client.session import Session, incoming
 from roost.sdk.client.transport import SocketTransport, Transport
+from roost.sdk.inspection import own_stacks
 from roost.sdk.runtime_env import script_modules
 from roost.state_dir.folder import ADDRESS
 from roost.system.errors import ClusterError, Unavailable
@@ -66,6 +67,8 @@ def attach(address: str, token: str, hello: p.Attach, temp_dir: str | None) -> S
         finally:
             deadline.cancel()
         if isinstance(first, p.Welcome):
+            if isinstance(transport, SocketTransport):
+                transport.let_raylet_trace()
             session = Session(transport, first)
             session.start(messages, _on_message)
             return session
@@ -105,3 +108,5 @@ def _on_message(message: p.Message) -> None:
         say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
     elif isinstance(message, p.RequestScriptModules):
         script_modules.answer(message)
+    elif isinstance(message, p.AskStacks):
+        own_stacks.answer(message)

@@ -1,1 +1,1 @@
-"""What a driver or worker tells its raylet about itself: its metrics, in `metric_buffer`."""
+"""What a driver or worker tells its raylet about itself: `metric_buffer` and `own_stacks`."""

@@ -18,6 +18,7 @@ from roost.sdk.client.blocking import CALL_THREADS
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import Session
 from roost.sdk.client.transport import Transport
+from roost.sdk.inspection import own_stacks
 from roost.sdk.worker.executor import TaskExecutor
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.hosted_actor import HostedActor
@@ -74,7 +75,7 @@ class Worker:
     def receive(self, message: p.Message) -> None:
         """Queue a message for the main thread. This runs on the session's reader thread.
 
-        A Cancel or a Goodbye is acted on at once, as the main thread may be busy with a task.
+        A Cancel, a Goodbye or an AskStacks is acted on at once, as the main thread may be busy.
         """
         if isinstance(message, p.Goodbye):
             os._exit(1)
@@ -88,6 +89,9 @@ class Worker:
             self._unfinished[message.task.id] = RunningTask(message.task)
         elif isinstance(message, p.OutputRead):
             self._executor.output.answers.put(message)
+            return
+        elif isinstance(message, p.AskStacks):
+            own_stacks.answer(message)
             return
         self._inbox.put(message)
 

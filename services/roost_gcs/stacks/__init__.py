@@ -1,0 +1,1 @@
+"""Answers `GetStacks`: `targets` finds the processes meant, and `gather` asks their nodes."""
