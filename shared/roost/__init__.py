@@ -24,6 +24,7 @@ _NAMES = {
     "sdk.api.ids": ("ActorID", "JobID", "NodeID", "PlacementGroupID", "TaskID"),
     "sdk.api.objects": ("cancel", "get", "put", "wait"),
     "sdk.client.refs": ("ObjectRef",),
+    "util.state._timeline": ("timeline",),
 }
 _MODULES = (
     "actor",
@@ -70,6 +71,7 @@ __all__ = [
     "put",
     "remote",
     "shutdown",
+    "timeline",
     "wait",
     "why",
 ]
@@ -92,6 +94,7 @@ if TYPE_CHECKING:
     from roost.sdk.api.runtime_context import get_runtime_context
     from roost.sdk.client.refs import ObjectRef
     from roost.sdk.driver.lifecycle import init, is_initialized, shutdown
+    from roost.util.state._timeline import timeline
 else:
 
     def __getattr__(name):

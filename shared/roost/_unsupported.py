@@ -24,7 +24,7 @@ _PROFILER = "run the profiler's own command around a script, with `roost submit`
 _PYTHON_ONLY = "Roost runs only Python, so call other languages from a Python task"
 _RUN_AGAIN = "run the command again after each change"
 _STANDARD_LOGGING = "set up Python's logging in your code, or in a worker_process_setup_hook"
-_STATE = "use nodes(), placement_group_table(), util.list_named_actors() or `roost status --json`"
+_STATE = "use list_tasks(), list_actors(), list_nodes() or `roost status --json`"
 _TLS_PROXY = "put a proxy that ends TLS in front of Serve's"
 _TRACING = "set up OpenTelemetry in a worker_process_setup_hook"
 
@@ -54,7 +54,6 @@ _NEAREST_WAYS = {
     "ray.experimental.compiled_dag_ref": _NO_COMPILING,
     "ray.experimental.rdt": _NO_TRANSPORT,
     "ray.experimental.set_resource": "give resources to a node type, or to `roost raylet`",
-    "ray.experimental.state": _STATE,
     "ray.java_actor_class": _PYTHON_ONLY,
     "ray.java_function": _PYTHON_ONLY,
     "ray.job_submission": "use `roost submit`, or run Ray's client without --as-ray",
@@ -62,7 +61,6 @@ _NEAREST_WAYS = {
     "ray.rllib": _AS_RAY,
     "ray.scripts": _CLUSTER_FILE,
     "ray.serve.llm": _OWN_DEPLOYMENT,
-    "ray.timeline": "`roost history` tells what happened to nodes, jobs and actors",
     "ray.total_resources_per_node": _NODES,
     "ray.train": _AS_RAY,
     "ray.tune": _AS_RAY,

@@ -16,7 +16,6 @@ EXCUSED = {
     "rllib/conftest.py": "ray.tests",
     "tune/utils/mock.py": "ray.autoscaler._private",
     "tune/utils/release_test_util.py": "ray._private.test_utils",
-    "data/_internal/scheduling_overhead.py": "ray.util.state.api",
     # Only Ray Client, or the start of one of Ray's own processes, reaches these.
     "_private/accelerators/neuron.py": "ray.util.accelerators.AWS_NEURON_CORE",
     "_private/client_mode_hook.py": "ray.util.client.ray.",

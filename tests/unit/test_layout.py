@@ -15,6 +15,7 @@ NAMED_BY_RAY = (
     "shared/roost/ray_compat/adapter/",
     "shared/roost/serve/metrics.py",
     "shared/roost/util/metrics.py",
+    "shared/roost/util/state/common.py",
 )
 
 

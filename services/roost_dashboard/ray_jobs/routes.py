@@ -21,6 +21,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from roost.config.job_environment import WHEEL_SUFFIX
+from roost.config.ray_jobs import job_info
 from roost.core.model.states import JobState
 from roost.ray_compat.wheel import API_VERSION
 from roost.rpc.message_limits import BATCH_BYTES
@@ -105,10 +106,10 @@ class _JobEndpoints:
 
     async def list_all(self, request: Request) -> Response:
         jobs = (await self._ask("ListJobs", api.ListJobsRequest())).jobs
-        return await asyncio.to_thread(lambda: JSONResponse(list(map(messages.job_info, jobs))))
+        return await asyncio.to_thread(lambda: JSONResponse(list(map(job_info, jobs))))
 
     async def info(self, request: Request) -> Response:
-        return JSONResponse(messages.job_info(await self._details(request.path_params["id"])))
+        return JSONResponse(job_info(await self._details(request.path_params["id"])))
 
     async def stop(self, request: Request) -> Response:
         job = await self._submitted(request.path_params["id"])

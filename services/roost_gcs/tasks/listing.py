@@ -16,6 +16,7 @@ from roost.task_records.rows import (
     RecordedState,
     TaskKind,
     TaskLevels,
+    TaskNeed,
     TaskRow,
 )
 from roost.v1.tasks_pb2 import ListTasksRequest, ListTasksResponse, TaskSummary
@@ -222,6 +223,8 @@ def _constructors(state: State, job_ids: Sequence[str]) -> list[RecordedJob]:
             actor.id, name, actor.id, "", actor.node_id, 0, actor.incarnation, submitted_s, 0, None
         )
         row.state = RecordedState.RUNNING if runs else RecordedState.WAITING
+        if not runs:
+            row.waits_for = TaskNeed.INPUT if actor.awaits_inputs else TaskNeed.LEASE
         job.levels[0].unfinished.append(row)
         job.levels[0].counts.append(FunctionCounts(name, TaskKind.CONSTRUCTOR, actor.id, 1, runs))
     return list(jobs.values())

@@ -62,7 +62,7 @@ class RecordedJob:
                 if levels.node_id in self.dead_node_ids:
                     row.state, row.cause = RecordedState.FAILED, FailureCode.RECORD_LOST
                     row.error = f"its outcome is unknown, as its home, node {levels.node_id}, died"
-                    row.changed_s = 0.0
+                    row.changed_s, row.waits_for = 0.0, ""
                 yield row
 
 
@@ -149,6 +149,8 @@ def show_task(job: RecordedJob, row: TaskRow) -> Task:
         error=row.error,
         traceback=row.traceback,
         caused_by=row.failed_ids[0] if row.failed_ids else "",
+        driver_id=job.id,
+        waits_for=row.waits_for,
     )
     if row.state is RecordedState.RUNNING and row.changed_s:
         task.started_s, task.duration_s = row.changed_s, max(wall_ms() / 1000 - row.changed_s, 0)

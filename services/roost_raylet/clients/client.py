@@ -369,6 +369,8 @@ class Client:
                 return await called_back(partial(home.tasks.await_stream_capacity, question))
         if isinstance(question, p.WhyObject | p.WhyActor | p.WhyGroup):
             return await home.why.answer(question)
+        if isinstance(question, p.RelayCall):
+            return await _relay(home.leader, question)
         if isinstance(question, p.GetClusterId):
             return p.ClusterId(home.cluster_id)
         if isinstance(question, p.KvQuestion):
@@ -402,6 +404,13 @@ class Client:
         except Exception as error:
             answer = _refused(error)
         self.link.send(p.Reply(number, answer))
+
+
+async def _relay(leader: LeaderClient, call: p.RelayCall) -> p.RelayedReply:
+    try:
+        return p.RelayedReply(await leader.call_method(call.path, call.request, call.timeout_s))
+    except Refused as refusal:
+        return p.RelayedReply(b"", refusal.code, str(refusal))
 
 
 def _refused(error: Exception) -> p.Refusal:

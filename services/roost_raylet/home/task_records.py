@@ -23,10 +23,11 @@ from roost.task_records.rows import (
     TaskBatch,
     TaskKind,
     TaskLevels,
+    TaskNeed,
     TaskRow,
     pack,
 )
-from roost_raylet.home.task_state import PendingTask
+from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.ports import Loop
 
 # For each job, the most rows that wait to be stored. Beyond that the oldest are dropped.
@@ -42,6 +43,7 @@ _MAX_NAME_CHARACTERS = 200
 _MAX_ERROR_CHARACTERS = 1000
 _TRACEBACK_LINES, _TRACEBACK_CHARACTERS = 30, 3000
 _ENDED_JOBS_REMEMBERED = 1000
+_AWAITED = {TaskState.WAITING: TaskNeed.INPUT, TaskState.PUSHED: TaskNeed.WORKER}
 _CODES: dict[Failure | None, FailureCode] = {
     failure: code
     for code, failures in {
@@ -234,6 +236,7 @@ class TaskRecords:
             else:
                 row.state, row.node_id, row.pid = RecordedState.WAITING, "", 0
                 row.attempts = pending.attempts - 1
+                row.waits_for = _AWAITED.get(pending.state, TaskNeed.LEASE)
             unfinished.setdefault(pending.job.id, []).append(row)
         batches = [self._batch(id, unfinished.get(id, [])) for id in list(self._jobs)]
         for pending in running:

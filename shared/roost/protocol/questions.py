@@ -94,6 +94,22 @@ class CallGcs(Question[GcsAnswer]):
     call: bytes
 
 
+class RelayedReply(Answer):
+    """The replies to a relayed call, joined, or else the name of a gRPC status and its text."""
+
+    data: bytes
+    code: str = ""
+    detail: str = ""
+
+
+class RelayCall(Question[RelayedReply]):
+    """Call any gRPC method of the GCS with one serialised request, for a process without gRPC."""
+
+    path: str
+    request: bytes
+    timeout_s: float
+
+
 class KillActor(Question[Ack]):
     """Kill an actor. With `restart`, kill only its present incarnation."""
 

@@ -22,8 +22,14 @@ PUBLIC_MODULES = (
     "roost.util.queue",
     "roost.util.scheduling_strategies",
 )
-# Workers start with those loaded, and not with the ones for drivers or with Serve's.
+# Workers start with those loaded, and not with the ones for drivers, the state API or Serve's.
 DRIVER_MODULES = ("roost.cluster_utils", "roost.job_config", "roost.util.client_connect")
+STATE_MODULES = (
+    "roost.util.state",
+    "roost.util.state.api",
+    "roost.util.state.common",
+    "roost.util.state.exception",
+)
 SERVE_MODULES = (
     "roost.serve",
     "roost.serve.config",
@@ -33,7 +39,7 @@ SERVE_MODULES = (
     "roost.serve.metrics",
     "roost.serve.schema",
 )
-ALL_MODULES = PUBLIC_MODULES + DRIVER_MODULES + SERVE_MODULES
+ALL_MODULES = PUBLIC_MODULES + DRIVER_MODULES + STATE_MODULES + SERVE_MODULES
 # For each module of Ray's, the one of Roost's that has its public names.
 ALIASES = {"ray" + name.removeprefix("roost"): name for name in ALL_MODULES}
 # Other paths by which programs import public names, the first as Ray's own manual does.
@@ -46,6 +52,8 @@ ALIASES |= {
     "ray.dag.input_node": "roost.dag",
     "ray.dag.output_node": "roost.dag",
     "ray.experimental.locations": "roost.experimental",
+    "ray.experimental.state": "roost.util.state",
+    "ray.experimental.state.api": "roost.util.state.api",
     "ray.experimental.queue": "roost.util.queue",
     "ray.runtime_env.runtime_env": "roost.runtime_env",
     "ray.serve.api": "roost.serve",

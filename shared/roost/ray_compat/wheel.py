@@ -59,7 +59,6 @@ HELPERS = (
     "ray.util.debug",
     "ray.util.iter",
     "ray.util.iter_metrics",
-    "ray.util.state.exception",
     "ray.util.timer",
     "ray.util.tpu",
     "ray.widgets",

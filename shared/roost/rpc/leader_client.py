@@ -174,6 +174,29 @@ class LeaderClient:
             self._relayed_calls.discard(replies)
             replies.cancel()
 
+    async def call_method(self, path: str, request: bytes, timeout_s: float) -> bytes:
+        """Call a gRPC method of the leader with one request, and return its replies, joined.
+
+        Raises `Refused`, as UNAVAILABLE if no leader answers in time.
+        """
+        try:
+            async with asyncio.timeout(timeout_s):
+                while self._channel is None:
+                    await self._connected.wait()
+                call: Any = self._channel.stream_stream(path)
+                replies = call(iter([request]), metadata=self._metadata)
+                return b"".join([reply async for reply in replies])
+        except TimeoutError:
+            raise Refused(RefusalCode.UNAVAILABLE, str(self.outage)) from None
+        except grpc.aio.AioRpcError as error:
+            if error.code() not in _LOST_LEADER_CODES:
+                raise Refused(error.code().name, error.details() or "") from None
+        except asyncio.CancelledError:
+            # Closing the channel to an old leader cancels its calls, but not their callers.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+        raise Refused(RefusalCode.UNAVAILABLE, _LOST_LEADER)
+
     async def _abort_relay(self, context: Context, message: str) -> NoReturn:
         """End a relayed call as unavailable, and mark it if only a leader is missing."""
         metadata = NO_LEADER_METADATA if isinstance(self.outage, NoLeader) else ()

@@ -35,6 +35,14 @@ class TaskKind(StrEnum):
     CONSTRUCTOR = "constructor"
 
 
+class TaskNeed(StrEnum):
+    """What a waiting task lacks."""
+
+    INPUT = "input"
+    LEASE = "lease"
+    WORKER = "worker"
+
+
 class TaskRow(Struct, array_like=True, gc=False, omit_defaults=True):
     """One task. `roost.v1.Task` describes the fields that it shares."""
 
@@ -57,6 +65,7 @@ class TaskRow(Struct, array_like=True, gc=False, omit_defaults=True):
     failed_ids: tuple[str, ...] = ()
     # A serialised `Cause`, if it ended with its worker or its node.
     loss: bytes = b""
+    waits_for: str = ""
 
     @property
     def kind(self) -> TaskKind:

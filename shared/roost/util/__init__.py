@@ -49,17 +49,17 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        # The queue is imported on first use, as it brings in asyncio, which most workers never
-        # need.
-        if name == "queue":
-            return _import_module("roost.util.queue")
+        # These are imported on first use, as most workers never need them. The queue brings in
+        # asyncio.
+        if name in ("queue", "state"):
+            return _import_module(f"roost.util.{name}")
         # These bring in all that a driver needs.
         if name in ("connect", "disconnect"):
             return getattr(_import_module("roost.util.client_connect"), name)
         raise AttributeError(_import_module("roost._unsupported").refusal(f"ray.util.{name}"))
 
     def __dir__():
-        return [*__all__, "actor_pool", "connect", "disconnect", "queue"]
+        return [*__all__, "actor_pool", "connect", "disconnect", "queue", "state"]
 
 
 del TYPE_CHECKING

@@ -202,6 +202,8 @@ class Task(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     TRACEBACK_FIELD_NUMBER: _builtins.int
     CAUSED_BY_FIELD_NUMBER: _builtins.int
+    DRIVER_ID_FIELD_NUMBER: _builtins.int
+    WAITS_FOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """A constructor has its actor's id."""
     name: _builtins.str
@@ -234,6 +236,10 @@ class Task(_message.Message):
     """The traceback's last lines."""
     caused_by: _builtins.str
     """The task or object whose error it got as an input, or passed on."""
+    driver_id: _builtins.str
+    """The job id that its own code sees. It differs from `job_id` for a submitted job's driver."""
+    waits_for: _builtins.str
+    """While it is WAITING: input, lease (which for a call is its actor's), or worker."""
     def __init__(
         self,
         *,
@@ -255,10 +261,12 @@ class Task(_message.Message):
         error: _builtins.str = ...,
         traceback: _builtins.str = ...,
         caused_by: _builtins.str = ...,
+        driver_id: _builtins.str = ...,
+        waits_for: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_ended_s", b"_ended_s", "_started_s", b"_started_s", "_submitted_s", b"_submitted_s", "duration_s", b"duration_s", "ended_s", b"ended_s", "started_s", b"started_s", "submitted_s", b"submitted_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_ended_s", b"_ended_s", "_started_s", b"_started_s", "_submitted_s", b"_submitted_s", "actor_id", b"actor_id", "attempts", b"attempts", "cause", b"cause", "caused_by", b"caused_by", "duration_s", b"duration_s", "ended_s", b"ended_s", "error", b"error", "id", b"id", "job_id", b"job_id", "kind", b"kind", "name", b"name", "node_id", b"node_id", "parent_id", b"parent_id", "pid", b"pid", "started_s", b"started_s", "state", b"state", "submitted_s", b"submitted_s", "traceback", b"traceback"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_ended_s", b"_ended_s", "_started_s", b"_started_s", "_submitted_s", b"_submitted_s", "actor_id", b"actor_id", "attempts", b"attempts", "cause", b"cause", "caused_by", b"caused_by", "driver_id", b"driver_id", "duration_s", b"duration_s", "ended_s", b"ended_s", "error", b"error", "id", b"id", "job_id", b"job_id", "kind", b"kind", "name", b"name", "node_id", b"node_id", "parent_id", b"parent_id", "pid", b"pid", "started_s", b"started_s", "state", b"state", "submitted_s", b"submitted_s", "traceback", b"traceback", "waits_for", b"waits_for"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015

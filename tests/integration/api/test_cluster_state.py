@@ -1,5 +1,6 @@
 """Tests what the SDK gives Ray's libraries: the key-value store, actors' states, and the rest."""
 
+import json
 import os
 import time
 from pathlib import Path
@@ -12,6 +13,8 @@ from roost.internal.calls_pb2 import Call, DrainNode
 from roost.sdk.client import runtime
 from roost.sdk.cluster_state import kv, nodes, session_folder
 from roost.sdk.cluster_state.actors import RayActorState, list_actors
+from roost.util import state
+from roost.util.state.exception import RayStateApiException
 from tests.support.driving import Caller, call, cluster_of, driving, node_id, until_exists
 from tests.support.waiting import wait_until
 
@@ -138,3 +141,57 @@ def test_node_types_and_drains_are_listed_and_a_node_takes_its_folder_with_it(jo
     assert nodes.drain_deadlines() == deadline
     roost.kill(staying)
     wait_until(lambda: not folder.exists() and not nodes.drain_deadlines())
+
+
+def test_the_state_api_lists_tasks_as_ray_does(job, tmp_path):
+    own = [("job_id", "=", roost.get_runtime_context().get_job_id())]
+    held = call.options(name="hold").remote(until_exists, tmp_path / "gate")
+    after = call.options(name="after").remote(str, held)
+    wait_until(lambda: state.list_tasks(filters=[*own, ("state", "=", "running")]))
+    assert state.get_task(after).state == "PENDING_ARGS_AVAIL"
+    counts = state.summarize_tasks()["cluster"]["summary"]["after"]["state_counts"]
+    assert counts == {"PENDING_ARGS_AVAIL": 1}
+    roost.cancel(after)
+    (tmp_path / "gate").touch()
+    broken = call.options(name="broken").remote(int, "x")
+    roost.wait([held, after, broken], num_returns=3)
+    tasks = {task.name: task for task in away(state.list_tasks, filters=own)}
+    assert {name: (task.state, task["error_type"]) for name, task in tasks.items()} == {
+        "hold": ("FINISHED", None),
+        "after": ("FAILED", "TASK_CANCELLED"),
+        "broken": ("FAILED", "TASK_EXECUTION_EXCEPTION"),
+        "call": (tasks["call"].state, None),
+    }
+    assert "ValueError: invalid literal" in tasks["broken"].error_message
+    assert state.get_task("0" * 28) is None
+    with pytest.warns(UserWarning, match="past its limit"):
+        assert len(state.list_tasks(limit=1)) == 1
+    roost.timeline(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())
+    (event,) = [each for each in events if each["args"]["task_id"] == held.hex()]
+    assert event["name"] == "task::hold"
+    assert event["ts"] + event["dur"] == pytest.approx(1000 * tasks["hold"].end_time_ms, abs=1000)
+
+
+def test_the_state_api_reads_the_rest_with_or_without_a_job(cluster):
+    with driving(cluster, namespace="shop"):
+        job_id = roost.get_runtime_context().get_job_id()
+        actor = Caller.options(name="till", **AWAY).remote()
+        pid, node = roost.get([actor.call.remote(os.getpid), actor.call.remote(node_id)])
+        roost.get([actor.call.remote(print, line) for line in ("one", "two")])
+        group = roost.util.placement_group([{"CPU": 1}])
+        assert state.get_placement_group(group.id.hex()).creator_job_id == job_id
+        (found,) = state.list_actors(filters=[("name", "=", "till"), ("state", "!=", "DEAD")])
+        assert (found.pid, found.node_id, found.ray_namespace) == (pid, node, "shop")
+        wait_until(lambda: "".join(state.get_log(actor_id=found.actor_id)) == "one\ntwo\n")
+    with mock.patch.dict(os.environ, ROOST_TOKEN=cluster.token, ROOST_ADDRESS=cluster.address):
+        assert state.get_actor(found.actor_id).state == "DEAD"
+        assert state.summarize_actors()["cluster"]["summary"]["Caller"]["state_counts"]["DEAD"]
+        assert state.list_jobs()[0] == state.get_job(job_id)
+        assert (state.get_job(job_id).status, state.get_job("none")) == ("SUCCEEDED", None)
+        assert state.list_nodes(filters=[("is_head_node", "=", False)])[0].node_id == node
+        (name,) = state.list_logs(node_id=node, glob_filter=f"*-{pid}.*")["worker_out"]
+        assert list(state.get_log(node_id=node, filename=name, tail=1)) == ["two\n"]
+        with pytest.raises(RayStateApiException, match="cannot filter by 'colour'"):
+            state.list_nodes(filters=[("colour", "=", "red")])
+    assert not roost.is_initialized()

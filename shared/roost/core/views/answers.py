@@ -232,7 +232,8 @@ class StateReader:
         table, answer = self.state.actors, Answer()
         found = [table.get(id)] if id else [*table.live.values(), *table.past.values()]
         for actor in filter(None, found):
-            views.show_actor(actor, answer.status.actors.add())
+            views.show_actor(actor, shown := answer.status.actors.add())
+            shown.pid = views.pid_of(self.state, actor)
         return answer
 
     def _node_types(self) -> NodeTypes:

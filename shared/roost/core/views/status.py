@@ -53,7 +53,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         shown.store_full = f"{full.detail}, so no work is placed: {full.fix}"
     for each in _recent(state.actors):
         show_actor(each, its_actor := shown.actors.add())
-        its_actor.pid = _pid(state, each)
+        its_actor.pid = pid_of(state, each)
     # Dead nodes come last in the list and have no holders, so `zip` stops before them.
     for live, its_view in zip(state.nodes.live.values(), shown.nodes, strict=False):
         add_holders(state, live, its_view, now_ms)
@@ -63,7 +63,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
     away = {id for each in state.leader_local.nodes.values() for id in each.drivers_away}
     for its_job in shown.jobs:
         its_job.driver_away = its_job.id in away and its_job.id in state.jobs.live
-        its_job.pid = _pid(state, state.jobs[its_job.id])
+        its_job.pid = pid_of(state, state.jobs[its_job.id])
     return shown
 
 
@@ -115,7 +115,7 @@ def unserved(state: State, explained: Collection[str]) -> list[Demand]:
     return [demand for id in ids if (demand := state.demand(id))]
 
 
-def _pid(state: State, demand: Actor | Job) -> int:
+def pid_of(state: State, demand: Actor | Job) -> int:
     """Return the process of an actor's or job's newest lease, or 0."""
     return state.leader_local.of(state.leases[max(demand.leases)]).pid if demand.leases else 0
 

@@ -48,7 +48,7 @@ def nodes() -> list[dict[str, Any]]:
 
     The keys are Ray's, such as NodeID, Alive, Resources and Labels.
     """
-    return [_row(node) for node in _nodes()]
+    return [node_row(node) for node in _nodes()]
 
 
 @public("roost")
@@ -128,7 +128,7 @@ def _as_listed(amounts: Mapping[str, float], node: Node) -> dict[str, float]:
     return dict(amounts) | store | dict.fromkeys(listed, 1.0)
 
 
-def _row(node: Node) -> dict[str, Any]:
+def node_row(node: Node) -> dict[str, Any]:
     """Return a node as `nodes` shows it."""
     host, port = node_pins.host_and_port(node.address)
     alive = node.state != NodeState.DEAD

@@ -205,9 +205,9 @@ def placement_group_table(placement_group: PlacementGroup | None = None) -> dict
     """Return a dict that describes the group, or with no argument all such dicts by id."""
     if placement_group is not None:
         _check_group(placement_group)
-        return _row(_read(placement_group.id.hex()))
+        return group_row(_read(placement_group.id.hex()))
     groups = runtime.session().call(Call(list_groups=True)).status.groups
-    return {group.id: _row(group) for group in groups}
+    return {group.id: group_row(group) for group in groups}
 
 
 def parse_bundles(bundles: object, selectors: object) -> list[Shape]:
@@ -256,7 +256,7 @@ def _shapes(group: Group) -> list[Shape]:
     return [Shape.parse(dict(b.resources), dict(b.label_selector)) for b in group.bundles]
 
 
-def _row(group: Group) -> dict[str, Any]:
+def group_row(group: Group) -> dict[str, Any]:
     """Return a group as `placement_group_table` shows it."""
     latency_ms = group.placed_after_s * 1000
     return {

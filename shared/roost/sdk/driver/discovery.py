@@ -6,10 +6,10 @@ directory, and starts nothing.
 
 import time
 from collections.abc import Callable
+from typing import TypeVar
 
 from roost.local_cluster import stored_cluster
 from roost.sdk.client.printing import say
-from roost.sdk.client.session import Session
 from roost.sdk.driver.throwaway_cluster import inherited_state_dir, started_here
 from roost.state_dir.folder import ADDRESS, CLUSTER_ID, LOOPBACK, STOP_COMMAND, TOKEN, StateDir
 from roost.system.errors import Unavailable
@@ -22,11 +22,11 @@ _SAY_WAITING_AFTER_S = 3.0
 _RETRY_EVERY_S = 0.1
 _LOCAL_CLUSTER_ADVICE = "pass address='local' for a separate cluster that ends with this script"
 
-# A function that opens a session, given an address and a token.
-Attach = Callable[[str, str], Session]
+# What is made of an address and a token: a session, as a rule.
+T = TypeVar("T")
 
 
-def join(named: str, attach: Attach) -> Session | None:
+def join(named: str, attach: Callable[[str, str], T]) -> T | None:
     """Attach to the cluster at HOST:PORT, or for "auto" or "" to that of the state directory.
 
     Both prefer a cluster of `cluster_utils` in this process, and "auto" then one that an ancestor
@@ -62,7 +62,7 @@ def join(named: str, attach: Attach) -> Session | None:
     return None
 
 
-def _wait_for_head(state_dir: StateDir, attach: Attach) -> Session | None:
+def _wait_for_head(state_dir: StateDir, attach: Callable[[str, str], T]) -> T | None:
     """Attach to the state directory's head, retrying while it does not answer.
 
     Returns None if no cluster runs there. The directory is read again for each try, as its cluster
