@@ -166,12 +166,19 @@ def test_why_follows_a_job_through_nested_tasks_and_inputs_to_the_first_cause(cl
     ("ending", "state", "cause"),
     [
         ("sys.exit(3)", "FAILED", "EXIT"),
+        (
+            "for f in (exit, sys.exit): assert roost.get(roost.put(f)) is sys.exit\n"
+            "assert pickle.loads(pickle.dumps((exit, len, [1].pop)))[:2] == (sys.exit, len)",
+            "ENDED",
+            "",
+        ),
         ("os.kill(os.getpid(), 9)", "FAILED", "KILLED"),
         ("try: sys.exit(3)\nexcept SystemExit: pass", "ENDED", ""),
     ],
 )
 def test_a_driver_fails_unless_it_ends_well(cluster, ending, state, cause):
-    source = "import os, sys, roost\nprint(roost.get_runtime_context().get_job_id())\n"
+    source = "import os, pickle, sys, roost\nfrom sys import exit\n"
+    source += "print(roost.get_runtime_context().get_job_id())\n"
     id = cluster.run(*script(cluster, source + ending)).stdout.strip()
     wait_until(lambda: cluster.control.GetJob(job_id=id).details.job.state != "RUNNING")
     job = cluster.control.GetJob(job_id=id).details.job

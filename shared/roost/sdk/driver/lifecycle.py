@@ -244,7 +244,6 @@ def _shutdown(is_interrupted: bool, error: BaseException | None) -> None:
     with _driver.connecting:
         session, process.session, process.environment = process.session, None, None
         cluster, _driver.cluster = _driver.cluster, None
-        _driver.exits.stop()
         try:
             if session:
                 with contextlib.suppress(RaySystemError):

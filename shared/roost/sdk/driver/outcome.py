@@ -1,16 +1,19 @@
 """Works out whether a driver is ending in failure, so that its job can say why.
 
-Python tells an exit handler of an uncaught exception, but not of the exit status. So while a job
-lasts, `sys.exit` is wrapped to note its argument.
+Python tells an exit handler of an uncaught exception, but not of the exit status. So `init` wraps
+`sys.exit`, to note its argument.
 """
 
 import contextlib
+import copyreg
+import functools
 import opcode
+import pkgutil
 import sys
 import threading
 import traceback
-from types import FrameType
-from typing import NoReturn
+from types import BuiltinFunctionType, FrameType
+from typing import Any, NoReturn
 
 from roost.core.model.causes import exit_cause
 from roost.internal.causes_pb2 import Cause
@@ -21,30 +24,38 @@ _ERROR_CHARACTERS, _TRACEBACK_CHARACTERS = 500, 8000
 
 
 class ExitWatch:
-    """Stands for `sys.exit`, and remembers the main thread's last call of it."""
+    """Remembers the main thread's last call of `sys.exit`."""
 
     def __init__(self) -> None:
-        self._exit = sys.exit
+        self._is_installed = False
         self._status: object = None
         self._outermost: FrameType | None = None
 
     def start(self) -> None:
+        """Forget any earlier call. The wrapper stays for good, as others may have wrapped it."""
         self._status = self._outermost = None
-        if sys.exit != self.exit:
-            self._exit, sys.exit = sys.exit, self.exit
+        if self._is_installed:
+            return
+        self._is_installed, original = True, sys.exit
 
-    def stop(self) -> None:
-        if sys.exit == self.exit:
-            sys.exit = self._exit
+        # With the original's module and name, the wrapper is pickled as `sys.exit`.
+        @functools.wraps(original)
+        def exit(status: Any = None, /) -> NoReturn:
+            if threading.current_thread() is threading.main_thread():
+                frame = sys._getframe()
+                while frame.f_back:
+                    frame = frame.f_back
+                self._status, self._outermost = status, frame
+            original(status)
 
-    def exit(self, status: object = None, /) -> NoReturn:
-        """Exit the interpreter by raising SystemExit(status)."""
-        if threading.current_thread() is threading.main_thread():
-            frame = sys._getframe()
-            while frame.f_back:
-                frame = frame.f_back
-            self._status, self._outermost = status, frame
-        self._exit(status)  # type: ignore[arg-type]
+        def reduce_builtin(function: Any) -> Any:
+            """Pickle would refuse the original, which `from sys import exit` may have kept."""
+            if function is original:
+                return pkgutil.resolve_name, ("sys:exit",)
+            return function.__reduce__()
+
+        sys.exit = exit
+        copyreg.pickle(BuiltinFunctionType, reduce_builtin)
 
     def uncaught(self) -> BaseException | None:
         """Return what is ending this program, or None if it has run to its end."""
