@@ -50,7 +50,7 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     answer = source.why(id, time)
     waiting = answer.waiting
     if json:
-        print_json(to_json(answer))
+        print_json(to_json(answer) if id else {"waiting": list(map(to_json, waiting))})
         return
     if answer.failure:
         show(*tasks_page.failure_chain(answer.failure))

@@ -256,6 +256,8 @@ def _writes(client, key):
         return [[b"XADD", key, id, *sum(fields.items(), ())] for id, fields in entries]
     if kind == b"hash":
         return [[b"HSET", key, *pair] for pair in client.hgetall(key).items()]
+    if kind == b"list":
+        return [[b"RPUSH", key, entry] for entry in client.lrange(key, 0, -1)]
     if kind == b"zset":
         members = client.zrange(key, 0, -1, withscores=True)
         return [[b"ZADD", key, repr(score).encode(), member] for member, score in members]
