@@ -151,7 +151,7 @@ def test_serve_counts_requests_by_route_and_status_and_never_by_path(cluster):
 
     statuses = {("/shop", "200"): 2, ("/shop", "500"): 1, (None, "404"): 1}
     wait_until(lambda: by("num_http_requests_total", "status_code") == statuses)
-    assert by("http_request_latency_ms_count", "status_code") == statuses
+    wait_until(lambda: by("http_request_latency_ms_count", "status_code") == statuses)
     assert by("num_http_error_requests_total", "error_code", **shop) == {("/shop", "500"): 1}
     wait_until(lambda: total(cluster, "ray_serve_deployment_request_counter_total", **shop) == 4)
     assert by("deployment_error_counter_total", "exception_type", **shop) == {
