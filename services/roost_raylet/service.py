@@ -11,6 +11,7 @@ import os
 import signal
 import socket
 import time
+import traceback
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,13 +141,19 @@ async def serve(settings: RayletSettings) -> None:
             settings.store_cap_bytes,
             UseMeter(settings.offer.offered_gpu_ids()),
         )
-        await first_to_end(
-            leader.run(),
-            logs.run(),
-            _run_nodes(settings, machine, servicer, preemption, server.address),
-            *([servicer.accept_drivers(listener)] if listener else []),
-            *([leader.give_up_after(settings.give_up_after_s)] if settings.give_up_after_s else []),
-        )
+        give_up_after_s = settings.give_up_after_s
+        try:
+            await first_to_end(
+                leader.run(),
+                logs.run(),
+                _run_nodes(settings, machine, servicer, preemption, server.address),
+                *([servicer.accept_drivers(listener)] if listener else []),
+                *([leader.give_up_after(give_up_after_s)] if give_up_after_s else []),
+            )
+        except Exception:
+            # Python prints this only once the log has been stored for the last time.
+            logs.add_own_line(traceback.format_exc().rstrip())
+            raise
 
 
 async def _listen_address(settings: RayletSettings) -> str:

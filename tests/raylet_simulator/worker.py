@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.protocol import tickets
+from roost.protocol.wire import END_MARK
 from tests.raylet_simulator.process import BeingRemade, Process, Size
 from tests.raylet_simulator.program import Program
 from tests.raylet_simulator.world import Mailbox
@@ -44,8 +45,6 @@ class Worker(Process):
         self._ticket = 0
         self._on_exit = on_exit
         self._inbox = Mailbox()
-        # Set while it may begin no call, as the host has yet to read the last one's output.
-        self._output_read = None
         self._cancelled = set()
         self._loaded_code = set()
         # By caller: the input that is being made again, and the calls that wait for it.
@@ -86,8 +85,6 @@ class Worker(Process):
             self.welcome = message
         elif type(message) is p.Goodbye:
             raise AssertionError(f"{self.name} was dismissed: {message.detail}")
-        elif type(message) is p.OutputRead:
-            self._output_read.set_result(None)
         elif type(message) is p.Cancel:
             self._cancelled.add(message.id)
             if self._is_interruptible and self.call.task.id == message.id:
@@ -182,9 +179,6 @@ class Worker(Process):
             self.send(p.ActorConstructed(task.name))
 
     async def _execute(self, run):
-        if self._output_read:
-            await self._output_read
-            self._output_read = None
         task, began_s = run.task, self.world.now_s
         call = self.call = self.ledger.calls[task.id]
         call.tries += 1
@@ -212,7 +206,7 @@ class Worker(Process):
         finished.duration_s = self.world.now_s - began_s
         self.call = None
         self.tasks_finished += 1
-        self._end_output()
+        self._end_output(task.id)
         self.send(finished)
         if self.actor and program.objects and self.world.chance(0.5):
             self._kept.append((call.number, program.objects.pop()))
@@ -326,10 +320,10 @@ class Worker(Process):
             return (program.objects[-1],)
         return program.some_refs()
 
-    def _end_output(self):
+    def _end_output(self, task_id):
         if not self.loop.is_killed and any(fcntl.ioctl(self.output[1], termios.FIONREAD, bytes(4))):
-            self._output_read = self.loop.create_future()
-            self.send(p.Printed(waits=True))
+            os.write(self.output[1], END_MARK.format(task_id).encode())
+            self.send(p.Printed(task_id, stdout=True, stderr=False))
 
     def _print(self, line):
         if not self.loop.is_killed:

@@ -22,7 +22,7 @@ _POLL_S = 0.2
 _LAST_OUTPUT_S = 0.6
 _COLOURS = re.compile(r"(\x1b\[[0-9;]*m)")
 # A carriage return would let a worker's line overwrite the name in front of it.
-_LINE_ENDS = re.compile(r"\r*\n|\r")
+_LINE_ENDS = re.compile(r"\r+\n?")
 
 
 def logs(id: str, *, follow: bool, tail: int | None, workers: bool, json: bool) -> None:
@@ -84,6 +84,8 @@ def _show(replies: Iterator[ReadLogsResponse], workers: bool) -> None:
         note(f"job {reply.id} {waits}: see `roost why {reply.id}`")
     elif other_cut_bytes and (is_empty or not reply.id):
         note(f"{other_cut_bytes:,} bytes were cut from these workers' logs, and may have had more")
+    elif is_empty and reply.actor_id:
+        note(f"the lines of calls that overlap are only in `roost logs {reply.actor_id}`")
     elif reply.kind == "node" and not workers:
         note(f"for its workers' output, run `roost logs {reply.id} --workers`")
 
@@ -113,7 +115,8 @@ class _ChunkPrinter:
         else:
             stream.buffer.write(chunk.data)
         stream.flush()
-        self._open_line = None if chunk.data.endswith(b"\n") else (chunk.pid, chunk.stderr)
+        ends = (b"\n", b"\r") if chunk.pid else b"\n"
+        self._open_line = None if chunk.data.endswith(ends) else (chunk.pid, chunk.stderr)
 
     def finish(self) -> None:
         for stream, decoder in zip((sys.stdout, sys.stderr), self._decoders, strict=True):
@@ -125,8 +128,7 @@ class _ChunkPrinter:
             print(file=sys.stderr if stderr else sys.stdout, flush=True)
 
     def _workers_text(self, chunk: LogChunk, names_source: bool, is_continued: bool) -> str:
-        *lines, rest = _LINE_ENDS.split(chunk.data.decode(errors="replace"))
-        lines = [f"{line}\n" for line in lines] + [rest] * bool(rest)
+        text = _as_text(chunk.data.decode(errors="replace"))
         earlier, self._worker = self._worker, (chunk.node_id, chunk.pid)
         prefix = ""
         if names_source:
@@ -134,12 +136,14 @@ class _ChunkPrinter:
         elif earlier not in (None, self._worker):
             where = f"pid={chunk.pid} on node {chunk.node_id}"
             print(f"--- roost: it runs again, as {where}", file=sys.stderr, flush=True)
-        return ("" if is_continued else prefix) + prefix.join(map(_as_text, lines))
+        return ("" if is_continued else prefix) + text[:-1].replace("\n", f"\n{prefix}") + text[-1:]
 
 
 def _as_text(output: str) -> str:
     """Return output without its colours, and with any other control character spelt out."""
-    return escaped(_COLOURS.sub("", output), keep="\n\t")
+    if output.replace("\n", "").isprintable():
+        return output
+    return escaped(_LINE_ENDS.sub("\n", _COLOURS.sub("", output)), keep="\n\t")
 
 
 def _with_colours(output: str) -> str:

@@ -56,6 +56,7 @@ async def read_logs(
         kind=selection.kind,
         id=selection.id,
         job=selection.job,
+        actor_id=selection.actor_id,
         other_cut_bytes=sum(page.other_cut_bytes for page in pages),
     )
 
@@ -105,7 +106,7 @@ async def _page_of(store: ClusterStore, selection: LogSelection, entries: list[L
     task, other_cut_bytes = selection.task, 0
     for entry in entries:
         if not entry.cut_bytes:
-            found = list(_chunks_of(entry, task))
+            found = list(_chunks_of(entry, task, skips_others=True))
             chunks += (chunk for chunk, is_meant in found if is_meant)
             other_cut_bytes += sum(chunk.cut_bytes for chunk, is_meant in found if not is_meant)
             continue
@@ -123,8 +124,13 @@ async def _page_of(store: ClusterStore, selection: LogSelection, entries: list[L
     return _Page(list(_joined(chunks)), entries[-1].position if entries else 0, other_cut_bytes)
 
 
-def _chunks_of(entry: LogEntry, task: str) -> Iterator[tuple[LogChunk, bool]]:
-    """Yield an entry's chunks, each with whether it is of the task, if one is asked for."""
+def _chunks_of(
+    entry: LogEntry, task: str, skips_others: bool = False
+) -> Iterator[tuple[LogChunk, bool]]:
+    """Yield an entry's chunks, each with whether it is of the task, if one is asked for.
+
+    With `skips_others`, the only chunks of other tasks are their cuts.
+    """
     time_ms = entry.position // 1000
     if not entry.is_packed:
         _, data, stderr = logs.command_chunk(entry)
@@ -132,6 +138,10 @@ def _chunks_of(entry: LogEntry, task: str) -> Iterator[tuple[LogChunk, bool]]:
         return
     output = WorkerOutput.FromString(entry.data)
     for piece in output.pieces:
+        name = piece.call_name or piece.source
+        is_meant = task in ("", piece.task_id) or _is_called(name, task)
+        if skips_others and not (is_meant or piece.cut_bytes):
+            continue
         chunk = LogChunk(
             data=piece.data,
             stderr=piece.stderr,
@@ -143,8 +153,7 @@ def _chunks_of(entry: LogEntry, task: str) -> Iterator[tuple[LogChunk, bool]]:
             actor_id=output.actor_id,
             task_id=piece.task_id,
         )
-        name = piece.call_name or piece.source
-        yield chunk, task in ("", piece.task_id) or _is_called(name, task)
+        yield chunk, is_meant
 
 
 def _joined(chunks: list[LogChunk]) -> Iterator[LogChunk]:

@@ -11,6 +11,7 @@ from roost.store.output import subjects
 from roost.store.output.logs import lists_logs
 from roost.v1.logs_pb2 import ReadLogsRequest
 from roost.v1.status_pb2 import Job
+from roost.v1.tasks_pb2 import Task
 from roost_gcs.leader import Leader
 from roost_gcs.tasks.lookup import resolve
 
@@ -31,6 +32,8 @@ class LogSelection(NamedTuple):
     task: str = ""
     # What a driver that was started by hand died of. Its own output is not kept.
     traceback: str = ""
+    # For an actor's call: that actor.
+    actor_id: str = ""
 
 
 async def select(store: ClusterStore, leader: Leader, request: ReadLogsRequest) -> LogSelection:
@@ -62,8 +65,10 @@ def _selection(reader: StateReader, subject: Subject, workers: bool) -> LogSelec
             found = [subjects.incarnations_of(each) for each in ids]
             return LogSelection(kind, id if len(ids) == 1 else "", ended, None, found)
         case SubjectKind.TASK:
-            ended = not (subject.task and subject.task.state in _UNFINISHED)
-            return LogSelection(kind, id, ended, None, [subjects.workers_with_task(id)], id)
+            record = subject.task or Task()
+            ended = record.state not in _UNFINISHED
+            found = [subjects.workers_with_task(id)]
+            return LogSelection(kind, id, ended, None, found, id, actor_id=record.actor_id)
         case SubjectKind.FUNCTION:
             ended = not any(each in state.jobs.live for each in ids)
             found = [subjects.workers_of(each) for each in ids]

@@ -73,9 +73,9 @@ class ActorLease(WorkerLease):
         if self.worker:
             self._send_task(self.worker, home, task, 0)
 
-    def running_task(self) -> p.Task | None:
+    def running_task(self, after: ObjectId = "") -> p.Task | None:
         is_known = self._runs_calls_in_turn or len(self.unfinished) == 1
-        return super().running_task() if is_known else None
+        return super().running_task(after) if is_known else None
 
     def kill_cost(self) -> tuple[KillCost, float]:
         return KillCost.ACTOR, self._began_s
@@ -112,7 +112,7 @@ class ActorLease(WorkerLease):
         """Handle what the worker says: a call has finished, or the actor is built or exiting."""
         if type(message) is p.Finished:
             if self.worker:
-                self.worker.output.end_lines()
+                self.worker.output.end_lines(message.task)
             self._has_answered = True
             self._on_finished(message)
         elif type(message) is p.Blocked and not self.exited:
@@ -121,7 +121,7 @@ class ActorLease(WorkerLease):
             self.status.phase = blocked if message.blocked else starting
             self.host.reporter.urgent()
         elif type(message) is p.ActorConstructed and self.worker:
-            self.worker.output.end_lines()
+            self.worker.output.end_lines("")
             self.worker.output.title = message.title
             self._constructed.set()
             self._pid = self.worker.pid

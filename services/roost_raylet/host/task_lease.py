@@ -142,12 +142,11 @@ class TaskLease(WorkerLease):
         if (worker := self.worker) is None:
             return
         if type(message) is p.Finished:
-            worker.output.end_lines()
+            worker.output.end_lines(message.task)
             worker.tasks_finished += 1
             self._on_finished(message, self._lent_cpu)
             self._set_blocked(False)
             if self.unfinished:
-                worker.output.title = next(iter(self.unfinished.values())).task.name
                 self._first_began_s = self._now_s()
                 # After a task that was not short, the queued ones are better run elsewhere.
                 if message.duration_s > _SLOW_TASK_S / 4:

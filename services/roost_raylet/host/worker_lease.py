@@ -57,9 +57,15 @@ class WorkerLease(LocalLease):
         """Run a task that `home` has pushed under this lease."""
         raise NotImplementedError
 
-    def running_task(self) -> p.Task | None:
-        """Return the task that the worker's output is put down to."""
-        return next((pushed.task for pushed in self.unfinished.values()), None)
+    def unfinished_task(self, id: ObjectId) -> p.Task | None:
+        return pushed.task if (pushed := self.unfinished.get(id)) else None
+
+    def running_task(self, after: ObjectId = "") -> p.Task | None:
+        """Return the task that runs as far as the results show, or else the one after `after`."""
+        tasks = (pushed.task for pushed in self.unfinished.values())
+        if after in self.unfinished:
+            next(task for task in tasks if task.id == after)
+        return next(tasks, None)
 
     def interrupt(self, cancel: p.Cancel) -> None:
         """Pass a cancellation on to the worker, and if it is recursive to the task's children."""

@@ -21,7 +21,7 @@ from roost_raylet.clients.client import Client, HomeParts
 from roost_raylet.environments.preparation import Environments, PreparedEnvironment
 from roost_raylet.host.custom_start import CustomStart
 from roost_raylet.host.memory_monitor import KillCost, MemoryKill, MemoryMonitor
-from roost_raylet.host.worker_output import WorkerPipes
+from roost_raylet.host.worker_output import TaskOrder, WorkerPipes
 from roost_raylet.links.peers import Peers
 from roost_raylet.logs.keeper import LogKeeper
 from roost_raylet.machine.memory import MemoryReader
@@ -51,14 +51,12 @@ class ExitInfo(NamedTuple):
     failure: p.Failure | None
 
 
-class LeaseOfWorker(Protocol):
+class LeaseOfWorker(TaskOrder, Protocol):
     """What a worker needs of the lease that it runs under."""
 
     status: HostedLease
 
     def kill_cost(self) -> tuple[KillCost, float]: ...
-
-    def running_task(self) -> p.Task | None: ...
 
     def on_message(self, message: p.Message) -> None: ...
 
@@ -90,7 +88,7 @@ class WorkerProcess:
         self._child = child = server.fork()
         self.client = Client(pool.home, child.link, job)
         self.output = WorkerPipes(child, notice, job, pool.peers, pool.logs, pool.hostname)
-        self.output.running_task = lambda: self.lease.running_task() if self.lease else None
+        self.output.lease = lambda: self.lease
         for message_type in (
             p.LeaseStarted,
             p.ActorConstructed,

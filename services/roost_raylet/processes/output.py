@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import functools
 import os
 from collections.abc import Callable
 
@@ -24,13 +23,13 @@ class LineReader:
         self.partial = ""
         self._loop = asyncio.get_running_loop()
 
-    def follow(self, before_each_read: Callable[[], None] = lambda: None) -> None:
-        """Begin to pass on lines as they are written."""
-        self._loop.add_reader(self._pipe, functools.partial(self._on_readable, before_each_read))
+    def follow(self, on_readable: Callable[[], None] | None = None) -> None:
+        """Begin to pass on lines as they are written, or else to call `on_readable` then."""
+        self._loop.add_reader(self._pipe, on_readable or self.read)
 
     def drain(self) -> None:
         """Pass on all that has been written, an unfinished line too. One read empties a pipe."""
-        self._read()
+        self.read()
         self.end_line()
 
     def end_line(self) -> None:
@@ -44,11 +43,7 @@ class LineReader:
         self._loop.remove_reader(self._pipe)
         os.close(self._pipe)
 
-    def _on_readable(self, before: Callable[[], None]) -> None:
-        before()
-        self._read()
-
-    def _read(self) -> None:
+    def read(self) -> None:
         """Read once, and pass on the whole lines. A line that grows too long is passed on in
         pieces.
         """

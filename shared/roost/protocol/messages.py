@@ -204,14 +204,11 @@ class RetireActor(Message):
 
 
 class Printed(Message):
-    """Tells the host that the task which finishes next has left output in the worker's pipes."""
+    """Tells the host which of the worker's pipes had output unread when a task ended."""
 
-    # The worker begins no other task until it gets OutputRead.
-    waits: bool
-
-
-class OutputRead(Message):
-    """Tells a worker that its host has emptied its pipes, after a Printed."""
+    task: ObjectId
+    stdout: bool
+    stderr: bool
 
 
 class Finished(Message):

@@ -27,6 +27,8 @@ PROTOCOL = 2
 VERSIONS = f"Roost {__version__} (protocol {PROTOCOL}) on Python {PYTHON}"
 SOCKET_NAME = "socket"
 READ_BYTES = 2**16
+# What a worker writes into its output, with a task's id, to show its host where that task ended.
+END_MARK = "\0roost-end {}\0\n"
 
 _LENGTH = struct.Struct("<Q")
 # macOS allows 104 bytes, and Linux 108.

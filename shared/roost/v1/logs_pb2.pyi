@@ -71,6 +71,7 @@ class ReadLogsResponse(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     OTHER_CUT_BYTES_FIELD_NUMBER: _builtins.int
+    ACTOR_ID_FIELD_NUMBER: _builtins.int
     cursor: _builtins.str
     """Pass it as `after_cursor` to read on from here."""
     more: _builtins.bool
@@ -85,6 +86,8 @@ class ReadLogsResponse(_message.Message):
     """For a task or a function: the size of the cuts in its workers' output that are not next to its own lines.
     Those have no chunk, and may have held all that the task wrote.
     """
+    actor_id: _builtins.str
+    """For an actor's call whose record is kept: that actor."""
     @_builtins.property
     def chunks(self) -> _containers.RepeatedCompositeFieldContainer[Global___LogChunk]:
         """In the order in which they were stored, and about 1 MiB at most."""
@@ -104,10 +107,11 @@ class ReadLogsResponse(_message.Message):
         id: _builtins.str = ...,
         job: _status_pb2.Job | None = ...,
         other_cut_bytes: _builtins.int = ...,
+        actor_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunks", b"chunks", "cursor", b"cursor", "ended", b"ended", "id", b"id", "job", b"job", "kind", b"kind", "more", b"more", "other_cut_bytes", b"other_cut_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_id", b"actor_id", "chunks", b"chunks", "cursor", b"cursor", "ended", b"ended", "id", b"id", "job", b"job", "kind", b"kind", "more", b"more", "other_cut_bytes", b"other_cut_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -129,8 +133,8 @@ class LogChunk(_message.Message):
     ACTOR_ID_FIELD_NUMBER: _builtins.int
     TASK_ID_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """A worker's is whole lines of UTF-8, except beside a cut. A command's is as it was written, so
-    it may end inside a line or a character. For a cut, this is a line that says how large it is.
+    """A worker's is UTF-8, and may end inside a line. A command's is as it was written, so it may
+    also end inside a character. For a cut, this is a line that says how large it is.
     """
     stderr: _builtins.bool
     """False for stdout."""

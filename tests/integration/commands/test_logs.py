@@ -83,6 +83,29 @@ def test_each_line_is_put_down_to_its_task_however_it_was_written(cluster, contr
     assert len(wait_until(lambda: control.ReadLogs(id="say").chunks)) == len(ids)
 
 
+def test_an_unfinished_line_is_kept_and_overlapping_calls_belong_to_their_actor(cluster, control):
+    @roost.remote(num_cpus=0, max_concurrency=2)
+    class Loader:
+        def load(self, gate):
+            print("10%", end="", flush=True)
+            until_exists(gate)
+
+        def report(self):
+            print("\r20%")
+
+    with driving(cluster, log_to_driver=False):
+        loader = on_head(Loader).remote()
+        loading = loader.load.remote(gate := cluster.folder / "loaded")
+        (chunk,) = stored(control, loader._actor_id.hex(), "10%")
+        assert (chunk.data, chunk.task_id) == (b"10%", loading.hex())
+        roost.get(report := loader.report.remote())
+        gate.touch()
+    stored(control, "Loader", "20%")
+    assert cluster.roost("logs", "Loader").stdout == "10%\n20%\n"
+    wait_until(lambda: control.ListTasks(id="Loader.report").tasks)
+    assert f"`roost logs {chunk.actor_id}`" in cluster.roost("logs", report.hex()).stderr
+
+
 def test_a_script_that_raised_keeps_its_workers_lines_and_its_traceback(cluster, control):
     source = """
     import roost

@@ -63,8 +63,6 @@ class TaskExecutor:
         """Run a task or a plain actor's method on this thread, and answer it."""
         if self._actor.is_exiting:
             return
-        if self.output.is_unread:
-            self.output.wait()
         began_s, result, error = time.perf_counter(), None, None
         self.enter(running)
         try:
@@ -205,7 +203,7 @@ class TaskExecutor:
             finally:
                 os._exit(1)
         self._exits.exit_if_due(running, None)
-        self.output.end_task()
+        self.output.end_task(task.id)
         self._session.send(p.ActorConstructed(self._actor.title(task.name)))
 
     def _send_result(
@@ -244,7 +242,7 @@ class TaskExecutor:
                 finished.unreturned = p.Value(value.data, failure=value.failure)
             finished.failed_ids = failures.failed_ids(error)
             finished.retry = bool(task.retry_on) and _is_retried(task, error)
-        self.output.end_task()
+        self.output.end_task(task.id)
         if metric_buffer.is_due:
             metric_buffer.flush()
         self.forget(running)

@@ -87,9 +87,6 @@ class Worker:
             return
         if isinstance(message, p.Run):
             self._unfinished[message.task.id] = RunningTask(message.task)
-        elif isinstance(message, p.OutputRead):
-            self._executor.output.answers.put(message)
-            return
         elif isinstance(message, p.AskStacks):
             own_stacks.answer(message)
             return
@@ -150,7 +147,7 @@ class Worker:
         process.actor, process.environment = construct, constructor.task.environment
         set_title(f"{constructor.task.name} {construct.name}".rstrip())
         limits = constructor.limits()
-        self._executor.output.separates = constructor.runs_calls_in_turn()
+        self._executor.output.marks_ends = constructor.runs_calls_in_turn()
         if constructor.is_async:
             from roost.sdk.worker.async_actor import AsyncActor
 

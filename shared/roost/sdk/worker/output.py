@@ -6,53 +6,48 @@ It also tells the host where a task's output ends.
 import contextlib
 import fcntl
 import os
-import queue
 import sys
 import termios
 
 from roost import protocol as p
 from roost.core.model.escapes import escaped
-from roost.protocol.wire import printable
+from roost.protocol.wire import END_MARK, printable
 from roost.sdk.client.session import Session
 
 _NO_BYTES = bytes(4)
 
 
 class OutputBoundary:
-    """Keeps one task's output from running into the next one's. This is the per-task path.
+    """Shows the host where one task's output ends. This is the per-task path.
 
-    The pipes are asked, and not `sys.stdout`, so that C code and child processes count too.
+    The pipes are asked, and not `sys.stdout`, so that C code and child processes count too. The
+    raylet's `worker_output` has the other half.
     """
 
     def __init__(self, session: Session) -> None:
         # False in an actor whose calls overlap, as their output cannot be told apart.
-        self.separates = True
-        # True from `end_task` until `wait`, if the host has been asked to read.
-        self.is_unread = False
-        self.answers: queue.SimpleQueue[p.OutputRead] = queue.SimpleQueue()
+        self.marks_ends = True
         self._session = session
         # These are copies, as the user's code may redirect the originals.
         self._stdout, self._stderr = os.dup(1), os.dup(2)
 
-    def end_task(self) -> None:
-        """Flush the output, and if any is unread, have the host read it before the next message."""
+    def end_task(self, task_id: p.ObjectId) -> None:
+        """Flush the output. If the host has yet to read some, mark its end and tell the host."""
         flush_output()
+        unread_stdout, unread_stderr = bytearray(4), bytearray(4)
         try:
-            if (
-                fcntl.ioctl(self._stdout, termios.FIONREAD, _NO_BYTES) == _NO_BYTES
-                and fcntl.ioctl(self._stderr, termios.FIONREAD, _NO_BYTES) == _NO_BYTES
-            ):
+            fcntl.ioctl(self._stdout, termios.FIONREAD, unread_stdout)
+            fcntl.ioctl(self._stderr, termios.FIONREAD, unread_stderr)
+            if unread_stdout == unread_stderr == _NO_BYTES:
                 return
+            printed = p.Printed(task_id, any(unread_stdout), any(unread_stderr))
+            for pipe, is_unread in (self._stdout, printed.stdout), (self._stderr, printed.stderr):
+                if is_unread and self.marks_ends:
+                    os.write(pipe, END_MARK.format(task_id).encode())
         except OSError:
             # A `py_executable` has sent the output elsewhere, or a task has closed every file.
             return
-        self.is_unread = self.separates
-        self._session.send(p.Printed(self.separates))
-
-    def wait(self) -> None:
-        """Return once the host has read the last task's output."""
-        self.answers.get()
-        self.is_unread = False
+        self._session.send(printed)
 
 
 def flush_output() -> None:
