@@ -17,7 +17,7 @@ PROCESS_MESSAGES = """
 """
 PROCESS_QUESTIONS = """
     AllocateBlob AwaitFreed CallGcs FreeObjects GetClusterId KillActor ListReruns WatchActor
-    WhyActor WhyGroup WhyObject
+    RelayCall WhyActor WhyGroup WhyObject
 """
 
 
