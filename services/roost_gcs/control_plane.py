@@ -5,11 +5,15 @@ Questions about the past go to the processes of `history`. Logs and output are r
 """
 
 import asyncio
+from collections.abc import Iterable
+from itertools import product, takewhile
+
+from google.protobuf.message import Message
 
 from roost.config.job_environment import UPLOAD_SCHEME, check_upload_name
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.shapes import Shape, Strategy
-from roost.core.model.states import JobState
+from roost.core.model.states import ActorState, JobState
 from roost.core.views import status as views
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
@@ -221,28 +225,31 @@ class ControlPlane(ControlPlaneServicer):
     ) -> v1.GetStatusResponse:
         async with abort_on_refusal(context):
             if request.HasField("at"):
-                return v1.GetStatusResponse.FromString(
-                    await self._history_readers.ask(FrameKind.STATUS, request)
-                )
+                reply = await self._history_readers.ask(FrameKind.STATUS, request)
+                return self._without_secrets(v1.GetStatusResponse.FromString(reply))
             status = v1.GetStatusResponse()
             status.CopyFrom(await self._status.ask(self._replica.leader.read))
             status.services.extend(await list_services(self._store, self._replica.address))
             status.malformed_reports = await count_set_aside(self._store)
             if first := await Log(self._store).first():
                 status.kept_since_ms = first.time_ms
-        return status
+        return self._without_secrets(status)
 
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
         async with abort_on_refusal(context):
             if request.HasField("at"):
-                return v1.WhyResponse.FromString(
-                    await self._history_readers.ask(FrameKind.WHY, request)
-                )
-            return await why(RecordReader(self._store, self._replica.leader), request.id)
+                reply = await self._history_readers.ask(FrameKind.WHY, request)
+                answer = v1.WhyResponse.FromString(reply)
+            else:
+                answer = await why(RecordReader(self._store, self._replica.leader), request.id)
+        self._hide_secrets(answer.failure, "error", "traceback")
+        return answer
 
     async def ListTasks(self, request: ListTasksRequest, context: Context) -> ListTasksResponse:
         async with abort_on_refusal(context):
-            return await list_tasks(RecordReader(self._store, self._replica.leader), request)
+            found = await list_tasks(RecordReader(self._store, self._replica.leader), request)
+        self._hide_secrets((task for task in found.tasks if task.error), "error", "traceback")
+        return found
 
     async def GetStacks(self, request: GetStacksRequest, context: Context) -> GetStacksResponse:
         async with abort_on_refusal(context):
@@ -306,6 +313,18 @@ class ControlPlane(ControlPlaneServicer):
                     request,
                     lambda reply: send(v1.ExportLogResponse.FromString(reply)),
                 )
+
+    def _without_secrets(self, status: v1.GetStatusResponse) -> v1.GetStatusResponse:
+        # Ended actors come last, and there may be very many live ones.
+        dead = takewhile(lambda actor: actor.state == ActorState.DEAD, reversed(status.actors))
+        self._hide_secrets([*status.jobs, *dead], "error", "detail")
+        return status
+
+    def _hide_secrets(self, entries: Iterable[Message], *fields: str) -> None:
+        """Mask the cluster's secrets in exceptions, which the dashboard's key may read."""
+        for entry, field, secret in product(entries, fields, self._secrets):
+            if secret in (text := getattr(entry, field)):
+                setattr(entry, field, text.replace(secret, "*" * len(secret)))
 
     async def _find_job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))

@@ -1,16 +1,19 @@
 """`roost status`, `why`, `tasks` and `history` read a running cluster, or some an exported log."""
 
+import contextlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from roost.core.model.errors import InvalidInput
-from roost.core.model.phrases import listed
+from roost.core.model.phrases import counted, listed
 from roost.rpc.as_json import to_json
 from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
 from roost.v1.history_pb2 import Time
-from roost.v1.tasks_pb2 import ListTasksRequest
-from roost_cli.control.client import ControlClient
+from roost.v1.logs_pb2 import ReadLogsRequest
+from roost.v1.tasks_pb2 import FailureLink, ListTasksRequest
+from roost_cli.control.client import ControlClient, NotFound
 from roost_cli.inputs.times import parse_time
 from roost_cli.output.display import show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
@@ -23,6 +26,7 @@ if TYPE_CHECKING:
 
 # A limit on tasks, or on the lines of history, that the cluster lowers to its own maximum.
 _NO_LIMIT = 2**32 - 1
+_LAST_LINES = 10
 
 
 def status(*, at: str | None, log: Path | None, everything: bool, watch: bool, json: bool) -> None:
@@ -52,19 +56,19 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     if json:
         print_json(to_json(answer) if id else {"waiting": list(map(to_json, waiting))})
         return
-    if answer.failure:
-        show(*tasks_page.failure_chain(answer.failure))
-        if not waiting:
-            if not log:
-                show("", text(f"`roost logs {answer.failure[0].id}` shows what it printed.", "dim"))
-            return
-        show("")
-    if id and not waiting:
-        show(text(f"{id} was not waiting then." if time or log else f"{id} is not waiting."))
-    else:
-        show(status_page.waiting_list(waiting, past=bool(time or log)))
-    if time or log:
+    failure, past = answer.failure, bool(time or log)
+    # A name may stand for several actors, of which others still run.
+    may_run = not failure or (failure[0].kind == "actor" and not failure[0].id.startswith(id))
+    if waiting or not id:
+        show(status_page.waiting_list(waiting, past))
+    elif may_run:
+        show(text(f"{id} was not waiting then." if past else f"{id} is not waiting."))
+    if failure:
+        show(*([""] if waiting or may_run else []), *tasks_page.failure_chain(failure))
+    if time or not isinstance(source, ControlClient):
         return
+    if id and not waiting:
+        _point_to_more(source, id, failure)
     current = source.status(None)
     _name_away_drivers(current)
     if not waiting:
@@ -81,6 +85,24 @@ def tasks(id: str, *, states: list[str], limit: int | None, everything: bool, js
         print_json(to_json(found))
     else:
         show(*tasks_page.page(found, is_whole=everything or limit is not None))
+
+
+def _point_to_more(client: ControlClient, id: str, failure: Sequence[FailureLink]) -> None:
+    """Show what a chain lacks: the last output if it has no traceback, and any failed tasks."""
+    processes = [link for link in failure if link.kind != "node"]
+    # The subject may be a group, or be forgotten by now.
+    with contextlib.suppress(NotFound, InvalidInput):
+        if processes and not any(link.traceback for link in failure):
+            request = ReadLogsRequest(id=processes[-1].id, tail_lines=_LAST_LINES)
+            chunks = client.read_logs(request).chunks
+            show(*tasks_page.last_output(b"".join(chunk.data for chunk in chunks)))
+        if not any(link.kind == "task" for link in failure):
+            found = client.tasks(ListTasksRequest(id=id, limit=1, states=["FAILED"]))
+            if found.tasks and found.tasks[0].id not in (link.id for link in failure):
+                count = counted(sum(each.failed for each in found.summary), "failed task")
+                show("", text(f"It has {count}; the first: `roost why {found.tasks[0].id}`"))
+    if processes:
+        show("", text(f"`roost logs {processes[0].id}` shows what it printed.", "dim"))
 
 
 def _name_away_drivers(current: GetStatusResponse) -> None:

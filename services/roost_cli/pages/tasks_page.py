@@ -21,7 +21,10 @@ _SHOWN = {
     RecordedState.FINISHED: 5,
     RecordedState.CANCELLED: 5,
 }
+# This much of a node's id is enough for any command, and leaves room for the function.
+_NODE_ID_CHARACTERS = 8
 _TRACEBACK_LINES = 15
+_LAST_OUTPUT_BYTES = 2000
 # Of a longer chain, the page shows the two ends.
 _MAX_LINKS = 10
 
@@ -31,7 +34,7 @@ def page(found: ListTasksResponse, is_whole: bool) -> Iterator[RenderableType]:
     if not found.summary and not found.tasks:
         yield text("No task is recorded.")
     if found.summary:
-        yield _summary_table(found.summary if is_whole else found.summary[:MAX_ROWS])
+        yield from _summary_tables(found.summary if is_whole else found.summary[:MAX_ROWS])
         if not is_whole and len(found.summary) > MAX_ROWS:
             yield text(f"and {len(found.summary) - MAX_ROWS:,} more: add --all to see them", "dim")
     shown: list[Task] = []
@@ -61,7 +64,7 @@ def failure_chain(links: Sequence[FailureLink]) -> Iterator[RenderableType]:
             if index == half:
                 yield text(f"and so on, through {len(links) - _MAX_LINKS:,} more", "dim")
             continue
-        yield _title(link, is_first=not index)
+        yield from _title(link, is_first=not index)
         # An exception that was passed on is shown once, where it was raised.
         if index + 1 == len(links) or link.error != links[index + 1].error:
             yield _indented(link.error.splitlines(), "red" if index + 1 == len(links) else "")
@@ -69,29 +72,35 @@ def failure_chain(links: Sequence[FailureLink]) -> Iterator[RenderableType]:
         yield from ("", _indented(traceback.splitlines()[-_TRACEBACK_LINES:], "dim"))
 
 
-def _title(link: FailureLink, is_first: bool) -> Text:
+def last_output(data: bytes) -> Iterator[RenderableType]:
+    """Yield the lines that a failed process wrote last, if there are any."""
+    if lines := data[-_LAST_OUTPUT_BYTES:].decode(errors="replace").splitlines():
+        yield from ("", text("Its last output:"), _indented(lines, "dim"))
+
+
+def _title(link: FailureLink, is_first: bool) -> Iterator[RenderableType]:
     facts = [f"id {link.id}"]
     if link.node_id:
-        facts.append(f"on node {link.node_id}")
+        facts.append(f"on node {link.node_id[:_NODE_ID_CHARACTERS]}")
     if link.attempts > 1:
         facts.append(f"after {counted(link.attempts, 'attempt')}")
     if is_first and link.HasField("time_ms"):
         facts.append(f"at {iso_time(link.time_ms)}")
-    return Text.assemble(
+    yield Text.assemble(
         "" if is_first else "because of ",
         text(f"{link.kind} {link.name}".strip(), "bold"),
         " failed: " if is_first else ": ",
         text(link.cause, "red"),
-        text(f", {', '.join(facts)}", "dim"),
     )
+    yield _indented([", ".join(facts)], "dim")
 
 
 def _indented(lines: Sequence[str], style: str) -> RenderableType:
     return Padding(Text("\n").join(text(line, style) for line in lines), (0, 0, 0, 2), expand=False)
 
 
-def _summary_table(summaries: Sequence[TaskSummary]) -> RenderableType:
-    has_jobs = len({summary.job_id for summary in summaries}) > 1
+def _summary_tables(summaries: Sequence[TaskSummary]) -> Iterator[RenderableType]:
+    """Yield a table for each job, under the job's id if there are several."""
 
     def row(each: TaskSummary) -> list[Cell]:
         counts = (f"{count:,}" for count in (each.waiting, each.running, each.finished))
@@ -103,10 +112,14 @@ def _summary_table(summaries: Sequence[TaskSummary]) -> RenderableType:
             f"{each.cancelled:,}",
             *times,
         ]
-        return [*([each.job_id] if has_jobs else []), each.name, *cells]
+        return [each.name, *cells]
 
     headings = ["FUNCTION", *RecordedState, "MEAN", "LONGEST"]
-    return table(["JOB", *headings] if has_jobs else headings, map(row, summaries), ["FUNCTION"])
+    job_ids = list(dict.fromkeys(summary.job_id for summary in summaries))
+    for index, id in enumerate(job_ids):
+        if len(job_ids) > 1:
+            yield from ("", text(f"job {id}"))[0 if index else 1 :]
+        yield table(headings, (row(each) for each in summaries if each.job_id == id), ["FUNCTION"])
 
 
 def _tasks_table(tasks: Sequence[Task]) -> RenderableType:
@@ -117,7 +130,7 @@ def _tasks_table(tasks: Sequence[Task]) -> RenderableType:
         if task.attempts > 1:
             condition.append(f", try {task.attempts:,}")
         took = _duration(task.duration_s) if task.HasField("duration_s") else ""
-        return [task.id, task.name, condition, took, task.node_id]
+        return [task.id, task.name, condition, took, task.node_id[:_NODE_ID_CHARACTERS]]
 
     grid = table(("TASK", "FUNCTION", "STATE", "TIME", "NODE"), map(row, tasks), ["FUNCTION"])
     by_error: dict[str, list[str]] = {}
@@ -131,4 +144,4 @@ def _tasks_table(tasks: Sequence[Task]) -> RenderableType:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds * 1000:.3g} ms" if 1e-6 <= seconds < 0.9995 else duration(seconds)
+    return f"{round(seconds * 1000, 2):.3g} ms" if seconds < 0.999 else duration(seconds)

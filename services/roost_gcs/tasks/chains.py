@@ -48,10 +48,12 @@ async def _waits_of_its_function(records: RecordReader, task: Task) -> list[Wait
 
 
 async def _links(records: RecordReader, subject: Subject) -> list[FailureLink]:
-    """Return the chain of a subject's failure. For a function it is that of its first."""
+    """Return the chain of a subject's failure. For a function it is its first in its last job."""
     task = subject.task
     if subject.kind is SubjectKind.FUNCTION:
-        failed = await tasks_of(records, subject, 1, [RecordedState.FAILED])
+        failed = await tasks_of(
+            records, subject._replace(ids=subject.ids[:1]), 1, [RecordedState.FAILED]
+        )
         task = next(iter(failed.tasks), None)
     if task and task.state == RecordedState.FAILED:
         chain, job_id = FailureChain((), (task.id,)), task.job_id

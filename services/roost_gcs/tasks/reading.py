@@ -162,7 +162,7 @@ def show_task(job: RecordedJob, row: TaskRow) -> Task:
         loss = Cause.FromString(row.loss)
         if (code := failure_code(loss)) is not FailureCode.OTHER or not task.cause:
             task.cause = code
-        task.error = task.error or error_line(loss)
+        task.pid, task.error = task.pid or loss.pid, task.error or error_line(loss)
         task.traceback = task.traceback or traceback_of(loss)
     return task
 

@@ -6,8 +6,6 @@ import signal
 import pytest
 
 import roost
-from roost.v1.control_plane_pb2_grpc import ControlPlaneStub
-from roost.v1.tasks_pb2 import ListTasksRequest
 from tests.support.control_client import Control
 from tests.support.driving import (
     Caller,
@@ -55,8 +53,7 @@ def cluster(start_module_cluster):
 
 
 def tasks(cluster, id, **fields):
-    stub, request = ControlPlaneStub(cluster.control.channel), ListTasksRequest(id=id, **fields)
-    return stub.ListTasks(request, metadata=cluster.control.metadata)
+    return cluster.control.ListTasks(id=id, **fields)
 
 
 def counts(found):
@@ -214,6 +211,17 @@ def test_an_actor_that_failed_is_told_from_one_that_ended_well(cluster):
         assert chain(cluster, refs[2].hex())[-1] == ("task", "fetch", "EXCEPTION")
         assert not chain(cluster, ids[2])
         assert counts(tasks(cluster, job_id()))["Model.__init__"] == (0, 0, 0, 2, 0)
+
+
+def test_why_shows_the_last_output_of_a_command_and_hides_the_token(cluster):
+    cluster.roost("submit", "--name", "early", "--", "sh", "-c", "echo no such file; exit 4")
+    page = cluster.roost("why", "early").stdout
+    assert "job early failed: EXIT" in page and "Its last output:\n  no such file" in page
+    with driving(cluster):
+        roost.wait([ref := named("leak")(int, cluster.token)])
+        assert f"`roost why {ref.hex()}`" in cluster.roost("why", job_id()).stdout
+    for answer in (tasks(cluster, "leak"), cluster.control.Why(id="leak")):
+        assert "ValueError" in str(answer) and cluster.token not in str(answer)
 
 
 def nest(gate):

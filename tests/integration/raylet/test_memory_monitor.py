@@ -55,10 +55,12 @@ def test_a_task_that_is_too_large_alone_fails_at_once_and_others_carry_on():
     wait_until(is_all_free)
 
 
-def test_what_a_workers_child_holds_counts_as_its_own():
+def test_what_a_workers_child_holds_counts_as_its_own(cluster):
     command = [sys.executable, "-c", f"import time; held = b'x' * {200 * MIB}; time.sleep(60)"]
     with pytest.raises(OutOfMemoryError):
-        roost.get(call.remote(subprocess.run, command), timeout=50)
+        roost.get(ref := call.remote(subprocess.run, command), timeout=50)
+    (link,) = cluster.json("why", ref.hex())["failure"]
+    assert link["cause"] == "OUT_OF_MEMORY" and "it held" in link["error"]
 
 
 def test_an_actors_calls_name_the_cause():

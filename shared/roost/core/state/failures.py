@@ -65,6 +65,15 @@ _ORDERLY = frozenset(
         Cause.TRY_LOST,
         Cause.GROUP_REMOVED,
         Cause.CLUSTER_SHUT_DOWN,
+        # These are a node's.
+        Cause.IDLE,
+        Cause.DRAIN_REQUESTED,
+        Cause.GOES_WITH_NODE,
+        Cause.RAYLET_SHUT_DOWN,
+        Cause.TYPE_REMOVED,
+        Cause.TYPE_SUSPENDED,
+        Cause.TYPE_CHANGED,
+        Cause.MAX_WORKERS_LOWERED,
     }
 )
 
@@ -77,7 +86,7 @@ def causes_behind(cause: Cause | None) -> Iterator[Cause]:
 
 
 def is_failure(cause: Cause | None) -> bool:
-    """True if an actor that ends for this cause has failed."""
+    """True if an actor or node that ends for this cause has failed."""
     codes = [each.code for each in causes_behind(cause)]
     return bool(codes) and codes[0] not in _ORDERLY and Cause.CLUSTER_SHUT_DOWN not in codes
 

@@ -38,7 +38,8 @@ def chain_of(state: State, subject: Subject | None) -> FailureChain:
     if subject.kind is SubjectKind.JOB:
         return _job_chain(state, state.jobs[subject.ids[0]])
     if subject.kind is SubjectKind.NODE:
-        return FailureChain(node_links(state, subject.ids[0]))
+        has_failed = is_failure(state.nodes[subject.ids[0]].cause)
+        return FailureChain(node_links(state, subject.ids[0]) if has_failed else ())
     for id in subject.ids if subject.kind is SubjectKind.ACTOR else ():
         if (actor := state.actors.get(id)) and is_failure(actor.cause):
             return actor_chain(state, actor)
