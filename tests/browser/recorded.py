@@ -14,6 +14,7 @@ from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.state_dir.dashboard_key import sign_in_link
 from roost.v1 import control_plane_pb2_grpc
+from roost.v1.tasks_pb2 import ListTasksResponse
 from tests.support.sample_history import START_MS, VirtualLog, cluster_of
 from tests.support.sandbox import Sandbox
 
@@ -56,6 +57,12 @@ class RecordedPlane(control_plane_pb2_grpc.ControlPlaneServicer):
 
     def GetTimeline(self, request, context):
         return self._answer(self._timeline.answer, request, context)
+
+    def Why(self, request, context):
+        return self._answer(log_source.why, request, context)
+
+    def ListTasks(self, request, context):
+        return ListTasksResponse()
 
     def _answer(self, function, request, context):
         if self.away:

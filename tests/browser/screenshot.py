@@ -9,6 +9,7 @@ from tests.browser.chromium import Tab, running_chromium
 from tests.support.sandbox import Cluster
 
 PICTURE = Path(__file__).parents[2] / "docs/operating/dashboard.png"
+SIZE = {"width": 1280, "height": 1100}
 CLUSTER = """
 cluster_name: research
 max_workers: 8
@@ -52,12 +53,23 @@ placement_group([{"CPU": 8, "GPU": 4}] * 3, "STRICT_SPREAD", name="pretrain")
 print("ready", flush=True)
 time.sleep(3600)
 """
+FAILING_PROGRAM = """
+import roost
+
+@roost.remote
+def parse(shard):
+    print(f"reading shard {shard}")
+    return int("n/a" if shard == 17 else shard)
+
+roost.get([parse.remote(shard) for shard in range(40)])
+"""
 
 
 @contextlib.contextmanager
 def busy_cluster():
     with contextlib.closing(Cluster()) as cluster:
         cluster.up(CLUSTER, "--dashboard")
+        cluster.run(sys.executable, cluster.write("ingest.py", FAILING_PROGRAM).name)
         driver = cluster.spawn(sys.executable, cluster.write("train.py", PROGRAM).name)
         if not driver.stdout.readline():
             raise RuntimeError(driver.stderr.read())
@@ -66,11 +78,10 @@ def busy_cluster():
 
 def main(picture):
     with busy_cluster() as cluster, running_chromium() as browser:
-        size = {"width": 1280, "height": 1140}
-        page = Tab(browser, cluster.started["dashboard"]["link"], viewport=size).page
+        page = Tab(browser, cluster.started["dashboard"]["link"], viewport=SIZE).page
         page.get_by_text("MAX_WORKERS").first.wait_for()
-        # Let the charts gather some points.
-        time.sleep(8)
+        # Let the nodes measure their use.
+        time.sleep(4)
         page.screenshot(path=picture)
 
 

@@ -69,7 +69,9 @@ def chart(page, title):
 
 def test_each_jump_is_one_entry_in_the_history_and_the_address_has_the_charts(open_at):
     shared = {"at": WAIT_MS + HOUR_MS, "story": "w-1"}
-    page = open_at("#at={at}&story={story}".format(**shared)).page
+    tab = open_at("#at={at}&story={story}".format(**shared))
+    # The page also asks about the node at moments before it came.
+    page, tab.expects_failed_requests = tab.page, True
     page.locator("aside li a").last.click()
     assert address(page) == shared | {"at": WAIT_MS}
     page.go_back()
@@ -145,6 +147,8 @@ def test_a_typed_time_is_in_the_zone_named_and_is_refused_outside_the_history(op
         expect(problem).to_contain_text(words)
         expect(problem).to_be_in_viewport(ratio=1)
         assert address(page) == {}
+    field.press("Escape")
+    expect(field).to_have_value(re.compile(local(END_MS)[:16]))
     field.fill(local(WAIT_MS + 5000))
     field.press("Enter")
     assert address(page) == {"at": WAIT_MS + 5000}

@@ -1,6 +1,7 @@
 // Polls the dashboard's JSON routes. A `Feed` keeps the answer from one URL up to date, with at
 // most one request in flight.
 
+import { query } from "./selection.js";
 import { OF_RAY } from "./source.js";
 
 // A connection that has gone silent looks like a slow answer. So a request is made again after this
@@ -45,11 +46,13 @@ export class Feed {
   #onChange;
   #prepare;
 
-  /** `prepare` turns each answer into the feed's `data`. */
+  /** `prepare` makes the feed's `data` from an answer, and the data so far from the same URL. */
   constructor(onChange, prepare = (answer) => answer) {
     this.#onChange = onChange;
     this.#prepare = prepare;
-    document.addEventListener("visibilitychange", () => this.#poll());
+    document.addEventListener("visibilitychange", () => {
+      if (this.loading || !this.#polling.noRetry) this.#poll();
+    });
   }
 
   get loading() {
@@ -59,7 +62,9 @@ export class Feed {
   /**
    * Switches the feed to `url`, or stops it if that is null. With no `polling.everyMs`, it asks
    * once. A request that takes `polling.overdueMs` counts as failed until it is answered, except
-   * the first for a URL if `polling.slowToStart`.
+   * the first for a URL if `polling.slowToStart`. One that fails is made again, unless
+   * `polling.noRetry`. If `polling.paged`, each request has the last answer's `cursor`, and follows
+   * at once if that has `more`.
    */
   follow(url, polling) {
     if (url === this.#url) return;
@@ -75,12 +80,20 @@ export class Feed {
     this.data = this.failure = this.#answeredUrl = null;
   }
 
+  /** Asks again. The last answer counts as `loading` until the new one comes. */
+  refresh() {
+    this.#answeredUrl = null;
+    this.#poll();
+    this.#onChange();
+  }
+
   async #poll() {
     clearTimeout(this.#timer);
     if (this.#inFlight || this.#url === null || document.hidden) return;
     const url = this.#url;
     const startedMs = performance.now();
-    const { overdueMs, slowToStart } = this.#polling;
+    const { overdueMs, slowToStart, paged } = this.#polling;
+    const cursor = paged && !this.loading && this.data?.cursor;
     const reportOverdue = () => {
       if (url === this.#url) this.#setAnswer(OVERDUE);
     };
@@ -88,27 +101,32 @@ export class Feed {
     const overdue = canBeOverdue ? setTimeout(reportOverdue, overdueMs) : null;
     const request = new Deadline(this.#timeoutMs);
     this.#inFlight = request;
-    const answer = await get(url, request.signal);
+    const answer = await get(cursor ? `${url}&${query({ cursor })}` : url, request.signal);
     this.#inFlight = null;
     request.clear();
     clearTimeout(overdue);
     const timedOut = url === this.#url && request.signal.aborted;
     this.#timeoutMs = timedOut ? Math.min(2 * this.#timeoutMs, MAX_TIMEOUT_MS) : FIRST_TIMEOUT_MS;
-    // The URL changed or the request timed out, so this answer is never shown.
-    if (url !== this.#url || timedOut) return this.#poll();
-    const pauseMs = answer.failure ? RETRY_MS : this.#pauseMs(performance.now() - startedMs);
+    // The URL changed or the request timed out, so this answer is never shown. Nor is a later page
+    // of what has been forgotten since.
+    if (url !== this.#url || timedOut || (cursor && this.loading)) return this.#poll();
+    const pauseMs = this.#pauseMs(answer, performance.now() - startedMs);
     if (pauseMs !== null) this.#timer = setTimeout(() => this.#poll(), pauseMs);
     this.#setAnswer(answer);
   }
 
-  #pauseMs(tookMs) {
-    const { everyMs } = this.#polling;
+  /** Returns how long to wait before the next request, or null if none follows. */
+  #pauseMs({ data, failure }, tookMs) {
+    const { everyMs, noRetry, paged } = this.#polling;
+    if (failure) return noRetry ? null : RETRY_MS;
+    if (paged && data.more) return 0;
     const restMs = Math.min(tookMs * PAUSE_PER_ANSWER_TIME, MAX_PAUSE_MS);
     return everyMs ? Math.max(everyMs, restMs) : null;
   }
 
   #setAnswer({ data = null, failure = null }) {
-    if (data || this.loading) this.data = data && this.#prepare(data);
+    const before = this.loading ? null : this.data;
+    if (data || this.loading) this.data = data && this.#prepare(data, before);
     this.failure = failure;
     this.#answeredUrl = this.#url;
     this.#onChange();

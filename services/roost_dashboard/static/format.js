@@ -1,6 +1,6 @@
 // Formats numbers, amounts of resources and times, in the same way as `roost status`.
 
-const BYTE_RESOURCES = ["memory", "object_store_memory"];
+const BYTE_RESOURCES = ["memory", "object_store_memory", "GPU_memory"];
 const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10, "Ki"]];
 const TIME_UNITS = [[86_400, "d"], [3600, "h"], [60, "min"]];
 const FIRST_RESOURCES = ["CPU", "GPU", "memory"];
@@ -17,6 +17,7 @@ const SMALL_DOLLARS = new Intl.NumberFormat("en", {
 export const number = (value) => NUMBER.format(value);
 export const price = (dollars) => (dollars < 0.1 ? SMALL_DOLLARS : DOLLARS).format(dollars);
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+export const listed = (phrases) => new Intl.ListFormat("en-GB").format(phrases);
 export const shortId = (id) => id.slice(0, 8);
 export const isBytes = (resource) => BYTE_RESOURCES.includes(resource);
 
@@ -32,7 +33,13 @@ export function amount(resource, value) {
   return `${number(Math.round((value / size) * 10) / 10)}${suffix}`;
 }
 
-/** Returns how much of a resource is used, as in "12 / 32Gi". */
+/** Returns a measured amount, with no more digits than hold still from one sample to the next. */
+export function measured(resource, value) {
+  if (!isBytes(resource)) return value.toFixed(1);
+  return amount(resource, value < 2 ** 30 ? value - (value % 2 ** 20) : value);
+}
+
+/** Returns how much of a resource is held, as in "12 / 32Gi". */
 export function fraction(resource, used, total) {
   const [part, whole] = [amount(resource, used), amount(resource, total)];
   const unit = whole.match(/\D*$/)[0];
@@ -80,6 +87,16 @@ export function duration(seconds) {
   const [size, unit] = TIME_UNITS.find(([each]) => seconds >= 2 * each) ?? [1, "s"];
   return `${Math.floor(seconds / size)} ${unit}`;
 }
+
+/** Returns how long a task took, which may be far less than a second. */
+export function elapsed(seconds) {
+  if (seconds >= 10) return duration(seconds);
+  if (seconds < 0.001) return "<1 ms";
+  const [value, unit] = seconds < 1 ? [seconds * 1000, "ms"] : [seconds, "s"];
+  return `${number(Number(value.toPrecision(2)))} ${unit}`;
+}
+
+export const ago = (timeMs, nowMs) => `${duration(Math.max(nowMs - timeMs, 0) / 1000)} ago`;
 
 /** Returns a time in the viewer's zone, as in 2026-03-01T23:10:05. */
 export function localTime(timeMs) {

@@ -6,11 +6,13 @@ import { OF_RAY } from "./source.js";
 // A gesture's later steps reach the URL after this delay, as browsers refuse to change it at every
 // step of a slider.
 const SAVE_AFTER_MS = 150;
+const TABS = ["tasks", "logs", "workers", "stack"];
 
 /**
- * `atMs` is null when live. `story` is an id, "" for the cluster's, and null when closed. `span` is
- * what the charts cover: `{lastMs}`, `{fromMs, toMs}`, or `{}` for all that is kept. `resource` is
- * the one that they show, or null for the usual one.
+ * `atMs` is null when live. `story` is an id, "" for the cluster's, and null when closed. `tab` is
+ * one of its TABS, or null for the first, and `task` narrows that tab to one task. `span` is what
+ * the charts cover: `{lastMs}`, `{fromMs, toMs}`, or `{}` for all that is kept. `resource` is the
+ * one that they show, or null for the usual one.
  */
 export const selection = fromUrl();
 
@@ -59,10 +61,14 @@ export function toMoment(atMs) {
   return outside ? { atMs, span: {} } : { atMs };
 }
 
+/** Returns the changes that open a story on a tab, or for null close it. */
+export const toStory = (story, tab = null) => ({ story, tab, task: null });
+
 /** Returns the URL of the current selection with these changes. */
 export function linkTo(changes) {
-  const { atMs: at, story, span: { lastMs, fromMs, toMs }, resource } = { ...selection, ...changes };
-  const fragment = query({ at, story, span: lastMs, from: fromMs, to: toMs, resource });
+  const { atMs, story, tab, task, span, resource } = { ...selection, ...changes };
+  const charts = { span: span.lastMs, from: span.fromMs, to: span.toMs, resource };
+  const fragment = query({ at: atMs, story, tab, task, ...charts });
   return location.pathname + (fragment && `#${fragment}`);
 }
 
@@ -77,5 +83,7 @@ function fromUrl() {
   const ms = (name) => (/^\d{1,15}$/.test(fields.get(name)) ? Number(fields.get(name)) : null);
   let span = ms("span") ? { lastMs: ms("span") } : {};
   if (ms("from") !== null && ms("from") < ms("to")) span = { fromMs: ms("from"), toMs: ms("to") };
-  return { atMs: ms("at"), story: fields.get("story"), span, resource: fields.get("resource") };
+  const [story, task, resource] = ["story", "task", "resource"].map((name) => fields.get(name));
+  const tab = story && TABS.includes(fields.get("tab")) ? fields.get("tab") : null;
+  return { atMs: ms("at"), story, tab, task: tab && task, span, resource };
 }

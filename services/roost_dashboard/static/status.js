@@ -2,7 +2,15 @@
 
 import { shortId } from "./format.js";
 
+// The same time as the status's counts of failures cover.
+const RECENT_MS = 86_400_000;
+
 const byId = (items) => new Map(items.map((item) => [item.id, item]));
+
+export const isActor = (item) => "class_name" in item;
+
+/** True if a job or actor ended in the day before the status. */
+export const isRecent = (item, status) => item.ended_ms > status.time_ms - RECENT_MS;
 
 /** Returns a node's holders, each followed by the work inside it if it is a group. */
 export const allHolders = (node) => node.holders.flatMap((holder) => [holder, ...holder.members]);

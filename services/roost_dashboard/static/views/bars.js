@@ -1,10 +1,11 @@
-// Draws the use of a resource as a bar, with a coloured part for each holder.
+// Draws what is held of a resource as a bar, with a coloured part for each holder. A thin line
+// below it shows how much is in use, where that is measured.
 
 import { colourClass, holderKey } from "../colours.js";
 import { el, printable } from "../dom.js";
-import { amount, amountIn, fraction, inOrder } from "../format.js";
+import { amount, amountIn, fraction, inOrder, measured } from "../format.js";
 import { groupBy, sum } from "../lists.js";
-import { go } from "../selection.js";
+import { go, toStory } from "../selection.js";
 import { few } from "./parts.js";
 
 const MAX_PARTS = 16;
@@ -45,10 +46,10 @@ export function resourceRow(resource, nodes) {
 /** Returns a row with one bar for each of a node's devices. */
 export function devicesRow(resource, node) {
   const devices = node.devices.filter((device) => device.resource === resource);
-  const one = ({ index, total, available }) => {
+  const one = ({ index, total, available, used }) => {
     const here = (share) => share.resource === resource && share.index === index;
     const held = (holder) => sum(holder.devices.filter(here), (share) => share.amount);
-    const use = { total, held: total - available };
+    const use = { total, held: total - available, used };
     return el("div.device", { key: index },
       el("span.dim", { "aria-hidden": true }, String(index)),
       bar(resource, use, parts(node.holders, held, true), `${resource} ${index}`),
@@ -62,17 +63,23 @@ export function devicesRow(resource, node) {
   return row(resource, useOf(resource, [node]), bars);
 }
 
-/** Returns how much of a resource `nodes` have, and how much of that is held or reserved. */
+/**
+ * Returns how much of a resource `nodes` have, how much is held or reserved, and how much is used.
+ * The last is null unless all of them measure it.
+ */
 export function useOf(resource, nodes) {
   const total = sum(nodes, (node) => amountIn(node.total, resource));
-  return { total, held: total - sum(nodes, (node) => amountIn(node.available, resource)) };
+  const held = total - sum(nodes, (node) => amountIn(node.available, resource));
+  const isMeasured = nodes.every((node) => Object.hasOwn(node.used, resource));
+  return { total, held, used: isMeasured ? sum(nodes, (node) => node.used[resource]) : null };
 }
 
-function row(resource, { held, total }, bars) {
+function row(resource, { held, total, used }, bars) {
   return el("div.resource", { key: resource },
     el("span.resource-name", { title: printable(resource) }, resource),
     bars,
     el("span.resource-use", null, fraction(resource, held, total)),
+    el("span.resource-use.measured", null, used !== null && `${measured(resource, used)} used`),
   );
 }
 
@@ -102,7 +109,7 @@ function parts(holders, held, apart) {
     .sort((a, b) => a.label.localeCompare(b.label));
 }
 
-function bar(resource, { held, total }, largest, label = resource) {
+function bar(resource, { held, total, used }, largest, label = resource) {
   const named = largest.filter((part) => part.size >= total * MIN_SHARE);
   const rest = held - sum(named, (part) => part.size);
   const all = rest > EPSILON ? [...named, { label: "others", size: rest, idle: 0 }] : named;
@@ -114,9 +121,13 @@ function bar(resource, { held, total }, largest, label = resource) {
       class: colourClass(each.key),
       style: { width: percent(each.size, total), "--idle": percent(each.idle, each.size) },
       title: printable(words(each)),
-      onClick: each.id && (() => go({ story: each.id })),
+      onClick: each.id && (() => go(toStory(each.id))),
     });
   const summary = `${label}: ${amount(resource, held)} of ${amount(resource, total)} held`;
-  const whole = [summary, ...all.map(words)].join("; ");
-  return el("div.bar", { role: "img", title: summary, "aria-label": whole }, all.map(part));
+  const use = used !== null && `${measured(resource, used)} used`;
+  const whole = [summary, ...all.map(words), use].filter(Boolean).join("; ");
+  return el("div.gauge", { role: "img", title: printable(summary), "aria-label": whole },
+    el("div.bar", null, all.map(part)),
+    use && el("div.meter", { style: { "--used": percent(used, total) } }),
+  );
 }

@@ -3,7 +3,7 @@
 import { el } from "../dom.js";
 import { amount, amountIn, duration, inOrder, isBytes, number, period, price } from "../format.js";
 import { sum } from "../lists.js";
-import { go, selection } from "../selection.js";
+import { go, selection, toStory } from "../selection.js";
 import { rangeOf, WAITING_LINES } from "../timeline.js";
 import { useOf } from "./bars.js";
 import { empty, section, selectionLink } from "./parts.js";
@@ -73,7 +73,7 @@ function resourceChart(resource) {
 
 export function Charts({ timeline: { data, failure, loading }, status }) {
   const tools = el("div.tools", null,
-    selectionLink({ story: "" }, null, "The cluster's story"),
+    selectionLink(toStory(""), null, "The cluster's story"),
     data && zoomButtons(rangeOf(data)),
     spanChoice(),
   );

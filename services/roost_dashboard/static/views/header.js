@@ -127,6 +127,7 @@ class TimeField extends Component {
 
   reset() {
     this.typed = false;
+    this.shownMs = undefined;
     this.setState({ problem: "" });
   }
 

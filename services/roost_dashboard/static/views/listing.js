@@ -37,12 +37,14 @@ export class Pages extends Component {
 /**
  * A section with a paged list, and a filter that searches what `termsOf` gives for each item.
  * `above(filter, setFilter)` is drawn before the list, and `none` in its place if there are no
- * items. A `short` list offers no filter.
+ * items. A `short` list offers no filter. `elsewhere(filter)` says where to look if nothing
+ * matches.
  */
 export class Listing extends Component {
   state = { filter: "" };
 
-  render({ head, items, termsOf, noun, size, show, above, none, hint, short }, { filter }) {
+  render({ head, items, termsOf, noun, size, show, above, none, hint, short, elsewhere }) {
+    const { filter } = this.state;
     const setFilter = (text) => this.setState({ filter: text });
     const found = matching(items, filter, termsOf);
     const input = el("input", {
@@ -53,7 +55,8 @@ export class Listing extends Component {
       onInput: (event) => setFilter(event.target.value),
     });
     let list = el(Pages, { key: filter, items: found, size, noun, show });
-    if (!found.length) list = items.length ? empty(`No ${noun} match the filter.`) : none;
+    const noMatch = () => empty([`No ${noun} match the filter. `, elsewhere?.(filter)]);
+    if (!found.length) list = items.length ? noMatch() : none;
     const inUse = filter || this.base?.querySelector("input:focus");
     const tools = inUse || (items.length > 0 && !short) ? input : null;
     return section({ ...head, tools }, el(Fragment, null, above?.(filter, setFilter)), list);

@@ -2,7 +2,7 @@
 
 import { assignColours, holderKey } from "../colours.js";
 import { el, Fragment } from "../dom.js";
-import { counted, devicesOf, duration, eachAmount, number, price } from "../format.js";
+import { counted, devicesOf, duration, eachAmount, measured, number, price } from "../format.js";
 import { byState, groupBy, naturally } from "../lists.js";
 import { allHolders } from "../status.js";
 import { devicesRow, resourceRow, resourcesOf, swatch } from "./bars.js";
@@ -10,6 +10,7 @@ import { Listing, Pages } from "./listing.js";
 import {
   clipped, empty, few, nodeName, nodeTerms, Prose, stateBadge, storyLink, table,
 } from "./parts.js";
+import { idleGpus, idleMark } from "./use.js";
 
 const NODES_PER_PAGE = 12;
 const TYPES_PER_PAGE = 8;
@@ -45,9 +46,13 @@ export function Nodes({ status }) {
         const props = { key: term, onClick, "aria-pressed": picked, title: "Show only its nodes" };
         return el("button.quiet", props, ...content);
       };
-      return el(Fragment, null, types(status, liveNodes, pick), legend(holders, pick));
+      return el(Fragment, null,
+        idleGpus(status),
+        types(status, liveNodes, pick),
+        legend(holders, pick, liveNodes),
+      );
     },
-    show: (nodes) => el("div.nodes", null, nodes.map(card)),
+    show: (nodes) => el("div.nodes", null, nodes.map((node) => card(node, status))),
   });
 }
 
@@ -118,7 +123,7 @@ function size(type, nodes) {
   return `${number(launched)} of ${number(type.max_workers)}${others}`;
 }
 
-function legend(holders, pick) {
+function legend(holders, pick, nodes) {
   if (!holders.size) return null;
   const count = (key) => holders.get(key).length;
   const commonest = [...holders.keys()].sort((a, b) => count(b) - count(a));
@@ -126,12 +131,16 @@ function legend(holders, pick) {
   return el("div.legend", { role: "group", "aria-label": "Holders" },
     el("span.dim", null, "Held by"),
     few(keys, HOLDERS_IN_LEGEND, (key) => pick(key, swatch(key), clipped(key))),
-    keys.some((key) => holders.get(key)[0].kind === "group") &&
-      el("span.dim.faded-note", null, "Faded: reserved by a group, and unused"),
+    el("span.dim.legend-notes", null,
+      nodes.some((node) => "CPU" in node.used) &&
+        el("span", null, el("span.meter"), "In use, as measured"),
+      keys.some((key) => holders.get(key)[0].kind === "group") &&
+        el("span", null, "Faded: reserved by a group, and unused"),
+    ),
   );
 }
 
-function card(node) {
+function card(node, status) {
   const idle = node.state === "ALIVE" && node.idle_s !== null && !node.head;
   const notes = [node.detail, node.obstacle && `It cannot leave yet: ${node.obstacle}`];
   return el("article.card.node", { key: node.id, class: node.state === "DEAD" && "ended" },
@@ -142,12 +151,12 @@ function card(node) {
     ),
     node.state !== "DEAD" && nodeBars(node),
     notes.map((text) => text && el("p.dim", null, el(Prose, { text }))),
-    node.holders.length > 0 && holderList(node),
+    node.holders.length > 0 && holderList(node, status),
   );
 }
 
 /** Returns a line for each holder, those with devices first. The node's story lists them all. */
-function holderList(node) {
+function holderList(node, status) {
   const firstDevice = (holder) => holder.devices[0]?.index ?? Number.MAX_SAFE_INTEGER;
   const holders = [...node.holders].sort((a, b) => firstDevice(a) - firstDevice(b));
   const left = holders.length - HOLDERS_OF_A_NODE;
@@ -158,12 +167,17 @@ function holderList(node) {
         holder.kind === "task" && holder.count > 1 && el("span.dim", null, `${holder.count} ×`),
         storyLink(holder.id, holder.label),
       ),
-      el("span.dim", null, devicesOf(holder.devices)),
+      el("span.dim", null, devicesOf(holder.devices), " ", idleMark(holder, node, status)),
+      el("span.uses", null, "CPU" in holder.used && usedBy(holder)),
     );
   return el("ul.holders", null,
     holders.slice(0, HOLDERS_OF_A_NODE).map(line),
     left > 0 && el("li", { key: "rest" }, storyLink(node.id, `and ${number(left)} more`)),
   );
+}
+
+function usedBy({ used }) {
+  return `${measured("CPU", used.CPU)} CPU, ${measured("memory", used.memory)} used`;
 }
 
 export function nodeBars(node, most = RESOURCES_OF_A_NODE) {

@@ -38,7 +38,8 @@ export function sentence(message) {
   return message.charAt(0).toUpperCase() + message.slice(1) + (message.endsWith(".") ? "" : ".");
 }
 
-export function warnings(status) {
+/** Returns what needs attention. `tasksFailure` is set if the failed tasks cannot be read. */
+export function warnings(status, tasksFailure) {
   const roles = status.services.map((service) => service.role);
   const omitted = Object.entries(status.omitted).map(([list, count]) => `${number(count)} ${list}`);
   const lines = [
@@ -47,6 +48,7 @@ export function warnings(status) {
       "No autoscaler answers, so no node will be launched or removed.",
     ...(OF_RAY ? status.ray.warnings.map(sentence) : []),
     status.store_full && sentence(status.store_full),
+    tasksFailure && `Failed tasks cannot be counted now. ${sentence(tasksFailure.message)}`,
     omitted.length && `The cluster is too large to show whole. Left out: ${omitted.join(", ")}.`,
     status.malformed_reports &&
       `The GCS has set aside ${counted(status.malformed_reports, "malformed report")}.`,

@@ -1,9 +1,10 @@
-// Lays out the whole page from the three feeds: the header, the sections and the open story.
+// Lays out the whole page from the feeds: the header, the sections and the open story.
 
 import { Component, el, Fragment, printable } from "../dom.js";
 import { selection } from "../selection.js";
 import { OF_RAY } from "../source.js";
 import { Charts } from "./charts.js";
+import { failedWork, Failures } from "./failures.js";
 import { Groups } from "./groups.js";
 import { Header } from "./header.js";
 import { Instances } from "./instances.js";
@@ -11,7 +12,7 @@ import { Nodes } from "./nodes.js";
 import { outageNotice, warnings } from "./notices.js";
 import { empty } from "./parts.js";
 import { aboutRay } from "./ray.js";
-import { Story } from "./story.js";
+import { Story } from "./story/story.js";
 import { verdict, Waiting } from "./waiting.js";
 import { Work } from "./work.js";
 
@@ -23,7 +24,7 @@ const SECTIONS = {
   work: "Jobs and actors",
 };
 
-export function Page({ status, timeline, story }) {
+export function Page({ status, timeline, failedTasks, ...storyFeeds }) {
   const { data, failure, loading } = status;
   const past = selection.atMs !== null;
   const view = { status: data, past: past || loading || Boolean(failure) };
@@ -33,10 +34,14 @@ export function Page({ status, timeline, story }) {
     el("div.top", null,
       el(Header, { status, timeline }),
       el("div", { role: "alert" }, outageNotice(status, timeline, past)),
-      selection.story !== null && el(Story, { id: selection.story, story, status: data }),
+      selection.story !== null &&
+        el(Story, { id: selection.story, feeds: storyFeeds, status: data }),
     ),
     el("main", { "aria-busy": loading },
       !data && !failure && empty("Asking the cluster…"),
+      data && !OF_RAY && contents(),
+      data && warnings(data, !failure && failedTasks.failure),
+      data && el(Failures, { status: data, failedTasks: failedTasks.data }),
       data && el(StatusSections, { ...view, draw: aboveCharts }),
       !OF_RAY && (data || timeline.data) && el(Charts, { timeline, status: data }),
       data && el(StatusSections, { ...view, draw: OF_RAY ? aboutRay : belowCharts }),
@@ -45,8 +50,7 @@ export function Page({ status, timeline, story }) {
 }
 
 function aboveCharts(view) {
-  const { status } = view;
-  return el(Fragment, null, contents(), warnings(status), el(Waiting, view), el(Nodes, view));
+  return el(Fragment, null, el(Waiting, view), el(Nodes, view));
 }
 
 /** Returns the table of contents. It has buttons and not links, as the URL's fragment is in use. */
@@ -58,7 +62,7 @@ function contents() {
     };
     return el("button.quiet", { onClick }, label);
   };
-  return !OF_RAY && el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
+  return el("nav", { "aria-label": "Sections" }, Object.entries(SECTIONS).map(jump));
 }
 
 function belowCharts(view) {
@@ -80,6 +84,7 @@ class StatusSections extends Component {
 
 function title({ data, failure }, past) {
   let headline = data && verdict(data.waiting, false);
+  if (data && failedWork(data)) headline += ` · ${failedWork(data)} failed`;
   if (past) headline = "Replay";
   if (failure) headline = "No answer";
   return [headline, data?.cluster_name, "Roost"].filter(Boolean).join(" · ");

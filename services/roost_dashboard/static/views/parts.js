@@ -2,13 +2,14 @@
 
 import { Component, el, printable } from "../dom.js";
 import { number, shortId } from "../format.js";
-import { go, linkTo, selection } from "../selection.js";
+import { go, linkTo, selection, toStory } from "../selection.js";
 import { OF_RAY } from "../source.js";
 
 const TONES = new Map([
   ...["ALIVE", "RUNNING", "CREATED", "SUCCEEDED"].map((state) => [state, "good"]),
   ...["LAUNCHING", "STARTING"].map((state) => [state, "coming"]),
   ...["PENDING", "DRAINING", "STOPPING", "RESCHEDULING", "RESTARTING"].map((s) => [s, "queued"]),
+  ["WAITING", "queued"],
   ["FAILED", "never"],
 ]);
 
@@ -52,8 +53,13 @@ export const clipped = (name) => el("span", nameProps(name), name);
 export function storyLink(id, name) {
   const label = name || shortId(id);
   if (OF_RAY) return clipped(label);
-  return selectionLink({ story: id }, nameProps(label), label);
+  return selectionLink(toStory(id), nameProps(label), label);
 }
+
+export const tabLink = (id, tab, label) => selectionLink(toStory(id, tab), nameProps(label), label);
+
+/** Returns a link to a tab of the open story that shows only one task. */
+export const taskLink = (task, tab, label) => selectionLink({ tab, task }, null, label);
 
 /**
  * Returns a link to a node's story. `nodes` maps ids to nodes, and lacks those that left long ago.
@@ -65,6 +71,15 @@ export function nodeLink(id, nodes) {
 export function stateBadge(state) {
   return el("span.state", { class: TONES.get(state) }, state.toLowerCase());
 }
+
+/** Returns a job's or actor's state. The API calls an actor DEAD whether or not it ended well. */
+export function workState({ state, failed }) {
+  if (state !== "DEAD") return state;
+  return failed ? "FAILED" : "ENDED";
+}
+
+/** Returns an exception's last line, or the cause of a failure in words. */
+export const errorLine = (text) => el("p.error", null, text);
 
 export const empty = (text) => el("p.empty", null, text);
 

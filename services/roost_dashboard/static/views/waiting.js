@@ -1,9 +1,10 @@
 // Draws the first section: what work waits, why, and what would fix it.
 
 import { Component, el } from "../dom.js";
-import { clock, counted, duration, number } from "../format.js";
+import { clock, counted, duration, listed, number } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { entryKeys, groupByReason, OUTLOOKS } from "../outlooks.js";
+import { toStory } from "../selection.js";
 import { OF_RAY } from "../source.js";
 import { Listing, Pages } from "./listing.js";
 import { selectionLink, storyLink, whyAndFix } from "./parts.js";
@@ -30,8 +31,7 @@ const total = (entries) => sum(entries, (entry) => entry.count);
 /** Returns how many of each kind there are, as in "1 group and 12 tasks". */
 function kinds(entries) {
   const byKind = groupBy(entries, (entry) => entry.kind);
-  const parts = [...byKind].map(([kind, ofKind]) => counted(total(ofKind), kind));
-  return new Intl.ListFormat("en-GB").format(parts);
+  return listed([...byKind].map(([kind, ofKind]) => counted(total(ofKind), kind)));
 }
 
 /** Returns one phrase for each outlook that has work, worst first. */
@@ -80,7 +80,7 @@ function allClear(status, past) {
     unused
       ? ["No work has come yet. Try ", el("code", null, "roost submit --cpu 1 -- echo hello"), "."]
       : ["To see what waited at other times, drag the slider above, or read ",
-          selectionLink({ story: "" }, null, "the cluster's story"), "."],
+          selectionLink(toStory(""), null, "the cluster's story"), "."],
   );
 }
 

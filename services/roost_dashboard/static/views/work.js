@@ -1,18 +1,20 @@
-// Draws the section that lists jobs and actors, with the worst wait of each.
+// Draws the section that lists jobs and actors, with the worst wait or the error of each.
 
 import { el } from "../dom.js";
-import { counted, shortId } from "../format.js";
-import { byState } from "../lists.js";
+import { ago, counted, shortId } from "../format.js";
 import { OUTLOOKS, waitsOf } from "../outlooks.js";
+import { isActor, isRecent } from "../status.js";
 import { Listing } from "./listing.js";
 import {
-  actorName, clipped, empty, nodeLink, nodeTerms, Prose, stateBadge, storyLink, table,
+  actorName, clipped, empty, errorLine, nodeLink, nodeTerms, Prose, stateBadge, storyLink, table,
+  workState,
 } from "./parts.js";
 import { reasonBadges } from "./waiting.js";
 
 const ROWS_PER_PAGE = 10;
 const LIVE_STATES = ["PENDING", "RESTARTING", "STARTING", "RUNNING", "ALIVE"];
-const ENDED_STATES = ["FAILED", "DEAD", "CANCELLED", "SUCCEEDED", "ENDED"];
+
+const nameOf = (item) => (isActor(item) ? actorName(item) : item.name);
 
 export function Work({ status, nodes }) {
   const countLive = (items) => items.filter(({ state }) => LIVE_STATES.includes(state)).length;
@@ -23,12 +25,19 @@ export function Work({ status, nodes }) {
     const [worst] = waits(item.id);
     const detail = details(item).filter(Boolean).join("; ");
     const cells = [
-      storyLink(item.id, isActor(item) ? actorName(item) : item.name),
+      storyLink(item.id, nameOf(item)),
       clipped(kind(item)),
       el("code.dim", null, shortId(item.id)),
-      stateBadge(item.state),
+      [
+        stateBadge(workState(item)),
+        item.ended_ms && el("span.dim.when", null, ` ${ago(item.ended_ms, status.time_ms)}`),
+      ],
       nodeLink(item.node_id, nodes),
-      [worst && waitBadges(worst, item), detail && el(Prose, { text: detail })],
+      [
+        worst && waitBadges(worst, item),
+        item.error && errorLine(item.error),
+        detail && el(Prose, { text: detail }),
+      ],
     ];
     return { key: item.id, cells };
   };
@@ -36,21 +45,36 @@ export function Work({ status, nodes }) {
     const reason = waits(item.id).slice(0, 1).flatMap((e) => [e.reason, OUTLOOKS.get(e.outlook)]);
     const node = nodeTerms(nodes.get(item.node_id));
     return {
-      names: [isActor(item) ? actorName(item) : item.name],
-      text: [kind(item), item.state, ...node, ...reason, ...details(item)],
+      names: [nameOf(item)],
+      text: [kind(item), workState(item), ...node, ...reason, item.error, ...details(item)],
       hidden: [item.id, item.job_id, item.node_id],
     };
   };
   return el(Listing, {
     head: { id: "work", title: "Jobs and actors", summary: jobs + actors > 0 && summary },
-    items: byState([...status.jobs, ...status.actors], [...LIVE_STATES, ...ENDED_STATES]),
+    items: sorted(status),
     termsOf,
     noun: "jobs and actors",
     hint: "Filter by any column",
     size: ROWS_PER_PAGE,
     none: empty("There are no jobs or actors."),
+    elsewhere: (filter) => [
+      "Only the latest endings are listed. Look up ", storyLink(filter.trim(), filter.trim()),
+      " in the history.",
+    ],
     show: (items) => table(["Name", "Kind", "Id", "State", "Node", "Detail"], items.map(row)),
   });
+}
+
+/** Returns recent failures, then live work, then older failures and other endings, latest first. */
+function sorted(status) {
+  const rank = (item) => {
+    if (item.failed) return isRecent(item, status) ? -1 : LIVE_STATES.length;
+    const live = LIVE_STATES.indexOf(item.state);
+    return live < 0 ? LIVE_STATES.length + 1 : live;
+  };
+  const order = (a, b) => rank(a) - rank(b) || b.ended_ms - a.ended_ms;
+  return [...status.jobs, ...status.actors].sort(order);
 }
 
 function waitBadges(entry, item) {
@@ -58,8 +82,6 @@ function waitBadges(entry, item) {
   const whose = !own && el("span.dim", null, `its ${entry.kind}`);
   return el("div.wait", { class: entry.outlook }, whose, reasonBadges(entry));
 }
-
-const isActor = (item) => "class_name" in item;
 
 function kind(item) {
   if (isActor(item)) return `actor ${item.class_name}`;
@@ -70,5 +92,6 @@ function details(item) {
   const exited = item.exit_code && `exit status ${item.exit_code}`;
   const tries = item.retries && `${item.tries} of ${item.retries + 1} tries used`;
   const away = item.driver_away && "its driver is away";
-  return [item.detail || exited || away, tries, item.restarts && counted(item.restarts, "restart")];
+  const ending = !item.error && (item.detail || exited || away);
+  return [ending, tries, item.restarts && counted(item.restarts, "restart")];
 }
