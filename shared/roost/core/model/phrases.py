@@ -27,3 +27,13 @@ def duration(ms: int) -> str:
 def sentence(text: str) -> str:
     """Return text with a capital letter, and a full stop unless it has its own ending."""
     return text[:1].upper() + text[1:] + ("" if text.endswith((".", "!", "?")) else ".")
+
+
+def exception_of(text: str) -> str:
+    """Return what follows the last frame of a traceback in `text`, or all of it if it has none."""
+    _, frame, rest = text.rpartition('\n  File "')
+    if not frame:
+        return text
+    lines = rest.splitlines()[1:]
+    start = next((index for index, line in enumerate(lines) if line[:1] != " "), 0)
+    return "\n".join(lines[start:])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from roost.core.explain.cause_words import cause_words
 from roost.core.model.causes import has_code
+from roost.core.model.phrases import exception_of
 from roost.core.model.states import JobState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Job
@@ -93,7 +94,7 @@ def error_line(cause: Cause | None) -> str:
     if cause is not None and cause.code == Cause.DRIVER_RAISED and cause.text:
         line = cause.text
     elif cause is not None and cause.code == Cause.CONSTRUCTOR_RAISED:
-        line = _exception_of(cause.text) or "its constructor raised an exception"
+        line = exception_of(cause.text) or "its constructor raised an exception"
     else:
         line = cause_words(cause)
     return line if len(line) <= _MAX_ERROR_CHARACTERS else f"{line[:_MAX_ERROR_CHARACTERS]}..."
@@ -101,13 +102,6 @@ def error_line(cause: Cause | None) -> str:
 
 def traceback_of(cause: Cause) -> str:
     return cause.text if cause.code == Cause.CONSTRUCTOR_RAISED else cause.traceback
-
-
-def _exception_of(traceback: str) -> str:
-    """Return what follows a traceback's last frame, which may be several lines."""
-    lines = traceback.rpartition('\n  File "')[2].splitlines()[1:]
-    start = next((index for index, line in enumerate(lines) if line[:1] != " "), 0)
-    return "\n".join(lines[start:])
 
 
 def _job_chain(state: State, job: Job) -> FailureChain:

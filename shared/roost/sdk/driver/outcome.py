@@ -16,6 +16,7 @@ from types import BuiltinFunctionType, FrameType
 from typing import Any, NoReturn
 
 from roost.core.model.causes import exit_cause
+from roost.core.model.phrases import exception_of
 from roost.internal.causes_pb2 import Cause
 from roost.protocol.wire import printable
 from roost.sdk.client import failures
@@ -85,7 +86,8 @@ def failure_of(error: BaseException | None) -> Cause | None:
     with contextlib.suppress(Exception):
         cause.failed_ids.extend(failures.failed_ids(error))
         line = "".join(traceback.format_exception_only(failures.original_of(error))).strip()
-        cause.text = printable(line[:_ERROR_CHARACTERS])
+        # A dead actor's error quotes its constructor's traceback, which ends with the cause.
+        cause.text = printable(exception_of(line)[:_ERROR_CHARACTERS])
         lines = "".join(traceback.format_exception(error)).rstrip()
         cause.traceback = printable(lines[-_TRACEBACK_CHARACTERS:])
     return cause
