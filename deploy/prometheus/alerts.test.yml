@@ -37,7 +37,7 @@ tests:
           - exp_labels: {severity: critical, outlook: stuck, reason: DEADLOCK}
             exp_annotations:
               summary: "Work is stuck: DEADLOCK"
-              description: "Run `roost why` for the work and the fix."
+              description: "The dashboard shows the work and the fix, as does `roost why` (for Ray, add `--ray ADDRESS`)."
 
   - name: each fault raises its alert
     interval: 30s

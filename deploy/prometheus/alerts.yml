@@ -9,7 +9,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Work can never run as the cluster is set up: {{ $labels.reason }}"
-          description: "Run `roost why` for the work and the fix."
+          description: "The dashboard shows the work and the fix, as does `roost why` (for Ray, add `--ray ADDRESS`)."
 
       - alert: RoostWorkIsStuck
         # Five of the last ten minutes, since each retry of a failing launch is `coming` for a while.
@@ -17,7 +17,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Work is stuck: {{ $labels.reason }}"
-          description: "Run `roost why` for the work and the fix."
+          description: "The dashboard shows the work and the fix, as does `roost why` (for Ray, add `--ray ADDRESS`)."
 
       - alert: RoostWorkIsSlowToStart
         # Launches that hang go from `coming` to `stuck` and back. The age leaves out a busy
@@ -29,7 +29,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "For over 15 minutes, work that is not queued has failed to start"
-          description: "Run `roost why` to see what it waits for."
+          description: "The dashboard shows what it waits for, as does `roost why` (for Ray, add `--ray ADDRESS`)."
 
       - alert: RoostQueueIsNotMoving
         # Tasks reuse leases, so a backlog can shrink while nothing is placed. `resets` counts falls.
@@ -43,14 +43,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Work has been queued for an hour, in which the queue has not moved"
-          description: "Run `roost why` to see what holds the resources."
+          description: "The dashboard shows what holds the resources, as does `roost why` (for Ray, add `--ray ADDRESS`)."
 
       - alert: RoostLaunchesFail
         expr: increase(roost_launch_failures_total[15m]) > 2
         labels: {severity: warning}
         annotations:
           summary: "Launches of {{ $labels.node_type }} keep failing"
-          description: "Run `roost status` for the provider's error."
+          description: "The dashboard shows the provider's error, as does `roost status` on a Roost cluster."
 
       - alert: RoostGpusAreLeftIdle
         # The metric itself counts only GPUs that have been idle for five minutes.
@@ -69,7 +69,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The cluster does not answer, so no work is placed"
-          description: "Run `roost status`, which says whether the head, the GCS or Redis is away."
+          description: "The dashboard says what is away, as does `roost status` on a Roost cluster."
 
       - alert: RoostScrapesFail
         expr: up{job="roost"} == 0

@@ -17,7 +17,7 @@ from roost_cli.control.client import ControlClient, NotFound
 from roost_cli.inputs.times import parse_time
 from roost_cli.output.display import show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
-from roost_cli.pages import status_page, tasks_page
+from roost_cli.pages import status_page
 from roost_cli.pages.history_page import story_json, story_lines
 from roost_cli.pages.stack_page import stack_lines
 
@@ -64,6 +64,9 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     elif may_run:
         show(text(f"{id} was not waiting then." if past else f"{id} is not waiting."))
     if failure:
+        # This page loads msgspec, which would slow down every `roost status`.
+        from roost_cli.pages import tasks_page
+
         show(*([""] if waiting or may_run else []), *tasks_page.failure_chain(failure))
     if time or not isinstance(source, ControlClient):
         return
@@ -84,6 +87,8 @@ def tasks(id: str, *, states: list[str], limit: int | None, everything: bool, js
     if json:
         print_json(to_json(found))
     else:
+        from roost_cli.pages import tasks_page
+
         show(*tasks_page.page(found, is_whole=everything or limit is not None))
 
 
@@ -95,6 +100,8 @@ def _point_to_more(client: ControlClient, id: str, failure: Sequence[FailureLink
         if processes and not any(link.traceback for link in failure):
             request = ReadLogsRequest(id=processes[-1].id, tail_lines=_LAST_LINES)
             chunks = client.read_logs(request).chunks
+            from roost_cli.pages import tasks_page
+
             show(*tasks_page.last_output(b"".join(chunk.data for chunk in chunks)))
         if not any(link.kind == "task" for link in failure):
             found = client.tasks(ListTasksRequest(id=id, limit=1, states=["FAILED"]))

@@ -96,7 +96,7 @@ def tasks(
 @app.command(cls=PlainHelp)
 def stack(
     id: Annotated[
-        str, Argument(metavar="ID", help="A job, task, function, actor, replica or node.")
+        str, Argument(metavar="ID", help="A job, task, function, actor, replica, group or node.")
     ],
     everything: Annotated[bool, Option("--all", help="Include Roost's own calls.")] = False,
     json: Json = False,

@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from roost.core.model.errors import Refused
 from roost.internal.raylet_pb2 import NodeStacksRequest, NodeStacksResponse
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.rpc.channels import open_aio_channel, token_metadata
@@ -12,7 +13,13 @@ from roost.rpc.message_limits import MAX_MESSAGE_BYTES
 from roost.store.cluster_store import ClusterStore
 from roost.v1.stacks_pb2 import GetStacksResponse, UnansweredNode
 from roost_gcs.leader import Leader
-from roost_gcs.stacks.targets import DRIVER, targets_of, targets_of_holder
+from roost_gcs.stacks.targets import (
+    DRIVER,
+    StackTargets,
+    targets_of,
+    targets_of_alias,
+    targets_of_holder,
+)
 from roost_gcs.tasks.lookup import resolve
 
 _TIMEOUT_S = 8.0
@@ -25,10 +32,7 @@ async def gather_stacks(
     store: ClusterStore, leader: Leader, token: str, query: str
 ) -> GetStacksResponse:
     """Return the stacks of all that runs for a query. Raises `Refused` or `InvalidInput`."""
-    targets = await leader.read(lambda reader: targets_of_holder(reader.state, query))
-    if targets is None:
-        subject = await resolve(store, leader, query)
-        targets = await leader.read(lambda reader: targets_of(reader.state, subject))
+    targets = await _find_targets(store, leader, query)
     parts = await asyncio.gather(
         *(_ask(*node, request, token) for node, request in targets.requests.items())
     )
@@ -43,6 +47,19 @@ async def gather_stacks(
         else:
             reply.omitted += 1
     return reply
+
+
+async def _find_targets(store: ClusterStore, leader: Leader, query: str) -> StackTargets:
+    """Try a holder's whole id, then the resolver, and last a group's name or an id's start."""
+    if targets := await leader.read(lambda reader: targets_of_holder(reader.state, query)):
+        return targets
+    try:
+        subject = await resolve(store, leader, query)
+    except Refused:
+        if targets := await leader.read(lambda reader: targets_of_alias(reader.state, query)):
+            return targets
+        raise
+    return await leader.read(lambda reader: targets_of(reader.state, subject))
 
 
 async def _ask(

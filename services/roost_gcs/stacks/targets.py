@@ -33,6 +33,13 @@ def targets_of_holder(state: State, id: str) -> StackTargets | None:
     return _targets(state, [], leases)
 
 
+def targets_of_alias(state: State, query: str) -> StackTargets | None:
+    """Return the work of the newest group of this name, or of the one holder whose id starts so."""
+    named = [group.id for group in state.groups.live.values() if group.name == query]
+    ids = named[-1:] or [x for x in (*state.groups.live, *state.backlogs) if x.startswith(query)]
+    return targets_of_holder(state, ids[0]) if len(ids) == 1 else None
+
+
 def targets_of(state: State, subject: Subject) -> StackTargets:
     ids, leases = set(subject.ids), state.leases.values()
     drivers = [job for job in state.jobs.live.values() if job.spec.home_id]
@@ -46,20 +53,18 @@ def targets_of(state: State, subject: Subject) -> StackTargets:
             own = (lease for lease in leases if _is_for_jobs(state, lease, ids))
             return _targets(state, [job for job in drivers if job.id in ids], own)
         case SubjectKind.FUNCTION:
-            # Only its host knows which method an actor runs.
             running = [
                 x for x in leases if is_called(state.leader_local.of(x).task_name, subject.name)
             ]
-            actors = [
+            # Only its host knows which method an actor runs.
+            actors = (
                 x for x in leases if x.kind == Actor.kind and _may_have(state, x, subject.name)
-            ]
-            return _targets(
-                state, [], {x.id: x for x in running + actors}.values(), function=subject.name
             )
+            return _targets(state, [], running, candidates=actors, function=subject.name)
         case SubjectKind.TASK:
             node_id = subject.task.node_id if subject.task else ""
             on_node = (lease for lease in leases if lease.node_id == node_id)
-            return _targets(state, [], on_node, task_id=subject.ids[0])
+            return _targets(state, [], (), candidates=on_node, task_id=subject.ids[0])
 
 
 def _is_for_jobs(state: State, lease: Lease, ids: set[str]) -> bool:
@@ -75,8 +80,19 @@ def _may_have(state: State, lease: Lease, method: str) -> bool:
 
 
 def _targets(
-    state: State, drivers: list[Job], leases: Iterable[Lease], task_id: str = "", function: str = ""
+    state: State,
+    drivers: list[Job],
+    leases: Iterable[Lease],
+    *,
+    candidates: Iterable[Lease] = (),
+    task_id: str = "",
+    function: str = "",
 ) -> StackTargets:
+    """Return the requests for some drivers and leases.
+
+    Hosts pick from `candidates` those that run the task or function. None is left out, as it might
+    be the only one that does.
+    """
     requests: dict[tuple[str, str], NodeStacksRequest] = {}
 
     def request_to(node_id: str) -> NodeStacksRequest:
@@ -89,7 +105,7 @@ def _targets(
             _describe(state, entry, job.spec.home_id, whole_job(state, job))
             entry.kind = DRIVER
     chosen = list(leases)
-    for lease in chosen[:_MAX_LEASES]:
+    for lease in (*chosen[:_MAX_LEASES], *candidates):
         entry = request_to(lease.node_id).leases[lease.id]
         entry.kind, entry.id = lease.kind, lease.demand_id
         _describe(state, entry, lease.node_id, state.lease_demand(lease.demand_id))

@@ -8,6 +8,7 @@ import asyncio
 import json
 import subprocess
 from functools import cache
+from typing import Any
 
 from roost.protocol.stack_merging import merged
 from roost.protocol.stacks import CallStack
@@ -33,7 +34,7 @@ async def read_stacks(pid: int) -> list[CallStack]:
             threads = sorted(json.loads(output), key=lambda each: each["os_thread_id"] != pid)
             return merged(
                 (
-                    thread["thread_name"] or f"thread {thread['thread_id']}",
+                    _name_of(thread, pid),
                     [(x["name"], x["filename"], x["line"]) for x in reversed(thread["frames"])],
                     thread["owns_gil"],
                 )
@@ -43,6 +44,12 @@ async def read_stacks(pid: int) -> list[CallStack]:
         if "permission denied" in errors.lower() or "not permitted" in errors.lower():
             raise StacksUnreadable(_NOT_PERMITTED)
     raise StacksUnreadable(f"py-spy failed: {errors.strip().partition(chr(10))[0] or code}")
+
+
+def _name_of(thread: dict[str, Any], pid: int) -> str:
+    """Name a thread. None has a name in a process that has not imported `threading`."""
+    unnamed = "MainThread" if thread["os_thread_id"] == pid else thread["thread_id"]
+    return str(thread["thread_name"] or unnamed)
 
 
 async def _run(command: list[str]) -> tuple[int | None, bytes, str]:

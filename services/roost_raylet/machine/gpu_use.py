@@ -6,7 +6,6 @@ The use meter calls it on a thread. nvidia-ml-py is imported only on a node that
 import contextlib
 from collections import defaultdict
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Any
 
 import structlog
@@ -76,7 +75,7 @@ class GpuReader:
                 if 0 < each.smUtil <= 100:
                     percents[each.pid].append(each.smUtil)
             self._read_until_us[index] = since_us
-            sample.busy_by_pid = {pid: fmean(each) / 100 for pid, each in percents.items()}
+            sample.busy_by_pid = {pid: sum(x) / len(x) / 100 for pid, x in percents.items()}
         # The device's own figure covers only its last second, and so misses short bursts of work.
         if sample.busy == 0:
             sample.busy = min(sum(sample.busy_by_pid.values()), 1)

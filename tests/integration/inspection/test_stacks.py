@@ -13,11 +13,14 @@ import psutil
 import pytest
 
 import roost
+from roost.core.model.quantities import ONE
+from roost.core.views.lookup import Subject, SubjectKind
 from roost.internal.raylet_pb2 import NodeStacksRequest
 from roost.protocol.stack_merging import merged
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from roost_gcs.stacks import gather
+from roost_gcs.stacks import gather, targets
 from roost_raylet.inspection import outside_stacks
+from tests.support import sample_history
 from tests.support.control_client import Control
 from tests.support.driving import Caller, call, cluster_of, driving
 from tests.support.waiting import wait_until
@@ -88,6 +91,16 @@ def test_a_job_shows_its_driver_and_its_work_on_every_node(cluster, job_id):
     assert "hunter2" not in whole
 
 
+def test_a_holder_is_named_by_all_the_functions_that_it_runs(cluster, job_id):
+    _refs = [call.options(name=name).remote(sleep_with_a_secret) for name in ("load", "fit", "fit")]
+
+    def holders():
+        nodes = cluster.control.GetStatus().nodes
+        return [(x.name, len(x.pids)) for node in nodes for x in node.holders if x.job_id == job_id]
+
+    wait_until(lambda: holders() == [("fit and load", 3)])
+
+
 def test_a_stopped_actor_and_its_children_are_read_and_it_stays_stopped(cluster, job_id):
     def start_children():
         source = "import time\ndef load_batches(): time.sleep(600)\nload_batches()"
@@ -95,7 +108,7 @@ def test_a_stopped_actor_and_its_children_are_read_and_it_stays_stopped(cluster,
             subprocess.Popen(words)
         threading.Event().wait()
 
-    group = roost.util.placement_group([{"CPU": 1}])
+    group = roost.util.placement_group([{"CPU": 1}], name="gang")
     inside = PlacementGroupSchedulingStrategy(group)
     actor = Caller.options(name="parent", scheduling_strategy=inside).remote()
     actor.call.remote(start_children)
@@ -108,6 +121,9 @@ def test_a_stopped_actor_and_its_children_are_read_and_it_stays_stopped(cluster,
     assert worker.status() == psutil.STATUS_STOPPED
     assert [each.parent_pid for each in children] == [worker.pid] * 2
     assert {each.error for each in children} == {"", "it runs sleep, and not Python"}
+    assert [each.name for child in children for each in child.threads] == ["MainThread"]
+    for alias in ("gang", group.id.hex()[:10]):
+        assert cluster.control.GetStacks(id=alias).processes[0].pid == worker.pid
 
 
 def test_an_async_actor_shows_where_its_coroutines_wait(cluster, job_id):
@@ -139,6 +155,17 @@ def test_a_submitted_command_that_is_a_driver_is_shown_once(cluster):
     cluster.control.CancelJob(job_id=job.id)
     wait_until(lambda: not cluster.control.GetStacks(id="sent").processes)
     assert "Nothing runs for sent" in cluster.roost("stack", "sent").stdout
+
+
+def test_actors_that_may_run_a_function_do_not_count_against_the_limit(monkeypatch):
+    monkeypatch.setattr(targets, "_MAX_LEASES", 1)
+    virtual = sample_history.cluster_of(w={"resources": {"CPU": 1}, "max_workers": 0})
+    virtual.join("n", {"GPU": 3 * ONE})
+    for name in "abc":
+        virtual.actor(name, {"GPU": 1})
+    virtual.wait(1)
+    requests, omitted = targets.targets_of(virtual.state, Subject(SubjectKind.FUNCTION, "step", ()))
+    assert ([len(each.leases) for each in requests.values()], omitted) == ([3], 0)
 
 
 async def test_a_node_that_does_not_answer_is_named(monkeypatch):

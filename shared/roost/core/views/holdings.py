@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from roost.core.fit.resources import Share
+from roost.core.model.phrases import listed
 from roost.core.model.quantities import to_number
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Lease, Node
@@ -58,9 +59,15 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease], use: NodeUse | N
     if demand := state.lease_demand(id) or state.actors.past.get(id) or state.jobs.past.get(id):
         holder.name, holder.job_id = demand.name, demand.job_id
     if heartbeat := state.leader_local.nodes.get(first.node_id):
+        functions = set()
         for lease in leases:
             if (entry := heartbeat.hosted.get(lease.id)) and entry.pid:
                 holder.pids.append(entry.pid)
+            if entry and entry.task_name:
+                functions.add(entry.task_name)
+        # A backlog has one name, but may run several functions, and each has a part in its use.
+        if functions and holder.name:
+            holder.name = listed(sorted(functions))
     if use:
         add_holder_use(use, leases, holder)
 

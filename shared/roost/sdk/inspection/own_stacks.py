@@ -39,8 +39,7 @@ def _send(question: p.AskStacks) -> None:
     main_first = sorted(innermost, key=lambda id: id != threading.main_thread().ident)
     frames = {id: list(_outward(innermost[id]))[::-1] for id in main_first}
     threads = merged(
-        (names.get(id, f"thread {id}"), list(map(_site, each)), False)
-        for id, each in frames.items()
+        (names.get(id, str(id)), list(map(_site, each)), False) for id, each in frames.items()
     )
     tasks = islice((task for each in frames.values() for task in _tasks_of(each)), _MAX_COROUTINES)
     coroutines = merged(
