@@ -10,6 +10,8 @@ from roost.task_records.rows import TASK_ID_CHARACTERS
 from roost_gcs.leader import Leader
 from roost_gcs.tasks.reading import RecordReader, show_task
 
+# A shorter start of an id may also be a function's name, such as `add`, and then means that.
+_SURELY_AN_ID_CHARACTERS = 8
 _OBJECT_ID = re.compile(f"[0-9a-f]{{{TASK_ID_CHARACTERS},}}")
 
 
@@ -20,8 +22,12 @@ async def resolve(store: ClusterStore, leader: Leader, query: str) -> Subject:
 
 async def resolve_with(records: RecordReader, query: str) -> Subject:
     """Do as `resolve` does, for a caller that goes on to read the records."""
-    subject = await records.leader.read(lambda reader: find_subject(reader.state, query))
-    if subject := subject or await _in_records(records, query):
+    read, may_be_name = records.leader.read, len(query) < _SURELY_AN_ID_CHARACTERS
+    subject = await read(lambda reader: find_subject(reader.state, query, whole_only=may_be_name))
+    subject = subject or await _in_records(records, query)
+    if subject is None and may_be_name:
+        subject = await read(lambda reader: find_subject(reader.state, query))
+    if subject:
         return subject
     hint = ""
     if _OBJECT_ID.fullmatch(query):

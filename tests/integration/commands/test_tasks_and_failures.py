@@ -224,6 +224,26 @@ def test_why_shows_the_last_output_of_a_command_and_hides_the_token(cluster):
         assert "ValueError" in str(answer) and cluster.token not in str(answer)
 
 
+def test_a_functions_name_goes_before_the_start_of_an_id(cluster):
+    with driving(cluster):
+        roost.get([named(name := job_id()[:6])(int), named("other")(int)])
+        assert list(counts(tasks(cluster, name))) == [name]
+        assert len(counts(tasks(cluster, job_id()[:7]))) == 2
+
+
+def test_a_node_that_leaves_in_order_loses_no_record(cluster):
+    def submit_one():
+        return roost.get(named("inner")(int)), node_id()
+
+    with driving(cluster):
+        _, spot = roost.get(named("outer", resources={"spot": 1}, num_cpus=0)(submit_one))
+        cluster.control.DrainNode(node_id=spot)
+        wait_until(lambda: not any(n["Alive"] for n in roost.nodes() if n["NodeID"] == spot))
+        found = tasks(cluster, job_id())
+        assert counts(found) == {"outer": (0, 0, 1, 0, 0), "inner": (0, 0, 1, 0, 0)}
+        assert not found.partial and not chain(cluster, spot)
+
+
 def nest(gate):
     roost.get(named("inner", resources={"spot": 1}, num_cpus=0)(until_exists, gate))
 

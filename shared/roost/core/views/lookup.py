@@ -42,7 +42,7 @@ class Subject(NamedTuple):
     task: Task | None = None
 
 
-def find_subject(state: State, query: str) -> Subject | None:
+def find_subject(state: State, query: str, whole_only: bool = False) -> Subject | None:
     """Return what a query stands for: a whole id, or else a name, or else the start of an id.
 
     A name that several jobs have means the newest. Raises `InvalidInput` if it starts several ids.
@@ -54,7 +54,7 @@ def find_subject(state: State, query: str) -> Subject | None:
         return _subject(state, found)
     if backlog := state.backlogs.get(query):
         return Subject(SubjectKind.FUNCTION, backlog.name, (backlog.job_id,))
-    return _by_name(state, query) or _by_start_of_id(state, query)
+    return _by_name(state, query) or (None if whole_only else _by_start_of_id(state, query))
 
 
 def newest_first(table: Table[T]) -> list[T]:
