@@ -1,8 +1,8 @@
 """Writes and reads the logs in Redis. Raylets write, and the GCS reads for clients.
 
-A log that outgrows its limit, its owner's share or the budget loses its middle. If that is not
-enough, whole logs go: first those in the middle of a large job, and then the oldest. A reader is
-told of each cut, and of its size.
+A log that outgrows its limit, its owner's share or the budget loses its middle. Whole logs go
+only once the starts and ends fill half of the budget: first those in the middle of a large job, and
+then the oldest. A reader is told of each cut, and of its size.
 """
 
 import json

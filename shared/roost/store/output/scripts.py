@@ -13,7 +13,9 @@ from roost.store.cluster_store import BUDGETS_KEY, WRITE_EVEN_IF_FULL
 from roost.store.output.subjects import workers_of
 
 # `order` lists the streams by their last write. The `sizes` are upper bounds, and their empty field
-# has the sum. `lost_at` and `lost_bytes` say what each subject has lost in whole logs.
+# has the sum. The streams up to its `trimmed_to` in `order` are down to their starts and ends, and
+# `trimmed_bytes` is their sum. `lost_at` and `lost_bytes` say what each subject has lost in whole
+# logs.
 KEY_NAMES = (
     *("outputs", "output-sizes", "output-owners", "output-lost-at", "output-lost-bytes"),
     BUDGETS_KEY,
@@ -33,6 +35,8 @@ _MAX_START_BYTES, _MIN_END_BYTES = 256 * 1024, 2048
 _OWNERS_PER_BUDGET = 3
 # Once the budget is used up, an owner with more than this part of it gives way before any other.
 _LARGE_OWNERS_PER_BUDGET = 128
+# The starts and ends of old logs get this part of the budget, and the oldest of them then go.
+_TRIMMED_PER_BUDGET = 2
 _MAX_SUBJECTS_WITH_LOSSES = 20_000
 _MAX_PAGE_ENTRIES = 2000
 _BATCH = 100
@@ -54,14 +58,22 @@ end
 local function id_at(at) return digits((at - at % 1000) / 1000) .. '-' .. digits(at % 1000) end
 """
 
-# `cut` deletes from the middle of a log, and `drop` deletes all of it. `shrink` does one of the two
-# to an owner. `fit` goes on until the total is within a budget, or the steps are used up.
+# `cut` deletes from the middle of a log, and `drop` deletes all of it. `cut_largest` and
+# `drop_middle` do so to an owner. `fit` goes on until the total is within a budget, or the steps
+# are used up.
 _CUTTING = f"""{_NAMES}
 local steps = 0
 local function size_of(stream) return tonumber(redis.call('HGET', sizes, stream) or 0) end
 local function weight(entry) return #entry[2][2] + {_ENTRY_BYTES} end
+local function count_if_trimmed(stream, change)
+  local written_at = tonumber(redis.call('ZSCORE', order, stream))
+  if change ~= 0 and written_at and written_at <= size_of('trimmed_to') then
+    redis.call('HINCRBY', sizes, 'trimmed_bytes', change)
+  end
+end
 local function resize(stream, change)
   if change == 0 then return end
+  count_if_trimmed(stream, change)
   local size = redis.call('HINCRBY', sizes, stream, change)
   redis.call('HINCRBY', sizes, '', change)
   local owner = redis.call('HGET', about(stream), 'owner')
@@ -137,26 +149,42 @@ end
 local function drop_if_expired(stream)
   return stream and redis.call('EXISTS', stream) == 0 and drop(stream)
 end
-local function shrink(owner, excess)
+local function cut_largest(owner, excess)
   local largest = redis.call('ZREVRANGE', key('output-owned', owner), 0, 0, 'WITHSCORES')
-  if drop_if_expired(largest[1]) or cut(largest[1], math.min(excess, largest[2] / 2)) then
-    return true
-  end
+  return drop_if_expired(largest[1]) or cut(largest[1], math.min(excess, largest[2] / 2))
+end
+local function drop_middle(owner)
   local workers = key('output-of', '{workers_of("")}' .. owner)
   local middle = math.floor(redis.call('ZCARD', workers) / 2)
   local listed = middle > 1 and redis.call('ZRANGE', workers, middle, middle)[1]
   return listed and drop(key('output', listed:match(' (.*)')), true)
 end
+local function trim_oldest(excess)
+  local after = '(' .. digits(size_of('trimmed_to'))
+  local stream, written_at =
+    unpack(redis.call('ZRANGEBYSCORE', order, after, '+inf', 'WITHSCORES', 'LIMIT', 0, 1))
+  if not stream then return false end
+  if drop_if_expired(stream) or cut(stream, excess) then return true end
+  steps = steps + 1
+  redis.call('HSET', sizes, 'trimmed_to', written_at)
+  count_if_trimmed(stream, size_of(stream))
+  return true
+end
+local function drop_oldest()
+  local oldest = redis.call('ZRANGE', order, 0, 1)
+  return oldest[2] and drop(oldest[1], true)
+end
 local function fit(budget)
   while size_of('') > budget and steps < {_MAX_STEPS} do
-    local excess, large = size_of('') - budget, budget / {_LARGE_OWNERS_PER_BUDGET}
+    local excess = size_of('') - budget
     local owner, size = unpack(redis.call('ZREVRANGE', owners, 0, 0, 'WITHSCORES'))
-    if not (owner and size - large > 0 and shrink(owner, math.min(excess, size - large))) then
-      local oldest = redis.call('ZRANGE', order, 0, 1)
-      if not (oldest[1] and cut(oldest[1], excess) or oldest[2] and drop(oldest[1], true)) then
-        return
-      end
-    end
+    local over = (size or 0) - budget / {_LARGE_OWNERS_PER_BUDGET}
+    local has_stepped = over > 0 and cut_largest(owner, math.min(excess, over))
+      or size_of('trimmed_bytes') < budget / {_TRIMMED_PER_BUDGET} and trim_oldest(excess)
+      or over > 0 and drop_middle(owner)
+      or drop_oldest()
+      or trim_oldest(excess)
+    if not has_stepped then return end
   end
 end
 """
@@ -209,12 +237,14 @@ local function store(write, first_argument)
     'fixed', (known[3] or {_LOG_BYTES}) + fixed)
   redis.call('HINCRBY', about(stream), 'written', written)
   redis.call('EXPIRE', stream, {OUTPUT_KEPT_S})
+  count_if_trimmed(stream, -size_of(stream))
   redis.call('ZADD', order, now, stream)
   resize(stream, added + fixed + (last and 0 or {_LOG_BYTES}))
   if size_of(stream) > write.max_bytes then cut(stream, size_of(stream) - write.max_bytes) end
   repeat
     local excess = redis.call('ZSCORE', owners, write.owner) - share
-  until excess <= 0 or steps >= {_MAX_STEPS} or not shrink(write.owner, excess)
+  until excess <= 0 or steps >= {_MAX_STEPS}
+    or not (cut_largest(write.owner, excess) or drop_middle(write.owner))
 end
 local argument = 3
 for _, write in ipairs(cjson.decode(ARGV[2])) do
