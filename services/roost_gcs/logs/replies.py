@@ -16,8 +16,9 @@ from roost_gcs.logs.selection import LogSelection
 
 # Ends the cursor of a reader that has been given the driver's traceback, which has no position.
 _AFTER_TRACEBACK = "t"
-# A secret may be split between two replies. A shorter part of one than this is left as it is.
-_MIN_SECRET_PART = 8
+# A secret may be split between chunks or replies. A shorter part of one than this is left as it is,
+# as ordinary text would often match it.
+_MIN_SECRET_PART = 3
 
 _is_called = functools.lru_cache(is_called)
 
@@ -108,7 +109,8 @@ async def _page_of(store: ClusterStore, selection: LogSelection, entries: list[L
         if not entry.cut_bytes:
             found = list(_chunks_of(entry, task, skips_others=True))
             chunks += (chunk for chunk, is_meant in found if is_meant)
-            other_cut_bytes += sum(chunk.cut_bytes for chunk, is_meant in found if not is_meant)
+            others = (chunk for chunk, is_meant in found if not (is_meant or chunk.task_id))
+            other_cut_bytes += sum(chunk.cut_bytes for chunk in others)
             continue
         # What is beside a cut shows whose it is.
         earlier, later = await logs.entries_beside(store, entry)
@@ -116,7 +118,10 @@ async def _page_of(store: ClusterStore, selection: LogSelection, entries: list[L
         beside += itertools.islice(_chunks_of(later, task), 1) if later else []
         chunk = next((chunk for chunk, is_meant in beside if is_meant), None)
         if task and chunk is None:
-            other_cut_bytes += entry.cut_bytes
+            # A cut in the middle of another task's output had none of this one's.
+            ids = [each.task_id for each, _ in beside]
+            if not (len(ids) == 2 and ids[0] and ids[0] == ids[1]):
+                other_cut_bytes += entry.cut_bytes
             continue
         chunk = chunk or LogChunk()
         chunk.stderr, chunk.cut_bytes, chunk.time_ms = True, entry.cut_bytes, entry.position // 1000
@@ -175,6 +180,8 @@ def _joined(chunks: list[LogChunk]) -> Iterator[LogChunk]:
 
 def _without(secret: bytes, data: bytes) -> bytes:
     """Replace a secret with asterisks, and also a part of it with which the data starts or ends."""
+    if len(data) >= _MIN_SECRET_PART and data in secret:
+        return b"*" * len(data)
     data = data.replace(secret, b"*" * len(secret))
     for size in range(len(secret) - 1, _MIN_SECRET_PART - 1, -1):
         if data.startswith(secret[-size:]):
