@@ -159,7 +159,7 @@ class RayletNode:
             machine.cluster_store.cluster_id,
             MetricsSender(),
         )
-        self.drivers = Drivers(home, peers, reporter, machine.token)
+        self.drivers = Drivers(home, peers, reporter, machine.logs, machine.token)
         self._advice = WaitAdvisor(
             peers, leader, backlogs, why, withdrawals, background, self.drivers
         )

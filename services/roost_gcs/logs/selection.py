@@ -30,7 +30,7 @@ class LogSelection(NamedTuple):
     subjects: list[str]
     # If this is set, only the output of tasks with this id or name is meant.
     task: str = ""
-    # What a driver that was started by hand died of. Its own output is not kept.
+    # What a driver that was started by hand died of.
     traceback: str = ""
     # For an actor's call: that actor.
     actor_id: str = ""
@@ -79,8 +79,8 @@ def _of_job(reader: StateReader, id: str, workers: bool) -> LogSelection:
     """Select a job's logs. A command's own has the lines of the workers that its drivers print."""
     job = reader.find_job(id)
     found = [subjects.workers_of(job.id)]
-    if job.spec.command and not workers:
-        found = [job.id, subjects.unechoed_workers_of(job.id)]
+    if not workers:
+        found = [job.id, subjects.unechoed_workers_of(job.id) if job.spec.command else found[0]]
     traceback = job.cause.traceback if job.cause and not (job.spec.command or workers) else ""
     ended, shown = job.id not in reader.state.jobs.live, views.job(job, reader.now_ms)
     return LogSelection(SubjectKind.JOB, job.id, ended, shown, found, traceback=traceback)

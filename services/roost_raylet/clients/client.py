@@ -169,7 +169,9 @@ class Client:
             self._fail_objects([message.actor], fault(Failure.ACTOR_DIED, error))
         elif isinstance(message, p.Put | p.WatchGroup):
             self._fail_objects([message.id], fault(Failure.OBJECT_LOST, error))
-        elif not isinstance(message, p.RemoveRefs | p.AbandonBlob | p.Stalled | p.MetricsChanged):
+        elif not isinstance(
+            message, p.RemoveRefs | p.AbandonBlob | p.Stalled | p.MetricsChanged | p.DriverOutput
+        ):
             # Who waits on this message is not known, so the link ends, which wakes them all.
             self.link.send(p.Goodbye(fault(Failure.REFUSED, error).data.decode()))
             self.link.close()

@@ -20,6 +20,7 @@ from roost.core.model.reasons import Outlook
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import JobSpec
+from roost.protocol.output_pieces import OutputPiece
 from roost.protocol.wire import VERSIONS
 from roost.rpc.channels import WRONG_TOKEN
 from roost.system.concurrency import first_to_end
@@ -28,6 +29,8 @@ from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.links.client_links import Link
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.remote_links import RemoteLink
+from roost_raylet.logs.buffer import ProcessLog
+from roost_raylet.logs.keeper import MAX_WORKER_LOG_BYTES, LogKeeper
 from roost_raylet.processes.output import MAX_UNSENT_BYTES
 
 # The subject of what a driver is told while nothing can be decided.
@@ -59,10 +62,13 @@ class Driver:
 class Drivers:
     """The drivers of this node, by job id."""
 
-    def __init__(self, home: HomeParts, peers: Peers, reporter: Reporter, token: str) -> None:
+    def __init__(
+        self, home: HomeParts, peers: Peers, reporter: Reporter, logs: LogKeeper, token: str
+    ) -> None:
         self._home = home
         self._peers = peers
         self._reporter = reporter
+        self._logs = logs
         self._token = token.encode()
         self._drivers: dict[str, Driver] = {}
         # Jobs whose driver has gone, but which are still reported. A report without them could
@@ -123,6 +129,8 @@ class Drivers:
         job = p.JobInfo(self._home.background.new_id(), hello.namespace, me, hello.options)
         client = Client(self._home, link, job)
         client.handlers[p.ScriptModules] = lambda found: self._peers.send(found.host, found)
+        own_log = ProcessLog(job.id, job.id, (job.id,), MAX_WORKER_LOG_BYTES)
+        client.handlers[p.DriverOutput] = lambda output: self._keep(own_log, output)
         self._drivers[job.id] = Driver(client)
         link.on_close = lambda: self._detach(job.id)
         if isinstance(link, RemoteLink):
@@ -155,6 +163,10 @@ class Drivers:
 
         self._home.background.spawn(welcome())
 
+    def _keep(self, own_log: ProcessLog, output: p.DriverOutput) -> None:
+        for data, stderr, cut_bytes in output.pieces:
+            self._logs.add(own_log, OutputPiece(data, stderr, cut_bytes=cut_bytes))
+
     async def _give_up_in_an_outage(self) -> NoReturn:
         """Raise Refused when Redis is found to be away, or the GCS has taken too long."""
         for _ in range(round(_GCS_TIMEOUT_S / _CHECK_REDIS_S)):
@@ -186,6 +198,7 @@ class Drivers:
             self._reporter.urgent()
 
         self._ending.add(job_id)
+        self._logs.hurry()
         log.info("a driver left", job=job_id, detail=detail)
         self._home.background.spawn(end_job())
         self._home.tasks.end_job(job_id, detail)

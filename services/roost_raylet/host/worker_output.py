@@ -16,10 +16,11 @@ from typing import Protocol
 
 from roost import protocol as p
 from roost.internal.notices_pb2 import LeaseNotice
+from roost.protocol.output_pieces import OutputPiece
 from roost.protocol.wire import END_MARK
 from roost.store.output import subjects
 from roost_raylet.links.peers import Peers
-from roost_raylet.logs.buffer import OutputPiece, ProcessLog
+from roost_raylet.logs.buffer import ProcessLog
 from roost_raylet.logs.keeper import MAX_WORKER_LOG_BYTES, LogKeeper
 from roost_raylet.processes.forks import ChildProcess
 from roost_raylet.processes.output import MAX_UNSENT_BYTES, LineReader
@@ -117,15 +118,17 @@ class WorkerPipes:
     def _new_log(self) -> ProcessLog:
         """Return the worker's log, which is made only once it prints."""
         notice, job = self._notice, self._notice.job
-        found_by = [subjects.workers_of(id) for id in (job.id, job.parent_id, notice.node_id) if id]
-        if job.parent_id and not _echoes(self._echo_job):
-            found_by.append(subjects.unechoed_workers_of(job.parent_id))
+        # A detached actor's job has no home, and its parent is only its creator.
+        parent_id = job.parent_id if job.home_id else ""
+        found_by = [subjects.workers_of(id) for id in (job.id, parent_id, notice.node_id) if id]
+        if parent_id and not _echoes(self._echo_job):
+            found_by.append(subjects.unechoed_workers_of(parent_id))
         if notice.actor.id:
             found_by.append(subjects.incarnations_of(notice.actor.id))
         return ProcessLog(
             # A lease starts one worker at most.
             f"{notice.node_id}:{notice.id}",
-            job.parent_id or job.id,
+            parent_id or job.id,
             tuple(found_by),
             MAX_WORKER_LOG_BYTES,
             node_id=notice.node_id,

@@ -9,8 +9,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from roost.protocol.output_pieces import OutputPiece
 from roost.store.output.logs import cut_mark
-from roost_raylet.logs.buffer import OutputPiece, ProcessLog
+from roost_raylet.logs.buffer import ProcessLog
 
 MAX_FILE_BYTES = 32 * 2**20
 _START_BYTES = 2**20

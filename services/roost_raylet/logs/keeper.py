@@ -14,11 +14,12 @@ from pathlib import Path
 from typing import NoReturn
 
 from roost.internal.output_pb2 import WorkerOutput
+from roost.protocol.output_pieces import OutputPiece
 from roost.store.output.logs import OUTPUT_CHUNK_BYTES, LogWrite
 from roost.store.output.subjects import workers_with_task
 from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost.system.errors import ClusterError
-from roost_raylet.logs.buffer import OutputBuffer, OutputPiece, ProcessLog
+from roost_raylet.logs.buffer import OutputBuffer, ProcessLog
 from roost_raylet.logs.files import MAX_FILE_BYTES, LogFiles
 
 MAX_WORKER_LOG_BYTES = 8 * 2**20
@@ -54,11 +55,12 @@ class LogKeeper:
         self._loop = asyncio.get_running_loop()
 
     def add(self, log: ProcessLog, piece: OutputPiece) -> None:
-        """Take some of a worker's output."""
+        """Take some of a worker's or a driver's output. Only a worker has a file."""
         self._unstored.add(log, piece)
-        self._unfiled.add(log, piece)
         self._has_unstored.set()
-        self._has_unfiled.set()
+        if log.pid:
+            self._unfiled.add(log, piece)
+            self._has_unfiled.set()
 
     def begin_node(self, node_id: str) -> None:
         """Keep the raylet's lines as this node's log from now on."""

@@ -4,7 +4,7 @@
 messages are in `messages` (tasks and actors), `objects`, `losses`, `streams`, `preparing`, `kv`,
 `stacks` and `questions`, and this package exports them all. `blob_files`, `tickets` and
 `job_variables` cover what passes between a raylet and its processes outside messages. `resumable`
-keeps a stream whole when its connection breaks.
+keeps a stream whole when its connection breaks, and `output_pieces` cuts output that is too long.
 
 Users' code and values are opaque bytes here, so a raylet never unpickles.
 """

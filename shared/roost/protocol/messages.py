@@ -140,6 +140,13 @@ class Output(Message):
     stderr: bool
 
 
+class DriverOutput(Message):
+    """Gives the home a copy of what a driver has printed, for its job's log."""
+
+    # The `data`, `stderr` and `cut_bytes` of each `OutputPiece`.
+    pieces: list[tuple[bytes, bool, int]]
+
+
 class MetricsChanged(Message):
     """Gives the home what the process has recorded in its own metrics since it last said."""
 

@@ -120,6 +120,62 @@ def test_a_script_that_raised_keeps_its_workers_lines_and_its_traceback(cluster,
     assert shown.stderr.startswith("Traceback") and shown.stderr.endswith("ValueError: no luck\n")
 
 
+def test_a_scripts_own_lines_are_kept_and_its_streams_stay_as_they_were(cluster, control):
+    source = """
+    import logging, os, sys, roost
+    logging.basicConfig(format="%(message)s")
+    stdout = sys.stdout
+    roost.init()
+    print("own", sys.stdout is stdout, sys.stdout.isatty())
+    logging.warning("logged")
+    write = sys.stdout.write
+    roost.get(roost.remote(lambda: write("echoed\\n")).options(name="say").remote())
+    if not os.fork():
+        print("child", flush=True)
+        os._exit(0)
+    os.wait()
+    print("last")
+    raise ValueError("no luck")
+    """
+    ran = cluster.run(sys.executable, "-W", "ignore", *script(cluster, source)[1:])
+    assert ran.stdout.startswith("own True False\n") and ran.stdout.endswith("last\n")
+    stored(control, "script.py", "echoed")
+    stored(control, "script.py", "last\n")
+    shown = cluster.json("logs", "script.py")
+    assert sorted(shown["stdout"].splitlines()) == ["echoed", "last", "own True False"]
+    assert shown["stderr"].startswith("logged\n") and shown["stderr"].count("Traceback") == 1
+
+
+def test_a_scripts_flood_keeps_its_ends(cluster, control):
+    source = """
+    import os, roost
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    roost.init()
+    print("first")
+    print("é" * 10_000_000)
+    for number in range(20_000):
+        print(f"{number:09}")
+    """
+    assert cluster.run(*script(cluster, source)).returncode == 0
+    stored(control, "script.py", "19999\n", tail_lines=1)
+    shown = cluster.json("logs", "script.py")
+    assert shown["stdout"].startswith("first\né") and shown["cut_bytes"]
+    assert len(shown["stdout"].encode()) + shown["cut_bytes"] == 20_200_007
+
+
+def test_a_crash_in_c_code_leaves_the_last_words_and_the_place(cluster, control):
+    @roost.remote(max_retries=0)
+    def crash():
+        print("last words")
+        ctypes.string_at(0)
+
+    with driving(cluster, log_to_driver=False):
+        roost.wait([crashed := on_head(crash).remote()])
+    stored(control, crashed.hex(), "in crash")
+    shown = cluster.json("logs", crashed.hex())
+    assert shown["stdout"] == "last words\n" and "Segmentation fault" in shown["stderr"]
+
+
 def test_a_submitted_job_shows_each_line_once_whether_or_not_its_driver_does(cluster, control):
     source = """
     import roost
@@ -150,6 +206,7 @@ def test_an_actor_is_followed_across_incarnations_and_the_crash_of_its_node(clus
 
     with driving(cluster, log_to_driver=False):
         actor = Speaker.options(name="speaker", lifetime="detached").remote()
+        creator_id = roost.get_runtime_context().get_job_id()
         first_pid, call_id = roost.get(actor.say.remote("first"))
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         following = cluster.spawn_roost("logs", "speaker", "--follow", **pipes)
@@ -162,6 +219,7 @@ def test_an_actor_is_followed_across_incarnations_and_the_crash_of_its_node(clus
         assert following.stdout.read() == "first\nbuilt\nsecond\n"
     assert following.stderr.read() == f"--- roost: it runs again, as pid={pid} on node {node.id}\n"
     assert following.wait() == 0
+    assert not control.ReadLogs(id=creator_id, workers=True).chunks
     assert [each.data for each in control.ReadLogs(id=call_id).chunks] == [b"first\n"]
     shown = cluster.roost("logs", node.id)
     assert "joined the cluster" in shown.stdout and "--workers" in shown.stderr

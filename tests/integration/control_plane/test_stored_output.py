@@ -6,6 +6,7 @@ import functools
 import pytest
 
 from roost.core.views.lookup import SubjectKind
+from roost.protocol.output_pieces import OutputPiece
 from roost.store.cluster_store import ClusterStore
 from roost.store.output import logs, subjects
 from roost.store.output.logs import cut_mark, read_output, write_logs, write_output
@@ -13,7 +14,7 @@ from roost.system.errors import Unavailable
 from roost.v1.logs_pb2 import ReadLogsRequest
 from roost_gcs.logs.replies import read_logs
 from roost_gcs.logs.selection import LogSelection
-from roost_raylet.logs.buffer import OutputPiece, ProcessLog
+from roost_raylet.logs.buffer import ProcessLog
 from roost_raylet.logs.keeper import LogKeeper
 from tests.support.redis import running_redis
 
@@ -113,6 +114,40 @@ async def test_floods_take_room_from_each_other_and_not_from_a_quiet_job(store):
         assert_is_cut_from(written, await chunks_of(store, job))
 
 
+async def test_an_old_job_keeps_its_ends_while_later_ones_have_middles_to_lose(store):
+    budget_bytes, written = 16 * MIB, numbered(0, 8000)
+    entries = [(written[at : at + 3000], 3000) for at in range(0, len(written), 3000)]
+
+    async def run_job(job):
+        write = logs.LogWrite(job, job, [job], MIB, entries, 0, "o")
+        await write_logs(store, [write], budget_bytes)
+
+    # Each has less than 1/128 of the budget, and together they have nearly twice the budget.
+    for number in range(250):
+        await run_job(f"job{number}")
+    assert await logs.output_bytes(store) <= budget_bytes
+    assert_is_cut_from(written, await chunks_of(store, "job0"))
+    assert await text_of(store, "job249") == written
+
+    await run_job("job0")
+    await logs.fit_output(store, MIB)
+    assert await logs.output_bytes(store) <= MIB
+    assert await text_of(store, "job1") == cut_mark(len(written))
+    assert_is_cut_from(written * 2, await chunks_of(store, "job0"))
+    for number in range(250):
+        await logs.delete_output(store, f"job{number}")
+    assert await store.redis.command("HGET", store.key("output-sizes"), "trimmed_bytes") == b"0"
+
+
+async def test_a_task_is_told_only_of_the_cuts_that_may_have_had_its_lines(store, tmp_path):
+    keeper, log = keeper_of(store, tmp_path), worker(1, max_bytes=100 * KIB)
+    for number in range(100):
+        keeper.add(log, OutputPiece(numbered(0, 500), task_id=task_id(number)))
+    await keeper.flush()
+    (reply,) = await replies_of(store, task=task_id(50))
+    assert not reply.chunks and reply.other_cut_bytes > 600 * KIB
+
+
 async def test_output_of_the_first_release_is_read_and_cut(store):
     stream, written = store.key("output:old"), numbered(0, 30_000)
     for offset in range(0, len(written), 15_000):
@@ -158,7 +193,7 @@ async def test_a_flood_is_cut_on_its_node_and_in_redis_and_spares_a_quiet_worker
     assert_is_cut_from(block * 1500, [each for each in chunks if each.pid == 1])
     assert_is_cut_from(block * 1500, await chunks_of(store, task=task_id(1)))
     (reply,) = await replies_of(store, task=task_id(2))
-    assert not reply.chunks and reply.other_cut_bytes > 80 * MIB
+    assert not reply.chunks and not reply.other_cut_bytes
     assert await logs.output_bytes(store) < MIB + 16 * KIB
 
 
@@ -213,10 +248,11 @@ async def test_a_drivers_traceback_comes_last_and_once(store):
     assert await text_of(store, after_cursor=reply.cursor, **options) == b""
 
 
-async def test_a_secret_is_hidden_even_if_a_cursor_splits_it(store):
-    secret = "0123456789abcdefghij"
-    await write_output(store, "job", f"{secret} {secret[:9]}".encode(), False)
-    (reply,) = await replies_of(store, "job", secrets=[secret])
-    await write_output(store, "job", f"{secret[9:]}\n".encode(), False)
-    rest = await text_of(store, "job", secrets=[secret], after_cursor=reply.cursor)
-    assert reply.chunks[0].data + rest == b"*" * 20 + b" " + b"*" * 20 + b"\n"
+@pytest.mark.parametrize("parts", ["012345 6789ab", "012 3456789ab", "0123 4567 89ab"])
+async def test_a_secret_is_hidden_even_if_cursors_split_it(store, parts):
+    shown, cursor = b"", ""
+    for part in f"key={parts}\n".split(" "):
+        await write_output(store, "job", part.encode(), False)
+        (reply,) = await replies_of(store, "job", secrets=["0123456789ab"], after_cursor=cursor)
+        shown, cursor = shown + reply.chunks[0].data, reply.cursor
+    assert shown == b"key=************\n"

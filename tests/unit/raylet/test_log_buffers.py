@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from roost_raylet.logs.buffer import OutputBuffer, OutputPiece, ProcessLog
+from roost.protocol.output_pieces import OutputPiece
+from roost_raylet.logs.buffer import OutputBuffer, ProcessLog
 from roost_raylet.logs.files import MAX_FILE_BYTES, LogFiles
 
 MIB = 2**20

@@ -13,7 +13,7 @@ PROCESS_MESSAGES = """
     AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
     Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
     ActorChanged RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
-    AskStacks MetricsChanged OwnStacks Printed
+    AskStacks DriverOutput MetricsChanged OwnStacks Printed
 """
 PROCESS_QUESTIONS = """
     AllocateBlob AwaitFreed CallGcs FreeObjects GetClusterId KillActor ListReruns WatchActor

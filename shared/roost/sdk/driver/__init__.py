@@ -2,5 +2,5 @@
 
 `lifecycle` has `init` and `shutdown`. `head_options`, `dashboard_options` and `job_config` check
 their arguments. `discovery` finds a running cluster, `throwaway_cluster` starts one if there is
-none, and `attach` opens the session.
+none, and `attach` opens the session. `own_output` copies what the script prints to its job's log.
 """

@@ -16,6 +16,7 @@ from roost.sdk.client.printing import relay, say
 from roost.sdk.client.runtime import inherited_sessions, process
 from roost.sdk.client.session import Session, incoming
 from roost.sdk.client.transport import SocketTransport, Transport
+from roost.sdk.driver.own_output import not_copied
 from roost.sdk.inspection import own_stacks
 from roost.sdk.runtime_env import script_modules
 from roost.state_dir.folder import ADDRESS
@@ -101,11 +102,13 @@ def _transports(address: str, token: str, temp_dir: str | None) -> Iterator[Tran
 def _on_message(message: p.Message) -> None:
     """Handle a message from the home raylet, on the session's reader thread."""
     if isinstance(message, p.Output):
-        relay(message.source, message.text, message.stderr)
+        with not_copied():
+            relay(message.source, message.text, message.stderr)
     elif isinstance(message, p.ShowReason):
         reason = message.reason
         fix = [f"  Fix: {reason.fix}"] if reason.fix else []
-        say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
+        with not_copied():
+            say(f"{message.subject} is waiting. {reason.reason}: {reason.detail}", *fix)
     elif isinstance(message, p.RequestScriptModules):
         script_modules.answer(message)
     elif isinstance(message, p.AskStacks):

@@ -36,6 +36,7 @@ from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
 from roost.sdk.driver.job_config import JobConfig, checked_job_config, search_path_of
 from roost.sdk.driver.outcome import ExitWatch, failure_of
+from roost.sdk.driver.own_output import OutputCopier
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.inspection.metric_buffer import metric_buffer
 from roost.sdk.runtime_env import environments, script_modules
@@ -75,6 +76,7 @@ class _Driver:
     # Whether `init` made this process's session. A worker has one too.
     has_job: bool = False
     cluster: ThrowawayCluster | None = None
+    copier: OutputCopier | None = None
     connecting: threading.RLock = field(default_factory=threading.RLock)
     exits: ExitWatch = field(default_factory=ExitWatch)
 
@@ -84,6 +86,9 @@ class _Driver:
         The job, the cluster and perhaps the lock are its parent's.
         """
         self.has_job, self.cluster, self.connecting = False, None, threading.RLock()
+        if self.copier:
+            self.copier.detach()
+            self.copier = None
 
 
 _driver = _Driver()
@@ -204,6 +209,9 @@ def init(
             _watch_exit()
             _set_environment(runtime_env)
             dashboard.announce(_local_state_dir(process.session.home))
+            # A submitted job's raylet reads all that its command writes.
+            if not hello.parent_id:
+                _driver.copier = OutputCopier(process.session)
             for hook in auto_init.after_init:
                 hook()
         elif not ignore_reinit_error:
@@ -244,7 +252,10 @@ def _shutdown(is_interrupted: bool, error: BaseException | None) -> None:
     with _driver.connecting:
         session, process.session, process.environment = process.session, None, None
         cluster, _driver.cluster = _driver.cluster, None
+        copier, _driver.copier = _driver.copier, None
         try:
+            if copier:
+                copier.finish()
             if session:
                 with contextlib.suppress(RaySystemError):
                     _end_job(session, is_interrupted, failure_of(error))

@@ -5,6 +5,7 @@ The session's reader queues the raylet's messages, and the main thread acts on t
 """
 
 import _signal  # type: ignore[import-not-found]
+import faulthandler
 import os
 import queue
 import signal
@@ -35,6 +36,8 @@ def run_worker(
     setup_hook: p.SetupHook | None = None,
 ) -> NoReturn:
     """Serve the raylet at the other end of `transport` until the process ends."""
+    # A crash in C code would otherwise leave nothing in the log.
+    faulthandler.enable(2, all_threads=False)
     process.is_worker = True
     process.session = Session(transport, welcome)
     worker = Worker(process.session, ticket_pipe)

@@ -1,6 +1,7 @@
 """Names the *subjects* by which logs are found. A raylet lists a log under them, for the GCS.
 
-A log's own id is a subject too. That is the job's id for a command, and the node's for a raylet.
+A log's own id is a subject too. That is the job's id for a command or a driver, and the node's for
+a raylet.
 """
 
 # A task's id is that of its submitter, and then a number with this many digits.
