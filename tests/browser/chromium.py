@@ -29,6 +29,12 @@ def running_chromium():
             yield browser
 
 
+def stop_clock(page):
+    """Make the page's timers stand still, until the test moves its clock."""
+    page.clock.install()
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 600)
+
+
 class Tab:
     """A browser tab that collects what its page should never do.
 

@@ -25,7 +25,7 @@ import roost
 def parse(row):
     print(f"reading <i>{row}</i>")
     if row == 7:
-        raise ValueError(f"bad <b>row</b> {row}")
+        raise ValueError(f"bad \\033[31m<b>row</b>\\033[0m {row}")
 
 rows = [parse.remote(row) for row in range(30)]
 roost.wait(rows, num_returns=30)
@@ -118,6 +118,7 @@ def test_a_failed_job_leads_to_its_first_cause_its_tasks_and_their_logs(cluster,
     expect(chain.get_by_role("heading")).to_have_text(["job etl.py", "task parse"])
     expect(chain.last.locator(".badge, .error")).to_have_text(["First cause", ERROR])
     expect(chain.last.get_by_text("raise ValueError")).to_be_visible()
+    expect(chain.last.locator("pre")).to_contain_text(ERROR)
 
     chain.last.get_by_role("link", name="Logs").click()
     expect(story(page).get_by_role("log")).to_contain_text("reading <i>7</i>")
@@ -143,6 +144,15 @@ def test_a_job_that_died_of_a_constructor_shows_that_exception_first(cluster, op
     expect(errors.first).to_have_text("ConnectionError: no database")
     expect(story(page).locator(".chain h3").last).to_have_text("actor Database")
     expect(errors.last).to_have_text("ConnectionError: no database")
+
+
+def test_an_ended_job_says_how_long_it_took_however_long_ago_that_was(cluster, open_tab):
+    tab, status = open_tab(cluster, "#story=etl.py"), cluster.control.GetStatus()
+    (job,) = [job for job in status.jobs if job.name == "etl.py"]
+    job.age_s, job.ended_ms = 7200 + 45, status.time_ms - 7_200_000
+    tab.answer_status_with(status)
+    expect(story(tab.page).locator(".facts")).to_contain_text("Took45 s")
+    expect(story(tab.page).locator(".facts")).not_to_contain_text("Age")
 
 
 def test_a_log_shows_its_end_follows_it_and_stays_small(cluster, open_tab):

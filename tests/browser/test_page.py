@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from roost.rpc.as_json import to_json
+from tests.browser.chromium import stop_clock
 from tests.browser.large import large_status
 from tests.support.control_client import Control, shape
 from tests.support.waiting import wait_until
@@ -150,11 +151,15 @@ def test_a_filter_puts_the_exact_name_first_and_matches_no_id_by_chance(cluster,
         names = {"id": f"7{number:02x}7ab7c", "name": f"worker-{number}", "class_name": "Shard"}
         status.actors.add(state="ALIVE", job_id="77", **names)
     status.actors.add(id="e1", name="Éclair", state="ALIVE", node_id="n", detail="Out of MEMORY")
+    for name in ("Łódź-Søren", "rank-070", "rank-107", "rank-007"):
+        status.actors.add(id=f"z{name}", name=name, state="ALIVE")
     tab.answer_status_with(status)
     names = page.locator("#work td:first-child")
     for typed, found in (
         ("worker 7", ["worker-7", *(f"worker-{number}" for number in range(79, 70, -1))]),
         ("WORKER 17", ["worker-17"]),
+        ("rank 7", ["rank-007", "rank-070"]),
+        ("lodz soren", ["Łódź-Søren"]),
         ("7107a", ["worker-16"]),
         *((typed, ["Éclair"]) for typed in ("eclair", '"éclair"', "spot-3", "of memory")),
     ):
@@ -310,8 +315,7 @@ def test_the_slider_replays_the_page_and_its_moment_can_be_shared(cluster, page,
 
 def test_a_late_answer_is_never_shown_and_requests_do_not_pile_up(cluster, page):
     # The page's timers stand still, so that it does not give up on the request that is held.
-    page.clock.install()
-    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 600)
+    stop_clock(page)
     held = []
     page.route("**/api/status?at=*", lambda route: held.append(route))
     with page.expect_request("**/api/status?at=*"):
@@ -361,6 +365,17 @@ def test_the_keyboard_reaches_a_story_and_a_refresh_disturbs_nothing(cluster, pa
         assert page.evaluate("scrollY") == 40
     finally:
         cluster.control.RemoveGroup(group_id=extra.id)
+
+
+def test_the_keyboard_does_not_go_behind_a_story_that_covers_the_page(page):
+    page.set_viewport_size({"width": 320, "height": 600})
+    link = page.locator("#waiting").get_by_role("link", name="patient")
+    link.press("Enter")
+    expect(story(page).get_by_role("listitem").first).to_contain_text("BUSY")
+    story(page).get_by_role("link").last.press("Tab")
+    assert page.locator("main :focus").count() == 0
+    story(page).press("Escape")
+    expect(link).to_be_focused()
 
 
 def test_selected_words_hold_still_while_their_seconds_tick(cluster, tab, page):

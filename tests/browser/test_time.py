@@ -1,13 +1,14 @@
 """Tests the page's replay, charts and address in Chromium, on a recorded history of eight days."""
 
 import re
-from datetime import datetime
+from datetime import UTC, datetime
 from urllib.parse import parse_qsl, urlsplit
 from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.chromium import stop_clock
 from tests.browser.recorded import (
     DAY_MS,
     END_MS,
@@ -18,6 +19,7 @@ from tests.browser.recorded import (
     eight_days,
     recorded_cluster,
 )
+from tests.support.waiting import wait_until
 
 ZONE = "America/Los_Angeles"
 
@@ -158,10 +160,107 @@ def test_a_typed_time_is_in_the_zone_named_and_is_refused_outside_the_history(op
     expect(field).to_have_value(re.compile(local(END_MS)[:16]))
 
 
+def test_the_time_and_a_long_zone_fit_the_narrowest_window(cluster, open_tab):
+    size = {"width": 320, "height": 600}
+    page = open_tab(cluster, timezone_id="Asia/Kolkata", viewport=size).page
+    expect(page.locator(".zone")).to_have_text("GMT+5:30")
+    assert page.locator("header").evaluate("(header) => header.scrollWidth") == 320
+
+
+def test_a_time_that_comes_twice_is_typed_on_the_side_that_is_shown(cluster, open_tab):
+    """At 09:00 UTC that day, the zone's clocks went back from 02:00 to 01:00."""
+    change_ms = int(datetime(2026, 11, 1, 9, tzinfo=UTC).timestamp() * 1000)
+    tab = open_tab(cluster, timezone_id=ZONE)
+    page, tab.expects_failed_requests = tab.page, True
+
+    def until_november(route):
+        route.fulfill(json=route.fetch().json() | {"now_ms": change_ms + DAY_MS})
+
+    page.route("**/api/timeline", until_november)
+    page.reload()
+    field = page.get_by_label("Go to a time")
+    for hour_ms, zone in ((change_ms, "PST"), (change_ms - HOUR_MS, "PDT")):
+        page.evaluate(f"location.hash = 'at={hour_ms + 30 * MINUTE_MS}'")
+        expect(field).to_have_value(re.compile("2026-11-01T01:30"))
+        expect(page.locator(".zone")).to_have_text(zone)
+        field.fill("2026-11-01T01:35")
+        field.press("Enter")
+        assert address(page) == {"at": hour_ms + 35 * MINUTE_MS}
+
+
+def test_a_span_outside_the_history_says_so_and_back_to_live_leaves_it(cluster, open_tab):
+    page = open_tab(cluster, f"#from={START_MS - DAY_MS}&to={START_MS - HOUR_MS}").page
+    expect(page.locator("#charts")).to_contain_text("That span is outside the history")
+    page.get_by_role("button", name="Back to live").click()
+    assert address(page) == {}
+    expect(chart(page, "Nodes")).to_be_visible()
+
+
+def test_a_link_in_a_replay_has_the_charts_that_are_shown_now(open_at):
+    page = open_at(f"#at={WAIT_MS}").page
+    link = page.locator(".node h3 a").first
+    expect(link).to_be_visible()
+    page.get_by_label("Resource").select_option("CPU")
+    assert "resource=CPU" in link.get_attribute("href")
+
+
+def silence(page, path):
+    """Make the page's requests for a path hang while `silent` is true, and list them in `asked`."""
+    page.evaluate(
+        """(path) => {
+            const real = fetch;
+            Object.assign(window, { silent: true, asked: [] });
+            window.fetch = (url, { signal }) => {
+                if (!silent || !url.startsWith(path)) return real(url, { signal });
+                return new Promise((answer, fail) => {
+                    asked.push(answer);
+                    signal.onabort = fail;
+                });
+            };
+        }""",
+        path,
+    )
+
+
+def test_the_page_recovers_soon_after_a_long_silence(open_at):
+    page = open_at().page
+    stop_clock(page)
+    silence(page, "api/status")
+    page.get_by_role("slider").press("Home")
+    page.go_back()
+    wait_until(lambda: page.clock.fast_forward(600_000) or page.evaluate("asked.length > 6"))
+    expect(page.locator(".mode")).to_have_text("Not live")
+    page.evaluate("silent = false")
+    page.clock.fast_forward(30_000)
+    expect(page.locator("#waiting h2")).to_have_text("Nothing is waiting")
+
+
+def test_a_silence_that_begins_with_a_zoom_in_a_replay_has_a_banner(open_at):
+    page = open_at(f"#at={WAIT_MS}").page
+    stop_clock(page)
+    silence(page, "api/timeline?")
+    page.get_by_role("button", name="Zoom in").press("Enter")
+    wait_until(lambda: page.evaluate("asked.length"))
+    page.clock.fast_forward(15_000)
+    expect(page.get_by_role("alert")).to_contain_text("An answer is overdue.")
+
+
+def test_a_slow_refusal_is_followed_by_a_longer_pause(open_at):
+    page = open_at().page
+    stop_clock(page)
+    silence(page, "api/history")
+    page.get_by_role("link", name="The cluster's story", exact=True).press("Enter")
+    page.clock.fast_forward(4_000)
+    page.evaluate("asked[0](Response.json({ error: 'unknown' }, { status: 404 }))")
+    expect(page.locator("aside .warning")).to_have_text("Unknown.")
+    for pause_ms, count in ((11_000, 1), (1_000, 2)):
+        page.clock.fast_forward(pause_ms)
+        assert page.evaluate("asked.length") == count
+
+
 def test_charts_on_a_silent_connection_say_so_and_recover(open_at):
     page, held = open_at().page, []
-    page.clock.install()
-    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 600)
+    stop_clock(page)
     page.route("**/api/timeline", lambda route: route.continue_() if held else held.append(route))
     with page.expect_request("**/api/timeline"):
         page.reload()

@@ -20,7 +20,7 @@ const fullKey = (holder) => `${holder.kind} ${holder.name}`.trim();
  * Returns the name to show. With more names than slots, `replica-1` and `replica-2` are both
  * `replica-*`.
  */
-export const holderName = ({ name }) => (mergeNumbered ? name.replace(NUMBERED_SUFFIX, "*") : name);
+const holderName = ({ name }) => (mergeNumbered ? name.replace(NUMBERED_SUFFIX, "*") : name);
 
 /** Returns the key by which holders share a colour: their kind and name, on whichever nodes. */
 export const holderKey = (holder) => `${holder.kind} ${holderName(holder)}`.trim();

@@ -8,6 +8,8 @@ import { OF_RAY } from "./source.js";
 // long, and each time is given twice as long, as a question about the past may read the whole log.
 const FIRST_TIMEOUT_MS = 15_000;
 const MAX_TIMEOUT_MS = 15 * 60_000;
+// A request that should be quick gets far less, so that the page soon recovers from a long silence.
+const MAX_TIMEOUT_PER_OVERDUE_TIME = 4;
 // How long a request may go on once nobody wants its answer. The next one waits for it, which
 // limits how often a dragged slider asks.
 const ABANDON_AFTER_MS = 1_000;
@@ -62,22 +64,18 @@ export class Feed {
   /**
    * Switches the feed to `url`, or stops it if that is null. With no `polling.everyMs`, it asks
    * once. A request that takes `polling.overdueMs` counts as failed until it is answered, except
-   * the first for a URL if `polling.slowToStart`. One that fails is made again, unless
-   * `polling.noRetry`. If `polling.paged`, each request has the last answer's `cursor`, and follows
-   * at once if that has `more`.
+   * that the first for a URL has until its timeout if `polling.slowToStart`. One that fails is made
+   * again, unless `polling.noRetry`. If `polling.paged`, each request has the last answer's
+   * `cursor`, and follows at once if that has `more`.
    */
-  follow(url, polling) {
+  follow(url, polling = {}) {
     if (url === this.#url) return;
     this.#url = url;
     this.#polling = polling;
     this.#timeoutMs = FIRST_TIMEOUT_MS;
     this.#inFlight?.endWithin(ABANDON_AFTER_MS);
-    if (url === null) this.forget();
+    if (url === null) this.data = this.failure = this.#answeredUrl = null;
     this.#poll();
-  }
-
-  forget() {
-    this.data = this.failure = this.#answeredUrl = null;
   }
 
   /** Asks again. The last answer counts as `loading` until the new one comes. */
@@ -105,22 +103,35 @@ export class Feed {
     this.#inFlight = null;
     request.clear();
     clearTimeout(overdue);
-    const timedOut = url === this.#url && request.signal.aborted;
-    this.#timeoutMs = timedOut ? Math.min(2 * this.#timeoutMs, MAX_TIMEOUT_MS) : FIRST_TIMEOUT_MS;
-    // The URL changed or the request timed out, so this answer is never shown. Nor is a later page
-    // of what has been forgotten since.
-    if (url !== this.#url || timedOut || (cursor && this.loading)) return this.#poll();
-    const pauseMs = this.#pauseMs(answer, performance.now() - startedMs);
+    // An answer from an earlier URL is never shown, nor is a later page of what has been forgotten.
+    if (url !== this.#url || (cursor && this.loading)) return this.#poll();
+    // The machine may have slept meanwhile.
+    const tookMs = Math.min(performance.now() - startedMs, this.#timeoutMs);
+    if (request.signal.aborted) return this.#retry(tookMs, canBeOverdue);
+    this.#timeoutMs = Math.max(FIRST_TIMEOUT_MS, 2 * tookMs);
+    const pauseMs = this.#pauseMs(answer, tookMs);
     if (pauseMs !== null) this.#timer = setTimeout(() => this.#poll(), pauseMs);
     this.#setAnswer(answer);
+  }
+
+  /** Asks again after a request that was given up, and allows it more time. */
+  #retry(tookMs, shouldBeQuick) {
+    const { overdueMs } = this.#polling;
+    const mostMs = shouldBeQuick ? MAX_TIMEOUT_PER_OVERDUE_TIME * overdueMs : MAX_TIMEOUT_MS;
+    this.#timeoutMs = Math.max(this.#timeoutMs, Math.min(2 * tookMs, mostMs));
+    if (overdueMs && tookMs >= overdueMs) this.failure = OVERDUE.failure;
+    this.#poll();
+    this.#onChange();
   }
 
   /** Returns how long to wait before the next request, or null if none follows. */
   #pauseMs({ data, failure }, tookMs) {
     const { everyMs, noRetry, paged } = this.#polling;
-    if (failure) return noRetry ? null : RETRY_MS;
-    if (paged && data.more) return 0;
     const restMs = Math.min(tookMs * PAUSE_PER_ANSWER_TIME, MAX_PAUSE_MS);
+    if (failure && noRetry) return null;
+    // To refuse an unknown name, the cluster reads its whole log.
+    if (failure) return failure.kind === REFUSED ? Math.max(RETRY_MS, restMs) : RETRY_MS;
+    if (paged && data.more) return 0;
     return everyMs ? Math.max(everyMs, restMs) : null;
   }
 

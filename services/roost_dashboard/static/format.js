@@ -5,6 +5,8 @@ const BYTE_UNITS = [[2 ** 40, "Ti"], [2 ** 30, "Gi"], [2 ** 20, "Mi"], [2 ** 10,
 const TIME_UNITS = [[86_400, "d"], [3600, "h"], [60, "min"]];
 const FIRST_RESOURCES = ["CPU", "GPU", "memory"];
 const PLAIN_WORD = /^[\w@%+=:,./-]+$/;
+// A terminal's codes for colours and for moving its cursor.
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 const ZONE_NAME = new Intl.DateTimeFormat("en", { timeZoneName: "short" });
 const NUMBER = new Intl.NumberFormat("en", { maximumFractionDigits: 4 });
 const DOLLARS = new Intl.NumberFormat("en", { style: "currency", currency: "USD" });
@@ -19,6 +21,7 @@ export const price = (dollars) => (dollars < 0.1 ? SMALL_DOLLARS : DOLLARS).form
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const listed = (phrases) => new Intl.ListFormat("en-GB").format(phrases);
 export const shortId = (id) => id.slice(0, 8);
+export const withoutColours = (text) => text.replace(TERMINAL_CODES, "");
 export const isBytes = (resource) => BYTE_RESOURCES.includes(resource);
 
 /**
@@ -102,6 +105,15 @@ export const ago = (timeMs, nowMs) => `${duration(Math.max(nowMs - timeMs, 0) / 
 export function localTime(timeMs) {
   const offsetMs = new Date(timeMs).getTimezoneOffset() * 60_000;
   return new Date(timeMs - offsetMs).toISOString().replace(/\.\d+Z$/, "");
+}
+
+/**
+ * Returns the moment of a time in the viewer's zone. When the clocks go back, some times come
+ * twice, and it takes the one on the same side of that change as `nearMs`.
+ */
+export function momentOf(local, nearMs) {
+  const sameSideMs = Date.parse(`${local}Z`) + new Date(nearMs).getTimezoneOffset() * 60_000;
+  return sameSideMs && localTime(sameSideMs).startsWith(local) ? sameSideMs : Date.parse(local);
 }
 
 /** Returns the time of day, with the date unless that is today. */

@@ -1,9 +1,9 @@
 // Turns the pages of a log into a bounded list of lines, as a terminal would show them.
 
+import { withoutColours } from "./format.js";
+
 const MAX_LINES = 1_000;
 const MAX_LINE_LENGTH = 2_000;
-// A terminal's codes for colours and for moving its cursor.
-const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 let nextKey = 0;
 
@@ -40,7 +40,7 @@ function extended(line, written) {
   const drawn = (line.returned ? `\r${written}` : written).replace(/\r+$/, "");
   const restart = drawn.lastIndexOf("\r");
   const start = restart < 0 ? line : { text: "", cutLength: 0 };
-  const text = (start.text + drawn.slice(restart + 1)).replace(TERMINAL_CODES, "");
+  const text = withoutColours(start.text + drawn.slice(restart + 1));
   return {
     text: text.slice(0, MAX_LINE_LENGTH),
     cutLength: start.cutLength + Math.max(text.length - MAX_LINE_LENGTH, 0),

@@ -51,7 +51,7 @@ function followStory() {
   const { atMs, story, tab, task } = selection;
   const { history, why, tasks, logs, stacks } = feeds;
   const subject = JSON.stringify([story, tab, task]);
-  if (subject !== shownSubject) [history, why, tasks, logs, stacks].forEach((f) => f.forget());
+  if (subject !== shownSubject) [history, why, tasks, logs, stacks].forEach((f) => f.follow(null));
   shownSubject = subject;
   const on = (tabs, ...asked) => (story !== null && tabs.includes(tab) ? route(...asked) : null);
   history.follow(on([null], "history", { id: story, until: atMs }), ifLive(STORY_POLLING));

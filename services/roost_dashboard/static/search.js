@@ -5,10 +5,17 @@ const MIN_ID_PREFIX = 4;
 
 const foldedTerms = new WeakMap();
 
+// The letters that Unicode does not split into plain ones and an accent.
+const PLAIN_LETTERS = { ø: "o", ł: "l", đ: "d", ħ: "h", æ: "ae", œ: "oe" };
+
 /** Returns text in lower case and without its accents. */
-const fold = (text) => text.normalize("NFKD").replace(/\p{Mn}/gu, "").toUpperCase().toLowerCase();
-/** Returns folded text without its punctuation, so that `worker 7` names `worker-7`. */
-const spaced = (text) => text.replace(/[^\p{L}\p{N}]+/gu, " ").trim();
+function fold(text) {
+  const lower = text.normalize("NFKD").replace(/\p{Mn}/gu, "").toUpperCase().toLowerCase();
+  return lower.replace(/[^\0-\x7f]/g, (letter) => PLAIN_LETTERS[letter] ?? letter);
+}
+
+/** Returns folded text's words and numbers, so that `worker 7` names `worker-007` and `worker7`. */
+const spaced = (text) => text.replace(/(?<!\d)0+(?=\d)/g, "").match(/\p{L}+|\d+/gu)?.join(" ");
 
 /**
  * Returns the items that have every word of `filter`, whatever its case and accents. One whose name
@@ -23,7 +30,7 @@ export function matching(items, filter, termsOf) {
   const words = fold(filter).split(/\s+/).filter(Boolean).map(matcher);
   if (!words.length) return items;
   const [whole, exact, alike, named, others] = [fold(filter).trim(), [], [], [], []];
-  const wholeSpaced = spaced(whole);
+  const wholeSpaced = spaced(whole) ?? whole;
   for (const item of items) {
     const { names, text, hidden } = folded(item, termsOf);
     if (!words.every((word) => word.isIn(text) || hidden.some(word.isHidden))) continue;
@@ -46,7 +53,7 @@ function withTerm(items, term, termsOf) {
 
 /** Returns the tests of one word. A number matches only the start of one, so 7 is not in 17. */
 function matcher(word) {
-  const number = /^\d+$/.test(word) && new RegExp(`(?<![1-9])(?<!\\d0+)${word}`);
+  const number = /^\d+$/.test(word) && new RegExp(`(?<![1-9]0*)${word}`);
   const isIn = (text) => (number ? number.test(text) : text.includes(word));
   const startsId = (term) => (word.length < MIN_ID_PREFIX ? term === word : term.startsWith(word));
   return { isIn, isHidden: /^[0-9a-f]+$/.test(word) ? startsId : isIn };

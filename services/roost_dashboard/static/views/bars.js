@@ -6,6 +6,7 @@ import { el, printable } from "../dom.js";
 import { amount, amountIn, fraction, inOrder, measured } from "../format.js";
 import { groupBy, sum } from "../lists.js";
 import { go, toStory } from "../selection.js";
+import { OF_RAY } from "../source.js";
 import { few } from "./parts.js";
 
 const MAX_PARTS = 16;
@@ -115,14 +116,16 @@ function bar(resource, { held, total, used }, largest, label = resource) {
   const all = rest > EPSILON ? [...named, { label: "others", size: rest, idle: 0 }] : named;
   const unused = (idle) => (idle > EPSILON ? ` (${amount(resource, idle)} unused)` : "");
   const words = ({ label, size, idle }) => `${label}: ${amount(resource, size)}${unused(idle)}`;
-  const part = (each) =>
-    el("span.part.fill", {
+  const part = (each) => {
+    const hasStory = each.id && !OF_RAY;
+    return el(`span.part.fill${hasStory ? ".link" : ""}`, {
       key: each.id ?? each.label,
       class: colourClass(each.key),
       style: { width: percent(each.size, total), "--idle": percent(each.idle, each.size) },
       title: printable(words(each)),
-      onClick: each.id && (() => go(toStory(each.id))),
+      onClick: hasStory ? () => go(toStory(each.id)) : undefined,
     });
+  };
   const summary = `${label}: ${amount(resource, held)} of ${amount(resource, total)} held`;
   const use = used !== null && `${measured(resource, used)} used`;
   const whole = [summary, ...all.map(words), use].filter(Boolean).join("; ");

@@ -78,11 +78,19 @@ export function Charts({ timeline: { data, failure, loading }, status }) {
     spanChoice(),
   );
   const summary = "Click to replay a moment, or drag to zoom";
+  const problem = data ? problemWithSpan(data) : failure && "The history cannot be read.";
   return section({ id: "charts", title: "Over time", summary, tools },
-    data
+    data && !problem
       ? el("div.charts", { class: failure && "stale", "aria-busy": loading }, charts(data, status))
-      : empty(failure ? "The history cannot be read." : "Reading the history…"),
+      : empty(problem || "Reading the history…"),
   );
+}
+
+/** Returns why the selected span cannot be shown, as for an old link, or "" if it can. */
+function problemWithSpan({ kept_since_ms: keptSinceMs, now_ms: nowMs }) {
+  const { fromMs, toMs } = selection.span;
+  const outside = toMs <= keptSinceMs || fromMs > nowMs;
+  return outside ? `That span is outside the history, which is ${period(keptSinceMs, nowMs)}.` : "";
 }
 
 function charts(timeline, status) {

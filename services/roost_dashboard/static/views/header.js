@@ -1,7 +1,7 @@
 // Draws the header: the cluster's name, and the controls that choose which moment is shown.
 
 import { Component, el } from "../dom.js";
-import { clock, duration, localTime, zoneName } from "../format.js";
+import { clock, duration, localTime, momentOf, zoneName } from "../format.js";
 import { adjust, go, selection, toMoment } from "../selection.js";
 import { OF_RAY } from "../source.js";
 import { pick, rangeOf, WAITING_LINES } from "../timeline.js";
@@ -21,8 +21,9 @@ const ZONE = Intl.DateTimeFormat().resolvedOptions().timeZone;
 
 export function Header({ status, timeline }) {
   const range = timeline.data && rangeOf(timeline.data);
-  const { atMs } = selection;
-  const live = () => atMs !== null && go(toMoment(null));
+  const { atMs, span } = selection;
+  const isLive = atMs === null && !span.toMs;
+  const onClick = () => go(toMoment(null));
   return el("header", null,
     el("h1", null,
       el("img", { src: "static/icon.svg", alt: "Roost", width: 24, height: 24 }),
@@ -31,8 +32,7 @@ export function Header({ status, timeline }) {
     modeBadge(status, timeline, range),
     range && el(Slider, { range, timeline: timeline.data }),
     range && el(TimeField, { atMs, range }),
-    !OF_RAY &&
-      el("button.primary", { "aria-disabled": atMs === null, onClick: live }, "Back to live"),
+    !OF_RAY && el("button.primary", { "aria-disabled": isLive, onClick }, "Back to live"),
   );
 }
 
@@ -133,11 +133,12 @@ class TimeField extends Component {
 
   commit({ value }) {
     if (!this.typed) return;
-    const { range } = this.props;
-    const problem = problemWith(value, range);
+    const { atMs, range } = this.props;
+    const timeMs = momentOf(value, atMs ?? range.nowMs);
+    const problem = problemWith(value, timeMs, range);
     this.typed = Boolean(problem);
     this.setState({ problem });
-    if (!problem) go(toMoment(Math.max(new Date(value).getTime(), range.keptSinceMs)));
+    if (!problem) go(toMoment(Math.max(timeMs, range.keptSinceMs)));
   }
 
   render({ atMs, range }, { problem }) {
@@ -170,8 +171,7 @@ class TimeField extends Component {
 }
 
 /** Returns why a typed time cannot be shown, or "" if it can. */
-function problemWith(value, { keptSinceMs, nowMs }) {
-  const timeMs = new Date(value).getTime();
+function problemWith(value, timeMs, { keptSinceMs, nowMs }) {
   if (Number.isNaN(timeMs)) return "That time is incomplete.";
   const kept = `It is kept from ${localTime(keptSinceMs).replace("T", " ")} until now.`;
   // The field has no milliseconds, so the second in which the history starts counts as kept.

@@ -155,25 +155,27 @@ function card(node, status) {
   );
 }
 
-/** Returns a line for each holder, those with devices first. The node's story lists them all. */
+/** Returns a line for each holder, those with devices first, and below a group its members. */
 function holderList(node, status) {
   const firstDevice = (holder) => holder.devices[0]?.index ?? Number.MAX_SAFE_INTEGER;
-  const holders = [...node.holders].sort((a, b) => firstDevice(a) - firstDevice(b));
-  const left = holders.length - HOLDERS_OF_A_NODE;
-  const line = (holder) =>
-    el("li", { key: holder.id },
-      el("span.holder-name", null,
-        swatch(holderKey(holder)),
+  const items = [...node.holders]
+    .sort((a, b) => firstDevice(a) - firstDevice(b))
+    .flatMap((holder) => [
+      { holder },
+      ...holder.members.map((member) => ({ holder: member, groupId: holder.id })),
+    ]);
+  const line = ({ holder, groupId }) =>
+    el("li", { key: `${groupId} ${holder.id}` },
+      el("span.holder-name", { class: groupId && "member" },
+        !groupId && swatch(holderKey(holder)),
         holder.kind === "task" && holder.count > 1 && el("span.dim", null, `${holder.count} ×`),
         storyLink(holder.id, holder.label),
       ),
       el("span.dim", null, devicesOf(holder.devices), " ", idleMark(holder, node, status)),
       el("span.uses", null, "CPU" in holder.used && usedBy(holder)),
     );
-  return el("ul.holders", null,
-    holders.slice(0, HOLDERS_OF_A_NODE).map(line),
-    left > 0 && el("li", { key: "rest" }, storyLink(node.id, `and ${number(left)} more`)),
-  );
+  const show = (shown) => el("ul.holders", null, shown.map(line));
+  return el(Pages, { items, size: HOLDERS_OF_A_NODE, noun: "holders", show });
 }
 
 function usedBy({ used }) {

@@ -3,12 +3,14 @@
 
 import { el } from "../dom.js";
 import { REFUSED, SIGNED_OUT, UNREACHABLE } from "../feed.js";
-import { clock, counted, number } from "../format.js";
+import { clock, counted, number, zoneName } from "../format.js";
 import { OF_RAY } from "../source.js";
 import { withCode } from "./parts.js";
 
 const LINK_COMMAND = `roost dashboard --link${OF_RAY ? " --ray ADDRESS" : ""}`;
 const SIGN_IN_ADVICE = `To sign in, open the link that \`${LINK_COMMAND}\` prints.`;
+
+const zoned = (timeMs) => `${clock(timeMs)} ${zoneName(timeMs)}`;
 
 /** Returns the banner for a feed that has failed, or null. A replay's status is never stale. */
 export function outageNotice(status, timeline, past) {
@@ -20,9 +22,9 @@ export function outageNotice(status, timeline, past) {
     [UNREACHABLE]: ["The cluster cannot be reached.", `${sentence(message)} Trying again.`],
     [REFUSED]: ["This cannot be shown.", sentence(message)],
   }[kind];
-  let stale = status.data && `What you see is stale, from ${clock(status.data.time_ms)}.`;
+  let stale = status.data && `What you see is stale, from ${zoned(status.data.time_ms)}.`;
   if (!status.failure) {
-    stale = timeline.data && `The charts are stale, from ${clock(timeline.data.now_ms)}.`;
+    stale = timeline.data && `The charts are stale, from ${zoned(timeline.data.now_ms)}.`;
     const clusterAnswers = kind === REFUSED || (kind === UNREACHABLE && !past);
     if (clusterAnswers) headline = "The history cannot be read.";
   }

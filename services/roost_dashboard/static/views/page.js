@@ -1,7 +1,7 @@
 // Lays out the whole page from the feeds: the header, the sections and the open story.
 
 import { Component, el, Fragment, printable } from "../dom.js";
-import { selection } from "../selection.js";
+import { linkTo, selection, toStory } from "../selection.js";
 import { OF_RAY } from "../source.js";
 import { Charts } from "./charts.js";
 import { failedWork, Failures } from "./failures.js";
@@ -27,7 +27,8 @@ const SECTIONS = {
 export function Page({ status, timeline, failedTasks, ...storyFeeds }) {
   const { data, failure, loading } = status;
   const past = selection.atMs !== null;
-  const view = { status: data, past: past || loading || Boolean(failure) };
+  const charted = linkTo({ atMs: null, ...toStory(null) });
+  const view = { status: data, past: past || loading || Boolean(failure), charted };
   document.title = printable(title(status, past));
   const classes = { past, loading, stale: failure && data, "with-story": selection.story !== null };
   return el("div.page", { class: Object.keys(classes).filter((name) => classes[name]).join(" ") },
@@ -71,10 +72,11 @@ function belowCharts(view) {
 
 /**
  * Sections that are drawn again only for a new status, and not at each step of a dragged slider.
+ * `charted` is the part of the address that their links keep besides the moment.
  */
 class StatusSections extends Component {
-  shouldComponentUpdate({ status, past }) {
-    return status !== this.props.status || past !== this.props.past;
+  shouldComponentUpdate(next) {
+    return ["status", "past", "charted"].some((name) => next[name] !== this.props[name]);
   }
 
   render({ status, past, draw }) {

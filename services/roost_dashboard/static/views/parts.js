@@ -1,7 +1,7 @@
 // Provides the small elements that all sections use: links, badges, tables and explanations.
 
 import { Component, el, printable } from "../dom.js";
-import { number, shortId } from "../format.js";
+import { number, shortId, withoutColours } from "../format.js";
 import { go, linkTo, selection, toStory } from "../selection.js";
 import { OF_RAY } from "../source.js";
 
@@ -79,7 +79,7 @@ export function workState({ state, failed }) {
 }
 
 /** Returns an exception's last line, or the cause of a failure in words. */
-export const errorLine = (text) => el("p.error", null, text);
+export const errorLine = (text) => el("p.error", null, withoutColours(text));
 
 export const empty = (text) => el("p.empty", null, text);
 

@@ -1,7 +1,7 @@
 // Draws why something failed: each step from it to the first cause, with its error and traceback.
 
 import { Component, el } from "../../dom.js";
-import { clock, counted } from "../../format.js";
+import { clock, counted, withoutColours } from "../../format.js";
 import { clipped, errorLine, nodeLink, storyLink, tabLink, taskLink } from "../parts.js";
 
 /** Returns the chain of `links`. The first cause's traceback is open. */
@@ -43,7 +43,7 @@ export class Traceback extends Component {
     const onToggle = ({ target: { lastChild: lines } }) => (lines.scrollTop = lines.scrollHeight);
     return el("details.traceback", { onToggle },
       el("summary", null, "Traceback"),
-      el("pre.output", { tabIndex: 0 }, text.trimEnd()),
+      el("pre.output", { tabIndex: 0 }, withoutColours(text).trimEnd()),
     );
   }
 }

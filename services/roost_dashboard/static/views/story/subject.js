@@ -3,7 +3,7 @@
 import { holderKey } from "../../colours.js";
 import { el } from "../../dom.js";
 import {
-  amounts, clock, commandLine, counted, devicesOf, duration, labels, measured,
+  amounts, clock, commandLine, counted, devicesOf, duration, elapsed, labels, measured,
 } from "../../format.js";
 import { allHolders } from "../../status.js";
 import { swatch } from "../bars.js";
@@ -125,14 +125,21 @@ function describeInstance(instance, { nodes }) {
   return { kind: "instance", name: instance.id, facts, tabs: [] };
 }
 
-function describeJob(job, { nodes, holdings }) {
+/** Returns the fact of a job's age, or once it has ended, of how long it took with its wait. */
+function lifetime({ age_s: ageS, ended_ms: endedMs }, { time_ms: nowMs }) {
+  if (!endedMs) return ["Age", duration(ageS)];
+  const tookMs = Math.max(Math.round(ageS * 1000) - (nowMs - endedMs), 0);
+  return ["Took", elapsed(tookMs / 1000)];
+}
+
+function describeJob(job, { status, nodes, holdings }) {
   const facts = [
     ...standing(job),
     ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
     ["Node", !holdings.length && nodeLink(job.node_id, nodes)],
     ["Driver", job.driver_away && "away, and may yet reconnect"],
     ["Tries", job.retries > 0 && `${job.tries} of ${job.retries + 1} used`],
-    ["Age", duration(job.age_s)],
+    lifetime(job, status),
   ];
   const [submitted, runs] = [job.command.length > 0, job.state === "RUNNING"];
   const tabs = ["tasks", "logs", submitted && "workers", runs && "stack"];
