@@ -34,6 +34,7 @@ from roost_raylet.environments.preparation import SetupFailed
 from roost_raylet.environments.variables import expand_variables, with_working_dir
 from roost_raylet.host.lease import HostParts, LocalLease, announced_cause
 from roost_raylet.machine.folder import restore
+from roost_raylet.processes.command_output import CommandOutput
 from roost_raylet.processes.forks import ChildProcess
 
 _TERMINATE_TIMEOUT_S = 3.0
@@ -140,10 +141,9 @@ class JobLease(LocalLease):
         child.link.on_messages = self._on_messages
         child.link.send(command)
         # All the output is stored before the exit is reported, which ends `roost submit`.
-        await asyncio.gather(
-            self._copy_output(child.stdout, stderr=False),
-            self._copy_output(child.stderr, stderr=True),
-        )
+        with contextlib.closing(CommandOutput(child.stdout, child.stderr)) as output:
+            async for data, stderr in output.chunks(OUTPUT_CHUNK_BYTES):
+                await self._store_output(data, stderr)
         exit_code, evicted = await exits.get()
         if self._start_failure:
             await self._store_cause(self._start_failure)
@@ -196,19 +196,6 @@ class JobLease(LocalLease):
         for message in messages:
             if isinstance(message, p.Exiting):
                 self._start_failure = announced_cause(message)
-
-    async def _copy_output(self, pipe: int, stderr: bool) -> None:
-        """Copy a pipe to the job's output until it closes.
-
-        While Redis is away the pipe fills, and the command blocks at its next write.
-        """
-        reader = asyncio.StreamReader(limit=2**20)
-        transport, _ = await asyncio.get_running_loop().connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(pipe, "rb", buffering=0)
-        )
-        with contextlib.closing(transport):
-            while data := await reader.read(OUTPUT_CHUNK_BYTES):
-                await self._store_output(data, stderr)
 
     async def _store_separator(self) -> None:
         """Add the line that parts this try's output from the last one's, and shuts that one out."""

@@ -194,6 +194,17 @@ def test_a_submitted_job_shows_each_line_once_whether_or_not_its_driver_does(clu
     assert [each.data for each in workers] == [b"echoes True\n", b"echoes False\n"]
 
 
+def test_a_commands_traceback_comes_after_all_that_it_had_printed(cluster, control):
+    source = """
+    print("row\\n" * 200_000, end="")
+    raise ValueError("bad row")
+    """
+    cluster.roost("submit", "--detach", "--name", "noisy", "--", *script(cluster, source))
+    (last,) = stored(control, "noisy", "ValueError: bad row", tail_lines=1)
+    assert (last.data, last.stderr) == (b"ValueError: bad row\n", True)
+    assert cluster.roost("logs", "noisy").stdout == "row\n" * 200_000
+
+
 def test_an_actor_is_followed_across_incarnations_and_the_crash_of_its_node(cluster, control):
     @roost.remote(resources={"w": 1}, max_restarts=1, max_task_retries=-1)
     class Speaker:
