@@ -52,6 +52,19 @@ def ended(control, id):
     return [*control.ReadJobOutput(job_id=id, follow=True)][-1].job.state
 
 
+def without_measurements(status):
+    """Clear what raylets only report, as the log does not keep it."""
+    for job in status.jobs:
+        job.ClearField("pid")
+    for node in status.nodes:
+        for field in ("used", "machine_memory_used", "machine_memory_limit"):
+            node.ClearField(field)
+        for holder in node.holders:
+            holder.ClearField("used")
+            holder.ClearField("pids")
+    return status
+
+
 @pytest.fixture(scope="module")
 def night(start_module_cluster):
     """Give a cluster whose work has ended, where `train` waited behind a job with no name."""
@@ -66,7 +79,7 @@ def night(start_module_cluster):
     wait_until(lambda: control.workers() and not control.reasons())
     control.SubmitJob(job_id="a1", name="train", command=["MARK-program"], shape=shape(CPU=1))
     wait_until(lambda: any(e.reason == "BUSY" for e in control.GetHistory(id="train").events))
-    then = control.GetStatus()
+    then = without_measurements(control.GetStatus())
     wait_until(lambda: now_ms() > then.time_ms)
     control.CancelJob(job_id="hog")
     assert ended(control, "a1") == "FAILED"

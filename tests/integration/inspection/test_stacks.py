@@ -149,6 +149,9 @@ def test_an_async_actor_shows_where_its_coroutines_wait(cluster, job_id):
 def test_a_submitted_command_that_is_a_driver_is_shown_once(cluster):
     source = "import roost, time\nroost.init()\ndef train(): time.sleep(600)\ntrain()"
     job = cluster.control.SubmitJob(name="sent", command=[sys.executable, "-c", source]).job
+    # The first answer may be to a question from before the driver had attached.
+    until_in(cluster, "sent", "train")
+    wait_until(lambda: cluster.control.GetStacks(id="sent").processes[0].kind == "driver")
     (process,) = until_in(cluster, "sent", "train")
     assert (process.kind, process.job_id) == ("driver", job.id)
     wait_until(lambda: process.pid in [each.pid for each in cluster.control.GetStatus().jobs])
