@@ -44,6 +44,10 @@ class CallStreams(GcsServicer):
         if leader.ended.done():
             await context.abort(grpc.StatusCode.UNAVAILABLE, NOT_LEADING)
 
+    async def FailJob(self, request: calls.EndJob, context: Context) -> Answer:
+        async with abort_on_refusal(context):
+            return await self._replica.leader.call(calls.Call(end_job=request))
+
     async def Discover(
         self, request: calls.DiscoverRequest, context: Context
     ) -> calls.DiscoverResponse:

@@ -5,15 +5,11 @@ Questions about the past go to the processes of `history`. Logs and output are r
 """
 
 import asyncio
-from collections.abc import Iterable
-from itertools import product, takewhile
-
-from google.protobuf.message import Message
 
 from roost.config.job_environment import UPLOAD_SCHEME, check_upload_name
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.shapes import Shape, Strategy
-from roost.core.model.states import ActorState, JobState
+from roost.core.model.states import JobState
 from roost.core.views import status as views
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
@@ -51,6 +47,7 @@ from roost_gcs.stacks.gather import gather_stacks
 from roost_gcs.stream_limits import StreamLimiter
 from roost_gcs.tasks.chains import why
 from roost_gcs.tasks.listing import list_tasks
+from roost_gcs.tasks.masking import masked
 from roost_gcs.tasks.reading import RecordReader
 from roost_gcs.throttled_read import ThrottledRead
 
@@ -226,14 +223,14 @@ class ControlPlane(ControlPlaneServicer):
         async with abort_on_refusal(context):
             if request.HasField("at"):
                 reply = await self._history_readers.ask(FrameKind.STATUS, request)
-                return self._without_secrets(v1.GetStatusResponse.FromString(reply))
+                return masked(v1.GetStatusResponse.FromString(reply), self._secrets)
             status = v1.GetStatusResponse()
             status.CopyFrom(await self._status.ask(self._replica.leader.read))
             status.services.extend(await list_services(self._store, self._replica.address))
             status.malformed_reports = await count_set_aside(self._store)
             if first := await Log(self._store).first():
                 status.kept_since_ms = first.time_ms
-        return self._without_secrets(status)
+        return masked(status, self._secrets)
 
     async def Why(self, request: v1.WhyRequest, context: Context) -> v1.WhyResponse:
         async with abort_on_refusal(context):
@@ -242,14 +239,12 @@ class ControlPlane(ControlPlaneServicer):
                 answer = v1.WhyResponse.FromString(reply)
             else:
                 answer = await why(RecordReader(self._store, self._replica.leader), request.id)
-        self._hide_secrets(answer.failure, "error", "traceback")
-        return answer
+        return masked(answer, self._secrets)
 
     async def ListTasks(self, request: ListTasksRequest, context: Context) -> ListTasksResponse:
         async with abort_on_refusal(context):
             found = await list_tasks(RecordReader(self._store, self._replica.leader), request)
-        self._hide_secrets((task for task in found.tasks if task.error), "error", "traceback")
-        return found
+        return masked(found, self._secrets)
 
     async def GetStacks(self, request: GetStacksRequest, context: Context) -> GetStacksResponse:
         async with abort_on_refusal(context):
@@ -282,7 +277,7 @@ class ControlPlane(ControlPlaneServicer):
     ) -> v1.GetHistoryResponse:
         async with abort_on_refusal(context):
             reply = await self._history_readers.ask(FrameKind.HISTORY, request)
-        return v1.GetHistoryResponse.FromString(reply)
+        return masked(v1.GetHistoryResponse.FromString(reply), self._secrets)
 
     async def GetTimeline(
         self, request: v1.GetTimelineRequest, context: Context
@@ -313,18 +308,6 @@ class ControlPlane(ControlPlaneServicer):
                     request,
                     lambda reply: send(v1.ExportLogResponse.FromString(reply)),
                 )
-
-    def _without_secrets(self, status: v1.GetStatusResponse) -> v1.GetStatusResponse:
-        # Ended actors come last, and there may be very many live ones.
-        dead = takewhile(lambda actor: actor.state == ActorState.DEAD, reversed(status.actors))
-        self._hide_secrets([*status.jobs, *dead], "error", "detail")
-        return status
-
-    def _hide_secrets(self, entries: Iterable[Message], *fields: str) -> None:
-        """Mask the cluster's secrets in exceptions, which the dashboard's key may read."""
-        for entry, field, secret in product(entries, fields, self._secrets):
-            if secret in (text := getattr(entry, field)):
-                setattr(entry, field, text.replace(secret, "*" * len(secret)))
 
     async def _find_job(self, query: str) -> Job:
         return await self._replica.leader.read(lambda r: views.job(r.find_job(query), r.now_ms))

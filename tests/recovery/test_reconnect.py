@@ -321,7 +321,7 @@ def test_a_paused_driver_resumes_or_hears_that_it_was_away_too_long(cluster, rel
         driver.send_signal(signal.SIGSTOP)
     try:
         relay.reset()
-        wait_until(lambda: job_of(cluster, late)["state"] == "FAILED")
+        wait_until(lambda: job_of(cluster, late)["state"] == "ENDED")
     finally:
         for driver in drivers:
             driver.send_signal(signal.SIGCONT)

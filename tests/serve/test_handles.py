@@ -218,7 +218,7 @@ def test_only_a_request_that_has_begun_is_lost_with_its_replica(tmp_path):
     assert busy not in answers(handle.pid, 2)
 
 
-def test_a_sick_replica_is_replaced_and_a_busy_one_is_not(tmp_path):
+def test_a_sick_replica_is_replaced_and_a_busy_one_is_not(cluster, tmp_path):
     @serve.deployment(ray_actor_options=NO_CPU, health_check_period_s=0.05)
     class Patient(Probe.func_or_class):
         sick, checks = False, 0
@@ -241,6 +241,16 @@ def test_a_sick_replica_is_replaced_and_a_busy_one_is_not(tmp_path):
     wait_until(lambda: handle.pid.remote().result() != first)
     wait_until(lambda: is_gone(first))
     assert (tmp_path / str(first)).exists()
+    (sick,) = [
+        each
+        for each in cluster.status()["actors"]
+        if "/Patient#replica" in each["name"] and each["failed"]
+    ]
+    assert sick["cause"] == "UNHEALTHY" and "OSError: the database has gone" in sick["error"]
+    polls = [
+        each for each in cluster.json("tasks", sick["id"])["summary"] if "models" in each["name"]
+    ]
+    assert [(each["failed"], each["cancelled"]) for each in polls] == [(0, 1)]
 
 
 def test_reconfiguring_and_scaling_restart_nothing_but_a_plain_rerun_does():

@@ -46,7 +46,7 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
         group_created group_removed bundle_freed group_yielded lease_lent lease_recalled
         lease_revoked lease_ended lease_preparing lease_blocked instance_earmarked instance_delayed
         instance_stopping instance_stop_failed instance_ended job_requeued launches_deferred
-        actor_unscheduled job_deleted""",
+        actor_unscheduled job_deleted job_failed""",
 )
 
 

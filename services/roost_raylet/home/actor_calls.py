@@ -95,7 +95,8 @@ class ActorCalls:
             if request.restart:
                 self._gcs.wait_restarts(p.hex_of(request.actor), 0, guarded(on_found, refuse))
             else:
-                send(Cause(code=Cause.KILLED), 0)
+                code = Cause.UNHEALTHY if request.sickness else Cause.KILLED
+                send(Cause(code=code, text=request.sickness), 0)
 
         def on_found(answer: Answer | Refused) -> None:
             if isinstance(answer, Refused):

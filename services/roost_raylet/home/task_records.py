@@ -12,6 +12,7 @@ from itertools import chain
 from msgspec import msgpack
 
 from roost import protocol as p
+from roost.core.model.phrases import exception_of
 from roost.core.state.failures import FailureCode
 from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.protocol import Failure, Value
@@ -157,6 +158,8 @@ class TaskRecords:
             kind = TaskKind.CALL if actor_id else TaskKind.TASK
             counts = job.new_counts(task.name, kind, actor_id)
         if pending.remake and counts.finished:
+            # Its own duration is not kept, so the mean stands for that.
+            counts.total_s -= counts.total_s / counts.finished
             counts.finished -= 1
         else:
             counts.submitted += 1
@@ -195,7 +198,9 @@ class TaskRecords:
         job = self._jobs[pending.job.id]
         if failure.failure is Failure.CANCELLED and pending.is_rerun:
             # It had finished, and only its repetition is called off.
-            pending.counts.finished += 1
+            counts = pending.counts
+            counts.total_s += counts.total_s / counts.finished if counts.finished else counts.max_s
+            counts.finished += 1
             job.last_levels = b""
             return
         row = _row_of(pending)
@@ -320,6 +325,9 @@ def _describe_failure(row: TaskRow, failure: Value) -> None:
     else:
         # A traceback or an installer's log may follow the first line.
         text = failure.data.decode()
-        row.error = text.partition("\n")[0][:_MAX_ERROR_CHARACTERS]
+        error = text.partition("\n")[0]
+        if (exception := exception_of(text)) != text:
+            error = f"{error}: {exception}"
+        row.error = error[:_MAX_ERROR_CHARACTERS]
         if "\n" in text:
             row.traceback = text[-_TRACEBACK_CHARACTERS:]

@@ -30,7 +30,6 @@ from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 from roost.internal.causes_pb2 import Cause
 
-_DRIVER_EXITS = (Cause.DRIVER_EXITED, Cause.DRIVER_DIED, Cause.DRIVER_DISCONNECTED)
 # An export leaves out a cause's free text, so a line itself says which of these failures it was.
 _FAILURE_CLAUSES: dict[str, str] = {
     ActorFailure.ACTOR_INIT_FAILED: ", as its constructor raised an error",
@@ -177,12 +176,11 @@ class Narrator:
     def _job_ended(self, event: events.JobEnded) -> Iterator[Narration]:
         """Tell how a job ended, or that a submitted job lost one of its drivers."""
         job = self.subjects[event.id]
-        if job.drivers and event.id in job.drivers:
+        if event.cause.code == Cause.DRIVER_RAISED:
+            yield from self._job_failed(event)
+        elif job.drivers and event.id in job.drivers:
             # A driver that leaves or dies is no news, as its command's end follows.
-            if event.cause.code == Cause.DRIVER_RAISED:
-                name = job.drivers[event.id]
-                yield StoryLine(job, f"had an exception in its driver {name}", event.cause.text)
-            elif event.state != JobState.ENDED and event.cause.code not in _DRIVER_EXITS:
+            if event.state != JobState.ENDED:
                 yield StoryLine(
                     job, f"lost its driver {job.drivers[event.id]}", cause_words(event.cause)
                 )
@@ -192,6 +190,15 @@ class Narrator:
             yield StoryLine(
                 job, verb + self._end_wait(job), "" if cancelled else cause_words(event.cause)
             )
+
+    def _job_failed(self, event: events.JobEnded | events.Ended) -> Iterator[Narration]:
+        """Tell of a driver's uncaught exception."""
+        job = self.subjects[event.id]
+        if job.drivers and event.id in job.drivers:
+            name = job.drivers[event.id]
+            yield StoryLine(job, f"had an exception in its driver {name}", event.cause.text)
+        elif job.kind == Job.kind:
+            yield StoryLine(job, "failed", cause_words(event.cause))
 
     def _try_started(self, event: events.TryStarted) -> Iterator[Narration]:
         number = event.try_number
@@ -445,6 +452,7 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "type_backed_off": Narrator._type_backed_off,
         "job_started": Narrator._job_started,
         "job_ended": Narrator._job_ended,
+        "job_failed": Narrator._job_failed,
         "try_started": Narrator._try_started,
         "job_requeued": Narrator._job_requeued,
         "floor_set": Narrator._floor_set,

@@ -61,7 +61,7 @@ KEPT = {
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
         launches_deferred instance_delayed try_started job_requeued actor_unscheduled
-        job_deleted work_observed""",
+        job_deleted job_failed work_observed""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",

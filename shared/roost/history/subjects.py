@@ -244,7 +244,7 @@ _REGISTRARS: dict[str, Callable[[Subjects, Any], list[_KnownName]]] = for_every_
         group_placed group_removed bundle_freed group_yielded lease_lent lease_recalled
         lease_revoked lease_preparing lease_blocked instance_earmarked instance_delayed
         instance_stopping instance_stop_failed instance_ended type_backed_off launches_deferred
-        try_started job_requeued job_deleted actor_unscheduled work_observed""",
+        try_started job_requeued job_deleted job_failed actor_unscheduled work_observed""",
 )
 
 

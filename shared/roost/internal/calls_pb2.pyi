@@ -318,7 +318,7 @@ class EndJob(_message.Message):
     """Set if its driver's connection was lost, to the grace period that has passed since."""
     @_builtins.property
     def failure(self) -> _causes_pb2.Cause:
-        """Set if its driver has failed in another way."""
+        """Set if its driver raised, or went without a word. The first also fails a job that has ended."""
 
     def __init__(
         self,

@@ -45,6 +45,11 @@ class GcsStub:
                 request_serializer=roost_dot_internal_dot_calls__pb2.DiscoverRequest.SerializeToString,
                 response_deserializer=roost_dot_internal_dot_calls__pb2.DiscoverResponse.FromString,
                 _registered_method=True)
+        self.FailJob = channel.unary_unary(
+                '/roost.internal.Gcs/FailJob',
+                request_serializer=roost_dot_internal_dot_calls__pb2.EndJob.SerializeToString,
+                response_deserializer=roost_dot_internal_dot_calls__pb2.Answer.FromString,
+                _registered_method=True)
 
 
 class GcsServicer:
@@ -65,6 +70,13 @@ class GcsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FailJob(self, request, context):
+        """Makes that one call, for a driver that exits and so can start no thread to read a stream.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GcsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_GcsServicer_to_server(servicer, server):
                     servicer.Discover,
                     request_deserializer=roost_dot_internal_dot_calls__pb2.DiscoverRequest.FromString,
                     response_serializer=roost_dot_internal_dot_calls__pb2.DiscoverResponse.SerializeToString,
+            ),
+            'FailJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.FailJob,
+                    request_deserializer=roost_dot_internal_dot_calls__pb2.EndJob.FromString,
+                    response_serializer=roost_dot_internal_dot_calls__pb2.Answer.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Gcs:
             '/roost.internal.Gcs/Discover',
             roost_dot_internal_dot_calls__pb2.DiscoverRequest.SerializeToString,
             roost_dot_internal_dot_calls__pb2.DiscoverResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FailJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.internal.Gcs/FailJob',
+            roost_dot_internal_dot_calls__pb2.EndJob.SerializeToString,
+            roost_dot_internal_dot_calls__pb2.Answer.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class GcsStub:
     """Calls take effect in the order sent. Answers come in any order, after their append."""
     Discover: _grpc.UnaryUnaryMultiCallable[_calls_pb2.DiscoverRequest, _calls_pb2.DiscoverResponse]
     """Tells a raylet that joins by hand where the cluster's streams are."""
+    FailJob: _grpc.UnaryUnaryMultiCallable[_calls_pb2.EndJob, _calls_pb2.Answer]
+    """Makes that one call, for a driver that exits and so can start no thread to read a stream."""
 
 @_typing.type_check_only
 class GcsAsyncStub(GcsStub):
@@ -49,6 +51,8 @@ class GcsAsyncStub(GcsStub):
     """Calls take effect in the order sent. Answers come in any order, after their append."""
     Discover: _aio.UnaryUnaryMultiCallable[_calls_pb2.DiscoverRequest, _calls_pb2.DiscoverResponse]  # type: ignore[assignment]
     """Tells a raylet that joins by hand where the cluster's streams are."""
+    FailJob: _aio.UnaryUnaryMultiCallable[_calls_pb2.EndJob, _calls_pb2.Answer]  # type: ignore[assignment]
+    """Makes that one call, for a driver that exits and so can start no thread to read a stream."""
 
 class GcsServicer(metaclass=_abc_1.ABCMeta):
     """The GCS's internal API. The leader serves it, and every raylet relays it there."""
@@ -68,5 +72,13 @@ class GcsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_calls_pb2.DiscoverResponse, _abc.Awaitable[_calls_pb2.DiscoverResponse]]:
         """Tells a raylet that joins by hand where the cluster's streams are."""
+
+    @_abc_1.abstractmethod
+    def FailJob(
+        self,
+        request: _calls_pb2.EndJob,
+        context: _ServicerContext,
+    ) -> _typing.Union[_calls_pb2.Answer, _abc.Awaitable[_calls_pb2.Answer]]:
+        """Makes that one call, for a driver that exits and so can start no thread to read a stream."""
 
 def add_GcsServicer_to_server(servicer: GcsServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

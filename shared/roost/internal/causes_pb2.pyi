@@ -63,8 +63,6 @@ class Cause(_message.Message):
         """`duration_ms` is the grace period in which it did not reconnect."""
         DRIVER_RAISED: Cause._Code.ValueType  # 170
         """The exception is in `text`, with `traceback` and `failed_ids`."""
-        DRIVER_EXITED: Cause._Code.ValueType  # 171
-        """`behind` is EXITED."""
         DRIVER_DIED: Cause._Code.ValueType  # 172
         """Its link closed before it had ended its job."""
         KILL_REQUESTED: Cause._Code.ValueType  # 20
@@ -83,6 +81,8 @@ class Cause(_message.Message):
         CONSTRUCTOR_LOST: Cause._Code.ValueType  # 29
         ACTOR_UNREADABLE: Cause._Code.ValueType  # 30
         CONSTRUCTOR_INPUT_LOST: Cause._Code.ValueType  # 31
+        UNHEALTHY: Cause._Code.ValueType  # 173
+        """Serve killed the replica. `text` says how its health checks failed."""
         WORKER_ENDED: Cause._Code.ValueType  # 40
         """Workers. `pid` and `node_id`, and `behind` says how."""
         WORKER_NOT_STARTED: Cause._Code.ValueType  # 41
@@ -210,8 +210,6 @@ class Cause(_message.Message):
     """`duration_ms` is the grace period in which it did not reconnect."""
     DRIVER_RAISED: Cause.Code.ValueType  # 170
     """The exception is in `text`, with `traceback` and `failed_ids`."""
-    DRIVER_EXITED: Cause.Code.ValueType  # 171
-    """`behind` is EXITED."""
     DRIVER_DIED: Cause.Code.ValueType  # 172
     """Its link closed before it had ended its job."""
     KILL_REQUESTED: Cause.Code.ValueType  # 20
@@ -230,6 +228,8 @@ class Cause(_message.Message):
     CONSTRUCTOR_LOST: Cause.Code.ValueType  # 29
     ACTOR_UNREADABLE: Cause.Code.ValueType  # 30
     CONSTRUCTOR_INPUT_LOST: Cause.Code.ValueType  # 31
+    UNHEALTHY: Cause.Code.ValueType  # 173
+    """Serve killed the replica. `text` says how its health checks failed."""
     WORKER_ENDED: Cause.Code.ValueType  # 40
     """Workers. `pid` and `node_id`, and `behind` says how."""
     WORKER_NOT_STARTED: Cause.Code.ValueType  # 41

@@ -115,6 +115,8 @@ class KillActor(Question[Ack]):
 
     actor: ObjectId
     restart: bool
+    # How its health checks failed, if that is why. The actor then counts as failed.
+    sickness: str = ""
 
 
 class ClusterId(Answer):

@@ -107,9 +107,6 @@ def _run_script() -> None:
     script.__file__, script.__loader__ = path, loader
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(script))
-    except SystemExit as request:
-        sys.last_value = request
-        raise
     except Exception as error:
         # As Python does. The job's exit handler reads it.
         sys.last_value = error

@@ -689,7 +689,7 @@ class Job(_message.Message):
     name: _builtins.str
     """As given, or else made from its command or script."""
     state: _builtins.str
-    """PENDING or RUNNING; then SUCCEEDED, FAILED or CANCELLED, or ENDED for a driver that ended well."""
+    """PENDING or RUNNING; then SUCCEEDED, FAILED or CANCELLED, or ENDED for a driver that did not raise."""
     node_id: _builtins.str
     """Where its command runs. Empty for a driver, and until it is placed."""
     exit_code: _builtins.int

@@ -23,7 +23,7 @@ class ListTasksRequest(_message.Message):
     """What is kept of tasks, and the chain of causes behind a failure.
 
     A `cause` is one of an open set of codes: EXCEPTION, EXIT (a process exited by itself), KILLED
-    (by a signal), OUT_OF_MEMORY, NODE_LOST, CONNECTION_LOST, ENVIRONMENT_FAILED, INPUT_FAILED,
+    (by a signal), OUT_OF_MEMORY, NODE_LOST, UNHEALTHY, ENVIRONMENT_FAILED, INPUT_FAILED,
     ACTOR_DIED, OBJECT_LOST, REFUSED, RECORD_LOST (its home died, so its outcome is unknown) or OTHER.
     """
 

@@ -169,7 +169,7 @@ def test_the_state_api_lists_tasks_as_ray_does(job, tmp_path):
     roost.timeline(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())
     (event,) = [each for each in events if each["args"]["task_id"] == held.hex()]
-    assert event["name"] == "task::hold"
+    assert (event["cat"], event["name"]) == ("task::hold", "hold")
     assert event["ts"] + event["dur"] == pytest.approx(1000 * tasks["hold"].end_time_ms, abs=1000)
 
 
@@ -183,6 +183,12 @@ def test_the_state_api_reads_the_rest_with_or_without_a_job(cluster):
         assert state.get_placement_group(group.id.hex()).creator_job_id == job_id
         (found,) = state.list_actors(filters=[("name", "=", "till"), ("state", "!=", "DEAD")])
         assert (found.pid, found.node_id, found.ray_namespace) == (pid, node, "shop")
+        lasting = Caller.options(lifetime="detached").remote()
+        wait_until(lambda: state.get_actor(lasting._actor_id.hex()))
+        detached = state.list_actors(filters=[("is_detached", "=", True)])
+        assert lasting._actor_id.hex() in [each.actor_id for each in detached]
+        assert found.is_detached is False
+        roost.kill(lasting)
         wait_until(lambda: "".join(state.get_log(actor_id=found.actor_id)) == "one\ntwo\n")
     with mock.patch.dict(os.environ, ROOST_TOKEN=cluster.token, ROOST_ADDRESS=cluster.address):
         assert state.get_actor(found.actor_id).state == "DEAD"

@@ -159,27 +159,52 @@ def test_why_follows_a_job_through_nested_tasks_and_inputs_to_the_first_cause(cl
         assert "cannot load" not in link["error"]
 
 
-@pytest.mark.parametrize(
-    ("ending", "state", "cause"),
-    [
-        ("sys.exit(3)", "FAILED", "EXIT"),
-        (
-            "for f in (exit, sys.exit): assert roost.get(roost.put(f)) is sys.exit\n"
-            "assert pickle.loads(pickle.dumps((exit, len, [1].pop)))[:2] == (sys.exit, len)",
-            "ENDED",
-            "",
-        ),
-        ("os.kill(os.getpid(), 9)", "FAILED", "KILLED"),
-        ("try: sys.exit(3)\nexcept SystemExit: pass", "ENDED", ""),
-    ],
-)
-def test_a_driver_fails_unless_it_ends_well(cluster, ending, state, cause):
-    source = "import os, pickle, sys, roost\nfrom sys import exit\n"
-    source += "print(roost.get_runtime_context().get_job_id())\n"
-    id = cluster.run(*script(cluster, source + ending)).stdout.strip()
-    wait_until(lambda: cluster.control.GetJob(job_id=id).details.job.state != "RUNNING")
-    job = cluster.control.GetJob(job_id=id).details.job
-    assert (job.state, job.cause) == (state, cause)
+ENDINGS = """
+    import contextlib, os, sys, roost
+
+    def begin():
+        context = roost.init()
+        print(roost.get_runtime_context().get_job_id())
+        return context
+
+    def expect_failure():
+        try:
+            1 / 0
+        except ZeroDivisionError:
+            # As pytest does.
+            sys.last_type, sys.last_value, sys.last_traceback = sys.exc_info()
+
+    try:
+        begin() and 1 / 0
+    except ZeroDivisionError:
+        roost.shutdown()
+    with contextlib.suppress(ZeroDivisionError), begin():
+        1 / 0
+    if (child := os.fork()) == 0:
+        begin() and os._exit(0)
+    os.waitpid(child, 0)
+    if (child := os.fork()) == 0:
+        begin() and expect_failure()
+        sys.exit(0)
+    os.waitpid(child, 0)
+    with begin():
+        compile("x = = 1", "settings.py", "exec")
+    """
+
+
+def test_only_an_uncaught_exception_fails_a_driver(cluster):
+    done = cluster.run(*script(cluster, ENDINGS))
+    assert done.stderr.endswith("SyntaxError: invalid syntax\n")
+    *others, last = ids = done.stdout.split()
+
+    def job(id):
+        return cluster.control.GetJob(job_id=id).details.job
+
+    wait_until(lambda: all(job(id).state != "RUNNING" for id in ids))
+    assert [job(id).state for id in others] == ["ENDED"] * 4
+    assert "os._exit()" in job(others[2]).detail
+    assert (job(last).state, job(last).error) == ("FAILED", "SyntaxError: invalid syntax")
+    assert "failed" in cluster.roost("history", last).stdout
 
 
 def test_an_actor_that_failed_is_told_from_one_that_ended_well(cluster):
@@ -203,6 +228,8 @@ def test_an_actor_that_failed_is_told_from_one_that_ended_well(cluster):
         shown = [(actors[id].failed, actors[id].cause) for id in ids]
         assert shown == [(True, "EXIT"), (True, "EXCEPTION"), (False, "")]
         assert actors[ids[1]].error == "OSError: no weights\nat this path"
+        (call_of_broken,) = tasks(cluster, refs[1].hex()).tasks
+        assert call_of_broken.error.splitlines()[0].endswith(": OSError: no weights")
         assert chain(cluster, refs[0].hex()) == [
             ("task", "Caller.call", "EXIT"),
             ("actor", "Caller", "EXIT"),
@@ -220,7 +247,11 @@ def test_why_shows_the_last_output_of_a_command_and_hides_the_token(cluster):
     with driving(cluster):
         roost.wait([ref := named("leak")(int, cluster.token)])
         assert f"`roost why {ref.hex()}`" in cluster.roost("why", job_id()).stdout
-    for answer in (tasks(cluster, "leak"), cluster.control.Why(id="leak")):
+        job = job_id()
+    cluster.run(*script(cluster, f"import roost; roost.init(); int({cluster.token!r})"))
+    ask = cluster.control
+    answers = tasks(cluster, job), ask.Why(id="leak"), ask.GetStatus(), ask.GetHistory()
+    for answer in answers:
         assert "ValueError" in str(answer) and cluster.token not in str(answer)
 
 

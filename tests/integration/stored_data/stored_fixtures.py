@@ -120,6 +120,10 @@ def write_log(folder):
     cluster.call(unschedule_actor="lacking")
     cluster.call(end_job={"id": "tried", "cancelled": True})
     cluster.call(delete_job="tried")
+    head = next(node for node in cluster.state.nodes.live.values() if node.info.head)
+    cluster.call(start_job={"id": "raised", "home_id": head.id})
+    cluster.call(end_job={"id": "raised"})
+    cluster.call(end_job={"id": "raised", "failure": {"code": "DRIVER_RAISED", "text": "OSError"}})
 
     stored = b""
     for batch in cluster.log:

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from roost import protocol as p
+from roost.task_records.rows import unpack_levels
 from roost_raylet.home.reconstruction import Reconstruction
 from roost_raylet.home.task_state import PendingTask, TaskState
 from roost_raylet.home.tasks import Tasks
@@ -98,7 +99,8 @@ class Owner:
         if pending.state is TaskState.WAITING:
             self.runs.append(pending.task.id)
             is_small = pending.task.name == "small"
-            self.tasks.finish(pending, [p.Value(b"small") if is_small else self.large()])
+            values = [p.Value(b"small") if is_small else self.large()]
+            self.tasks.on_answered(pending, p.Finished(pending.task.id, values, duration_s=2.0))
 
 
 @pytest.fixture
@@ -117,6 +119,13 @@ def test_a_chain_too_long_for_recursion_is_made_again_in_order_and_then_freed(ow
     assert list(owner.blobs) == [owner.objects.value_of(last).blob]
     owner.drop(last)
     assert owner.is_empty()
+
+
+def test_a_task_that_runs_again_counts_once_and_so_does_its_duration(owner):
+    owner.lose(owner.call())
+    (batch,) = owner.tasks.records.take([], [])
+    (counts,) = unpack_levels(batch.levels).counts
+    assert (len(owner.runs), counts.submitted, counts.finished, counts.total_s) == (2, 1, 1, 2.0)
 
 
 def test_results_that_are_small_or_dropped_leave_nothing(owner):

@@ -16,7 +16,7 @@ from roost.core.decide.job_tries import check_not_lost, check_retries
 from roost.core.fit.resources import check_fits_group
 from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
-from roost.core.model.causes import driver_gone, from_raylet
+from roost.core.model.causes import driver_gone, from_raylet, has_code
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
 from roost.core.model.quantities import (
@@ -41,7 +41,7 @@ from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause, CauseSubject, JobCapExcess
-from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Event, FloorSet, Subject
+from roost.internal.events_pb2 import ActorAdopted, BacklogChanged, Ended, Event, FloorSet, Subject
 
 # The most bytes in one call. The specs in calls are logged, so they are kept small.
 MAX_SPEC_BYTES = 2**20
@@ -154,14 +154,19 @@ def _start_job(turn: Turn, spec: types.JobSpec) -> None:
 
 
 def _end_job(turn: Turn, request: calls.EndJob) -> None:
-    turn.trigger_id = request.id
-    if job := turn.state.jobs.live.get(request.id):
-        if request.cancelled:
-            end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
-        else:
-            cause = driver_gone(request)
-            has_left = cause.code == Cause.DRIVER_LEFT
-            end_job(turn, job, JobState.ENDED if has_left else JobState.FAILED, cause)
+    """End a job. Only an exception fails a driver's, as one that just goes may have ended well."""
+    job, turn.trigger_id = turn.state.jobs.get(request.id), request.id
+    if job is None:
+        return
+    cause = driver_gone(request)
+    has_raised = cause.code == Cause.DRIVER_RAISED
+    if job.id not in turn.state.jobs.live:
+        if has_raised and has_code(job.cause, Cause.DRIVER_LEFT):
+            turn.emit(Event(job_failed=Ended(id=job.id, cause=cause)))
+    elif request.cancelled:
+        end_job(turn, job, JobState.CANCELLED, Cause(code=Cause.CANCELLED))
+    else:
+        end_job(turn, job, JobState.FAILED if has_raised else JobState.ENDED, cause)
 
 
 def _delete_job(turn: Turn, id: str) -> None:

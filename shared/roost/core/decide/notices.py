@@ -58,7 +58,7 @@ _NEWS = for_every_kind(
         actor_restarting actor_died actor_adopted group_created group_placed group_removed
         bundle_freed group_yielded lease_lent lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended instance_delayed
-        type_backed_off launches_deferred actor_unscheduled job_requeued job_deleted
+        type_backed_off launches_deferred actor_unscheduled job_requeued job_deleted job_failed
         work_observed""",
 )
 _LAST_NEWS = (_News.NODE_DEATH, _News.NODE_REFUSAL)

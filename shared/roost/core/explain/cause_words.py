@@ -19,7 +19,6 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.DRIVER_LEFT: "its driver left",
     Cause.DRIVER_DISCONNECTED: "its driver's connection was lost for {duration}",
     Cause.DRIVER_RAISED: "its driver raised an exception",
-    Cause.DRIVER_EXITED: "its driver {behind}",
     Cause.DRIVER_DIED: "its driver was killed, crashed or called os._exit()",
     Cause.JOB_ENDED: "its job ended",
     Cause.COMMAND_ENDED: "its command {behind}",
@@ -41,6 +40,7 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.CONSTRUCTOR_LOST: "its class and arguments are lost",
     Cause.CONSTRUCTOR_INPUT_LOST: "an argument of its constructor has to be made again first",
     Cause.ACTOR_UNREADABLE: "",
+    Cause.UNHEALTHY: "Serve killed it",
     # Workers, and how a process ended.
     Cause.WORKER_ENDED: "its worker (pid {c.pid} on node {c.node_id}) {behind}",
     Cause.WORKER_NOT_STARTED: "its worker could not start",

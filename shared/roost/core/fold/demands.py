@@ -110,6 +110,13 @@ def job_ended(state: State, event: events.JobEnded) -> None:
 
 
 @applies
+def job_failed(state: State, event: events.Ended) -> None:
+    job = state.jobs.past[event.id]
+    job.state, job.cause = JobState.FAILED, copy_of(event.cause)
+    state.jobs.failed.add(job.id)
+
+
+@applies
 def job_deleted(state: State, event: events.Subject) -> None:
     state.jobs.past[event.id].deleted = True
 

@@ -17,7 +17,7 @@ class FailureCode(StrEnum):
     KILLED = "KILLED"
     OUT_OF_MEMORY = "OUT_OF_MEMORY"
     NODE_LOST = "NODE_LOST"
-    CONNECTION_LOST = "CONNECTION_LOST"
+    UNHEALTHY = "UNHEALTHY"
     ENVIRONMENT_FAILED = "ENVIRONMENT_FAILED"
     INPUT_FAILED = "INPUT_FAILED"
     ACTOR_DIED = "ACTOR_DIED"
@@ -32,7 +32,7 @@ _CODES: dict[Cause.Code.ValueType, FailureCode] = {
     for code, causes in {
         FailureCode.EXCEPTION: (Cause.DRIVER_RAISED, Cause.CONSTRUCTOR_RAISED),
         FailureCode.EXIT: (Cause.EXITED,),
-        FailureCode.KILLED: (Cause.SIGNALLED, Cause.SIGNALLED_BY_OTHER, Cause.DRIVER_DIED),
+        FailureCode.KILLED: (Cause.SIGNALLED, Cause.SIGNALLED_BY_OTHER),
         FailureCode.OUT_OF_MEMORY: (Cause.KILLED_BY_KERNEL, Cause.KILLED_FOR_MEMORY),
         FailureCode.NODE_LOST: (
             Cause.NODE_GONE,
@@ -40,7 +40,7 @@ _CODES: dict[Cause.Code.ValueType, FailureCode] = {
             Cause.DRAIN_DEADLINE_PASSED,
             Cause.STOPPED,
         ),
-        FailureCode.CONNECTION_LOST: (Cause.DRIVER_DISCONNECTED,),
+        FailureCode.UNHEALTHY: (Cause.UNHEALTHY,),
         FailureCode.ENVIRONMENT_FAILED: (
             Cause.ENVIRONMENT_FAILED,
             Cause.ENVIRONMENT_FAILED_ON_NODE,

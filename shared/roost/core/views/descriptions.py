@@ -94,6 +94,7 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "node_died": _cause,
         "job_started": lambda spec: str(spec.name),
         "job_ended": lambda event: f"{event.state} {_cause(event)}".strip(),
+        "job_failed": _cause,
         "try_started": lambda event: f"try {event.try_number} of {event.job_id}",
         "job_requeued": _cause,
         "floor_set": _floor,

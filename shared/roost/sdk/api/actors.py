@@ -22,6 +22,7 @@ from roost.exceptions import (
 )
 from roost.internal.calls_pb2 import Call, Name
 from roost.internal.types_pb2 import ActorSpec, TaskClass
+from roost.protocol.wire import printable
 from roost.sdk.api import calls, options, scheduling
 from roost.sdk.api.actor_handles import ActorHandle, HandleInfo, MethodInfo, handle_from
 from roost.sdk.api.graphs import ClassNode
@@ -289,6 +290,12 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
         raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
     session = runtime.session()
     session.ask(p.KillActor(session.id_of(actor._roost_ref), restart=not no_restart))
+
+
+def kill_unhealthy(actor: ActorHandle[Any], sickness: str) -> None:
+    """Kill a Serve replica so that it counts as failed, given how its health checks failed."""
+    session = runtime.session()
+    session.ask(p.KillActor(session.id_of(actor._roost_ref), False, printable(sickness)))
 
 
 @public("roost.actor")

@@ -3,7 +3,10 @@
 What a task itself raised is rebuilt by `fetching`, as it may have to be fetched first.
 """
 
+import contextlib
+import traceback
 from collections.abc import Callable
+from itertools import dropwhile
 from typing import Any
 
 from msgspec import msgpack
@@ -82,6 +85,18 @@ def original_of(error: BaseException) -> BaseException:
         cause: Any = _error_parts.attributes_of(error).get("cause")
         return cause if issubclass(type(cause), BaseException) else error
     return error
+
+
+def last_line(error: BaseException) -> str:
+    """Return the line with which a traceback ends, or as much of it as can be had."""
+    with contextlib.suppress(BaseException):
+        # A SyntaxError's place comes first, and is indented.
+        lines = dropwhile(lambda line: line[:1] == " ", traceback.format_exception_only(error))
+        return "".join(lines).strip()
+    name: str = vars(type)["__qualname__"].__get__(type(error))
+    with contextlib.suppress(BaseException):
+        return f"{name}: {error}"
+    return name
 
 
 def _message_of(value: Value) -> str:

@@ -35,7 +35,7 @@ from roost.sdk.driver.dashboard_options import DashboardOptions, link_of, state_
 from roost.sdk.driver.discovery import join
 from roost.sdk.driver.head_options import HeadOptions
 from roost.sdk.driver.job_config import JobConfig, checked_job_config, search_path_of
-from roost.sdk.driver.outcome import ExitWatch, failure_of
+from roost.sdk.driver.outcome import END_JOB_TIMEOUT_S, JobContact, failure_of, uncaught_error
 from roost.sdk.driver.own_output import OutputCopier
 from roost.sdk.driver.throwaway_cluster import ThrowawayCluster, inherited_state_dir
 from roost.sdk.inspection.metric_buffer import metric_buffer
@@ -44,7 +44,6 @@ from roost.state_dir.folder import StateDir
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 
-_END_JOB_TIMEOUT_S = 2.0
 # Ray's init has these, and Roost's takes only None or False for them.
 _UNSUPPORTED = frozenset(
     {
@@ -78,7 +77,9 @@ class _Driver:
     cluster: ThrowawayCluster | None = None
     copier: OutputCopier | None = None
     connecting: threading.RLock = field(default_factory=threading.RLock)
-    exits: ExitWatch = field(default_factory=ExitWatch)
+    # The job on a cluster that outlasts this process. It stays after a `shutdown` during an
+    # exception, which may yet end the program.
+    contact: JobContact | None = None
 
     def forget(self) -> None:
         """Reset a forked child's copy.
@@ -89,6 +90,7 @@ class _Driver:
         if self.copier:
             self.copier.detach()
             self.copier = None
+        self.contact = None
 
 
 _driver = _Driver()
@@ -206,7 +208,7 @@ def init(
             except ClusterError as error:
                 raise ConnectionError(str(error)) from None
             _driver.has_job = True
-            _watch_exit()
+            _end_with_child_process()
             _set_environment(runtime_env)
             dashboard.announce(_local_state_dir(process.session.home))
             # A submitted job's raylet reads all that its command writes.
@@ -230,17 +232,17 @@ def shutdown(*, wait_for_processes: bool = False) -> None:
     """
     error = sys.exception()
     is_interrupted = isinstance(error, KeyboardInterrupt)
-    _shutdown(is_interrupted, None if is_interrupted else error)
+    if error is None or is_interrupted:
+        _driver.contact = None
+    _shutdown(is_interrupted, None)
 
 
-def _watch_exit() -> None:
-    """Have the job end with this process, and with its exception or exit status."""
-    _driver.exits.start()
-    # A child of `multiprocessing` runs no exit handlers, and would seem to have been killed.
+def _end_with_child_process() -> None:
+    """Have the job end with a child of `multiprocessing`, which runs no exit handlers."""
     if (multiprocessing := sys.modules.get("multiprocessing")) and multiprocessing.parent_process():
         from multiprocessing.util import Finalize
 
-        Finalize(None, shutdown, exitpriority=-sys.maxsize)
+        Finalize(None, lambda: _end_with(sys.exception()), exitpriority=-sys.maxsize)
 
 
 def _shutdown(is_interrupted: bool, error: BaseException | None) -> None:
@@ -279,15 +281,22 @@ def _end_job(session: Session, is_interrupted: bool, failure: Cause | None) -> N
     # Output that is on its way arrives before the answer does.
     call, answered = Call(end_job=EndJob(id=session.job.id, failure=failure)), threading.Event()
     with session.asking(p.CallGcs(call.SerializeToString()), lambda answer: answered.set()):
-        answered.wait(_END_JOB_TIMEOUT_S)
+        answered.wait(END_JOB_TIMEOUT_S)
 
 
 @atexit.register
 def _shutdown_at_exit() -> None:
     # Whoever presses Ctrl-C now will not wait. The job and its cluster end with this process.
     with contextlib.suppress(KeyboardInterrupt):
-        is_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        _shutdown(is_interrupted, _driver.exits.uncaught())
+        _end_with(uncaught_error())
+
+
+def _end_with(error: BaseException | None) -> None:
+    """End the job as this process ends, of an uncaught error or of none."""
+    contact, _driver.contact = _driver.contact, None
+    if contact and not is_initialized() and (failure := failure_of(error)):
+        contact.report(failure)
+    _shutdown(isinstance(error, KeyboardInterrupt), error)
 
 
 @public("roost")
@@ -399,9 +408,11 @@ def _find_or_start(
     """Attach to the cluster that `address` leads to, or else start a throwaway one."""
 
     def attach_to(found: str, token: str) -> Session:
-        return attach(found, token, hello, head.temp_dir)
+        session = attach(found, token, hello, head.temp_dir)
+        _driver.contact = JobContact(session.job.id, found, token)
+        return session
 
-    named = named_address(address)
+    named, _driver.contact = named_address(address), None
     if named == "local" or (session := join(named, attach_to)) is None:
         return _start(head, dashboard, hello)
     if head.given:

@@ -41,7 +41,7 @@ _NOTHING = Pickled(b"", [], [])
 def to_value(session: Session, name: str, error: BaseException) -> tuple[Value, list[CountedRef]]:
     """Return the value of a task that raised, and the references to keep until it is sent."""
     cause, text = failures.original_of(error), describe(name, error)
-    summary = shortened(printable(_last_line(cause)), _SUMMARY_CHARACTERS)
+    summary = shortened(printable(failures.last_line(cause)), _SUMMARY_CHARACTERS)
     pickled, whole_id = _dump(cause), ""
     refs = pickled.refs
     if len(text) + len(pickled.data) > MAX_INLINE_BYTES:
@@ -72,7 +72,7 @@ def describe(name: str, error: BaseException) -> str:
         lines = ["Traceback (most recent call last):\n"]
         with contextlib.suppress(BaseException):
             lines += traceback.format_tb(frames)
-        lines.append(_last_line(error))
+        lines.append(failures.last_line(error))
     where = f"pid={os.getpid()}, host={socket.gethostname()}"
     return printable(f"{escaped(name)}() raised ({where})\n{''.join(lines).rstrip()}")
 
@@ -81,16 +81,6 @@ def shortened(text: str, max_characters: int) -> str:
     """Return the text, or its start and its end if it is too long."""
     half = max_characters // 2
     return text if len(text) <= max_characters else f"{text[:half]}\n...\n{text[-half:]}"
-
-
-def _last_line(error: BaseException) -> str:
-    """Return the line with which a traceback ends, or as much of it as can be had."""
-    with contextlib.suppress(BaseException):
-        return "".join(traceback.format_exception_only(error)).strip()
-    name: str = vars(type)["__qualname__"].__get__(type(error))
-    with contextlib.suppress(BaseException):
-        return f"{name}: {error}"
-    return name
 
 
 class _ErrorPickler(values.Pickler):

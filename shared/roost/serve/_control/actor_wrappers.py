@@ -18,6 +18,7 @@ from roost.exceptions import (
     RaySystemError,
     RuntimeEnvSetupError,
 )
+from roost.sdk.api.actors import kill_unhealthy
 from roost.sdk.client.printing import say
 from roost.serve._common import discovery
 from roost.serve._common.messages import LiveConfig, ReconfigureResult, ReplicaProfile
@@ -194,11 +195,11 @@ class ReplicaWrapper(_ActorWrapper):
         while True:
             config = self._settings.autoscaling_config
             period_s = sample_period_s(config) if config else _IDLE_POLL_S
-            self.replica.load = await actor.load_over.remote(period_s)
+            self.replica.load = await _polled(actor.load_over.remote(period_s))
 
     async def _poll_models(self, actor: ActorHandle[Any]) -> None:
         while True:
-            self.replica.models = await actor.models_after.remote(self.replica.models)
+            self.replica.models = await _polled(actor.models_after.remote(self.replica.models))
             self._changed()
             await asyncio.sleep(_MODELS_EVERY_S)
 
@@ -217,7 +218,8 @@ class ReplicaWrapper(_ActorWrapper):
                 cause = f"no answer in {timeout_s:g} s"
                 roost.cancel(check)
             failures = failures + 1 if cause else 0
-        self.replica.fault = ReplicaFault(f"it failed {failures} health checks in a row: {cause}")
+        text = f"it failed {failures} health checks in a row: {cause}"
+        self.replica.fault = ReplicaFault(text, unhealthy=True)
 
     async def _reconfigure(self, live_config: LiveConfig) -> None:
         replica, actor = self.replica, await self._creation
@@ -239,7 +241,10 @@ class ReplicaWrapper(_ActorWrapper):
             if self.replica.live_config:
                 await self._drain(actor)
             with contextlib.suppress(RayError):
-                await call_with_retries(roost.kill, actor)
+                if (fault := self.replica.fault) and fault.unhealthy:
+                    await call_with_retries(kill_unhealthy, actor, fault.text)
+                else:
+                    await call_with_retries(roost.kill, actor)
         if self._deployment.may_have_groups:
             await call_with_retries(remove_groups, lambda name: name == self.replica.name.group)
         self.replica.ended = True
@@ -272,6 +277,18 @@ class ReplicaWrapper(_ActorWrapper):
         except RayError:
             # The replica has died, so there is nothing to drain.
             pass
+
+
+async def _polled(call: roost.ObjectRef[T]) -> T:
+    """Await a poll, and cancel it if that ends. Left open, it would be recorded as a failed task
+    when its replica stops.
+    """
+    try:
+        return await call
+    except asyncio.CancelledError:
+        with contextlib.suppress(RayError):
+            roost.cancel(call)
+        raise
 
 
 def remove_groups(is_chosen: Callable[[str], object]) -> None:

@@ -44,6 +44,8 @@ class ReplicaFault(NamedTuple):
     text: str
     # Whether another replica would fail in the same way, so that retrying is of no use.
     final: bool = False
+    # Whether its health checks found this, so that it still runs.
+    unhealthy: bool = False
 
 
 class ReplicaFaultKind(Enum):

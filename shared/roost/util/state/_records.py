@@ -88,6 +88,7 @@ def actor_state(actor: Actor) -> ActorState:
         node_id=actor.node_id or None,
         pid=actor.pid,
         ray_namespace=actor.namespace,
+        is_detached=actor.job_id == actor.id,
         num_restarts=actor.restarts,
         death_cause=death if actor.state == states.ActorState.DEAD else None,
     )

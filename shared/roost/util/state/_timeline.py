@@ -38,7 +38,7 @@ def timeline(filename: str | os.PathLike[str] | None = None) -> list[dict[str, A
 def _event(task: Task) -> dict[str, Any]:
     return {
         "cat": f"task::{task.name}",
-        "name": f"task::{task.name}",
+        "name": task.name,
         "pid": f"node:{task.node_id}",
         "tid": f"worker:{task.pid}",
         "ts": task.started_s * 1e6,

@@ -8,9 +8,11 @@ __all__ = ["ActorState", "JobState", "NodeState", "PlacementGroupState", "TaskSt
 
 # Ray's records also have these columns. They read as None, as they do there without `detail`.
 _UNKNOWN_COLUMNS = frozenset(
-    """call_site end_time_ms fallback_strategy is_debugger_paused is_detached label_selector
+    """call_site end_time_ms fallback_strategy is_debugger_paused label_selector
+    num_restarts_due_to_lineage_reconstruction num_restarts_due_to_node_preemption
     placement_group_id profiling_data repr_name required_resources runtime_env_info
-    serialized_runtime_env start_time_ms task_log_info worker_id""".split()  # noqa: SIM905
+    serialized_runtime_env start_time_ms task_log_info topology_assignments topology_strategy
+    worker_id""".split()  # noqa: SIM905
 )
 
 
@@ -72,6 +74,7 @@ class ActorState(_Record):
     node_id: str | None
     pid: int
     ray_namespace: str
+    is_detached: bool
     num_restarts: int
     death_cause: dict[str, Any] | None
 

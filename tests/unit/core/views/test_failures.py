@@ -48,6 +48,21 @@ def test_a_failure_outlasts_later_endings_and_is_counted_for_a_day(state, monkey
     assert (link.id, link.cause, link.traceback) == ("bad", "EXCEPTION", "line 3")
 
 
+def test_an_exception_fails_a_job_that_its_driver_has_ended_and_no_other(state):
+    run(state, "left")
+    decide(state, [Call(start_job=JobSpec(id="stopped", home_id="n1"))], 0)
+    decide(state, [Call(end_job=EndJob(id="stopped", cancelled=True))], 0)
+    for id in ("left", "left", "stopped", "unknown"):
+        decide(state, [Call(end_job=EndJob(id=id, failure=RAISED))], 0)
+    for each in (state, restore(capture(state))):
+        shown = status(each, 0)
+        assert {job.id: job.state for job in shown.jobs} == {
+            "left": "FAILED",
+            "stopped": "CANCELLED",
+        }
+        assert shown.failed_jobs == 1
+
+
 def test_a_name_means_the_newest_job_and_the_start_of_an_id_only_one(state):
     run(state, "job-1")
     run(state, "job-2")
