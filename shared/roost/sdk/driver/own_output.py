@@ -30,6 +30,8 @@ _FINISH_TIMEOUT_S = 1.0
 
 
 class _ThisThread(threading.local):
+    """Says whether what this thread writes goes to the job's log."""
+
     is_copied = True
 
 
