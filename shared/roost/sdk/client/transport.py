@@ -136,10 +136,10 @@ class SocketTransport:
         try:
             while self._unsent:
                 view, sizes = self._unsent[0]
-                if rest := view[sum(sizes) :]:
-                    # One call into C sends and counts, so no interrupt can come between the two.
-                    sizes.extend(map(self._socket.send, [rest], [_NO_SIGPIPE]))
-                else:
+                rest = view[sum(sizes) :] if sizes else view
+                # One call into C sends and counts, so no interrupt can come between the two.
+                sizes.extend(map(self._socket.send, (rest,), (_NO_SIGPIPE,)))
+                if sizes[-1] == len(rest):
                     self._unsent.popleft()
         except ConnectionError:
             self._unsent.clear()

@@ -6,6 +6,7 @@ It also tells the host where a task's output ends.
 import contextlib
 import fcntl
 import os
+import select
 import sys
 import termios
 
@@ -30,10 +31,13 @@ class OutputBoundary:
         self._session = session
         # These are copies, as the user's code may redirect the originals.
         self._stdout, self._stderr = os.dup(1), os.dup(2)
+        self._readable = _poll_read_ends()
 
     def end_task(self, task_id: p.ObjectId) -> None:
         """Flush the output. If the host has yet to read some, mark its end and tell the host."""
         flush_output()
+        if self._readable and not self._readable.poll(0):
+            return
         unread_stdout, unread_stderr = bytearray(4), bytearray(4)
         try:
             fcntl.ioctl(self._stdout, termios.FIONREAD, unread_stdout)
@@ -48,6 +52,20 @@ class OutputBoundary:
             # A `py_executable` has sent the output elsewhere, or a task has closed every file.
             return
         self._session.send(printed)
+
+
+def _poll_read_ends() -> "select.poll | None":
+    """Return a poll of both pipes' read ends, which only Linux lets a writer open.
+
+    It tells in one system call that a task has printed nothing.
+    """
+    readable = select.poll()
+    try:
+        for number in (1, 2):
+            readable.register(os.open(f"/proc/self/fd/{number}", os.O_RDONLY | os.O_NONBLOCK))
+    except OSError:
+        return None
+    return readable
 
 
 def flush_output() -> None:
