@@ -7,6 +7,7 @@ from collections import Counter
 from roost.core.explain.cause_words import cause_words
 from roost.core.views import status
 from tests.chaos.rig import STEADY_WORKERS
+from tests.support.control_client import without_measurements
 from tests.support.waiting import wait_until
 
 RECOVERY_TIMEOUT_S = 90.0
@@ -184,7 +185,7 @@ def _live_state_is_the_fold(rig):
 
     Return False if the log moved on too fast to compare them.
     """
-    live = rig.status()
+    live = without_measurements(rig.status())
     if (fresh := rig.witness.fresh_fold(live.sequence)) is None:
         return False
     rig.witness.fold_to(live.sequence)

@@ -46,3 +46,16 @@ def cluster_file(worker, **top):
     """Return a cluster file with a zero-CPU head and one node type, "worker"."""
     types = {"head": {"resources": {"CPU": 0}}, "worker": worker}
     return {"max_workers": 4, "head_node_type": "head", "available_node_types": types} | top
+
+
+def without_measurements(status):
+    """Clear from a status what raylets only report, as the log does not keep it."""
+    for work in (*status.jobs, *status.actors):
+        work.ClearField("pid")
+    for node in status.nodes:
+        for field in ("used", "machine_memory_used", "machine_memory_limit"):
+            node.ClearField(field)
+        for holder in (each for top in node.holders for each in (top, *top.members)):
+            holder.ClearField("used")
+            holder.ClearField("pids")
+    return status

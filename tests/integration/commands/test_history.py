@@ -12,7 +12,7 @@ import pytest
 from roost.history.export_file import HEADER
 from roost.v1.history_pb2 import Time
 from roost_gcs.history.pool import MAX_AT_ONCE
-from tests.support.control_client import Control, cluster_file, shape
+from tests.support.control_client import Control, cluster_file, shape, without_measurements
 from tests.support.waiting import wait_until
 
 # The driver puts secrets, which all begin with MARK, in code, arguments and environment values.
@@ -50,19 +50,6 @@ def now_ms():
 
 def ended(control, id):
     return [*control.ReadJobOutput(job_id=id, follow=True)][-1].job.state
-
-
-def without_measurements(status):
-    """Clear what raylets only report, as the log does not keep it."""
-    for job in status.jobs:
-        job.ClearField("pid")
-    for node in status.nodes:
-        for field in ("used", "machine_memory_used", "machine_memory_limit"):
-            node.ClearField(field)
-        for holder in node.holders:
-            holder.ClearField("used")
-            holder.ClearField("pids")
-    return status
 
 
 @pytest.fixture(scope="module")
