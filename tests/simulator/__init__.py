@@ -25,7 +25,7 @@ What it checks:
 
 Its limits:
 
-- The raylet and the services' loops are models, in `tests/virtual`. Redis, gRPC, leader election,
+- The raylet and the services' loops are models, in `roost.simulation`. Redis, gRPC, elections,
   objects and real processes are left to the integration and chaos tests.
 - Clusters have up to three node types and about ten nodes, and groups up to three bundles. No seed
   reaches SEARCH_LIMIT, or runs with autoscaling off. Actors have no names and wait for no inputs.

@@ -1,4 +1,4 @@
-"""A whole cluster in one process: the production core, with virtual raylets, provider and clock.
+"""The models of `roost.simulation`, with the faults that tests give them.
 
 `cluster` drives the others, and checks `invariants` after every batch. The transcripts, the
 simulator and many unit tests run on it.

@@ -1,11 +1,10 @@
-"""Runs the loops of the GCS, the raylets and the autoscaler around the production core.
+"""The simulated cluster with the verbs that tests drive it by.
 
-Nothing here decides anything: it only passes reports, calls and notices, and moves the clock.
+Every part acts in every step, and the invariants are checked after every batch.
 """
 
-from roost.core.decide import Tick, decide, review, review_is_due
+from roost.core.decide import Tick
 from roost.core.fold import apply_batch
-from roost.core.model.errors import Refused
 from roost.core.model.labels import parse_selector
 from roost.core.model.quantities import ONE, to_cap
 from roost.core.model.shapes import Shape
@@ -14,13 +13,15 @@ from roost.core.snapshot import restore
 from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.internal import types_pb2 as types
-from roost.internal.calls_pb2 import Call, DrainNode, EndJob, Floor, KillActor
+from roost.internal.calls_pb2 import DrainNode, EndJob, Floor, KillActor
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import LEASE_PHASE_BLOCKED, LEASE_PHASE_EXITED, LEASE_PHASE_RUNNING
+from roost.simulation.cluster import SimulatedCluster
+from roost.simulation.raylet import VirtualTasks
 from tests.virtual import invariants
 from tests.virtual.autoscaler import Autoscaler
 from tests.virtual.provider import Provider
-from tests.virtual.raylet import Raylet, Tasks
+from tests.virtual.raylet import Raylet
 
 STEP_MS = 1000
 FOR_EVER_S = 10**6
@@ -29,22 +30,19 @@ NEVER_US = 2**62
 MAX_ROUNDS = 50
 
 
-class VirtualCluster:
+class VirtualCluster(SimulatedCluster):
     """A cluster that a test drives by method calls. Time passes only in `wait`.
 
-    Ids are the names that a test gives, and a worker's node id is its instance id.
+    Ids are the names that a test gives.
     """
 
     def __init__(self, spec):
-        self.now_ms = self.last_us = 0
-        self.state = State()
+        super().__init__(Provider())
+        self.last_us = 0
         self.log = []
         self.snapshot = None
-        self.raylets = {}
-        self.provider = Provider()
         self.autoscaler_runs = True
         self.autoscaler = Autoscaler(self.log, State(), self.provider)
-        self.review_due = False
         self.apply(spec)
         self.start_head("head")
 
@@ -54,39 +52,20 @@ class VirtualCluster:
         self.autoscaler.follow()
         return self.autoscaler.state
 
-    def turn(self, *inputs):
-        """Run one turn of the leader on these inputs, and raise its first refusal, if any."""
-        decision = decide(self.state, inputs, self.now_ms)
-        self.review_due |= bool(decision.events)
-        self.store(decision)
-        for refusal in decision.refusals.values():
-            raise Refused(refusal.code, refusal.message)
-
-    def call(self, **kind):
-        self.turn(Call(**kind))
-
-    def send(self, *reports):
-        self.turn(*reports)
-
-    def review(self):
-        """Review the reasons, but only when the leader would, so that a stale reason shows."""
-        if self.review_due or review_is_due(self.state, self.now_ms):
-            self.review_due = False
-            self.store(review(self.state, self.now_ms))
-
     def store(self, decision):
-        """Append a decision's events to the log, check the invariants, and deliver its notices."""
         if decision.wording_fault:
             raise decision.wording_fault
-        if decision.events:
-            batch = Batch(
-                sequence=self.state.sequence, time_ms=self.state.time_ms, events=decision.events
-            )
-            self.log.append(Batch.FromString(batch.SerializeToString()))
-            invariants.check(self.state, self.log[-1])
-        for id, batch in decision.notices.items():
-            if id in self.raylets:
-                self.raylets[id].inbox.append(batch)
+        super().store(decision)
+
+    def append(self, batch):
+        self.log.append(Batch.FromString(batch.SerializeToString()))
+        invariants.check(self.state, self.log[-1])
+
+    def notify(self, raylet, batch):
+        raylet.inbox.append(batch)
+
+    def new_raylet(self, info):
+        return Raylet(info)
 
     def step_raylets(self):
         """Step every raylet, and return the reports of those that live on and are not cut off."""
@@ -134,15 +113,6 @@ class VirtualCluster:
     def why(self, query=""):
         return StateReader(self.state, self.now_ms).why(query)
 
-    def apply(self, spec):
-        self.call(apply_spec=spec.to_proto())
-
-    def join(self, id, resources, labels=None, **more):
-        info = types.NodeInfo(id=id, resources=resources, labels=labels, **more)
-        raylet = self.raylets[id] = Raylet(info)
-        self.send(raylet.report())
-        return raylet
-
     def start_head(self, id):
         head = self.state.spec.types[self.state.spec.head_type]
         self.head = self.join(id, self.provider.resources_of(head), head.labels, head=True)
@@ -180,7 +150,7 @@ class VirtualCluster:
         task_class = types.TaskClass(
             job_id=self.job(job), environment=str(setup_s or ""), **_ask(needs, **more)
         )
-        tasks = Tasks(name, task_class, int((setup_s + takes) * 1000))
+        tasks = VirtualTasks(name, task_class, int((setup_s + takes) * 1000))
         tasks = (self.raylets[home] if home else self.head).tasks.setdefault(name, tasks)
         tasks.queued += count
         tasks.submitted_us += [NEVER_US if steady else self._stamp()] * count

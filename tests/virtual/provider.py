@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.quantities import MEMORY, ONE
+from roost.simulation.provider import VirtualProvider
 
 
 class Refusal(Exception):
@@ -12,7 +13,7 @@ class Refusal(Exception):
 
 
 @dataclass
-class Provider:
+class Provider(VirtualProvider):
     """The virtual provider. Tests set the first group of fields to make it misbehave."""
 
     start_ms: int = 10_000
@@ -27,8 +28,6 @@ class Provider:
     # Node type to the memory, in bytes, that its nodes detect. The others' nodes have 16 GiB.
     memory: dict = field(default_factory=dict)
 
-    # Instance id to its node type and when it was launched.
-    launched: dict = field(default_factory=dict)
     started: set = field(default_factory=set)
     # The instances that have exited, but are still listed.
     exited: set = field(default_factory=set)
@@ -50,7 +49,7 @@ class Provider:
     def launch(self, id, node_type, now_ms):
         if error := self.refuses.get(node_type.name):
             raise Refusal(error)
-        self.launched.setdefault(id, (node_type, now_ms))
+        super().launch(id, node_type, now_ms)
 
     def terminate(self, id):
         if id in self.cannot_terminate:
@@ -59,7 +58,7 @@ class Provider:
         self.vanish(id)
 
     def vanish(self, id):
-        self.launched.pop(id, None)
+        super().terminate(id)
         self.started.discard(id)
         self.exited.discard(id)
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 from roost.config.files.cluster import read_cluster
 from roost.core.model.shapes import Shape, Strategy
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, TaskClass
+from roost.simulation.raylet import VirtualTasks
 from roost.system.clock import now_us
 from roost.system.ids import new_id
-from tests.virtual.raylet import Tasks
 
 CPUS = 32
 BUNDLES = 8
@@ -111,7 +111,7 @@ def actor(home, number):
 def backlogs(home):
     """Return a home's backlogs by id, one of each task shape."""
     return {
-        new_id(): Tasks(
+        new_id(): VirtualTasks(
             name=f"step_{number}",
             task_class=TaskClass(job_id=job_of(home), shape=shape),
             takes_ms=0,

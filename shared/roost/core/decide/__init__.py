@@ -32,7 +32,7 @@ from roost.core.state.cluster import State
 from roost.internal.calls_pb2 import Call, Refusal
 from roost.internal.events_pb2 import Event, Subject
 from roost.internal.notices_pb2 import NodeBatch
-from roost.internal.reports_pb2 import Report
+from roost.internal.reports_pb2 import NodeReport, Report
 
 
 class Tick(NamedTuple):
@@ -42,7 +42,18 @@ class Tick(NamedTuple):
     disconnected: frozenset[str] = frozenset()
 
 
-Input = Report | Call | Tick
+class PartialReport(NamedTuple):
+    """A node's report that leaves out its drivers, and every backlog but these.
+
+    A simulated head is home to thousands of backlogs, and loses no report, so it sends only those
+    that have changed.
+    """
+
+    report: NodeReport
+    backlog_ids: frozenset[str]
+
+
+Input = Report | PartialReport | Call | Tick
 
 
 class Decision(NamedTuple):
@@ -84,6 +95,8 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
                 on_node_report(turn, each.node)
             else:
                 on_autoscaler_report(turn, each.autoscaler)
+        elif isinstance(each, PartialReport):
+            on_node_report(turn, each.report, each.backlog_ids)
     if ticks := [each for each in inputs if isinstance(each, Tick)]:
         on_tick(turn, ticks[-1].disconnected)
         end_cut_off_nodes(turn)

@@ -5,7 +5,7 @@ may be older than the latest grants: that a lease or job is missing from it coun
 `applied_sequence` shows that the raylet had heard of them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from roost.core.decide.calls import RefusedWithCause, check_ask
 from roost.core.decide.cut_offs import note_unreachable
@@ -40,8 +40,11 @@ _NOT_YET_RUNNING = (
 )
 
 
-def on_node_report(turn: Turn, report: NodeReport) -> None:
-    """Let an unknown node join, note the heartbeat, and follow whatever is new in the report."""
+def on_node_report(turn: Turn, report: NodeReport, only: Set[str] | None = None) -> None:
+    """Let an unknown node join, note the heartbeat, and follow whatever is new in the report.
+
+    With `only`, the report says nothing of the node's drivers, or of backlogs with other ids.
+    """
     state, turn.trigger_id = turn.state, report.info.id
     node = state.nodes.live.get(report.info.id) or _join(turn, report)
     if node is None:
@@ -57,10 +60,11 @@ def on_node_report(turn: Turn, report: NodeReport) -> None:
     unparsed.number, unparsed.use = 0, b""
     # A repeat of a report that changed nothing is skipped. Whatever else could give it a new
     # meaning, but for a drain, sends the raylet a notice, and so changes its next report.
-    if (contents := unparsed.SerializeToString()) == heartbeat.settled and not node.drain:
+    contents = unparsed.SerializeToString()
+    if contents == heartbeat.settled and not node.drain and only is None:
         return
     events_before = len(turn.events)
-    _follow(turn, node, report, _note_hosted(node, heartbeat, unparsed.hosted))
+    _follow(turn, node, report, _note_hosted(node, heartbeat, unparsed.hosted), only)
     heartbeat.settled = contents if len(turn.events) == events_before else None
 
 
@@ -79,7 +83,9 @@ def _note_hosted(node: Node, heartbeat: LastHeartbeat, entries: Sequence[bytes])
     return changed
 
 
-def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]) -> None:
+def _follow(
+    turn: Turn, node: Node, report: NodeReport, changed_leases: set[int], only: Set[str] | None
+) -> None:
     """Emit the events for all in which a report differs from the state."""
     heartbeat = turn.state.leader_local.nodes[node.id]
     heartbeat.obstacle = report.obstacle[:MAX_RAYLET_TEXT_CHARS]
@@ -98,10 +104,10 @@ def _follow(turn: Turn, node: Node, report: NodeReport, changed_leases: set[int]
         return
     if preempted and not node.info.head and not has_code(node.cause, Cause.PREEMPTED):
         request_drain(turn, node, _PREEMPTED, report.preempted_within_ms)
-    if node.drivers:
+    if node.drivers and only is None:
         _follow_drivers(turn, node, report)
     if node.backlogs or report.backlogs:
-        _follow_backlogs(turn, node, report)
+        _follow_backlogs(turn, node, report, only)
     _follow_hosted(turn, node, report, changed_leases)
     pinned = bool(report.pinned or report.drivers or report.backlogs)
     if pinned != node.pinned:
@@ -182,16 +188,17 @@ def _follow_drivers(turn: Turn, node: Node, report: NodeReport) -> None:
             end_job(turn, job, JobState.ENDED, Cause(code=Cause.DRIVER_LEFT))
 
 
-def _follow_backlogs(turn: Turn, node: Node, report: NodeReport) -> None:
+def _follow_backlogs(turn: Turn, node: Node, report: NodeReport, only: Set[str] | None) -> None:
     """Add, update and end a home's backlogs, and revoke the leases that it has given up."""
     state, still_used = turn.state, set(report.kept_leases)
     stated = {reported.id: reported for reported in report.backlogs}
-    state.leader_local.nodes[node.id].oldest_us = {
-        id: each.oldest_submitted_us
-        for id, each in stated.items()
-        if each.HasField("oldest_submitted_us")
-    }
-    for id in sorted(node.backlogs):
+    oldest_us = state.leader_local.nodes[node.id].oldest_us
+    for id in list(oldest_us if only is None else only):
+        oldest_us.pop(id, None)
+    for id, each in stated.items():
+        if each.HasField("oldest_submitted_us"):
+            oldest_us[id] = each.oldest_submitted_us
+    for id in sorted(node.backlogs if only is None else node.backlogs & only):
         backlog = state.backlogs[id]
         for lease_id in sorted(backlog.leases - still_used):
             if state.leases[lease_id].sequence <= report.applied_sequence:

@@ -17,11 +17,11 @@ from roost.internal import reports_pb2 as reports
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
 from roost.internal.causes_pb2 import Cause
+from roost.simulation import cluster
 from tests.scenarios.commands import Commands
 from tests.scenarios.test_transcripts import TRANSCRIPTS, blocks_of, run
 from tests.support.sample_history import cluster_of
 from tests.unit.core.large_clusters import LargeCluster, situations
-from tests.virtual import cluster
 
 FAULT = KeyError("no words")
 CPU = Shape.parse({"CPU": 1}).to_proto()
