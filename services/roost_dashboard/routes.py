@@ -24,6 +24,7 @@ from starlette.staticfiles import StaticFiles
 from roost.rpc.as_json import to_json
 from roost.system.concurrency import first_to_end
 from roost.v1 import control_plane_pb2 as api
+from roost.v1.cost_pb2 import GetCostRequest
 from roost.v1.history_pb2 import Time
 from roost.v1.logs_pb2 import ReadLogsRequest
 from roost.v1.stacks_pb2 import GetStacksRequest
@@ -57,6 +58,7 @@ def application(cluster: ControlPlaneClient) -> Starlette:
             Route("/api/history", endpoints.history),
             Route("/api/logs", endpoints.logs),
             Route("/api/timeline", endpoints.timeline),
+            Route("/api/cost", endpoints.cost),
             Route("/api/tasks", endpoints.tasks),
             Route("/api/why", endpoints.why),
             Route("/api/stacks", endpoints.stacks),
@@ -113,6 +115,16 @@ class _Endpoints:
             max_points=query.count("max_points"),
         )
         return await self._ask_about_past(request, "GetTimeline", question)
+
+    async def cost(self, request: Request) -> Response:
+        query = _QueryParameters(request, "by", "since", "last", "until", "limit")
+        question = GetCostRequest(
+            by=request.query_params.get("by", ""),
+            since=query.time("since") or query.ago("last"),
+            until=query.time("until"),
+            limit=query.count("limit"),
+        )
+        return await self._ask_about_past(request, "GetCost", question)
 
     async def tasks(self, request: Request) -> Response:
         question = ListTasksRequest(

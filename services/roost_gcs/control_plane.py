@@ -32,6 +32,7 @@ from roost.system.clock import JUMP_MS, wall_ms
 from roost.system.ids import new_id
 from roost.v1 import control_plane_pb2 as v1
 from roost.v1.control_plane_pb2_grpc import ControlPlaneServicer
+from roost.v1.cost_pb2 import GetCostRequest, GetCostResponse
 from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
 from roost.v1.stacks_pb2 import GetStacksRequest, GetStacksResponse
 from roost.v1.status_pb2 import Job, Service
@@ -62,8 +63,9 @@ class ControlPlane(ControlPlaneServicer):
         self._store, self._replica, self._token = store, replica, token
         self._secrets = token, *store.redis.url.passwords
         self._stream_limiter, self._history_readers = StreamLimiter(), HistoryReaderPool()
-        # The timeline has one process to itself, so every poll finds the log already folded.
+        # Each of these has one process to itself, so every poll finds the log already folded.
         self._timeline_reader = HistoryReaderPool(at_once=1)
+        self._cost_reader = HistoryReaderPool(at_once=1)
         self._status, self._gauges = ThrottledRead(_bounded_status), ThrottledRead(read_gauges)
         self._jobs = ThrottledRead(job_list)
 
@@ -285,6 +287,11 @@ class ControlPlane(ControlPlaneServicer):
         async with abort_on_refusal(context):
             reply = await self._timeline_reader.ask(FrameKind.TIMELINE, request)
         return v1.GetTimelineResponse.FromString(reply)
+
+    async def GetCost(self, request: GetCostRequest, context: Context) -> GetCostResponse:
+        async with abort_on_refusal(context):
+            reply = await self._cost_reader.ask(FrameKind.COST, request)
+        return GetCostResponse.FromString(reply)
 
     async def GetMetrics(
         self, request: v1.GetMetricsRequest, context: Context

@@ -10,6 +10,7 @@ import grpc
 
 from roost.core.model.errors import Refused
 from roost.history import log_source
+from roost.history.cost import CostReader
 from roost.history.story import history
 from roost.history.timeline import Timeline
 from roost.state_dir.dashboard_key import sign_in_link
@@ -47,7 +48,7 @@ class RecordedPlane(control_plane_pb2_grpc.ControlPlaneServicer):
 
     def __init__(self, log):
         self.log, self.away = log, False
-        self._timeline, self._lock = Timeline(), threading.Lock()
+        self._timeline, self._cost, self._lock = Timeline(), CostReader(), threading.Lock()
 
     def GetStatus(self, request, context):
         return self._answer(log_source.status, request, context)
@@ -57,6 +58,9 @@ class RecordedPlane(control_plane_pb2_grpc.ControlPlaneServicer):
 
     def GetTimeline(self, request, context):
         return self._answer(self._timeline.answer, request, context)
+
+    def GetCost(self, request, context):
+        return self._answer(self._cost.answer, request, context)
 
     def Why(self, request, context):
         return self._answer(log_source.why, request, context)

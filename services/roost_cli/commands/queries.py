@@ -1,4 +1,4 @@
-"""`roost status`, `why`, `tasks` and `history` read a running cluster, or some an exported log."""
+"""`roost status`, `why`, `tasks`, `history` and `cost` read a running cluster, or an export."""
 
 import contextlib
 from collections.abc import Sequence
@@ -10,14 +10,15 @@ from roost.core.model.phrases import counted, listed
 from roost.rpc.as_json import to_json
 from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import GetHistoryRequest, GetStatusResponse
+from roost.v1.cost_pb2 import GetCostRequest
 from roost.v1.history_pb2 import Time
 from roost.v1.logs_pb2 import ReadLogsRequest
 from roost.v1.tasks_pb2 import FailureLink, ListTasksRequest
 from roost_cli.control.client import ControlClient, NotFound
 from roost_cli.inputs.times import parse_time
-from roost_cli.output.display import show, show_beside, spinner, text
+from roost_cli.output.display import MAX_ROWS, show, show_beside, spinner, text
 from roost_cli.output.messages import print_json
-from roost_cli.pages import status_page
+from roost_cli.pages import cost_page, status_page
 from roost_cli.pages.history_page import story_json, story_lines
 from roost_cli.pages.stack_page import stack_lines
 
@@ -158,6 +159,19 @@ def history(
         print_json(story_json(story))
     else:
         show_beside(story_lines(story, everything))
+
+
+def cost(
+    by: str, *, since: str | None, until: str | None, log: Path | None, everything: bool, json: bool
+) -> None:
+    source, (start, end) = _source_and_times(log, {"--since": since, "--until": until})
+    limit = 0 if everything or json else MAX_ROWS
+    with spinner("Reading the history"):
+        spent = source.cost(GetCostRequest(by=by, since=start, until=end, limit=limit))
+    if json:
+        print_json(to_json(spent))
+    else:
+        show(*cost_page.page(spent))
 
 
 def _source_and_times(

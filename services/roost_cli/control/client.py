@@ -22,6 +22,7 @@ from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
 from roost.system.errors import ClusterError
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
+from roost.v1.cost_pb2 import GetCostRequest, GetCostResponse
 from roost.v1.history_pb2 import Time
 from roost.v1.logs_pb2 import ReadLogsRequest, ReadLogsResponse
 from roost.v1.stacks_pb2 import GetStacksRequest, GetStacksResponse
@@ -118,6 +119,9 @@ class ControlClient:
 
     def history(self, request: api.GetHistoryRequest) -> api.GetHistoryResponse:
         return self._call(self._api.GetHistory, request, PAST_TIMEOUT_S)
+
+    def cost(self, request: GetCostRequest) -> GetCostResponse:
+        return self._call(self._api.GetCost, request, PAST_TIMEOUT_S)
 
     def export(self, file: BinaryIO) -> None:
         """Write the kept log to the file. After a change of leader, it starts the file again."""

@@ -1,4 +1,4 @@
-"""Answers `status`, `why` and `history` from a file that `roost export` wrote, for --log."""
+"""Answers `status`, `why`, `history` and `cost` from a file of `roost export`, for --log."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from roost.core.model.errors import InvariantError, Refused
 from roost.history import log_source, story
+from roost.history.cost import CostReader
 from roost.history.export_file import ExportFile
 from roost.system.errors import ClusterError
 from roost.v1.control_plane_pb2 import (
@@ -17,6 +18,7 @@ from roost.v1.control_plane_pb2 import (
     WhyRequest,
     WhyResponse,
 )
+from roost.v1.cost_pb2 import GetCostRequest, GetCostResponse
 from roost.v1.history_pb2 import Time
 
 Request = TypeVar("Request")
@@ -40,6 +42,9 @@ class ExportedLog:
 
     def history(self, request: GetHistoryRequest) -> GetHistoryResponse:
         return self._ask(story.history, request)
+
+    def cost(self, request: GetCostRequest) -> GetCostResponse:
+        return self._ask(CostReader().answer, request)
 
     def _ask(self, answer: Callable[[ExportFile, Request], Reply], request: Request) -> Reply:
         try:

@@ -20,6 +20,11 @@ from roost_cli.inputs.source import optional_source
 
 app = typer.Typer()
 
+Since = Annotated[
+    str | None, Option(metavar="TIME", help="As in 23:10, 2026-03-01T23:10Z, or 8h for 8 h ago.")
+]
+Until = Annotated[str | None, Option(metavar="TIME", help="In the same forms.")]
+
 
 @app.command(cls=PlainHelp)
 def status(
@@ -110,11 +115,8 @@ def stack(
 @app.command(cls=PlainHelp)
 def history(
     id: Id = "",
-    since: Annotated[
-        str | None,
-        Option(metavar="TIME", help="As in 23:10, 2026-03-01T23:10Z, or 8h for 8 h ago."),
-    ] = None,
-    until: Annotated[str | None, Option(metavar="TIME", help="In the same forms.")] = None,
+    since: Since = None,
+    until: Until = None,
     everything: Annotated[bool, Option("--all", help="Go past the last 100 lines.")] = False,
     log: LogFile = None,
     json: Json = False,
@@ -129,14 +131,33 @@ def history(
 
 
 @app.command(cls=PlainHelp)
+def cost(
+    by: Annotated[str, Option(metavar="job|type", help="What the rows are.")] = "job",
+    since: Since = None,
+    until: Until = None,
+    everything: Annotated[bool, Option("--all", help="Go past the 20 dearest rows.")] = False,
+    log: LogFile = None,
+    json: Json = False,
+) -> None:
+    """Show who spent what, in money and GPU-hours.
+
+    It covers all the history that is kept, unless --since or --until narrows that. What no work
+    held is shown apart, as idle.
+    """
+    from roost_cli.commands import queries
+
+    queries.cost(by, since=since, until=until, log=log, everything=everything, json=json)
+
+
+@app.command(cls=PlainHelp)
 def export(
     file: Annotated[Path, Argument(metavar="FILE", help="What to write.", readable=False)],
     json: Json = False,
 ) -> None:
     """Save the cluster's history to a file.
 
-    The file has no code, arguments or environment values. history, status and why read it with
-    --log.
+    The file has no code, arguments or environment values. history, status, why and cost read it
+    with --log.
     """
     from roost_cli.commands import export
 

@@ -13,6 +13,7 @@ import { mayHaveFailed } from "./views/story/subject.js";
 const STATUS_POLLING = { everyMs: 1_000, overdueMs: 6_000 };
 // The timeline is polled even in a replay, which is how an outage shows there.
 const TIMELINE_POLLING = { everyMs: 2_000, overdueMs: 8_000, slowToStart: true };
+const COST_POLLING = { everyMs: 10_000 };
 const STORY_POLLING = { everyMs: 3_000, overdueMs: 30_000, slowToStart: true };
 const TASKS_POLLING = { everyMs: 3_000, overdueMs: 10_000 };
 const ALL_TASKS_POLLING = { everyMs: 5_000, overdueMs: 10_000 };
@@ -20,10 +21,12 @@ const LOGS_POLLING = { everyMs: 1_000, overdueMs: 10_000, paged: true };
 // Taking a stack may pause the process, so it is done only when the viewer asks.
 const STACKS_POLLING = { noRetry: true };
 const LOG_TAIL_LINES = 500;
+const COST_ROWS = 200;
 
 const feeds = {
   status: new Feed(update, withLookups),
   timeline: new Feed(update),
+  cost: new Feed(update),
   failedTasks: new Feed(update),
   history: new Feed(update),
   why: new Feed(update),
@@ -34,11 +37,12 @@ const feeds = {
 let shownSubject = null;
 
 function update() {
-  const { atMs, span } = selection;
+  const { atMs, span, costBy } = selection;
   feeds.status.follow(route("status", { at: atMs }), ifLive(STATUS_POLLING));
   if (!OF_RAY) {
-    const timeline = route("timeline", { last: span.lastMs, since: span.fromMs, until: span.toMs });
-    feeds.timeline.follow(timeline, TIMELINE_POLLING);
+    const during = { last: span.lastMs, since: span.fromMs, until: span.toMs };
+    feeds.timeline.follow(route("timeline", during), TIMELINE_POLLING);
+    feeds.cost.follow(route("cost", { ...during, by: costBy, limit: COST_ROWS }), COST_POLLING);
     const failedTasks = atMs === null ? route("tasks", { state: "FAILED" }) : null;
     feeds.failedTasks.follow(failedTasks, ALL_TASKS_POLLING);
     followStory();

@@ -7,12 +7,14 @@ import { OF_RAY } from "./source.js";
 // step of a slider.
 const SAVE_AFTER_MS = 150;
 const TABS = ["tasks", "logs", "workers", "stack"];
+const COST_BY = ["type"];
 
 /**
  * `atMs` is null when live. `story` is an id, "" for the cluster's, and null when closed. `tab` is
  * one of its TABS, or null for the first, and `task` narrows that tab to one task. `span` is what
  * the charts cover: `{lastMs}`, `{fromMs, toMs}`, or `{}` for all that is kept. `resource` is the
- * one that they show, or null for the usual one.
+ * one that they show, or null for the usual one. `costBy` is what the rows of the cost are, or null
+ * for jobs.
  */
 export const selection = fromUrl();
 
@@ -66,9 +68,9 @@ export const toStory = (story, tab = null) => ({ story, tab, task: null });
 
 /** Returns the URL of the current selection with these changes. */
 export function linkTo(changes) {
-  const { atMs, story, tab, task, span, resource } = { ...selection, ...changes };
+  const { atMs, story, tab, task, span, resource, costBy } = { ...selection, ...changes };
   const charts = { span: span.lastMs, from: span.fromMs, to: span.toMs, resource };
-  const fragment = query({ at: atMs, story, tab, task, ...charts });
+  const fragment = query({ at: atMs, story, tab, task, ...charts, cost: costBy });
   return location.pathname + (fragment && `#${fragment}`);
 }
 
@@ -85,5 +87,6 @@ function fromUrl() {
   if (ms("from") !== null && ms("from") < ms("to")) span = { fromMs: ms("from"), toMs: ms("to") };
   const [story, task, resource] = ["story", "task", "resource"].map((name) => fields.get(name));
   const tab = story && TABS.includes(fields.get("tab")) ? fields.get("tab") : null;
-  return { atMs: ms("at"), story, tab, task: tab && task, span, resource };
+  const costBy = COST_BY.includes(fields.get("cost")) ? fields.get("cost") : null;
+  return { atMs: ms("at"), story, tab, task: tab && task, span, resource, costBy };
 }

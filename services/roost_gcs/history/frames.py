@@ -18,6 +18,7 @@ class FrameKind(IntEnum):
     # The body is a `Refusal`, which is empty if the question was answered.
     END = 6
     TIMELINE = 7
+    COST = 8
 
 
 def frame(kind: FrameKind, body: bytes) -> bytes:

@@ -25,7 +25,7 @@ MAX_STATUS_BYTES = MAX_MESSAGE_BYTES // 2
 # What a process folds for these serves the next question, so it finishes them even if the asker has
 # gone. Otherwise a client with a short deadline would never get an answer. Any other question that
 # is cancelled ends its process.
-_FINISHED_IF_CANCELLED = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE)
+_FINISHED_IF_CANCELLED = (FrameKind.STATUS, FrameKind.WHY, FrameKind.TIMELINE, FrameKind.COST)
 
 Send = Callable[[bytes], Awaitable[None]]
 

@@ -21,6 +21,7 @@ from google.protobuf.message import Message
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.views.shorten import shorten
 from roost.history import log_source
+from roost.history.cost import CostReader
 from roost.history.export_file import export
 from roost.history.state_cache import StateCache
 from roost.history.story import history
@@ -37,6 +38,7 @@ from roost.v1.control_plane_pb2 import (
     GetTimelineRequest,
     WhyRequest,
 )
+from roost.v1.cost_pb2 import GetCostRequest
 from roost_gcs.history.frames import FRAME_HEADER, FrameKind, frame
 from roost_gcs.history.live_log import LiveLog, open_log
 from roost_gcs.history.pool import MAX_STATUS_BYTES
@@ -54,8 +56,8 @@ class HistoryReader:
 
     def __init__(self, runner: asyncio.Runner, gcs_pid: int) -> None:
         self._open_log = partial(open_log, runner, gcs_pid)
-        self._states, self._timeline = StateCache(), Timeline()
-        # Where the log ended at the last question, which is as far as those two have folded.
+        self._states, self._timeline, self._cost = StateCache(), Timeline(), CostReader()
+        # Where the log ended at the last question, which is as far as those three have folded.
         self._position = Position()
         self._statuses_answered = 0
         self._preparing = self._prepare()
@@ -86,7 +88,7 @@ class HistoryReader:
         """Start afresh if Redis has lost batches that were folded for earlier questions."""
         if not live.has_reached(self._position):
             self._preparing.close()
-            self._states, self._timeline = StateCache(), Timeline()
+            self._states, self._timeline, self._cost = StateCache(), Timeline(), CostReader()
             self._preparing = self._prepare()
         self._position = live.position
 
@@ -105,6 +107,8 @@ class HistoryReader:
                 yield history(live, GetHistoryRequest.FromString(body))
             case FrameKind.TIMELINE:
                 yield self._timeline.answer(live, GetTimelineRequest.FromString(body))
+            case FrameKind.COST:
+                yield self._cost.answer(live, GetCostRequest.FromString(body), live.starts())
             case FrameKind.EXPORT:
                 yield from (ExportLogResponse(data=data) for data in export(live))
 

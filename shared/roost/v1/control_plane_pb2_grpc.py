@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from roost.v1 import control_plane_pb2 as roost_dot_v1_dot_control__plane__pb2
+from roost.v1 import cost_pb2 as roost_dot_v1_dot_cost__pb2
 from roost.v1 import logs_pb2 as roost_dot_v1_dot_logs__pb2
 from roost.v1 import stacks_pb2 as roost_dot_v1_dot_stacks__pb2
 from roost.v1 import tasks_pb2 as roost_dot_v1_dot_tasks__pb2
@@ -138,6 +139,11 @@ class ControlPlaneStub:
                 '/roost.v1.ControlPlane/GetTimeline',
                 request_serializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.SerializeToString,
                 response_deserializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.FromString,
+                _registered_method=True)
+        self.GetCost = channel.unary_unary(
+                '/roost.v1.ControlPlane/GetCost',
+                request_serializer=roost_dot_v1_dot_cost__pb2.GetCostRequest.SerializeToString,
+                response_deserializer=roost_dot_v1_dot_cost__pb2.GetCostResponse.FromString,
                 _registered_method=True)
         self.GetMetrics = channel.unary_unary(
                 '/roost.v1.ControlPlane/GetMetrics',
@@ -297,6 +303,13 @@ class ControlPlaneServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetCost(self, request, context):
+        """Gives the money and GPU-hours that were spent in a stretch of the kept history, and by whom.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetMetrics(self, request, context):
         """Gives the cluster's metrics, as Prometheus reads them.
         """
@@ -413,6 +426,11 @@ def add_ControlPlaneServicer_to_server(servicer, server):
                     servicer.GetTimeline,
                     request_deserializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.FromString,
                     response_serializer=roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.SerializeToString,
+            ),
+            'GetCost': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCost,
+                    request_deserializer=roost_dot_v1_dot_cost__pb2.GetCostRequest.FromString,
+                    response_serializer=roost_dot_v1_dot_cost__pb2.GetCostResponse.SerializeToString,
             ),
             'GetMetrics': grpc.unary_unary_rpc_method_handler(
                     servicer.GetMetrics,
@@ -967,6 +985,33 @@ class ControlPlane:
             '/roost.v1.ControlPlane/GetTimeline',
             roost_dot_v1_dot_control__plane__pb2.GetTimelineRequest.SerializeToString,
             roost_dot_v1_dot_control__plane__pb2.GetTimelineResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCost(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/roost.v1.ControlPlane/GetCost',
+            roost_dot_v1_dot_cost__pb2.GetCostRequest.SerializeToString,
+            roost_dot_v1_dot_cost__pb2.GetCostResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,6 +6,7 @@ isort:skip_file
 from collections import abc as _abc
 from grpc import aio as _aio
 from roost.v1 import control_plane_pb2 as _control_plane_pb2
+from roost.v1 import cost_pb2 as _cost_pb2
 from roost.v1 import logs_pb2 as _logs_pb2
 from roost.v1 import stacks_pb2 as _stacks_pb2
 from roost.v1 import tasks_pb2 as _tasks_pb2
@@ -80,6 +81,8 @@ class ControlPlaneStub:
     """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
     GetTimeline: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetTimelineRequest, _control_plane_pb2.GetTimelineResponse]
     """Gives demand, use, capacity and price over a stretch of the kept history."""
+    GetCost: _grpc.UnaryUnaryMultiCallable[_cost_pb2.GetCostRequest, _cost_pb2.GetCostResponse]
+    """Gives the money and GPU-hours that were spent in a stretch of the kept history, and by whom."""
     GetMetrics: _grpc.UnaryUnaryMultiCallable[_control_plane_pb2.GetMetricsRequest, _control_plane_pb2.GetMetricsResponse]
     """Gives the cluster's metrics, as Prometheus reads them."""
     ExportLog: _grpc.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]
@@ -134,6 +137,8 @@ class ControlPlaneAsyncStub(ControlPlaneStub):
     """Tells what happened to a demand, node or instance, or to the cluster, with the causes."""
     GetTimeline: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetTimelineRequest, _control_plane_pb2.GetTimelineResponse]  # type: ignore[assignment]
     """Gives demand, use, capacity and price over a stretch of the kept history."""
+    GetCost: _aio.UnaryUnaryMultiCallable[_cost_pb2.GetCostRequest, _cost_pb2.GetCostResponse]  # type: ignore[assignment]
+    """Gives the money and GPU-hours that were spent in a stretch of the kept history, and by whom."""
     GetMetrics: _aio.UnaryUnaryMultiCallable[_control_plane_pb2.GetMetricsRequest, _control_plane_pb2.GetMetricsResponse]  # type: ignore[assignment]
     """Gives the cluster's metrics, as Prometheus reads them."""
     ExportLog: _aio.UnaryStreamMultiCallable[_control_plane_pb2.ExportLogRequest, _control_plane_pb2.ExportLogResponse]  # type: ignore[assignment]
@@ -305,6 +310,14 @@ class ControlPlaneServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_plane_pb2.GetTimelineResponse, _abc.Awaitable[_control_plane_pb2.GetTimelineResponse]]:
         """Gives demand, use, capacity and price over a stretch of the kept history."""
+
+    @_abc_1.abstractmethod
+    def GetCost(
+        self,
+        request: _cost_pb2.GetCostRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cost_pb2.GetCostResponse, _abc.Awaitable[_cost_pb2.GetCostResponse]]:
+        """Gives the money and GPU-hours that were spent in a stretch of the kept history, and by whom."""
 
     @_abc_1.abstractmethod
     def GetMetrics(

@@ -1,4 +1,4 @@
-"""Tests `roost history`, `--at` and `roost export`, on real clusters."""
+"""Tests `roost history`, `--at`, `roost cost` and `roost export`, on real clusters."""
 
 import sys
 import time
@@ -56,7 +56,7 @@ def ended(control, id):
 def night(start_module_cluster):
     """Give a cluster whose work has ended, where `train` waited behind a job with no name."""
     worker = {"resources": {"CPU": 1}, "max_workers": 1, "node_config": {"key": "MARK-node"}}
-    cluster = start_module_cluster(cluster_file(worker))
+    cluster = start_module_cluster(cluster_file(worker | {"price": 3600}))
     control = Control(cluster.address, cluster.token)
     folder = cluster.folder / "MARK-folder"
     folder.mkdir()
@@ -150,6 +150,22 @@ def test_many_questions_share_a_few_processes_that_may_die(night):
     for process in found:
         process.kill()
     assert night.cluster.json("why", "--at", night.at)["waiting"][0]["reason"] == "BUSY"
+
+
+def test_the_cost_is_what_the_story_says_live_and_from_an_export(night, sandbox):
+    times = {event.kind: event.time_ms for event in night.control.GetHistory(id="hog").events}
+    window = "--since", "2001-01-01", "--until", night.at
+    cost = night.cluster.json("cost", *window)
+    # The worker costs a dollar a second.
+    assert cost["total"] == pytest.approx((night.then.time_ms - times["instance_launched"]) / 1000)
+    (hog,) = cost["rows"]
+    assert hog["cost"] == pytest.approx((night.then.time_ms - times["lease_granted"]) / 1000)
+    assert hog["cost"] + cost["idle"] == pytest.approx(cost["total"])
+    hog["name"] = "hog"
+    assert sandbox.json("cost", "--log", night.file, *window) == cost
+    page = night.cluster.roost("cost", "--since", "2001-01-01").stdout
+    for words in ("driver.py", "Idle", "no earlier history is kept", "No price is set for head"):
+        assert words in page
 
 
 def test_an_export_that_cannot_be_written_leaves_nothing(night):

@@ -68,6 +68,7 @@ def test_it_shows_what_the_commands_do_now_and_in_the_past(cluster):
     assert job["id"] in {event["subject"] for event in story}
     assert viewer.ask("/api/history?id=nobody").status == 404
     assert viewer.ask("/api/timeline").json()["points"]
+    assert viewer.ask("/api/cost?by=type&last=60000").json()["rows"]
 
 
 def test_init_tells_of_a_running_clusters(cluster):

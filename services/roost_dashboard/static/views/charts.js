@@ -6,7 +6,7 @@ import { sum } from "../lists.js";
 import { go, selection, toStory } from "../selection.js";
 import { rangeOf, WAITING_LINES } from "../timeline.js";
 import { useOf } from "./bars.js";
-import { empty, section, selectionLink } from "./parts.js";
+import { empty, section, select, selectionLink } from "./parts.js";
 import { Plot, zoom } from "./plot.js";
 
 const SPANS = [
@@ -136,9 +136,4 @@ function spanChoice() {
   const options = SPANS.some(([, each]) => each === chosen) ? SPANS : [...SPANS, [label(), chosen]];
   const onChoice = (value) => go({ span: Number(value) ? { lastMs: Number(value) } : {} });
   return select("Span", options, chosen, onChoice);
-}
-
-function select(label, options, value, onChoice) {
-  const props = { value, "aria-label": label, onChange: (event) => onChoice(event.target.value) };
-  return el("select", props, options.map(([text, key]) => el("option", { key, value: key }, text)));
 }

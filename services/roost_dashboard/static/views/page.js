@@ -4,6 +4,7 @@ import { Component, el, Fragment, printable } from "../dom.js";
 import { linkTo, selection, toStory } from "../selection.js";
 import { OF_RAY } from "../source.js";
 import { Charts } from "./charts.js";
+import { Cost } from "./cost.js";
 import { failedWork, Failures } from "./failures.js";
 import { Groups } from "./groups.js";
 import { Header } from "./header.js";
@@ -19,12 +20,13 @@ import { Work } from "./work.js";
 const SECTIONS = {
   nodes: "Nodes",
   charts: "Over time",
+  cost: "Cost",
   groups: "Groups",
   instances: "Instances",
   work: "Jobs and actors",
 };
 
-export function Page({ status, timeline, failedTasks, ...storyFeeds }) {
+export function Page({ status, timeline, cost, failedTasks, ...storyFeeds }) {
   const { data, failure, loading } = status;
   const past = selection.atMs !== null;
   const charted = linkTo({ atMs: null, ...toStory(null) });
@@ -45,6 +47,7 @@ export function Page({ status, timeline, failedTasks, ...storyFeeds }) {
       data && el(Failures, { status: data, failedTasks: failedTasks.data }),
       data && el(StatusSections, { ...view, draw: aboveCharts }),
       !OF_RAY && (data || timeline.data) && el(Charts, { timeline, status: data }),
+      !OF_RAY && data && el(Cost, { cost }),
       data && el(StatusSections, { ...view, draw: OF_RAY ? aboutRay : belowCharts }),
     ),
   );

@@ -90,6 +90,12 @@ export function few(items, most, show) {
   return [...items.slice(0, most).map(show), rest];
 }
 
+/** Returns a drop-down list. Each option is `[text, value]`. */
+export function select(label, options, value, onChoice) {
+  const props = { value, "aria-label": label, onChange: (event) => onChoice(event.target.value) };
+  return el("select", props, options.map(([text, key]) => el("option", { key, value: key }, text)));
+}
+
 /** Returns a table. Each row is `{key, cells}`. */
 export function table(headings, rows) {
   const head = el("tr", null, headings.map((heading) => el("th", { scope: "col" }, heading)));
