@@ -6,7 +6,8 @@ from json import dumps
 from pathlib import Path
 
 from roost.config.files.cluster import read_content, source_name
-from roost.config.files.workload import read_workload
+from roost.config.files.workload import SIZE_FACTOR, read_workload
+from roost.config.findings import Finding, Severity
 from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import MICROS
 from roost.core.views.preview import Preview, PreviewHolder, PreviewWait, preview
@@ -25,10 +26,15 @@ def plan(source: ClusterSource, workload_file: Path | None, *, everything: bool,
     findings = loaded.findings
     cluster_file.report(findings)
     cluster = loaded.cluster()
+    if cluster.launch_ms:
+        line = cluster.type_lines[next(iter(cluster.launch_ms))]
+        ignored = Finding(Severity.WARNING, line, "plan ignores launch_s", "Use `roost simulate`.")
+        findings = [*findings, FileFinding(loaded.file, ignored)]
+        cluster_file.report(findings[-1:])
     workload = list(cluster.workload)
     if workload_file is not None:
         name = source_name(workload_file)
-        workload, about_workload = read_workload(read_content(workload_file), name)
+        workload, about_workload = read_workload(read_content(workload_file, SIZE_FACTOR), name)
         more = [FileFinding(name, finding) for finding in about_workload]
         cluster_file.report(more)
         findings = findings + more

@@ -73,6 +73,33 @@ def plan(
     raise typer.Exit(plan.plan(source, workload, everything=everything, json=json))
 
 
+@app.command(cls=PlainHelp)
+def simulate(
+    file: File,
+    workload: Annotated[
+        Path,
+        Argument(
+            metavar="WORKLOAD",
+            help="Tasks and groups with their times, or what `roost export` wrote.",
+            readable=False,
+        ),
+    ],
+    prices: Prices = None,
+    pick: Pick = None,
+    everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
+    json: Json = False,
+) -> None:
+    """Show a workload's waits, bill and use over virtual time.
+
+    It needs no cluster. Given an export, it runs that work again on the cluster in FILE, and shows
+    the result beside what really happened.
+    """
+    from roost_cli.commands import simulate
+
+    source = ClusterSource(file, prices, pick)
+    simulate.simulate(source, workload, everything=everything, json=json)
+
+
 @app.command(cls=PlainHelp, context_settings=PASS_THROUGH_ARGUMENTS)
 def run(
     script: Annotated[str, Argument(metavar="SCRIPT", help="A Python script.")],

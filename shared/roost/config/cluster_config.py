@@ -30,6 +30,8 @@ class ClusterConfig(NamedTuple):
     detects_cpu: bool = False
     # What a RayJob submits.
     job: ManifestJob | None = None
+    # By node type: how long a launch takes in a simulation, where the file says so.
+    launch_ms: Mapping[str, int] = {}
 
     @property
     def max_workers(self) -> int:

@@ -44,21 +44,27 @@ _NUMBER_WITH_COMMA = re.compile(r"([0-9]+),([0-9]+)([A-Za-z]{0,2})")
 
 
 def parse_documents(
-    content: bytes, source: str, is_ignored: Callable[[YamlValue], bool] = lambda _: False
+    content: bytes,
+    source: str,
+    is_ignored: Callable[[YamlValue], bool] = lambda _: False,
+    size_factor: int = 1,
 ) -> list[YamlValue]:
     """Return every document of a file that is not empty.
 
     A mapping for which `is_ignored` is true may have any keys and tags, as long as it is YAML.
+    `size_factor` multiplies the limits on bytes and values.
     """
-    if len(content) > MAX_BYTES:
-        raise Unreadable(source, None, f"it is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    if len(content) > (max_bytes := MAX_BYTES * size_factor):
+        raise Unreadable(source, None, f"it is larger than the limit of {max_bytes // 2**20} MiB")
     text = _INVISIBLE_AT_LINE_START.sub("", decode(content, source))
-    return _parse(text, source, lambda line: line + 1, is_ignored)
+    return _parse(text, source, lambda line: line + 1, is_ignored, MAX_VALUES * size_factor)
 
 
-def parse_document(content: bytes, source: str, kind: str, if_empty: str) -> YamlValue:
+def parse_document(
+    content: bytes, source: str, kind: str, if_empty: str, size_factor: int = 1
+) -> YamlValue:
     """Return the only document of a `kind` file. `if_empty` says what the file should have."""
-    documents = parse_documents(content, source)
+    documents = parse_documents(content, source, size_factor=size_factor)
     if not documents:
         raise Unreadable(source, None, f"it is empty: {if_empty}")
     if len(documents) > 1:
@@ -70,7 +76,7 @@ def parse_embedded(string: YamlValue) -> YamlValue:
     """Parse the YAML inside a string, keeping the line numbers of the file around it."""
     text = string.text()
     try:
-        documents = _parse(text, string.source, string.line_of, lambda _: False)
+        documents = _parse(text, string.source, string.line_of, lambda _: False, MAX_VALUES)
     except Unreadable as error:
         problem = f"in {string.name}, {error.problem}"
         raise Unreadable(string.source, error.line or string.line, problem) from None
@@ -81,13 +87,17 @@ def parse_embedded(string: YamlValue) -> YamlValue:
 
 
 def _parse(
-    text: str, source: str, line_of: Callable[[int], int], is_ignored: Callable[[YamlValue], bool]
+    text: str,
+    source: str,
+    line_of: Callable[[int], int],
+    is_ignored: Callable[[YamlValue], bool],
+    max_values: int,
 ) -> list[YamlValue]:
     """Parse text, or raise `Unreadable`. `line_of` maps the text's lines, from 0, to the file's."""
 
     def documents(text: str, pure: bool) -> list[YamlValue]:
         stream = YAML(typ="safe", pure=pure).parse(text)
-        return _TreeBuilder(stream, source, line_of, is_ignored).documents()
+        return _TreeBuilder(stream, source, line_of, is_ignored, max_values).documents()
 
     try:
         # The C parser goes first, as it is several times faster. The Python parser accepts more,
@@ -171,7 +181,9 @@ class _TreeBuilder:
         source: str,
         line_of: Callable[[int], int],
         is_ignored: Callable[[YamlValue], bool],
+        max_values: int,
     ) -> None:
+        self._max_values = max_values
         self._source = source
         self._line_of = line_of
         self._is_ignored = is_ignored
@@ -211,7 +223,7 @@ class _TreeBuilder:
         )
         if isinstance(event, events.MappingStartEvent):
             errors_before = len(self._errors)
-            value = replace(value, content=self._mapping(depth + 1))
+            value = YamlValue(value.source, value.line, self._mapping(depth + 1))
             if len(self._errors) > errors_before and self._is_ignored(value):
                 del self._errors[errors_before:]
         elif isinstance(event, events.SequenceStartEvent):
@@ -224,7 +236,7 @@ class _TreeBuilder:
                 text = event.value
                 self._defer_error(value, "an escape from \\uD800 to \\uDFFF lacks its other half")
             block_line = self._line_of(event.start_mark.line + 1) if event.style == "|" else None
-            value = replace(value, content=text, quoted=True, block_line=block_line)
+            value = YamlValue(value.source, value.line, text, quoted=True, block_line=block_line)
         elif event.value not in _NULLS:
             value = YamlValue(value.source, value.line, event.value)
         if event.anchor:
@@ -243,9 +255,9 @@ class _TreeBuilder:
         self._deepest = max(self._deepest, depth)
         if depth > MAX_DEPTH:
             raise value.error(f"values are nested deeper than the limit of {MAX_DEPTH}")
-        if self._values > MAX_VALUES:
+        if self._values > self._max_values:
             raise value.error(
-                f"with aliases expanded, it passes the limit of {MAX_VALUES:,} values"
+                f"with aliases expanded, it passes the limit of {self._max_values:,} values"
             )
 
     def _until_end(self, depth: int) -> Iterator[YamlValue]:

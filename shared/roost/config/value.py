@@ -6,7 +6,7 @@ A value knows its file, line and path, so that each error about it can name them
 import contextlib
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 
 from roost.config.errors import Unreadable
@@ -26,7 +26,8 @@ _COMMENT_LINE = re.compile(r"^[ \t]*+#.*", re.MULTILINE)
 _SHOWN_CHARACTERS = 60
 
 
-@dataclass(frozen=True)
+# It is never changed. It is not frozen, as that would double the time to read a large file.
+@dataclass(slots=True, unsafe_hash=True)
 class YamlValue:
     """A scalar, list or mapping from a file, with its location.
 
@@ -63,19 +64,40 @@ class YamlValue:
 
     def __getitem__(self, key: str) -> "YamlValue":
         """Return one entry of a mapping, or an empty value if the key is not there."""
-        entry = self._mapping().get(key) or YamlValue(self.source, self.line, None)
-        return replace(entry, path=entry.path or (f"{self.path}.{key}" if self.path else key))
+        path = f"{self.path}.{key}" if self.path else key
+        entry = self._mapping().get(key)
+        return entry._at(path) if entry else YamlValue(self.source, self.line, None, path=path)
+
+    def _at(self, path: str) -> "YamlValue":
+        """Return this value with a path, unless it has one. `replace` would be far slower."""
+        if self.path:
+            return self
+        return YamlValue(
+            self.source,
+            self.line,
+            self.content,
+            self.quoted,
+            self.anchored,
+            self.defaulted,
+            path,
+            self.block_line,
+        )
+
+    def has(self, key: str) -> bool:
+        """True if a mapping gives a value for this key."""
+        return (entry := self._mapping().get(key)) is not None and entry.given
 
     def entries(self) -> dict[str, "YamlValue"]:
         return {key: self[key] for key in self._mapping()}
 
     def amounts(self) -> dict[str, "YamlValue"]:
         """Return the entries of a mapping of resources that have an amount."""
-        for name, value in self.entries().items():
+        entries = self.entries()
+        for name, value in entries.items():
             # In {braces}, YAML reads `CPU:1` as a key with no value.
             if not value.given and _COLON_WITHOUT_SPACE.search(name):
                 raise value.error(f"{value.name} has no amount: put a space after the colon")
-        return {name: value for name, value in self.entries().items() if value.given}
+        return {name: value for name, value in entries.items() if value.given}
 
     def labels(self) -> dict[str, str]:
         """Return a mapping as checked node labels, leaving out those that are null."""
@@ -94,10 +116,7 @@ class YamlValue:
             return []
         if limit is not None and len(self.content) > limit:
             raise self.error(f"{self.name} has more entries than the limit of {limit:,}")
-        return [
-            replace(item, path=item.path or f"{self.path}[{index}]")
-            for index, item in enumerate(self.content)
-        ]
+        return [item._at(f"{self.path}[{index}]") for index, item in enumerate(self.content)]
 
     def line_of(self, text_line: int) -> int:
         """Return the file's line for a line of this value's text, which counts from 0."""
@@ -142,6 +161,15 @@ class YamlValue:
         if number != int(number):
             raise self._expected_error("a whole number")
         return int(number)
+
+    def integer(self, limit: int) -> int:
+        """Return the value as a whole number from minus `limit` to `limit`, by default 0."""
+        if not self.given:
+            return 0
+        digits = self._numeric_text("a whole number")
+        if not _INTEGER.fullmatch(digits) or abs(int(digits)) > limit:
+            raise self._expected_error(f"a whole number from {-limit:,} to {limit:,}")
+        return int(digits)
 
     def plain(self) -> object:
         """Return the value as JSON data, for the parts of a file that are passed on unread."""

@@ -4,6 +4,8 @@ from roost.core.autoscale.propose import propose
 from roost.core.autoscale.reconcile import Step, reconcile
 from roost.core.model.states import InstanceState
 from roost.core.plan.earmarks import PlannedLaunch
+from roost.core.plan.planner import plan_cheapest
+from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
@@ -15,8 +17,10 @@ PROPOSE_AGAIN_MS = 1000
 class VirtualAutoscaler:
     """An autoscaler that takes a step only when it is called, and returns its report."""
 
-    def __init__(self, state: State, provider: VirtualProvider) -> None:
-        self.state, self.provider = state, provider
+    def __init__(
+        self, state: State, provider: VirtualProvider, planner: Planner = plan_cheapest
+    ) -> None:
+        self.state, self.provider, self._planner = state, provider, planner
         self.planned_launches: list[PlannedLaunch] = []
         # When to plan next. The planner names a time, and a caller sets 0 after an event.
         self.plan_at_ms: int | None = 0
@@ -26,7 +30,7 @@ class VirtualAutoscaler:
         proposal = None
         if self.plan_at_ms is not None and self.plan_at_ms <= now_ms:
             proposal, self.plan_at_ms, self.planned_launches = propose(
-                self.state, now_ms, self.planned_launches
+                self.state, now_ms, self.planned_launches, self._planner
             )
             if proposal:
                 self.plan_at_ms = now_ms + PROPOSE_AGAIN_MS

@@ -41,7 +41,7 @@ class VirtualRaylet:
         self.applied = 0
         self.number = 0
         # As host, by lease id.
-        self.hosted: dict[int, reports.LeasePhase] = {}
+        self.hosted: dict[int, reports.LeasePhase.ValueType] = {}
         # As home, by backlog id.
         self.tasks: dict[str, VirtualTasks] = {}
         self.drivers: set[str] = set()

@@ -24,7 +24,7 @@ def source_name(path: Path) -> str:
     return "stdin" if str(path) == STDIN else str(path)
 
 
-def read_content(path: Path) -> bytes:
+def read_content(path: Path, size_factor: int = 1) -> bytes:
     """Return the bytes of a file, or of stdin for `-`.
 
     Reading stops one byte past the limit on size, which is enough for the parser to refuse it.
@@ -33,10 +33,10 @@ def read_content(path: Path) -> bytes:
     try:
         if str(path) != STDIN:
             with path.open("rb") as file:
-                return file.read(MAX_BYTES + 1)
+                return file.read(MAX_BYTES * size_factor + 1)
         if sys.stdin is None:
             raise Unreadable(source, None, "cannot read it: it is closed")
-        return sys.stdin.buffer.read(MAX_BYTES + 1)
+        return sys.stdin.buffer.read(MAX_BYTES * size_factor + 1)
     except IsADirectoryError:
         raise Unreadable(source, None, "this is a folder: name the file in it") from None
     except OSError as error:

@@ -20,7 +20,7 @@ _CLUSTER_KEYS = (
     *("setup_commands", "head_setup_commands", "worker_setup_commands"),
     *("head_start_ray_commands", "worker_start_ray_commands"),
 )
-_ROOST_ONLY_KEYS = ("price", "suspend", "hosts")
+_ROOST_ONLY_KEYS = ("price", "suspend", "hosts", "launch_s")
 _TYPE_KEYS = (
     *("resources", "labels", "min_workers", "max_workers", "idle_timeout_s", "node_config"),
     *_ROOST_ONLY_KEYS,

@@ -66,13 +66,25 @@ def read(document: YamlValue) -> FileReading:
     )
     parts = ("Ray cluster launcher", provider["type"].text(), form.note)
     lines = {name: declared.entry.line for name, declared in form.types.items()}
-    cluster = ClusterConfig(spec, document.line, ", ".join(filter(None, parts)), type_lines=lines)
+    launch_ms = {
+        name: takes_ms
+        for name, declared in form.types.items()
+        if (takes_ms := read_milliseconds(declared.entry["launch_s"])) is not None
+    }
+    cluster = ClusterConfig(
+        spec, document.line, ", ".join(filter(None, parts)), type_lines=lines, launch_ms=launch_ms
+    )
     return FileReading([cluster], findings)
 
 
 def read_price(value: YamlValue) -> int | None:
     """Return a price in millionths, or None if it is left out."""
     return _scaled(value, MICROS)
+
+
+def read_milliseconds(value: YamlValue) -> int | None:
+    """Return a number of seconds in milliseconds, or None if it is left out."""
+    return _scaled(value, 1000)
 
 
 def _node_type(

@@ -15,7 +15,7 @@ from roost.core.plan.forecast import Forecast, idle_since_ms, planned_id
 from roost.core.plan.inputs import planning_inputs
 from roost.core.plan.job_caps import counts_within_caps
 from roost.core.plan.planner import plan_cheapest
-from roost.core.plan.problem import Origin, new_nodes
+from roost.core.plan.problem import Origin, Planner, new_nodes
 from roost.core.state.cluster import State
 from roost.core.state.demands import GroupAsk
 from roost.internal.reports_pb2 import Launch, Proposal, Purpose
@@ -37,13 +37,16 @@ class ScalingDecision(NamedTuple):
 
 
 def propose(
-    state: State, now_ms: int, planned_launches: Sequence[PlannedLaunch] = ()
+    state: State,
+    now_ms: int,
+    planned_launches: Sequence[PlannedLaunch] = (),
+    planner: Planner = plan_cheapest,
 ) -> ScalingDecision:
     """Plan for all waiting demand that is possible, and return what should change."""
     inputs = planning_inputs(
         state, counts_within_caps(state, ImpossibilityCheck(state).is_possible)
     )
-    forecast = Forecast(state, now_ms, inputs, plan_cheapest, planned_launches)
+    forecast = Forecast(state, now_ms, inputs, planner, planned_launches)
     proposal = Proposal(sequence=state.sequence)
     awaited = _awaited(forecast)
     wanted = _add_purposes(proposal, forecast, awaited)

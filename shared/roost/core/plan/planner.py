@@ -6,7 +6,7 @@ leases and groups, in the order of the requests. Work *can wait* if it has plain
 as `device_nodes` defines them.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import accumulate, compress
 from typing import NamedTuple
@@ -33,11 +33,12 @@ class _Score(NamedTuple):
     starting_nodes: int
 
 
-def plan_cheapest(problem: Problem) -> Plan:
+def plan_cheapest(problem: Problem, may_solve: Callable[[int], bool] = lambda _: True) -> Plan:
     """Return the plan that serves the most of the oldest work, at the least cost that it finds.
 
     A tie goes to the last plan, so that the cluster launches what was planned at first. If the last
-    plan still fits and the greedy pass adds nothing to it, the solver does not run.
+    plan still fits and the greedy pass adds nothing to it, the solver does not run. Nor does it if
+    `may_solve` refuses the number of requests, by which a large simulation bounds its effort.
     """
     score = partial(_score, problem)
     start = Packing(problem)
@@ -55,6 +56,8 @@ def plan_cheapest(problem: Problem) -> Plan:
     if settled or not any(left):
         return best
     if not any(possible := _possible(problem, left, best)):
+        return best
+    if not may_solve(sum(map(bool, possible))):
         return best
     best = _improved(problem, planned_nodes, left, possible, best)
     if _prefix_assigned(left, possible, best) == sum(possible):

@@ -1,0 +1,40 @@
+"""Bounds the effort that a simulation spends on steps that look at the whole cluster.
+
+A review or a plan takes time in proportion to the nodes and the work, so one after every event
+would make a large run take hours. A real leader spaces its reviews by how long they take. Here
+effort is counted and not timed, so that every run gives the same answer.
+"""
+
+from roost.core.state.cluster import State
+
+# Effort is counted in looks at one node.
+_AT_FIRST = 600_000
+# A workload of so many entries starts with half of that, as the rest of its run takes long too.
+_MANY_ENTRIES = 2000
+_EARNED_PER_EVENT = 5
+_PER_STEP = 30
+_PER_WAITING_DEMAND = 4
+_PER_WAITING_ASK = 50
+# The solver's effort grows with the square of the number of different requests, up to its limits.
+_PER_PAIR_SOLVED = 400
+_MOST_FOR_A_SOLVE = 200_000
+
+
+class EffortBudget:
+    """What one kind of step may still spend. A small run never uses it up."""
+
+    def __init__(self, entries: int) -> None:
+        self._at_first, self._spent = _AT_FIRST * _MANY_ENTRIES // (_MANY_ENTRIES + entries), 0
+
+    def allows(self, events: int) -> bool:
+        """True if another step may be taken, after so many arrivals, starts and ends of work."""
+        return self._spent <= self._at_first + events * _EARNED_PER_EVENT
+
+    def spend(self, state: State) -> None:
+        """Count one step on this state."""
+        self._spent += _PER_STEP + len(state.nodes.live) + len(state.backlogs)
+        for queue in state.queues.values():
+            self._spent += _PER_WAITING_ASK + _PER_WAITING_DEMAND * len(queue)
+
+    def spend_on_solver(self, requests: int) -> None:
+        self._spent += min(_PER_PAIR_SOLVED * requests**2, _MOST_FOR_A_SOLVE)
