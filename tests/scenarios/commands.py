@@ -10,6 +10,7 @@ from roost.core.model.causes import exit_cause
 from roost.core.model.errors import Refused
 from roost.core.model.quantities import MEMORY, format_amount, to_amounts
 from roost.core.model.states import GroupState
+from roost.core.views import status
 from roost.internal.causes_pb2 import Cause
 from tests.virtual.cluster import VirtualCluster
 
@@ -104,6 +105,23 @@ class Commands:
         return [
             " ".join(state.leases[id].node_id for id in sorted(state.lease_demand(name).leases))
         ]
+
+    def queues(self):
+        for queue in status.queues(self.cluster.state):
+            used = ", ".join(f"{name} {amount:g}" for name, amount in sorted(queue.used.items()))
+            name = queue.name + " (removed)" * queue.removed
+            yield f"{name}: {used or 'nothing'} ({queue.share:.0%}), {queue.waiting} waiting"
+
+    def holds(self, *names):
+        return [", ".join(f"{x} has {len(self.cluster.state.demand(x).leases)}" for x in names)]
+
+    def driver(self, id, **options):
+        """Start a driver, or print the refusal."""
+        try:
+            self.cluster.job(id, **options)
+        except Refused as refusal:
+            return [f"refused: {refusal}"]
+        return []
 
     def recalls(self):
         """Print how many leases were recalled in the last 10 s."""

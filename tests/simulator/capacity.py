@@ -136,7 +136,25 @@ def _not_bought_for(state, request):
     return barred if fits else set()
 
 
-def cap_shortfall(state, demand, extra, leases, groups):
+def cap_shortfall(*question):
+    return job_shortfall(*question) or queue_shortfall(*question)
+
+
+def held_by(queue, leases, groups):
+    """Return the sum of what a queue has among these holders."""
+    held = [x.amounts_in_use for x in leases if x.share_key.queue == queue and not x.bundle]
+    held += [r.allocation.amounts for g in groups if g.queue == queue for r in g.placed.values()]
+    return _total(held)
+
+
+def queue_shortfall(state, demand, extra, leases, groups):
+    """True if `extra`, beside these holders, would pass the limit of the demand's queue."""
+    total = held_by(demand.queue, leases, groups) + extra
+    limit = state.spec.queue(demand.queue).limit
+    return any(total[name] > limit.get(name, total[name]) for name in cost(demand))
+
+
+def job_shortfall(state, demand, extra, leases, groups):
     """True if `extra`, beside these holders, would pass a cap of one of the demand's jobs."""
     for job in filter(None, map(state.jobs.live.get, demand.ask.accounts)):
         held = [lease.amounts_in_use for lease in leases if job.id in lease.accounts]

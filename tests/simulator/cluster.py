@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, deque
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from roost.core.decide import Tick, decide
 from roost.core.model.errors import Refused
@@ -10,6 +10,7 @@ from roost.core.snapshot import capture, restore
 from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Call
 from tests.simulator import safety
+from tests.simulator.workload import draw_queues
 from tests.virtual.autoscaler import Autoscaler
 from tests.virtual.cluster import VirtualCluster
 
@@ -44,7 +45,9 @@ class Rates:
 class FaultyCluster(VirtualCluster):
     """A virtual cluster in which faults strike at random, at the rates in `rates`."""
 
-    def __init__(self, spec, random, trace):
+    def __init__(self, spec, random, trace, queues_random=None):
+        """With `queues_random`, every spec that is applied gets queues that are drawn from it."""
+        self.queues_random = queues_random
         self.random, self.trace, self.rates = random, trace, Rates()
         self.faults = Counter()
         self.ledger = safety.Ledger()
@@ -59,6 +62,12 @@ class FaultyCluster(VirtualCluster):
     def autoscalers(self):
         first = self.autoscaler if self.autoscaler_runs else None
         return [each for each in (first, self.second_autoscaler) if each]
+
+    def apply(self, spec):
+        if self.queues_random:
+            spec = replace(spec, queues=draw_queues(self.queues_random))
+            self.say(f"the queues are {spec.queues}")
+        super().apply(spec)
 
     def say(self, text):
         if self.trace:

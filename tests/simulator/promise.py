@@ -1,6 +1,7 @@
 """Checks Roost's promise: every demand runs, or has a reason that brute force confirms."""
 
 from collections import Counter
+from fractions import Fraction
 
 from roost.core.state.demands import Group
 from roost.core.views.status import everything
@@ -94,13 +95,51 @@ class _Judge:
         return not (self.at_rest and capacity.fits_by_growing(self.state, request, *self.holders))
 
     def job_limit(self, demand, ahead):
+        return self._is_at_a_cap(capacity.job_shortfall, demand, ahead)
+
+    def queue_limit(self, demand, ahead):
+        is_too_low = capacity.queue_shortfall(self.state, demand, capacity.cost(demand), (), ())
+        if is_too_low != (self.waiting[demand.id][-1].outlook == "never"):
+            return False
+        return self._is_at_a_cap(capacity.queue_shortfall, demand, ahead)
+
+    def queue_share(self, demand, ahead):
+        """True if it is BUSY, and another queue that is no better off waits for the same nodes."""
+        own = self._standing(demand)
+        others = map(self.state.demand, self.waiting)
+        return (
+            self.busy(demand, ahead)
+            and own > (True, 0)
+            and any(self._competes(demand, x) and self._standing(x) <= own for x in others)
+        )
+
+    def _standing(self, demand):
+        """Return whether its queue has its guarantee, and then the part of that or its share."""
+        queue = self.state.spec.queue(demand.queue)
+        held = capacity.held_by(queue.name, *self.holders)
+        promised = queue.guaranteed.keys() & capacity.cost(demand).keys()
+        if (part := max((Fraction(held[n], queue.guaranteed[n]) for n in promised), default=1)) < 1:
+            return False, part
+        total = sum((Counter(n.info.resources) for n in self.state.nodes.live.values()), Counter())
+        return True, max((Fraction(held[n], total[n] * queue.weight) for n in held), default=0)
+
+    def _competes(self, demand, other):
+        if other.queue == demand.queue or not capacity.cost(demand) & capacity.cost(other):
+            return False
+        offers = map(capacity.node_offer, self.state.nodes.live.values())
+        return any(
+            all(any(brute_force.holds(*o, [s]) for s in x.ask.shapes) for x in (demand, other))
+            for o in offers
+        )
+
+    def _is_at_a_cap(self, shortfall, demand, ahead):
         if self.at_rest:
-            return self._is_capped(demand, ahead + 1)
+            return shortfall(self.state, demand, capacity.cost(demand, ahead + 1), *self.holders)
         accounts, wanted = set(demand.ask.accounts), Counter()
         for other in map(self.state.demand, self.waiting):
             if accounts.intersection(other.ask.accounts):
                 wanted += capacity.cost(other, other.unmet)
-        return capacity.cap_shortfall(self.state, demand, wanted, *self.holders)
+        return shortfall(self.state, demand, wanted, *self.holders)
 
     def held_for_other(self, demand, ahead):
         fits = capacity.fits_now(self.state, Request.of(demand))
@@ -155,14 +194,18 @@ class _Judge:
         return capacity.cap_shortfall(self.state, demand, wanted, *self.holders)
 
     def _held_for(self, demand):
-        """Return the other waiting demands, none less urgent, that may have capacity held."""
+        """Return the other waiting demands, none less urgent in its queue, with capacity held."""
         state, hold = self.state, self.state.busy_hold
         ids = [hold.demand_id] if hold else []
         for id, instance_ids in state.earmarked_instances.items():
             coming = any(state.instances.live[i].state == "LAUNCHING" for i in instance_ids)
             ids += [id] if coming or id in state.deferred else []
         others = (state.demand(id) for id in ids if id != demand.id)
-        return [other for other in others if other.unmet and other.priority >= demand.priority]
+        return [
+            other
+            for other in others
+            if other.unmet and (other.priority >= demand.priority or other.queue != demand.queue)
+        ]
 
     def _lacks_a_bundle(self, demand):
         group = self.state.groups.live[_bundle(demand).group_id]
@@ -190,6 +233,7 @@ def check_nothing_is_left(cluster):
     state = cluster.state
     assert not (everything(state) or state.leases or state.queues or state.earmarked_instances)
     assert not (state.busy_hold or state.awaited or state.preparing or state.deferred)
+    assert not (state.usage.by_job or state.waiting.by_job or state.waiting.by_ask)
     assert not (state.explained or state.verdicts or state.names)
     assert all(node.resources == node.empty for node in state.nodes.live.values())
     assert cluster.provider.launched.keys() == state.instances.live.keys(), "an instance leaked"

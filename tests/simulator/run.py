@@ -25,6 +25,8 @@ MAX_ROUNDS_TO_REST = 400
 _FRUITLESS_REVIEWS = 3
 # One seed in this many has work with choices of labels. Such work rarely collides with other work.
 _CHOICES_EVERY = 5
+# The seeds with these remainders, divided by 8, have queues.
+_WITH_QUEUES = (2, 3, 5)
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
@@ -51,7 +53,8 @@ class _Run:
         # Only a cap above 5 lets the rate limit put launches off.
         most_workers = random.choice([4] * 5 + [9]) - self.by_hand
         spec = draw_spec(random, draw_head(random), most_workers)
-        self.cluster = FaultyCluster(spec, random, trace)
+        queues_random = Random(-seed) if seed % 8 in _WITH_QUEUES else None
+        self.cluster = FaultyCluster(spec, random, trace, queues_random)
         self.workload = Workload(self.cluster, with_choices=seed % _CHOICES_EVERY == 0)
         self.faults = Faults(self.cluster)
         self.confirmed = Counter()
@@ -85,6 +88,8 @@ class _Run:
             with contextlib.suppress(Refused):
                 if random.random() < 0.7:
                     getattr(self.workload, random.choices(*work)[0])()
+            if cluster.queues_random and cluster.queues_random.random() < 0.08:
+                self.workload.change_queues()
             if random.random() < fault_rate:
                 (fault,) = random.choices(*faults)
                 if (struck := getattr(self.faults, fault)()) is not None:

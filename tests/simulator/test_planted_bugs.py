@@ -11,7 +11,7 @@ from roost.core import decide
 from roost.core.autoscale import reconcile
 from roost.core.decide import autoscaler_reports, calls, node_reports
 from roost.core.feasibility import deadlocks
-from roost.core.fold import leases
+from roost.core.fold import leases, nodes
 from roost.core.model.states import InstanceState, LeaseState
 from roost.core.plan import caps
 from roost.core.schedule import endings
@@ -123,6 +123,11 @@ def a_driver_on_another_node_outlives_its_try(patch):
 @caught_by("a lost try started a driver", first_seed=344)
 def a_lost_try_may_start_a_driver(patch):
     patch.setattr(calls, "check_not_lost", lambda *arguments: None)
+
+
+@caught_by("passed its limit")
+def a_limit_is_not_applied_to_work_that_was_there(patch):
+    patch.setattr(nodes, "in_queue", lambda state, accounts, queue: ())
 
 
 @pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)

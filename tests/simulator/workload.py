@@ -6,7 +6,7 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import ONE
 from roost.core.model.shapes import Strategy
-from roost.core.model.spec import ClusterSpec, NodeType
+from roost.core.model.spec import ClusterSpec, NodeType, QueueSpec
 from roost.core.views.status import everything
 from tests.virtual.cluster import FOR_EVER_S
 
@@ -31,6 +31,23 @@ def draw_spec(random, head, most_workers):
             )
         except InvalidInput:
             continue  # The minimums add up to more than the cap.
+
+
+def draw_queues(random):
+    """Return some queues. A later draw may change or remove any of them."""
+    promises = [
+        ({}, {}),
+        ({}, {}),
+        ({"CPU": 2 * ONE}, {}),
+        ({"GPU": ONE}, {"CPU": 6 * ONE}),
+        ({}, {"CPU": 3 * ONE}),
+        ({"CPU": ONE}, {"CPU": 5 * ONE, "GPU": ONE}),
+    ]
+    return tuple(
+        QueueSpec(name, *random.choice(promises), weight=random.choice([1, 1, 3]) * ONE)
+        for name in ("default", "p", "q")
+        if random.random() < 0.85
+    )
 
 
 def draw_head(random):
@@ -169,11 +186,20 @@ class Workload:
         self._do("request", self._needs(), count=self.random.randint(0, 6), job=self._job())
 
     def submit(self):
-        self._do("submit", self._name("j"), needs=self._needs(), cap=self._cap())
+        self._do(
+            "submit", self._name("j"), needs=self._needs(), cap=self._cap(), queue=self._queue()
+        )
 
     def submit_with_retries(self):
         needs, retries = {"CPU": self.random.choice([0.5, 2])}, self.random.choice([1, 1, 2])
-        self._do("submit", self._name("j"), needs=needs, cap=self._cap(), retries=retries)
+        self._do(
+            "submit",
+            self._name("j"),
+            needs=needs,
+            cap=self._cap(),
+            retries=retries,
+            queue=self._queue(),
+        )
 
     def attach(self):
         """Start a driver for some try of a submitted job, even a lost one, and give it an actor."""
@@ -191,6 +217,10 @@ class Workload:
         if id := self._pick(table.live):
             self._do(verb, id)
 
+    def change_queues(self):
+        self.cluster.say("$ apply other queues")
+        self.cluster.apply(self.cluster.state.spec)
+
     def drain(self):
         if id := self._pick(self.cluster.state.nodes.live):
             self._do("drain", id, deadline=self.random.choice([None, 0, 5]))
@@ -205,10 +235,15 @@ class Workload:
 
     def _job(self):
         running = [id for id, job in self.cluster.state.jobs.live.items() if not job.unmet]
-        if running and (len(running) > 1 or self.random.random() < 0.7):
+        is_enough = len(running) > 1 or (running and self.random.random() < 0.7)
+        if len(running) > 2 if self.cluster.queues_random else is_enough:
             return self._pick(running)
-        self._do("job", id := self._name("j"), cap=self._cap())
+        self._do("job", id := self._name("j"), cap=self._cap(), queue=self._queue())
         return id
+
+    def _queue(self):
+        random = self.cluster.queues_random
+        return pick(random, self.cluster.state.spec.queue_specs) if random else ""
 
     def _name(self, letter):
         return f"{letter}{next(self._numbers)}"

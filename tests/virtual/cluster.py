@@ -120,21 +120,21 @@ class VirtualCluster(SimulatedCluster):
     def crash(self, id):
         self.raylets.pop(id, None)
 
-    def job(self, id, cap=None, parent="", parent_try=0, home=None):
+    def job(self, id, cap=None, parent="", parent_try=0, home=None, queue=""):
         """Start a driver, on the head unless `home` names another node."""
         if not self.state.jobs.get(id):
             raylet = self.raylets[home] if home else self.head
             raylet.drivers.add(id)
             spec = types.JobSpec(id=id, home_id=raylet.info.id, max_resources=to_cap(cap or {}))
-            spec.parent_id, spec.parent_try = parent, parent_try
+            spec.parent_id, spec.parent_try, spec.queue = parent, parent_try, queue
             self.call(start_job=spec)
         return id
 
-    def submit(self, id, needs, cap=None, retries=0, where=None):
+    def submit(self, id, needs, cap=None, retries=0, where=None, queue=""):
         """Submit a job whose command runs until its lease is reported to have exited."""
         shape, cap = Shape.parse(needs, where).to_proto(), to_cap(cap or {})
         spec = types.JobSpec(
-            id=id, command=["run"], shape=shape, max_resources=cap, retries=retries
+            id=id, command=["run"], shape=shape, max_resources=cap, retries=retries, queue=queue
         )
         self.call(start_job=spec)
 

@@ -1,5 +1,7 @@
 """What must hold after every batch, recomputed from the records without the fold's indexes."""
 
+from collections import Counter
+
 from roost.core.fit.resources import Allocation
 from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Strategy
@@ -15,6 +17,7 @@ def check(state, batch):
     _everything_has_a_live_owner(state)
     _queues_hold_just_what_waits(state)
     _caps_are_kept(state)
+    _no_queue_passed_its_limit(state)
     _groups_keep_their_strategies(state)
     for instance in state.instances.live.values():
         running = instance.state is InstanceState.RUNNING
@@ -91,6 +94,26 @@ def _caps_are_kept(state):
         _balances(cap, {}, capped, job.allowance)
 
 
+def _no_queue_passed_its_limit(state):
+    """Check each queue's sums, and that this batch gave none more than its limit.
+
+    A queue may stay over a limit that was lowered, or by the CPU of a task that resumed.
+    """
+    holdings = [(x, x.amounts_in_use, x.sequence) for x in state.leases.values() if not x.bundle]
+    for group in state.groups.live.values():
+        holdings += [(group, r.allocation.amounts, r.sequence) for r in group.placed.values()]
+    held, granted = {}, set()
+    for holder, amounts, sequence in holdings:
+        queue = holder.share_key.queue
+        for name, units in amounts:
+            held.setdefault(queue, Counter())[name] += units
+            granted.update([(queue, name)] if sequence == state.sequence else [])
+    assert held == state.usage.by_queue
+    for queue, name in granted:
+        limit = state.spec.queue(queue).limit
+        assert name not in limit or held[queue][name] <= limit[name], f"{queue} passed its limit"
+
+
 def _everything_has_a_live_owner(state):
     for demand in everything(state):
         if getattr(demand, "state", None) is not GroupState.REMOVED:
@@ -113,6 +136,8 @@ def _queues_hold_just_what_waits(state):
         if demand.unmet:
             expected.setdefault(demand.ask, []).append(demand.id)
     assert {ask: [d.id for d in queue] for ask, queue in state.queues.items()} == expected
+    by_job = (each for asks in state.waiting.by_job.values() for each in asks.values())
+    assert sum(map(len, by_job)) == sum(map(len, expected.values()))
 
 
 def _groups_keep_their_strategies(state):

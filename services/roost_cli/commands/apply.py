@@ -70,3 +70,9 @@ def _side_effects(before: Status, after: Status, provider: str) -> Iterator[str]
     priced = {each.name for each in before.node_types if each.HasField("price")}
     if lost := [t.name for t in after.node_types if t.name in priced and not t.HasField("price")]:
         yield f"there is no longer a price for {listed(lost)}: to keep one, give --prices again"
+    kept = {queue.name for queue in after.queues if not queue.removed}
+    if gone := [q.name for q in before.queues if not q.removed and q.name not in kept]:
+        yield (
+            f"there is no longer a queue {listed(gone)}: its jobs go on with no guarantee or "
+            "limit, and it takes no new ones. To keep queues from another file, give --queues again"
+        )

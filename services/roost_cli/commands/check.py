@@ -6,7 +6,7 @@ from typing import Any
 from roost.config.cluster_config import ClusterConfig
 from roost.core.model.gang import Gang, Totals
 from roost.core.model.quantities import ONE, to_number
-from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType, QueueSpec
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.messages import print_json
@@ -34,6 +34,7 @@ def _cluster_json(cluster: ClusterConfig) -> dict[str, Any]:
         "max_workers": cluster.max_workers,
         "head": spec.head_type,
         "node_types": {each.name: _node_type_json(each, spec) for each in spec.node_types},
+        "queues": {name: _queue_json(each) for name, each in spec.queue_specs.items()},
     }
     return content | ({"gang": _gang_json(cluster.gang)} if cluster.gang else {})
 
@@ -51,6 +52,11 @@ def _node_type_json(node_type: NodeType, spec: ClusterSpec) -> dict[str, Any]:
         "initial_workers": workers.initial,
         "price": None if price is None else price / MICROS,
     }
+
+
+def _queue_json(queue: QueueSpec) -> dict[str, Any]:
+    amounts = {"guaranteed": _numbers(queue.guaranteed), "limit": _numbers(queue.limit)}
+    return amounts | {"weight": to_number(queue.weight)}
 
 
 def _gang_json(gang: Gang) -> dict[str, Any]:

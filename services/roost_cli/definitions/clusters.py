@@ -16,6 +16,7 @@ from roost_cli.definitions.parameters import (
     Local,
     Pick,
     Prices,
+    Queues,
     checked_host,
     cluster_option,
     port_option,
@@ -36,14 +37,16 @@ def demo(json: Json = False) -> None:
 
 
 @app.command(cls=PlainHelp)
-def check(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
+def check(
+    file: File, prices: Prices = None, queues: Queues = None, pick: Pick = None, json: Json = False
+) -> None:
     """Show what a cluster file means, and find its mistakes.
 
     It needs no cluster. It exits 1 if a finding is an error, and 2 if the file cannot be read.
     """
     from roost_cli.commands import check
 
-    raise typer.Exit(check.check(ClusterSource(file, prices, pick), json=json))
+    raise typer.Exit(check.check(ClusterSource(file, prices, pick, queues), json=json))
 
 
 @app.command(cls=PlainHelp)
@@ -116,6 +119,7 @@ def run(
         bool, Option("-m", help="SCRIPT names a module, as with `python -m`.")
     ] = False,
     prices: Prices = None,
+    queues: Queues = None,
     pick: Pick = None,
 ) -> None:
     """Run a Python script, and exit with its status.
@@ -124,7 +128,7 @@ def run(
     """
     from roost_cli.commands import run
 
-    source = optional_source(file, prices, pick)
+    source = optional_source(file, prices, pick, queues)
     raise typer.Exit(
         run.run(script, arguments or [], source=source, as_ray=as_ray, is_module=is_module)
     )
@@ -135,6 +139,7 @@ def up(
     file: File,
     local: Local = False,
     prices: Prices = None,
+    queues: Queues = None,
     pick: Pick = None,
     gcs_replicas: Annotated[
         int,
@@ -180,7 +185,7 @@ def up(
     if dashboard_port and not dashboard:
         raise InvalidInput("--no-dashboard starts none, so drop --dashboard-port")
     up.up(
-        ClusterSource(file, prices, pick),
+        ClusterSource(file, prices, pick, queues),
         gcs_replicas=gcs_replicas,
         host=host,
         port=port,
@@ -224,14 +229,16 @@ def down(json: Json = False) -> None:
 
 
 @app.command(cls=PlainHelp)
-def apply(file: File, prices: Prices = None, pick: Pick = None, json: Json = False) -> None:
+def apply(
+    file: File, prices: Prices = None, queues: Queues = None, pick: Pick = None, json: Json = False
+) -> None:
     """Change the running cluster to match a file.
 
-    It replaces the node types, limits, prices and applications, and submits a new RayJob.
+    It replaces the node types, limits, prices, queues and applications, and submits a new RayJob.
     """
     from roost_cli.commands import apply
 
-    apply.apply(ClusterSource(file, prices, pick), json=json)
+    apply.apply(ClusterSource(file, prices, pick, queues), json=json)
 
 
 @app.command(cls=PlainHelp)

@@ -30,6 +30,9 @@ def submit(
         ),
     ] = "",
     priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
+    queue: Annotated[
+        str, Option(metavar="NAME", help="The queue of it and all its work.", show_default=False)
+    ] = "",
     max_resource: Annotated[
         list[str] | None,
         Option(metavar="NAME=N", help="A cap on it and all the work it starts; may be repeated."),
@@ -67,6 +70,7 @@ def submit(
             shape,
             name=name,
             priority=priority,
+            queue=queue,
             cap=cap,
             retries=retries,
             variables=runtime_envs.variables(env or []),

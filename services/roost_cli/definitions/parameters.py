@@ -30,6 +30,10 @@ Prices = Annotated[
     Path | None,
     Option(metavar="FILE", help="Prices per hour, by node type or instance type.", readable=False),
 ]
+Queues = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Queues, in place of the cluster file's.", readable=False),
+]
 Pick = Annotated[
     str | None, Option(metavar="NAME", help="One of the file's clusters, by name or number.")
 ]

@@ -19,6 +19,7 @@ from roost_cli.definitions.parameters import (
     Pick,
     Port,
     Prices,
+    Queues,
     checked_host,
     cluster_option,
 )
@@ -32,6 +33,7 @@ def gcs(
     file: Annotated[Path | None, cluster_option("The node types of a new cluster.")] = None,
     local: Local = False,
     prices: Prices = None,
+    queues: Queues = None,
     pick: Pick = None,
     host: Host = LOOPBACK,
     port: Port = 0,
@@ -44,7 +46,7 @@ def gcs(
 
     if local and file is None:
         raise InvalidInput("--local needs --cluster FILE")
-    foreground.gcs(optional_source(file, prices, pick), local, host=host, port=port)
+    foreground.gcs(optional_source(file, prices, pick, queues), local, host=host, port=port)
 
 
 @app.command(cls=PlainHelp)

@@ -1,4 +1,4 @@
-"""Loads a cluster file for a command, applies --prices and --pick, and reports its findings.
+"""Loads a cluster file for a command, applies --prices, --queues and --pick, and reports findings.
 
 `roost.config` does the parsing. A finding is an error or a warning about one line of a file.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from roost.config.cluster_config import ClusterConfig
 from roost.config.files.cluster import STDIN, read_clusters_file, read_content, source_name
 from roost.config.files.prices import Prices
+from roost.config.files.queues import Queues
 from roost.config.findings import Finding, Severity
 from roost.config.review import review
 from roost.core.model.errors import InvalidInput
@@ -35,7 +36,7 @@ class FileFinding(NamedTuple):
 
 
 class LoadedFile(NamedTuple):
-    """The clusters that a file describes, and the findings about it and its prices."""
+    """The clusters that a file describes, and the findings about it, its prices and queues."""
 
     file: str
     clusters: list[ClusterConfig]
@@ -55,7 +56,7 @@ class LoadedFile(NamedTuple):
 
 def load(source: ClusterSource) -> LoadedFile:
     """Read and review the file. This prints nothing, and does not raise for a finding."""
-    check_stdin_is_read_once(source.file, source.prices)
+    check_stdin_is_read_once(source.file, source.prices, source.queues)
     file = source_name(source.file)
     clusters, findings = read_clusters_file(source.file)
     about_prices = []
@@ -68,10 +69,21 @@ def load(source: ClusterSource) -> LoadedFile:
     if source.pick is not None and clusters:
         picked = _pick(clusters, source.pick, file)
         findings, clusters = _findings_of(picked, clusters, findings), [picked]
+    about_queues = []
+    if source.queues:
+        queues_file = source_name(source.queues)
+        queues = Queues.read(read_content(source.queues), queues_file)
+        found = dict.fromkeys(
+            each for cluster in clusters for each in queues.warnings(cluster.spec)
+        )
+        about_queues = [FileFinding(queues_file, finding) for finding in found]
+        clusters = [c._replace(spec=replace(c.spec, queues=queues.specs)) for c in clusters]
     findings += (finding for cluster in clusters for finding in review(cluster))
     findings.sort(key=lambda finding: finding.line)
     return LoadedFile(
-        file, clusters, [FileFinding(file, finding) for finding in findings] + about_prices
+        file,
+        clusters,
+        [FileFinding(file, finding) for finding in findings] + about_prices + about_queues,
     )
 
 

@@ -9,6 +9,7 @@ from rich.text import Text
 from roost.config.cluster_config import ClusterConfig
 from roost.core.model.gang import Gang
 from roost.core.model.phrases import counted
+from roost.core.model.quantities import format_units
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 from roost_cli.inputs.cluster_file import FileFinding, LoadedFile, count_errors
 from roost_cli.output.display import (
@@ -33,6 +34,8 @@ def check_page(loaded: LoadedFile) -> Iterator[RenderableType]:
             "Cluster ", text(cluster.spec.name, "bold"), text(f" ({cluster.format}){place}")
         )
         yield from (text(_scaling(cluster.spec)), "", _node_types(cluster), "")
+        if cluster.spec.queues:
+            yield from (_queues(cluster.spec), "")
         if cluster.gang:
             yield from (_gang(cluster.gang), "")
     for found in loaded.findings:
@@ -71,6 +74,19 @@ def _node_types(cluster: ClusterConfig) -> RenderableType:
     head_first = sorted(spec.node_types, key=lambda node_type: node_type.name != spec.head_type)
     headings = ["NODE TYPE", "WORKERS", *(["PER HOUR"] if priced else []), "EACH OFFERS"]
     return table(headings, map(row, head_first), free=("NODE TYPE", "EACH OFFERS"))
+
+
+def _queues(spec: ClusterSpec) -> RenderableType:
+    rows: list[list[Cell]] = [
+        [
+            queue.name,
+            format_units(queue.weight),
+            Phrases(exact_amounts(queue.guaranteed)),
+            Phrases(exact_amounts(queue.limit)),
+        ]
+        for queue in spec.queue_specs.values()
+    ]
+    return table(("QUEUE", "WEIGHT", "GUARANTEED", "LIMIT"), rows, free=("GUARANTEED", "LIMIT"))
 
 
 def _workers(node_type: NodeType, spec: ClusterSpec) -> Text:

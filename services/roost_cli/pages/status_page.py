@@ -21,7 +21,7 @@ from roost.history.clock import iso_time
 from roost.local_cluster import services
 from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Waiting
+from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Queue, Waiting
 from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
@@ -89,6 +89,7 @@ def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
         ended_jobs = [job for job in ended_jobs if job.command or job.failed][:_RECENT_JOBS]
     # Each table's layout, its entries, and the states that it leaves out by default.
     sections: list[tuple[Any, list[Any], tuple[str, ...]]] = [
+        (_queues_table, list(status.queues) if _has_queues(status) else [], ()),
         (nodes_table, sorted(status.nodes, key=lambda node: not node.head), (NodeState.DEAD,)),
         (holders_table, holder_rows(status), ()),
         (_instances_table, list(status.instances), (InstanceState.RUNNING, InstanceState.ENDED)),
@@ -103,6 +104,26 @@ def _tables(status: Status, everything: bool) -> Iterator[RenderableType]:
             yield from ("", layout(shown if everything else shown[:MAX_ROWS]))
             if not everything and len(shown) > MAX_ROWS:
                 yield text(f"and {len(shown) - MAX_ROWS:,} more: add --all to see them", "dim")
+
+
+def _has_queues(status: Status) -> bool:
+    """True unless there is only the default queue, with nothing set."""
+    return len(status.queues) > 1 or any(each.guaranteed or each.limit for each in status.queues)
+
+
+def _queues_table(queues: Sequence[Queue]) -> RenderableType:
+    rows: list[list[Cell]] = [
+        [
+            f"{queue.name} (removed)" if queue.removed else queue.name,
+            f"{queue.weight:g}",
+            f"{queue.share:.0%}",
+            f"{queue.waiting:,}",
+            *(amounts(each) for each in (queue.used, queue.guaranteed, queue.limit)),
+        ]
+        for queue in queues
+    ]
+    free = ("HOLDS", "GUARANTEED", "LIMIT")
+    return table(("QUEUE", "WEIGHT", "SHARE", "WAITING", *free), rows, free=free)
 
 
 def _waiting_part(status: Status, everything: bool, past: bool) -> Iterator[RenderableType]:

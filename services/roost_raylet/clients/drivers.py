@@ -144,6 +144,7 @@ class Drivers:
             payload=msgpack.encode(job.options),
             priority=job.options.priority,
             max_resources=hello.max_resources,
+            queue=hello.queue,
             parent_id=hello.parent_id,
             parent_try=hello.parent_try,
             metadata=hello.metadata,

@@ -36,7 +36,7 @@ KEPT = {
     "NodeInfo": """id address hostname pid head node_type instance_id resources labels versions
         object_store_bytes""",
     "JobSpec": """id namespace home_id home_address shape priority max_resources parent_id retries
-        parent_try""",
+        parent_try queue""",
     "ActorSpec": """id job_id home_id class_name name namespace detached shape needs_cpu_to_place
         bundle priority max_restarts awaits_inputs preference submitted_us""",
     "GroupSpec": "id job_id name namespace bundles strategy priority creator_id submitted_us",
@@ -44,7 +44,8 @@ KEPT = {
     "NodeType": """name resources labels min_workers max_workers initial_workers hosts suspended
         price_micros idle_timeout_ms detects_memory detected_memory""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
-        idle_timeout_ms launch_timeout_ms provider dialect""",
+        idle_timeout_ms launch_timeout_ms provider dialect queues""",
+    "QueueSpec": "name guaranteed limit weight",
     "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid
         exit_code signal signal_name reason_code versions head_versions memory job_cap parts count
         shape offer failed_ids""",
@@ -101,7 +102,8 @@ KEPT = {
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
         stop_failure""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
-        passed_since_ms ask fallback""",
+        passed_since_ms ask fallback share_key""",
+    "ShareKeyRecord": "queue job_id",
     "JobRecord": """demand spec state sequence created_ms node_id exit_code used_node_ids cause
         lost_tries try_started lost_lease_ids ended_ms deleted""",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
@@ -111,7 +113,7 @@ KEPT = {
     "BacklogRecord": "demand wanted depth functions",
     "FloorRecord": "demand shapes",
     "LeaseRecord": """id sequence node_id allocation bundle demand_id kind home_id accounts spread
-        state lent preparing_since_ms awaited cause""",
+        state lent preparing_since_ms awaited cause share_key""",
     "BackOffRecord": "last failures failed_ms",
     "EarmarkedInstancesRecord": "group_id instance_ids",
     "BusyHoldRecord": "demand_id held started_sequence started_ms progress_ms accounts",

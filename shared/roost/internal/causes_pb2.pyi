@@ -107,6 +107,7 @@ class Cause(_message.Message):
         """Recalls. The last two have the demand that needs the lease as their `subject`."""
         HELD_FOR_OTHER: Cause._Code.ValueType  # 65
         WANTED_BY_OTHER: Cause._Code.ValueType  # 66
+        OVER_QUEUE_LIMIT: Cause._Code.ValueType  # 190
         OTHER_MORE_URGENT: Cause._Code.ValueType  # 70
         """The end of a hold. They have, in order: `subject`, `duration_ms` and `reason_code`."""
         HOLD_LAPSED: Cause._Code.ValueType  # 71
@@ -254,6 +255,7 @@ class Cause(_message.Message):
     """Recalls. The last two have the demand that needs the lease as their `subject`."""
     HELD_FOR_OTHER: Cause.Code.ValueType  # 65
     WANTED_BY_OTHER: Cause.Code.ValueType  # 66
+    OVER_QUEUE_LIMIT: Cause.Code.ValueType  # 190
     OTHER_MORE_URGENT: Cause.Code.ValueType  # 70
     """The end of a hold. They have, in order: `subject`, `duration_ms` and `reason_code`."""
     HOLD_LAPSED: Cause.Code.ValueType  # 71

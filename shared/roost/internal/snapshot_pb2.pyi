@@ -367,6 +367,7 @@ class DemandRecord(_message.Message):
     REASONS_FIELD_NUMBER: _builtins.int
     ASK_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
+    SHARE_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     job_id: _builtins.str
@@ -383,6 +384,8 @@ class DemandRecord(_message.Message):
     fallback: _builtins.int
     @_builtins.property
     def reasons(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.LoggedReason]: ...
+    @_builtins.property
+    def share_key(self) -> Global___ShareKeyRecord: ...
     def __init__(
         self,
         *,
@@ -398,16 +401,41 @@ class DemandRecord(_message.Message):
         reasons: _abc.Iterable[_events_pb2.LoggedReason] | None = ...,
         ask: _builtins.int = ...,
         fallback: _builtins.int | None = ...,
+        share_key: Global___ShareKeyRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "fallback", b"fallback"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "fallback", b"fallback", "share_key", b"share_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "age", b"age", "ask", b"ask", "fallback", b"fallback", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "passed_since_ms", b"passed_since_ms", "passed_since_sequence", b"passed_since_sequence", "priority", b"priority", "reasons", b"reasons", "waiting_since_ms", b"waiting_since_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "age", b"age", "ask", b"ask", "fallback", b"fallback", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "passed_since_ms", b"passed_since_ms", "passed_since_sequence", b"passed_since_sequence", "priority", b"priority", "reasons", b"reasons", "share_key", b"share_key", "waiting_since_ms", b"waiting_since_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fallback: _TypeAlias = _typing.Literal["fallback"]  # noqa: Y015
     _WhichOneofArgType__fallback: _TypeAlias = _typing.Literal["_fallback", b"_fallback"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fallback) -> _WhichOneofReturnType__fallback | None: ...
 
 Global___DemandRecord: _TypeAlias = DemandRecord  # noqa: Y015
+
+@_typing.final
+class ShareKeyRecord(_message.Message):
+    """The queue and the job whose shares some work counts towards."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: _builtins.int
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    queue: _builtins.str
+    job_id: _builtins.str
+    def __init__(
+        self,
+        *,
+        queue: _builtins.str = ...,
+        job_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "queue", b"queue"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareKeyRecord: _TypeAlias = ShareKeyRecord  # noqa: Y015
 
 @_typing.final
 class JobRecord(_message.Message):
@@ -700,6 +728,7 @@ class LeaseRecord(_message.Message):
     AWAITED_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    SHARE_KEY_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     sequence: _builtins.int
     node_id: _builtins.str
@@ -721,6 +750,8 @@ class LeaseRecord(_message.Message):
     def awaited(self) -> _types_pb2.Awaited: ...
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause: ...
+    @_builtins.property
+    def share_key(self) -> Global___ShareKeyRecord: ...
     def __init__(
         self,
         *,
@@ -740,10 +771,11 @@ class LeaseRecord(_message.Message):
         awaited: _types_pb2.Awaited | None = ...,
         cause: _causes_pb2.Cause | None = ...,
         old_detail: _builtins.str = ...,
+        share_key: Global___ShareKeyRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "preparing_since_ms", b"preparing_since_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "preparing_since_ms", b"preparing_since_ms", "share_key", b"share_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "old_detail", b"old_detail", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "spread", b"spread", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "old_detail", b"old_detail", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "share_key", b"share_key", "spread", b"spread", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preparing_since_ms: _TypeAlias = _typing.Literal["preparing_since_ms"]  # noqa: Y015
     _WhichOneofArgType__preparing_since_ms: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms"]  # noqa: Y015

@@ -541,6 +541,7 @@ class JobSpec(_message.Message):
     AS_RAY_FIELD_NUMBER: _builtins.int
     SUBMISSION_ID_FIELD_NUMBER: _builtins.int
     UPLOADS_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     namespace: _builtins.str
@@ -562,6 +563,8 @@ class JobSpec(_message.Message):
     """These three are as in SubmitJobRequest, and the environment has been checked."""
     as_ray: _builtins.bool
     submission_id: _builtins.str
+    queue: _builtins.str
+    """The queue of all its work. Empty in a call means its parent's, and in the log `default`."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -603,10 +606,11 @@ class JobSpec(_message.Message):
         as_ray: _builtins.bool = ...,
         submission_id: _builtins.str = ...,
         uploads: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "uploads", b"uploads", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "uploads", b"uploads", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -879,6 +883,79 @@ class NodeType(_message.Message):
 Global___NodeType: _TypeAlias = NodeType  # noqa: Y015
 
 @_typing.final
+class QueueSpec(_message.Message):
+    """A queue that the cluster file lists."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class GuaranteedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LimitEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GUARANTEED_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    weight: _builtins.int
+    """In units of 1/10,000, like an amount."""
+    @_builtins.property
+    def guaranteed(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def limit(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        guaranteed: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        weight: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guaranteed", b"guaranteed", "limit", b"limit", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QueueSpec: _TypeAlias = QueueSpec  # noqa: Y015
+
+@_typing.final
 class ClusterSpec(_message.Message):
     """The cluster file, in the one form that all of its dialects are read into."""
 
@@ -895,6 +972,7 @@ class ClusterSpec(_message.Message):
     PROVIDER_FIELD_NUMBER: _builtins.int
     PROVIDER_CONFIG_JSON_FIELD_NUMBER: _builtins.int
     DIALECT_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     head_type: _builtins.str
     max_workers: _builtins.int
@@ -909,6 +987,8 @@ class ClusterSpec(_message.Message):
     """The form that the file had, so that a fix can name its keys. Empty for Ray's launcher form."""
     @_builtins.property
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeType]: ...
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueueSpec]: ...
     def __init__(
         self,
         *,
@@ -923,10 +1003,11 @@ class ClusterSpec(_message.Message):
         provider: _builtins.str = ...,
         provider_config_json: _builtins.str = ...,
         dialect: _builtins.str = ...,
+        queues: _abc.Iterable[Global___QueueSpec] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "name", b"name", "node_types", b"node_types", "provider", b"provider", "provider_config_json", b"provider_config_json", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "name", b"name", "node_types", b"node_types", "provider", b"provider", "provider_config_json", b"provider_config_json", "queues", b"queues", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,7 +18,7 @@ from roost.metrics.gauges import Gauges
 from roost.metrics.series import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
 from roost.metrics.table import DROPPED, Labels, MetricKind, TableContents
 from roost.store.metric_totals import Totals
-from roost.v1.status_pb2 import Service
+from roost.v1.status_pb2 import Queue, Service
 
 MAX_RESOURCES = 50
 _ROLES_THAT_FOLLOW_LOG = ("gcs", "autoscaler")
@@ -28,6 +28,7 @@ _LIVE_INSTANCES = (InstanceState.LAUNCHING, InstanceState.RUNNING, InstanceState
 _REASONS = [
     *((code.value, code.outlook.value) for code in ReasonCode),
     *((ReasonCode.WAITING_FOR_GROUP.value, outlook.value) for outlook in Outlook),
+    (ReasonCode.QUEUE_LIMIT.value, Outlook.NEVER.value),
 ]
 
 _Values = Mapping[tuple[str, ...], float]
@@ -57,6 +58,7 @@ class MetricsCollector(NamedTuple):
     def _all(self) -> Iterator[Metric]:
         yield from _demand_metrics(self.gauges, self.totals)
         yield from _resource_metrics(self.gauges)
+        yield from _queue_metrics(self.gauges.queues)
         yield from _use_metrics(self.gauges)
         yield from _node_metrics(self.gauges, self.totals)
         yield from _service_metrics(self.services, self.totals)
@@ -98,6 +100,20 @@ def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:
         yield _gauge(name, help_text, ("resource",), amounts)
     help_text = f"Resources that have no series, as they come after the first {MAX_RESOURCES}."
     yield _gauge("resources_omitted", help_text, (), {(): len(names[MAX_RESOURCES:])})
+
+
+def _queue_metrics(queues: Sequence[Queue]) -> Iterator[Metric]:
+    help_text = "The largest part that a queue holds of any resource of the live nodes."
+    yield _gauge("queue_share", help_text, ("queue",), {(q.name,): q.share for q in queues})
+    help_text = "A queue's tasks, actors, groups and jobs that wait for resources."
+    yield _gauge("queue_waiting", help_text, ("queue",), {(q.name,): q.waiting for q in queues})
+    used: _Values = {
+        (queue.name, name): queue.used.get(name, 0)
+        for queue in queues
+        for name in list(dict.fromkeys([CPU, GPU, MEMORY, *sorted(queue.used)]))[:MAX_RESOURCES]
+    }
+    help_text = "What a queue's leases hold and its groups reserve."
+    yield _gauge("queue_resource_used", help_text, ("queue", "resource"), used)
 
 
 def _use_metrics(gauges: Gauges) -> Iterator[Metric]:

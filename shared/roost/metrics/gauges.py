@@ -34,6 +34,7 @@ class Gauges:
     measured: dict[tuple[str, ...], float] = field(default_factory=lambda: defaultdict(float))
     # By node type's label: the GPUs that their holders have left idle for long.
     idle_gpus: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    queues: list[v1.Queue] = field(default_factory=list)
 
     def add_wait(self, code: str, outlook: str, times: int, waited_ms: int) -> None:
         self.waiting[code, outlook] += times
@@ -49,6 +50,7 @@ def read_gauges(reader: StateReader, node_types: Iterable[str] = ()) -> Gauges:
     state = reader.state
     labels = type_labels(node_types or state.spec.types)
     gauges = Gauges(list(dict.fromkeys(labels.values())), status.price_per_hour(state))
+    gauges.queues = status.queues(state)
     for demand in status.unserved(state, state.explained):
         for code, outlook, times in waits(state, demand):
             gauges.add_wait(code, outlook, times, reader.now_ms - demand.waiting_since_ms)

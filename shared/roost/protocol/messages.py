@@ -39,6 +39,7 @@ class Attach(Message):
     parent_id: str = ""
     parent_try: int = 0
     metadata: dict[str, str] = {}  # noqa: RUF012
+    queue: str = ""
 
     def __repr__(self) -> str:
         """Leave out the token, so that it cannot reach a log."""

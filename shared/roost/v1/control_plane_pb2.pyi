@@ -168,6 +168,7 @@ class SubmitJobRequest(_message.Message):
     AS_RAY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
     SUBMISSION_ID_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     name: _builtins.str
@@ -190,6 +191,8 @@ class SubmitJobRequest(_message.Message):
     """Whether `import ray` gives Roost."""
     submission_id: _builtins.str
     """A name that no other kept job has, for GetJob. It is also the default for `name`."""
+    queue: _builtins.str
+    """The queue of the command and all its work. Left empty, it is `default`."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -226,10 +229,11 @@ class SubmitJobRequest(_message.Message):
         as_ray: _builtins.bool = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         submission_id: _builtins.str = ...,
+        queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "priority", b"priority", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -940,6 +944,7 @@ class GetStatusResponse(_message.Message):
     FAILED_ACTORS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_AFTER_S_FIELD_NUMBER: _builtins.int
+    QUEUES_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     """From the cluster file."""
     sequence: _builtins.int
@@ -997,6 +1002,10 @@ class GetStatusResponse(_message.Message):
     def idle_gpus(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.IdleGpus]:
         """The holders that have left a GPU idle for `idle_gpus_after_s` or more, the longest first."""
 
+    @_builtins.property
+    def queues(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Queue]:
+        """Those of the cluster file, `default`, and any removed queue that still has work."""
+
     def __init__(
         self,
         *,
@@ -1022,10 +1031,11 @@ class GetStatusResponse(_message.Message):
         failed_actors: _builtins.int = ...,
         idle_gpus: _abc.Iterable[_status_pb2.IdleGpus] | None = ...,
         idle_gpus_after_s: _builtins.float = ...,
+        queues: _abc.Iterable[_status_pb2.Queue] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "failed_actors", b"failed_actors", "failed_jobs", b"failed_jobs", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "failed_actors", b"failed_actors", "failed_jobs", b"failed_jobs", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "queues", b"queues", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -602,6 +602,117 @@ class NodeType(_message.Message):
 Global___NodeType: _TypeAlias = NodeType  # noqa: Y015
 
 @_typing.final
+class Queue(_message.Message):
+    """A part of the cluster that some jobs share. Amounts are as in `Node`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class GuaranteedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class LimitEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class UsedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GUARANTEED_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    WEIGHT_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """These four are as in the cluster file."""
+    weight: _builtins.float
+    share: _builtins.float
+    """Its dominant share: the largest part that it holds of any resource of the nodes, from 0 to 1."""
+    waiting: _builtins.int
+    """How many of its tasks, actors, groups and jobs wait for resources."""
+    removed: _builtins.bool
+    """True if the cluster file no longer lists it. Its jobs go on, and it takes no new ones."""
+    @_builtins.property
+    def guaranteed(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def limit(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def used(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """What its leases and groups hold."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        guaranteed: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        limit: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        weight: _builtins.float = ...,
+        used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        share: _builtins.float = ...,
+        waiting: _builtins.int = ...,
+        removed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["guaranteed", b"guaranteed", "limit", b"limit", "name", b"name", "removed", b"removed", "share", b"share", "used", b"used", "waiting", b"waiting", "weight", b"weight"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Queue: _TypeAlias = Queue  # noqa: Y015
+
+@_typing.final
 class Instance(_message.Message):
     """A machine that was asked of the provider."""
 
@@ -680,6 +791,7 @@ class Job(_message.Message):
     TRIES_FIELD_NUMBER: _builtins.int
     DRIVER_AWAY_FIELD_NUMBER: _builtins.int
     METADATA_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
@@ -704,6 +816,8 @@ class Job(_message.Message):
     """How many times its command has been started. 0 for a driver."""
     driver_away: _builtins.bool
     """True while its driver's connection is lost, and the driver may yet reconnect."""
+    queue: _builtins.str
+    """The queue of all its work."""
     failed: _builtins.bool
     """These four are as in `Actor`."""
     cause: _builtins.str
@@ -734,6 +848,7 @@ class Job(_message.Message):
         tries: _builtins.int = ...,
         driver_away: _builtins.bool = ...,
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        queue: _builtins.str = ...,
         failed: _builtins.bool = ...,
         cause: _builtins.str = ...,
         error: _builtins.str = ...,
@@ -742,7 +857,7 @@ class Job(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "ended_ms", b"ended_ms", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "age_s", b"age_s", "cause", b"cause", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "ended_ms", b"ended_ms", "error", b"error", "exit_code", b"exit_code", "failed", b"failed", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "age_s", b"age_s", "cause", b"cause", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "ended_ms", b"ended_ms", "error", b"error", "exit_code", b"exit_code", "failed", b"failed", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "queue", b"queue", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
     _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015

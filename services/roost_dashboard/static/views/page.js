@@ -12,6 +12,7 @@ import { Instances } from "./instances.js";
 import { Nodes } from "./nodes.js";
 import { outageNotice, warnings } from "./notices.js";
 import { empty } from "./parts.js";
+import { Queues } from "./queues.js";
 import { aboutRay } from "./ray.js";
 import { Story } from "./story/story.js";
 import { verdict, Waiting } from "./waiting.js";
@@ -54,7 +55,7 @@ export function Page({ status, timeline, cost, failedTasks, ...storyFeeds }) {
 }
 
 function aboveCharts(view) {
-  return el(Fragment, null, el(Waiting, view), el(Nodes, view));
+  return el(Fragment, null, el(Waiting, view), el(Queues, view), el(Nodes, view));
 }
 
 /** Returns the table of contents. It has buttons and not links, as the URL's fragment is in use. */

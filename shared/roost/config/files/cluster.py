@@ -5,11 +5,13 @@ The CLI calls this. It is the only module of the package that opens a user's fil
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.documents import MAX_BYTES, parse_documents
 from roost.config.errors import Unreadable
+from roost.config.files.queues import Queues
 from roost.config.findings import Severity
 from roost.config.kuberay import helm, legacy_helm, manifests
 from roost.config.launcher import cluster as launcher
@@ -59,6 +61,10 @@ def read_clusters(content: bytes, source: str) -> FileReading:
     else:
         read = _reader_of(documents[0])
         clusters, findings = read(documents[0])
+        if read is launcher.read:
+            queues = Queues.of(documents[0]["queues"])
+            findings += queues.warnings(clusters[0].spec)
+            clusters = [c._replace(spec=replace(c.spec, queues=queues.specs)) for c in clusters]
     return FileReading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 

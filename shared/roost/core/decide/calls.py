@@ -18,6 +18,7 @@ from roost.core.fold.demands import ask_of
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import driver_gone, from_raylet, has_code
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
+from roost.core.model.phrases import listed
 from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS, ProviderTraits
 from roost.core.model.quantities import (
     BYTE_RESOURCES,
@@ -35,8 +36,9 @@ from roost.core.schedule.drains import request_drain, shed_excess
 from roost.core.schedule.endings import clear_reasons_and_leases, end_actor, end_job, remove_group
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Group, GroupAsk, Job
-from roost.core.state.job_limits import accounts_of, cost_of
+from roost.core.state.job_limits import accounts_of, queue_of
 from roost.core.state.submitted_jobs import job_known_as
+from roost.core.state.usage import cost_of
 from roost.internal import calls_pb2 as calls
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import Call
@@ -127,9 +129,16 @@ def _note_unfinished_tasks(turn: Turn, counts: Mapping[str, int]) -> None:
 def _start_job(turn: Turn, spec: types.JobSpec) -> None:
     """Check a new job and start it. A repeat of an earlier call changes nothing."""
     state, turn.trigger_id = turn.state, spec.id
+    parent = state.jobs.get(spec.parent_id)
+    if parent and not spec.queue:
+        spec = copy(spec)
+        spec.queue = parent.spec.queue
     if known := state.jobs.get(spec.id):
         _check_repeated(known, known.spec == spec)
         return
+    # A job whose queue was removed may still start its drivers.
+    if spec.queue and not (parent and parent.queue == spec.queue):
+        _check_queue(state.spec, spec.queue)
     _check_new_id(state, spec.id)
     shape = Shape.from_proto(spec.shape)
     check_retries(spec.retries)
@@ -197,6 +206,7 @@ def _create_actor(turn: Turn, spec: types.ActorSpec) -> None:
             namespace=spec.namespace,
             payload=creator.payload,
             parent_id=creator.id,
+            queue=creator.queue,
         )
         turn.emit(Event(job_started=own_job))
     turn.emit(Event(actor_created=spec))
@@ -361,7 +371,15 @@ def _on_the_same_provider(new: ClusterSpec, old: ClusterSpec) -> ClusterSpec:
 
 def _check_under_caps(state: State, ask: Ask | GroupAsk) -> None:
     for id in ask.accounts:
-        _check_under_cap(ask, state.jobs.live[id].spec)
+        # A queue's limit may be raised, so work that is larger than it waits with a reason.
+        if not queue_of(id):
+            _check_under_cap(ask, state.jobs.live[id].spec)
+
+
+def _check_queue(spec: ClusterSpec, name: str) -> None:
+    if name not in spec.queue_specs:
+        known = listed(sorted(spec.queue_specs))
+        raise InvalidInput(f"there is no queue {name[:100]!r}: the cluster has {known}")
 
 
 def _check_under_cap(ask: Ask | GroupAsk, job: types.JobSpec) -> None:

@@ -68,6 +68,7 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.NODE_DRAINING: "its node is draining",
     Cause.HELD_FOR_OTHER: "its place is held for {subject}",
     Cause.WANTED_BY_OTHER: "{subject} waits for it",
+    Cause.OVER_QUEUE_LIMIT: "its queue holds more than its limit",
     Cause.OTHER_MORE_URGENT: "{subject} is more urgent",
     Cause.HOLD_LAPSED: "nothing ended there for {duration}",
     Cause.REASON_CHANGED: "its reason is now {c.reason_code}",

@@ -13,6 +13,7 @@ from roost.core.fit.resources import copies
 from roost.core.model.phrases import listed, sentence
 from roost.core.model.reasons import Wording
 from roost.core.state.demands import Ask, Demand, Group
+from roost.core.state.job_limits import allowances, queue_of
 from roost.core.state.nodes import Lease
 from roost.core.state.order import (
     rank,
@@ -117,7 +118,15 @@ def _remedies(detector: DeadlockDetector, demand: Demand, path: list[_Member]) -
     if isinstance(ask, Ask) and ask.bundle:
         remedies.append("reserve more in the group")
     elif not detector.is_under_caps(ask, detector.groups.values()):
-        remedies.append("start the job with a larger max_resources")
+        for account in allowances(detector.state, ask.accounts):
+            alone, queue = ask._replace(accounts=(account,)), queue_of(account)
+            remedy = "start the job with a larger max_resources"
+            remedy = f"raise the limit of queue {queue}" if queue else remedy
+            if remedy not in remedies and not detector.is_under_caps(
+                alone, detector.groups.values()
+            ):
+                remedies.append(remedy)
+        remedies = [listed(remedies)]
     else:
         state, fits = detector.state, partial(detector.would_fit, ask, detector.groups.values())
         changes = smallest_changes(state.spec, fits, len(state.nodes.live) + len(ask.shapes))

@@ -14,8 +14,9 @@ from roost.core.explain.crash_loop import crash_loop
 from roost.core.explain.deadlock import deadlock
 from roost.core.explain.drains import DrainWords
 from roost.core.explain.impossible import impossible
-from roost.core.explain.limits import JobLimitWords
+from roost.core.explain.limits import LimitWords, behind_other_queues
 from roost.core.feasibility.evidence import (
+    BehindOtherQueues,
     BehindRunningCall,
     BuildingEnvironment,
     BundleInUse,
@@ -30,6 +31,7 @@ from roost.core.feasibility.evidence import (
     InDeadlock,
     InputNotReady,
     OverJobLimit,
+    OverQueueLimit,
     ProvedImpossible,
     StoreIsFull,
     WaitReason,
@@ -71,7 +73,11 @@ class Explainer:
             case HeldForOthers():
                 return held_for_others(evidence, now_ms)
             case OverJobLimit(ask):
-                return self._job_limits.wording(ask)
+                return self._limits.of_job(ask)
+            case OverQueueLimit():
+                return self._limits.of_queue(evidence)
+            case BehindOtherQueues(busy):
+                return behind_other_queues(state, evidence, self._foreseen(ReasonCode.BUSY, busy))
             case InDeadlock(detector, demand):
                 return deadlock(detector, demand)
             case InCallCycle(cycles, lease_id):
@@ -119,5 +125,5 @@ class Explainer:
         return DrainWords(self._state)
 
     @cached_property
-    def _job_limits(self) -> JobLimitWords:
-        return JobLimitWords(self._state)
+    def _limits(self) -> LimitWords:
+        return LimitWords(self._state)

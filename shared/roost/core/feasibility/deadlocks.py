@@ -17,7 +17,7 @@ from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.awaited import awaited_by
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk
-from roost.core.state.job_limits import charge, times_allowed
+from roost.core.state.job_limits import charge, times_allowed, whole_caps
 from roost.core.state.nodes import Lease
 from roost.core.state.order import (
     rank,
@@ -81,10 +81,8 @@ class DeadlockDetector:
         return found | self._fitting(outside, groups, self.state.spec)
 
     def is_under_caps(self, ask: Ask | GroupAsk, groups: Iterable[Group]) -> bool:
-        """True if its jobs' caps allow the ask beside the stuck leases and these groups."""
-        jobs = (job for id in ask.accounts if (job := self.state.jobs.live.get(id)))
-        left = {job.id: FreeResources(dict(job.spec.max_resources), {}, {}) for job in jobs}
-        if left:
+        """True if its caps allow the ask beside the stuck leases and these groups."""
+        if left := whole_caps(self.state, ask.accounts):
             held = [(lease.accounts, lease.amounts_in_use) for lease in self.leases.values()]
             held += [(g.accounts, r.allocation.amounts) for g in groups for r in g.placed.values()]
             for accounts, amounts in held:

@@ -88,6 +88,24 @@ class OverJobLimit:
 
 
 @dataclass(eq=False, slots=True)
+class OverQueueLimit:
+    """A queue's limit leaves too little for the ask, or is too low for it ever to run."""
+
+    ask: Ask | GroupAsk
+    queue: str
+    is_too_low: bool
+
+
+@dataclass(eq=False, slots=True)
+class BehindOtherQueues:
+    """The nodes are in use, and these other queues wait for them with no worse a standing."""
+
+    busy: Foreseen
+    queue: str
+    others: list[str]
+
+
+@dataclass(eq=False, slots=True)
 class InDeadlock:
     """The demand is among the work that the detector found stuck."""
 
@@ -176,6 +194,8 @@ Evidence = (
     | Foreseen
     | HeldForOthers
     | OverJobLimit
+    | OverQueueLimit
+    | BehindOtherQueues
     | InDeadlock
     | InCallCycle
     | GroupNotPlaced

@@ -18,6 +18,7 @@ from roost.core.feasibility.evidence import (
     InDeadlock,
     InputNotReady,
     OverJobLimit,
+    OverQueueLimit,
     ProvedImpossible,
     ReasonsById,
     StoreIsFull,
@@ -25,17 +26,19 @@ from roost.core.feasibility.evidence import (
 )
 from roost.core.feasibility.forecast_reader import ForecastReader
 from roost.core.feasibility.impossible import ImpossibilityCheck
+from roost.core.feasibility.queue_shares import share_reasons
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.model.shapes import Shape
 from roost.core.model.states import ActorState
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import planning_inputs
-from roost.core.plan.job_caps import counts_within_caps
+from roost.core.plan.job_caps import Allowed, within_caps
 from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Planner
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, BundleKey, Demand, Group, GroupAsk
+from roost.core.state.job_limits import queue_of, times_allowed, whole_caps
 from roost.core.state.nodes import Lease
 
 
@@ -49,7 +52,8 @@ def wait_reasons(state: State, now_ms: int) -> ReasonsById:
                 times = 1 if isinstance(demand, Group) else demand.unmet
                 reasons[demand.id] = [WaitReason(code, code.outlook, times, full)]
     elif state.queues:
-        _, reasons = forecast_reasons(state, now_ms)
+        forecast, reasons = forecast_reasons(state, now_ms)
+        reasons |= share_reasons(forecast, reasons)
         reasons |= _inside_groups(state, reasons)
         if stuck := _deadlocks(state, reasons):
             # Work inside a group takes its outlook from the group's, which may just have changed.
@@ -72,8 +76,9 @@ def forecast_reasons(
     """Return the forecast for all possible demand, and the reasons of the demand outside groups."""
     reasons: ReasonsById = {}
     check = ImpossibilityCheck(state)
-    allowed = counts_within_caps(state, lambda ask: not check.on_ask(ask))
-    inputs, possible = planning_inputs(state, allowed), []
+    allowed = within_caps(state, lambda ask: not check.on_ask(ask))
+    inputs = planning_inputs(state, {id: each.times for id, each in allowed.items()})
+    possible = []
     for queue in inputs.queues:
         if verdict := check.on_ask(queue.ask):
             proof = ProvedImpossible(queue.ask, verdict)
@@ -84,7 +89,7 @@ def forecast_reasons(
     if possible:
         reasons |= ForecastReader(forecast).reasons()
     if allowed:
-        _add_job_limits(state, allowed, reasons)
+        _add_limits(state, allowed, reasons)
     return forecast, reasons
 
 
@@ -142,13 +147,22 @@ def _never(proof: ProvedImpossible, times: int) -> WaitReason:
     return WaitReason(proof.verdict.code, Outlook.NEVER, times, proof)
 
 
-def _add_job_limits(state: State, allowed: dict[str, int], reasons: ReasonsById) -> None:
-    """Give JOB_LIMIT to the part of each capped demand that is beyond what `allowed` says."""
-    for ask, queue in state.queues.items():
-        evidence = OverJobLimit(ask)
-        for demand in queue:
-            if excess := demand.unmet - allowed.get(demand.id, demand.unmet):
-                capped = WaitReason(ReasonCode.JOB_LIMIT, Outlook.QUEUED, excess, evidence)
+def _add_limits(state: State, allowed: dict[str, Allowed], reasons: ReasonsById) -> None:
+    """Give JOB_LIMIT or QUEUE_LIMIT to the part of each demand that is beyond what is allowed."""
+    for ask, demands in state.queues.items():
+        if demands[0].id not in allowed:
+            continue
+        of_job = of_queue = WaitReason(ReasonCode.JOB_LIMIT, Outlook.QUEUED, 0, OverJobLimit(ask))
+        is_too_low = False
+        if limit := whole_caps(state, filter(queue_of, ask.accounts)):
+            is_too_low = not times_allowed(limit, ask)
+            evidence = OverQueueLimit(ask, demands[0].queue, is_too_low)
+            outlook = Outlook.NEVER if is_too_low else Outlook.QUEUED
+            of_queue = WaitReason(ReasonCode.QUEUE_LIMIT, outlook, 0, evidence)
+        for demand in demands:
+            times, by_its_queue = allowed[demand.id]
+            if excess := demand.unmet - times:
+                capped = (of_queue if by_its_queue or is_too_low else of_job)._replace(times=excess)
                 reasons[demand.id] = [*reasons.get(demand.id, ()), capped]
 
 

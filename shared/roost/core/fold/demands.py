@@ -12,6 +12,7 @@ from roost.core.model.causes import copy_of
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.errors import InvariantError
 from roost.core.model.shapes import Shape, Strategy
+from roost.core.model.spec import DEFAULT_QUEUE
 from roost.core.model.states import ActorState, GroupState, JobState
 from roost.core.state.cluster import State
 from roost.core.state.demands import (
@@ -25,10 +26,11 @@ from roost.core.state.demands import (
     Job,
     LeaseDemand,
     ObservedWork,
+    ShareKey,
     functions_of,
 )
 from roost.core.state.failures import is_failure
-from roost.core.state.job_limits import accounts_of
+from roost.core.state.job_limits import accounts_of, in_queue
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 
@@ -69,13 +71,17 @@ def job_started(state: State, spec: types.JobSpec) -> None:
     accounts = accounts_of(state, spec.parent_id)
     if cap:
         accounts += (spec.id,)
+    queue, parent = spec.queue or DEFAULT_QUEUE, state.jobs.live.get(spec.parent_id)
     job = state.jobs.live[spec.id] = Job(
         id=spec.id,
         name=spec.name,
         job_id=spec.id,
         home_id=spec.home_id,
         priority=spec.priority,
-        lease_ask=Ask(shape, shape, accounts=accounts),
+        share_key=parent.share_key
+        if parent and parent.queue == queue
+        else ShareKey(queue, spec.id),
+        lease_ask=Ask(shape, shape, accounts=in_queue(state, accounts, queue)),
         allowance=FreeResources(cap, {}, {}) if cap else None,
         spec=spec,
         state=JobState.PENDING if spec.command else JobState.RUNNING,
@@ -374,8 +380,8 @@ def retire_if_freed(state: State, group: Group) -> None:
 
 
 def _start(state: State, demand: Demand) -> None:
-    """Give a new demand its age, and enter it with its job, its group and the queues."""
-    demand.age = state.next_ordinal()
+    """Give a new demand its age and share, and enter it with its job, its group and the queues."""
+    demand.age, demand.share_key = state.next_ordinal(), state.share_key_of(demand.creator_id)
     if demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
     if isinstance(demand, LeaseDemand) and demand.ask.bundle:

@@ -13,11 +13,12 @@ from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import CPU
 from roost.core.model.states import ActorState, GroupState, JobState, LeaseState
 from roost.core.state.cluster import BusyHold, State
-from roost.core.state.demands import Actor, BundleKey, Job, Reservation
+from roost.core.state.demands import Actor, BundleKey, Group, Job, Reservation
 from roost.core.state.failures import is_failure
-from roost.core.state.job_limits import Amounts, allowances, charge
+from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import Lease
 from roost.core.state.placement import allocation_of
+from roost.core.state.usage import Amounts
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
 from roost.internal.causes_pb2 import Cause
@@ -36,7 +37,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         use_changed(state, node)
         free = FreeResources.within(allocation, node.resources.labels)
         group.placed[placed.index] = Reservation(node.id, allocation, free, state.sequence)
-        _charge(state, group.accounts, allocation.amounts)
+        _charge(state, group, allocation.amounts)
     # A GCS places all that is unplaced at once, but a group that is read from Ray may lack some.
     is_whole = len(group.placed) == len(group.bundles)
     group.state = GroupState.CREATED if is_whole else GroupState.RESCHEDULING
@@ -59,7 +60,7 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     node.bundles.remove(BundleKey(group.id, bundle.index))
     state.holder_counts.add(node, group, reservation.allocation, -1)
     use_changed(state, node)
-    _charge(state, group.accounts, reservation.allocation.amounts, -1)
+    _charge(state, group, reservation.allocation.amounts, -1)
     _note_progress(state, node.id, group.accounts, reservation.sequence)
     state.dirty.nodes.add(node.id)
     if group.state is not GroupState.REMOVED:
@@ -89,9 +90,10 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         demand.home_id,
         ask.accounts,
         ask.spread,
+        demand.share_key,
     )
     state.resources_of(lease).take(allocation)
-    _charge(state, lease.accounts, lease.amounts_in_use)
+    _charge(state, lease, lease.amounts_in_use)
     if lease.spread:
         node.spread_leases, node.last_spread = node.spread_leases + 1, lease.id
     state.leases[lease.id], state.last_lease = lease, lease.id
@@ -120,7 +122,7 @@ def lease_lent(state: State, event: events.LeaseLent) -> None:
     # 1 if it lends its CPU, -1 if it takes it back, and 0 if nothing changes.
     change = int(event.lent) - int(lease.lent)
     state.resources_of(lease).lend(CPU, lease.cpu * change)
-    _charge(state, lease.accounts, [(CPU, lease.cpu)], -change)
+    _charge(state, lease, [(CPU, lease.cpu)], -change)
     lease.lent = event.lent
     state.node_index.note_change(state.nodes.live[lease.node_id])
     if lease.lent:
@@ -193,7 +195,7 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
         node.spread_leases -= 1
     if node.drain is not None:
         state.dirty.departures = True
-    _charge(state, lease.accounts, lease.amounts_in_use, -1)
+    _charge(state, lease, lease.amounts_in_use, -1)
     if not lease.bundle:
         _note_progress(state, node.id, lease.accounts, lease.sequence)
     use_changed(state, node)
@@ -227,9 +229,13 @@ def _capacity_appeared(state: State, lease: Lease) -> None:
         state.dirty.nodes.add(lease.node_id)
 
 
-def _charge(state: State, accounts: tuple[str, ...], amounts: Amounts, times: int = 1) -> None:
-    """Count amounts against the caps of some jobs. A negative `times` gives them back."""
-    if accounts:
+def _charge(state: State, holder: Lease | Group, amounts: Amounts, times: int = 1) -> None:
+    """Count amounts towards the holder's shares and caps. A negative `times` gives them back."""
+    if isinstance(holder, Lease) and holder.bundle:
+        return
+    state.usage.add(holder.share_key, amounts, times)
+    state.waiting.note_use(holder.share_key)
+    if accounts := holder.accounts:
         charge(allowances(state, accounts), amounts, times)
         if times < 0:
             state.dirty.accounts.update(accounts)

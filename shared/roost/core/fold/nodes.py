@@ -4,7 +4,7 @@ Each handler is named after its kind of event. A node's death comes after the ev
 that was on it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from roost.core.fold.table import applies
@@ -14,6 +14,8 @@ from roost.core.model.quantities import MEMORY
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.cluster import State
+from roost.core.state.demands import LeaseDemand
+from roost.core.state.job_limits import in_queue, queue_allowances
 from roost.core.state.nodes import BackOff, Drain, Instance, Node
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -50,6 +52,34 @@ def spec_applied(state: State, event: types.ClusterSpec) -> None:
         if node_type and node_type.same_machine(instance.node_type):
             instance.node_type = replace(instance.node_type, price_micros=node_type.price_micros)
     state.verdicts.clear()
+    if _limits(old) != _limits(new):
+        _apply_limits(state)
+
+
+def _limits(spec: ClusterSpec) -> dict[str, Mapping[str, int]]:
+    return {queue.name: queue.limit for queue in spec.queues if queue.limit}
+
+
+def _apply_limits(state: State) -> None:
+    """Count all work against the queues' limits as they now are, and have it all tried again."""
+    state.queue_allowances = queue_allowances(state)
+    if state.busy_hold:
+        state.drop_hold(state.busy_hold.demand_id)
+    for lease in state.leases.values():
+        if not lease.bundle:
+            lease.accounts = in_queue(state, lease.accounts, lease.share_key.queue)
+    for group in state.groups.live.values():
+        group.accounts = in_queue(state, group.accounts, group.queue)
+        state.requeue(group)
+    demands: list[LeaseDemand] = [*state.jobs.live.values(), *state.actors.live.values()]
+    for demand in (*demands, *state.backlogs.values()):
+        if not demand.ask.bundle:
+            accounts = in_queue(state, demand.ask.accounts, demand.queue)
+            demand.lease_ask = demand.ask._replace(accounts=accounts)
+            if demand.fallback:
+                demand.fallback = demand.fallback._replace(accounts=accounts)
+            state.requeue(demand)
+    state.dirty.asks.update(state.queues)
 
 
 @applies
@@ -62,6 +92,7 @@ def node_joined(state: State, info: types.NodeInfo) -> None:
     """Add a node. If it has an instance, that is now running, and may end a back-off."""
     node = state.nodes.live[info.id] = Node.of(info, state.next_ordinal(), state.time_ms)
     state.node_index.note_change(node)
+    state.usage.add_capacity(node.empty.amounts.items())
     state.dirty.nodes.add(info.id)
     if not info.instance_id:
         # A node that was joined by hand may hold what no node type can.
@@ -117,6 +148,7 @@ def node_died(state: State, event: events.Ended) -> None:
     node.actors.clear()
     _note_departure(state, node)
     state.nodes.retire(node.id)
+    state.usage.add_capacity(node.empty.amounts.items(), -1)
     state.dirty.nodes.discard(node.id)
     state.dirty.arrivals.discard(node.id)
     state.leader_local.nodes.pop(node.id, None)

@@ -35,6 +35,8 @@ class ReasonCode(StrEnum):
     BUNDLE_FULL = "BUNDLE_FULL"
     HELD_FOR_OTHER = "HELD_FOR_OTHER"
     JOB_LIMIT = "JOB_LIMIT"
+    QUEUE_LIMIT = "QUEUE_LIMIT"
+    QUEUE_SHARE = "QUEUE_SHARE"
     BEHIND_CALL = "BEHIND_CALL"
     PLANNING = "PLANNING"
     RATE_LIMITED = "RATE_LIMITED"
@@ -68,6 +70,8 @@ _OUTLOOKS = {
     ReasonCode.BUNDLE_FULL: Outlook.QUEUED,
     ReasonCode.HELD_FOR_OTHER: Outlook.QUEUED,
     ReasonCode.JOB_LIMIT: Outlook.QUEUED,
+    ReasonCode.QUEUE_LIMIT: Outlook.QUEUED,
+    ReasonCode.QUEUE_SHARE: Outlook.QUEUED,
     ReasonCode.BEHIND_CALL: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_GROUP: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_INPUT: Outlook.QUEUED,

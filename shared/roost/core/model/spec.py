@@ -5,6 +5,7 @@ nodes, so that all readers agree on them.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
@@ -16,13 +17,16 @@ from google.protobuf.message import Message
 from roost.core.model.errors import InvalidInput
 from roost.core.model.labels import checked_labels
 from roost.core.model.providers import PROCESS_PROVIDER
-from roost.core.model.quantities import MAX_AMOUNT, MEMORY, ONE, checked_offer
+from roost.core.model.quantities import MAX_AMOUNT, MEMORY, ONE, check_cap, checked_offer
 from roost.internal import types_pb2
 
 MAX_WORKERS = 2**31 - 1
 MICROS = 1_000_000
 # What plans take a type's memory to be until one of its nodes has detected it: enough for any ask.
 UNKNOWN_MEMORY = MAX_AMOUNT * ONE
+DEFAULT_QUEUE = "default"
+MAX_QUEUES = 1000
+_QUEUE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,62}")
 
 
 class Dialect(StrEnum):
@@ -109,8 +113,35 @@ class NodeType:
 
 
 @dataclass(frozen=True)
+class QueueSpec:
+    """A queue's guarantee, limit and weight. A zero in the limit forbids that resource."""
+
+    name: str
+    guaranteed: Mapping[str, int] = field(default_factory=dict)
+    limit: Mapping[str, int] = field(default_factory=dict)
+    weight: int = ONE
+
+    def __post_init__(self) -> None:
+        if not _QUEUE_NAME.fullmatch(self.name):
+            raise InvalidInput(
+                f"{self.name!r} cannot name a queue: use at most 63 letters, digits and '_.-', "
+                "starting with a letter or a digit"
+            )
+        check_cap(self.guaranteed)
+        check_cap(self.limit)
+        guaranteed = {name: units for name, units in sorted(self.guaranteed.items()) if units}
+        object.__setattr__(self, "guaranteed", guaranteed)
+        object.__setattr__(self, "limit", dict(sorted(self.limit.items())))
+        if self.weight <= 0:
+            raise InvalidInput(f"queue {self.name}: weight must be above 0")
+        for name, units in guaranteed.items():
+            if units > self.limit.get(name, units):
+                raise InvalidInput(f"queue {self.name}: more {name!r} is guaranteed than its limit")
+
+
+@dataclass(frozen=True)
 class ClusterSpec:
-    """A cluster's node types, caps, timeouts and provider. It checks itself when it is made."""
+    """A cluster's node types, caps, queues and provider. It checks itself when it is made."""
 
     name: str
     head_type: str
@@ -123,8 +154,13 @@ class ClusterSpec:
     provider: str = PROCESS_PROVIDER
     provider_config_json: str = ""
     dialect: str = Dialect.LAUNCHER
+    queues: tuple[QueueSpec, ...] = ()
 
     def __post_init__(self) -> None:
+        if len({queue.name for queue in self.queues}) != len(self.queues):
+            raise InvalidInput("two queues have the same name")
+        if len(self.queues) > MAX_QUEUES:
+            raise InvalidInput(f"a cluster has at most {MAX_QUEUES:,} queues")
         if len(self.types) != len(self.node_types):
             raise InvalidInput("two node types have the same name")
         if self.dialect not in list(Dialect):
@@ -143,6 +179,15 @@ class ClusterSpec:
     @cached_property
     def types(self) -> dict[str, NodeType]:
         return {node_type.name: node_type for node_type in self.node_types}
+
+    @cached_property
+    def queue_specs(self) -> dict[str, QueueSpec]:
+        """The queues that take new jobs, by name. `default` is always among them."""
+        return {queue.name: queue for queue in (QueueSpec(DEFAULT_QUEUE), *self.queues)}
+
+    def queue(self, name: str) -> QueueSpec:
+        """Return a queue. One that was removed has a weight of 1, and no guarantee or limit."""
+        return self.queue_specs.get(name) or QueueSpec(name)
 
     @property
     def is_launcher(self) -> bool:
@@ -193,15 +238,17 @@ class ClusterSpec:
 
     def to_proto(self) -> types_pb2.ClusterSpec:
         node_types = [node_type.to_proto() for node_type in self.node_types]
-        return types_pb2.ClusterSpec(**_values(self, node_types=node_types))
+        queues = [_values(queue) for queue in self.queues]
+        return types_pb2.ClusterSpec(**_values(self, node_types=node_types, queues=queues))
 
     @classmethod
     def from_proto(cls, spec: types_pb2.ClusterSpec) -> Self:
         node_types = tuple(map(NodeType.from_proto, spec.node_types))
-        return cls(**_proto_values(spec, node_types=node_types))
+        queues = tuple(QueueSpec(**_proto_values(queue)) for queue in spec.queues)
+        return cls(**_proto_values(spec, node_types=node_types, queues=queues))
 
 
-def _values(record: NodeType | ClusterSpec, **changes: object) -> dict[str, Any]:
+def _values(record: NodeType | QueueSpec | ClusterSpec, **changes: object) -> dict[str, Any]:
     return {f.name: getattr(record, f.name) for f in fields(record)} | changes
 
 

@@ -4,10 +4,9 @@ The nodes' resources are those that waiting work can count on. They include what
 freed, and leave out what is earmarked or held for a particular demand.
 """
 
-import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby, repeat
+from collections.abc import Iterable, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 from roost.core.fit.resources import FreeResources, copies
@@ -22,18 +21,15 @@ from roost.core.state.demands import Ask, Demand, Group, GroupAsk, Reservation
 from roost.core.state.earmarked_nodes import EarmarkedNode, current_earmarks, subtract_earmarks
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Lease, Node
-from roost.core.state.order import (
-    planning_order,
-    rank,
-    urgency,
-)
+from roost.core.state.order import is_more_urgent, urgency
+from roost.core.state.waiting import in_order
 
 # With more queues than this, demands of one ask and priority are planned together, at the position
-# of their oldest.
+# of their first.
 MAX_QUEUES_IN_ORDER = 128
 _NOTHING = Shape()
 
-_Queues = Mapping[Ask | GroupAsk, list[Demand]]
+_Waiting = list[tuple[Ask | GroupAsk, Demand]]
 # Demands with one ask that are served one after another.
 _Run = tuple[Ask | GroupAsk, list[Demand]]
 
@@ -176,43 +172,41 @@ def _demand_queues(
     for node_id, on_node in earmarked.items():
         for group, position in on_node:
             earmarked_on.setdefault(group.id, {})[position] = node_id
-    planned_queues = [
-        _queue_for_earmarked(state.groups.live[id], nodes) for id, nodes in earmarked_on.items()
+    asks = (ask for ask in state.queues if not (isinstance(ask, Ask) and ask.bundle))
+    waiting = [
+        (ask, demand)
+        for ask, demand in in_order(state.waiting, state.shares, asks)
+        if demand.id not in earmarked_on and within_caps.get(demand.id, 1)
     ]
-    queues: dict[Ask | GroupAsk, list[Demand]] = {}
-    for ask, queue in state.queues.items():
-        if isinstance(ask, Ask) and ask.bundle:
-            continue
-        demands = [d for d in queue if d.id not in earmarked_on and within_caps.get(d.id, 1)]
-        if demands:
-            queues[ask] = demands
-    for ask, demands in _in_order(queues) or _by_priority(queues):
-        planned_queues.append(
-            DemandQueue(ask, demands, [within_caps.get(d.id, d.unmet) for d in demands], ask)
+    queues = [
+        DemandQueue(ask, demands, [within_caps.get(d.id, d.unmet) for d in demands], ask)
+        for ask, demands in _runs(waiting) or _by_priority(waiting)
+    ]
+    # A group that has nodes already goes before all but more urgent work.
+    groups = (state.groups.live[id] for id in earmarked_on)
+    for group in sorted(groups, key=state.shares.position, reverse=True):
+        behind = (at for at, x in enumerate(queues) if not is_more_urgent(x.demands[0], group))
+        queues.insert(
+            next(behind, len(queues)), _queue_for_earmarked(group, earmarked_on[group.id])
         )
-    return sorted(
-        planned_queues,
-        key=lambda queue: planning_order(queue.demands[0], bool(queue.earmarked_positions)),
-    )
+    return queues
 
 
-def _by_priority(queues: _Queues) -> Iterator[_Run]:
-    """Yield one run for each ask and priority."""
-    for ask, queue in queues.items():
-        yield from ((ask, list(run)) for _, run in groupby(queue, urgency))
+def _by_priority(waiting: _Waiting) -> list[_Run]:
+    """Return one run for each ask and priority."""
+    runs: dict[tuple[Ask | GroupAsk, int], list[Demand]] = {}
+    for ask, demand in waiting:
+        runs.setdefault((ask, urgency(demand)), []).append(demand)
+    return [(ask, demands) for (ask, _), demands in runs.items()]
 
 
-def _in_order(queues: _Queues) -> list[_Run]:
+def _runs(waiting: _Waiting) -> list[_Run]:
     """Return runs of equal demands in the exact order of service, or none if there are too many."""
-    if len(queues) > MAX_QUEUES_IN_ORDER:
-        return []
-    asks, runs = list(queues), list[_Run]()
-    numbered = [zip(queue, repeat(number)) for number, queue in enumerate(queues.values())]
-    served = heapq.merge(*numbered, key=lambda entry: rank(entry[0]))
-    for (number, _), run in groupby(served, lambda entry: (entry[1], urgency(entry[0]))):
+    runs: list[_Run] = []
+    for (ask, _), run in groupby(waiting, lambda pair: (pair[0], urgency(pair[1]))):
         if len(runs) == MAX_QUEUES_IN_ORDER:
             return []
-        runs.append((asks[number], [demand for demand, _ in run]))
+        runs.append((ask, [demand for _, demand in run]))
     return runs
 
 

@@ -1,37 +1,50 @@
-"""Decides how much of each waiting demand its job's `max_resources` cap lets the planner see.
+"""Decides how much of each waiting demand the planner may see, under its job's and queue's caps.
 
 Nodes are launched only for what is within the caps, as the rest could not run on them.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from roost.core.plan.inputs import assignable_counts, running_and_starting
 from roost.core.plan.problem import Request
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
 from roost.core.state.holds import HeldCapacity
-from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
-from roost.core.state.order import (
-    job_limit_order,
-)
+from roost.core.state.job_limits import allowances, charge, queue_of, times_allowed
+from roost.core.state.order import job_limit_order
+from roost.core.state.usage import cost_of
+from roost.core.state.waiting import in_order
+
+
+class Allowed(NamedTuple):
+    """How much of a demand its caps allow, and whether its queue's limit is the tightest."""
+
+    times: int
+    by_its_queue: bool
 
 
 def counts_within_caps(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, int]:
-    """Return, by id, how much of each capped demand its jobs' caps allow, serving them in turn."""
+    """Return just the counts of `within_caps`."""
+    return {id: allowed.times for id, allowed in within_caps(state, possible).items()}
+
+
+def within_caps(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dict[str, Allowed]:
+    """Return, by id, how much of each capped demand its caps allow, serving them in turn."""
     asks = [ask for ask in state.queues if ask.accounts and possible(ask)]
     accounts = {id for ask in asks for id in ask.accounts}
     left = {id: allowance.copy() for id, allowance in allowances(state, accounts).items()}
-    waiting = [(demand, ask) for ask in asks for demand in state.queues[ask]]
+    waiting = in_order(state.waiting, state.shares, asks) if asks else []
     held, counts = HeldCapacity(state), {}
     assignable_left = _assignable_under_caps(state, asks)
-    waiting.sort(
-        key=lambda pair: job_limit_order(pair[0], held.binds(pair[0]), pair[0] is held.claimant)
-    )
-    for demand, ask in waiting:
+    waiting.sort(key=lambda pair: job_limit_order(held.binds(pair[1]), pair[1] is held.claimant))
+    for ask, demand in waiting:
         remaining = {id: left[id] for id in ask.accounts if id in left}
-        counts[demand.id] = min(demand.unmet, times_allowed(remaining, ask))
+        times = min(demand.unmet, times_allowed(remaining, ask))
+        of_jobs = {id: each for id, each in remaining.items() if not queue_of(id)}
+        counts[demand.id] = Allowed(times, times < times_allowed(of_jobs, ask))
         # What no node can take uses none of the cap, so it must not stop a launch for the rest.
-        assigned = min(counts[demand.id], assignable_left[ask])
+        assigned = min(times, assignable_left[ask])
         assignable_left[ask] -= assigned
         # The hold keeps the cost of one lease or group under the caps, even without a node.
         charged = max(assigned, 1) if demand is held.claimant else assigned

@@ -23,7 +23,7 @@ class Origin(IntEnum):
 
 
 class DemandQueue(NamedTuple):
-    """Waiting demands with one ask and one priority, oldest first.
+    """Waiting demands with one ask and one priority, in the order of service.
 
     A group whose earmarked nodes have begun to arrive is a queue of its own. The bundles that have
     such a node are its `earmarked_positions`, and `to_plan` has only the others.

@@ -16,10 +16,7 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
 from roost.core.state.job_limits import allowances_after, times_allowed
 from roost.core.state.nodes import Lease, Node
-from roost.core.state.order import (
-    is_more_urgent,
-    makes_way_for,
-)
+from roost.core.state.order import is_more_urgent
 from roost.core.state.placement import device_shares, open_nodes, search_on
 from roost.internal.events_pb2 import BundlePlaced
 
@@ -31,7 +28,7 @@ class Clearing:
     """
 
     def __init__(self, state: State, demands: Sequence[Demand]) -> None:
-        self.state, self._demands = state, demands
+        self.state, self._demands, self._shares = state, demands, state.shares
         self._since = min((demand.passed_since.sequence for demand in demands), default=0)
 
     def placement(self, demand: Demand) -> list[BundlePlaced]:
@@ -55,7 +52,7 @@ class Clearing:
         ]
 
     def is_under_caps(self, demand: Demand) -> bool:
-        """True if its job's caps would allow it once the work that has passed it had ended."""
+        """True if its caps would allow it once the work that has passed it had ended."""
         ended = [
             (x.accounts, x.amounts_in_use) for x in self._leases_making_way(demand) if x.accounts
         ]
@@ -68,7 +65,7 @@ class Clearing:
         yield from self._revoked
         since = demand.passed_since.sequence
         for holder, leases in self._recent_leases:
-            if leases[0].sequence < since or not makes_way_for(holder, demand):
+            if leases[0].sequence < since or not self._shares.may_hold_against(demand, holder):
                 continue
             if not (isinstance(holder, Backlog) and has_earlier_tasks(self.state, holder, demand)):
                 yield from (lease for lease in leases if lease.sequence >= since)
@@ -76,7 +73,9 @@ class Clearing:
     def _bundles_making_way(self, demand: Demand) -> Iterator[tuple[Group, Reservation]]:
         since = demand.passed_since.sequence
         for group, each in self._recent_bundles:
-            if each.ending or (each.sequence >= since and makes_way_for(group, demand)):
+            if each.ending or (
+                each.sequence >= since and self._shares.may_hold_against(demand, group)
+            ):
                 yield group, each
 
     @cached_property

@@ -6,6 +6,7 @@ emits the events that it yields.
 """
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 
@@ -22,15 +23,17 @@ from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk
 from roost.core.state.holds import HeldCapacity
-from roost.core.state.job_limits import allowances, allowances_after, allows, cost_of, times_allowed
-from roost.core.state.nodes import Lease, Node
-from roost.core.state.order import (
-    makes_way_for,
-    may_recall_from,
-    rank,
-    rank_of_next_task,
+from roost.core.state.job_limits import (
+    allowances,
+    allowances_after,
+    allows,
+    queue_of,
+    times_allowed,
 )
+from roost.core.state.nodes import Lease, Node
+from roost.core.state.order import is_ordered_by_share
 from roost.core.state.placement import open_nodes
+from roost.core.state.usage import cost_of
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Event, LeaseChanged
 
@@ -41,14 +44,21 @@ _Rival = tuple[Ask | GroupAsk, Demand]
 _Claim = Callable[[Lease], Cause | None]
 
 _NODE_DRAINING = Cause(code=Cause.NODE_DRAINING)
+_OVER_QUEUE_LIMIT = Cause(code=Cause.OVER_QUEUE_LIMIT)
+# For a demand's share, a review recalls this many leases for each that it lacks, as some may run
+# long tasks. That doubles with each pause for which the demand has got none.
+_RECALLS_PER_LEASE = 4
+RECALL_PAUSE_MS = 250
 
 
-def recalls(state: State, reasons: ReasonsById, passed_over: list[Demand]) -> Iterator[Event]:
+def recalls(
+    state: State, reasons: ReasonsById, passed_over: list[Demand], now_ms: int
+) -> Iterator[Event]:
     """Yield an event for each lease to recall.
 
     The oldest leases come first, so that none is left out for ever when a review takes only some.
     """
-    claims = _Claims(state, reasons, passed_over)
+    claims = _Claims(state, reasons, passed_over, now_ms)
     draining = {id for id, node in state.nodes.live.items() if node.drain}
     claimed = {
         backlog.id: claims.on(backlog) for backlog in state.backlogs.values() if backlog.leases
@@ -73,8 +83,10 @@ class _Rivals:
         # Groups of several bundles are left out. One lease is not enough for them, so it would only
         # be granted straight back.
         singles = (pair for pair in waiting if len(pair[0].shapes) == 1)
-        self._singles = sorted(singles, key=lambda pair: rank(pair[1]))
-        self._ranks = [rank(demand) for _, demand in self._singles]
+        position = state.shares.position
+        ordered = sorted((position(demand), ask, demand) for ask, demand in singles)
+        self._singles = [(ask, demand) for _, ask, demand in ordered]
+        self._positions = [each for each, _, _ in ordered]
         self._index = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
         self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
 
@@ -83,7 +95,8 @@ class _Rivals:
 
         It can over-include, so callers check again.
         """
-        return (1 << bisect_left(self._ranks, rank_of_next_task(backlog))) - 1
+        position = self._state.shares.position_of_next_task(backlog)
+        return (1 << bisect_left(self._positions, position)) - 1
 
     def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:
         """Return the rivals in the bitmask `among` that may fit if the lease were given back."""
@@ -96,17 +109,22 @@ class _Rivals:
 class _Claims:
     """The claims that waiting demand has on task leases, worked out for one review."""
 
-    def __init__(self, state: State, reasons: ReasonsById, passed_over: list[Demand]) -> None:
+    def __init__(
+        self, state: State, reasons: ReasonsById, passed_over: list[Demand], now_ms: int
+    ) -> None:
         self.state, self.passed_over, self.held = state, passed_over, HeldCapacity(state)
+        self._shares, self._now_ms = state.shares, now_ms
+        # By demand id: how many leases this review has recalled for its share.
+        self._recalled_for = Counter[str]()
         capped: list[_Rival] = []
         by_group: dict[str, list[_Rival]] = {}
-        for ask, queue in state.queues.items():
-            if all(reason.outlook is Outlook.NEVER for reason in reasons[queue[0].id]):
+        for ask, first in state.waiting.firsts(state.usage):
+            if all(reason.outlook is Outlook.NEVER for reason in reasons[first.id]):
                 continue
             if allows(state, ask):
-                by_group.setdefault(_group_of(ask), []).append((ask, queue[0]))
+                by_group.setdefault(_group_of(ask), []).append((ask, first))
             else:
-                capped.append((ask, queue[0]))
+                capped.append((ask, first))
         self._rivals = {id: _Rivals(state, waiting) for id, waiting in by_group.items()}
         self._capped = _Rivals(state, capped)
         self._last_passed = max((each.passed_since.sequence for each in passed_over), default=0)
@@ -118,6 +136,8 @@ class _Claims:
         group_id = _group_of(backlog.ask)
         rivals, claimant = self._rivals.get(group_id), self.held.claimant
         claims: list[_Claim] = []
+        if self._is_over_its_limit(backlog):
+            claims.append(lambda _: _OVER_QUEUE_LIMIT)
         if claimant and not group_id and self.held.binds(backlog):
             claims.append(partial(self._for_the_hold, claimant))
         if rivals and not backlog.wanted:
@@ -129,6 +149,29 @@ class _Claims:
         if not group_id and self.passed_over:
             claims.append(partial(self._to_probe, backlog))
         return claims
+
+    def _is_over_its_limit(self, backlog: Backlog) -> bool:
+        """True if its queue holds more than its limit, as when that has been lowered."""
+        limits = allowances(self.state, filter(queue_of, backlog.ask.accounts)).values()
+        amounts = backlog.ask.to_run.amounts
+        return any(left.amounts.get(name, 0) < 0 for left in limits for name, _ in amounts)
+
+    @memoized
+    def _goes_before(self, demand_id: str, backlog_id: str) -> bool:
+        demand, backlog = self.state.demand(demand_id), self.state.backlogs[backlog_id]
+        return demand is not None and self._shares.may_recall_from(demand, backlog)
+
+    def _claim(self, demand: Demand, backlog: Backlog) -> Cause | None:
+        """Claim a lease for a demand, unless enough have been for its share.
+
+        Otherwise each task of a small job would cost a large one all of its leases.
+        """
+        if is_ordered_by_share(demand, backlog):
+            pauses = min((self._now_ms - demand.passed_since.time_ms) // RECALL_PAUSE_MS, 20)
+            if self._recalled_for[demand.id] >= demand.unmet * _RECALLS_PER_LEASE << pauses:
+                return None
+            self._recalled_for[demand.id] += 1
+        return _wanted_by(demand)
 
     def _for_the_hold(self, claimant: Demand, lease: Lease) -> Cause | None:
         if not self._is_held(claimant, lease):
@@ -153,23 +196,24 @@ class _Claims:
     ) -> Cause | None:
         """Claim a lease for a rival that goes first, and would fit in its place."""
         for ask, demand in rivals.with_use_for(lease, ahead):
-            goes_first = _draws_on_same(ask, lease) and may_recall_from(demand, backlog)
-            if goes_first and self._would_fit(ask, lease):
-                return _wanted_by(demand)
+            goes_first = _draws_on_same(ask, lease) and self._goes_before(demand.id, backlog.id)
+            if goes_first and self._would_fit(ask, lease) and (why := self._claim(demand, backlog)):
+                return why
         return None
 
     def _would_fit(self, ask: Ask | GroupAsk, lease: Lease) -> bool:
         return len(ask.shapes) == 1 and copies(_free_without(self.state, lease), ask.shapes[0]) > 0
 
     def _for_cap(self, ahead: int, backlog: Backlog, lease: Lease) -> Cause | None:
-        """Claim a lease for a rival that goes first, and that it keeps over a job's cap."""
+        """Claim a lease for a rival that goes first, and that it keeps over a cap."""
         if not (freed := self._freed_by(lease.accounts, lease.amounts_in_use)):
             return None
         if demand := self._first_that_fits(backlog.id):
-            return _wanted_by(demand)
+            return self._claim(demand, backlog)
         for ask, demand in self._capped.with_use_for(lease, ahead):
-            if ask in freed and may_recall_from(demand, backlog) and self._would_fit(ask, lease):
-                return _wanted_by(demand)
+            goes_first = ask in freed and self._goes_before(demand.id, backlog.id)
+            if goes_first and self._would_fit(ask, lease):
+                return self._claim(demand, backlog)
         return None
 
     @memoized
@@ -187,7 +231,9 @@ class _Claims:
         backlog = self.state.backlogs[backlog_id]
         freed = self._freed_by(backlog.ask.accounts, backlog.ask.to_run.amounts)
         fitting = (demand for ask, demand in freed.items() if ask in self._capped_that_fit)
-        return next((demand for demand in fitting if may_recall_from(demand, backlog)), None)
+        return next(
+            (demand for demand in fitting if self._goes_before(demand.id, backlog_id)), None
+        )
 
     @cached_property
     def _capped_that_fit(self) -> set[Ask | GroupAsk]:
@@ -221,7 +267,7 @@ class _Claims:
         """Return the demands that a backlog has passed, and that could use its lease there."""
         backlog = self.state.backlogs[backlog_id]
         suited = self._suited_to(backlog.ask.to_run.amounts, backlog.ask.accounts, node_id)
-        return [demand for demand in suited if makes_way_for(backlog, demand)]
+        return [demand for demand in suited if self._shares.may_hold_against(demand, backlog)]
 
     @memoized
     def _suited_to(self, held: _Amounts, accounts: tuple[str, ...], node_id: str) -> list[Demand]:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 from roost.core.feasibility.evidence import ReasonsById
 from roost.core.fold.turn import Turn
 from roost.core.schedule.endings import yield_group
-from roost.core.schedule.recalls import recalls
+from roost.core.schedule.recalls import RECALL_PAUSE_MS, recalls
 from roost.core.schedule.scheduler import schedule
-from roost.core.schedule.starvation import hold_events, hold_times, passed_over
+from roost.core.schedule.starvation import PassedOver, hold_events, hold_times
 from roost.core.schedule.yields import Yielding, next_yielding
 from roost.core.state.cluster import State
 from roost.internal.causes_pb2 import Cause
@@ -37,10 +37,13 @@ def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActio
     """Work out the recalls, holds and yielding that the reasons call for, and the next review."""
     if state.leader_local.withholds_grants(now_ms):
         return ReviewActions([], [], None, None)
-    starving = passed_over(state, reasons)
+    starving = PassedOver(state, reasons)
     holds = list(hold_events(state, reasons, starving, now_ms))
-    recalled = list(islice(recalls(state, reasons, starving), MAX_RECALLS))
+    recalled = list(islice(recalls(state, reasons, starving.demands, now_ms), MAX_RECALLS))
     times_ms = hold_times(state, starving, now_ms)
+    if recalled and state.has_rival_jobs:
+        # The leases may run long tasks, and then more must be recalled for a share.
+        times_ms.append(now_ms + RECALL_PAUSE_MS)
     yielding = next_yielding(state, reasons)
     if yielding and yielding.due_ms > now_ms:
         times_ms.append(yielding.due_ms)

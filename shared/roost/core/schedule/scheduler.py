@@ -1,12 +1,11 @@
-"""Serves waiting demand in the order of its rank, at the end of each turn of the GCS leader.
+"""Serves waiting demand in the order of service, at the end of each turn of the GCS leader.
 
 After a pass, nothing that is queued can be placed. So the next pass needs to look only at the asks,
 nodes and groups that the fold has since put in `state.dirty`.
 """
 
-import heapq
 from bisect import insort
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -20,11 +19,9 @@ from roost.core.state.earmarked_nodes import current_earmarks
 from roost.core.state.job_limits import allows
 from roost.core.state.node_index import EVERY_NODE
 from roost.core.state.nodes import Node
-from roost.core.state.order import (
-    is_more_urgent,
-    rank,
-)
+from roost.core.state.order import is_more_urgent
 from roost.core.state.placement import open_nodes
+from roost.core.state.waiting import ServiceOrder, rehearse
 
 
 def schedule(turn: Turn) -> None:
@@ -69,30 +66,31 @@ class _Round:
     def __init__(self, placer: Placer, dirty: DirtySet) -> None:
         self.placer, self.state, self.dirty = placer, placer.state, dirty
         self.freed = open_nodes(self.state, dirty.nodes)
-        self.targets: dict[Ask, _Targets] = {}
+        # By ask, and by queue if something is earmarked or held, as that may bind only some queues.
+        self.targets: dict[tuple[Ask, str], _Targets] = {}
 
     def run(self) -> None:
-        """Serve demands in order of rank, then earmarked groups and those exempt from the hold."""
+        """Serve demands in order, then earmarked groups and those exempt from the hold."""
         queues, dirty = self.state.queues, self.dirty
         asks = queues if self.freed or dirty.groups else dirty.asks
-        # No two demands have the same rank, so the asks are never compared.
-        heads = [(rank(queues[ask][0]), ask) for ask in asks if self._worth_trying(ask)]
-        heapq.heapify(heads)
-        while heads:
-            _, ask = heapq.heappop(heads)
-            if self._serve(queues[ask][0]) and (queue := queues.get(ask)):
-                heapq.heappush(heads, (rank(queue[0]), ask))
+        order = ServiceOrder(
+            self.state.waiting, self.state.shares, filter(self._worth_trying, asks)
+        )
+        while first := order.pop():
+            ask, demand = first
+            if self._serve(demand):
+                order.served(ask, demand.share_key)
         # A group may use its earmarked nodes, so it can fit where an equal one ahead of it did not.
         with_earmarks = {
             earmark.group.id: earmark.group
             for each in self.placer.earmarked.values()
             for earmark in each
         }
-        for group in sorted(with_earmarks.values(), key=rank):
+        for group in sorted(with_earmarks.values(), key=self.state.shares.position):
             if group.unmet and self._worth_trying(group.ask):
                 self.placer.place_group(group)
         # The same goes for the demand with the hold, and for what the work in its way waits for.
-        for demand in sorted(self.placer.held.exempt.values(), key=rank):
+        for demand in sorted(self.placer.held.exempt.values(), key=self.state.shares.position):
             if demand.unmet and self._worth_trying(demand.ask):
                 self.targets.clear()
                 while demand.unmet and self._serve(demand):
@@ -113,8 +111,9 @@ class _Round:
         if not isinstance(demand, LeaseDemand):
             return isinstance(demand, Group) and self.placer.place_group(demand)
         ask = demand.ask
-        if (targets := self.targets.get(ask)) is None:
-            targets = self.targets[ask] = self._targets_for(ask)
+        key = ask, demand.queue if self.placer.earmarked or self.placer.held.claimant else ""
+        if (targets := self.targets.get(key)) is None:
+            targets = self.targets[key] = self._targets_for(ask)
         while target := targets.first():
             if self.placer.grant(demand, target):
                 if ask.spread:
@@ -177,16 +176,35 @@ def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:
                 groups[demand.id] = demand
             elif isinstance(demand, LeaseDemand) and not demand.ask.bundle:
                 leases += [demand] * min(earmark.count, demand.unmet)
-        placer.grant_together(leases, node)
+        placer.grant_together(_shared_out(state, leases), node)
     for group in groups.values():
         placer.place_group(group)
+
+
+def _shared_out(state: State, leases: list[LeaseDemand]) -> list[LeaseDemand]:
+    """Give a node's earmarked leases to the jobs that want the same, in the order of service.
+
+    A plan serves each backlog whole, so its earmarks alone would give one job every new node.
+    """
+    if len(state.waiting.by_job) < 2:
+        return leases
+    shared: list[LeaseDemand] = []
+    for wanted, count in Counter(each.ask._replace(accounts=()) for each in leases).items():
+        asks = [ask for ask in state.queues if ask._replace(accounts=()) == wanted]
+        earmarked = [each for each in leases if each.ask in asks]
+        if sum(len(jobs) for ask in asks for jobs in state.waiting.by_ask[ask].values()) < 2:
+            shared += earmarked
+            continue
+        turns = rehearse(state.waiting, state.shares, (ask for ask in asks if allows(state, ask)))
+        shared += [each for _, each in islice(turns, count) if isinstance(each, LeaseDemand)]
+    return shared
 
 
 def _outranked(state: State, demand: Demand, node: Node) -> bool:
     """True if more urgent demand waits that could use the node."""
     return any(
-        is_more_urgent(queue[0], demand) and _has_use_for(ask, node) and allows(state, ask)
-        for ask, queue in state.queues.items()
+        is_more_urgent(first, demand) and _has_use_for(ask, node) and allows(state, ask)
+        for ask, first in state.waiting.firsts(state.usage)
     )
 
 

@@ -29,6 +29,8 @@ from roost.internal.events_pb2 import Event, HoldEnded, HoldStarted
 
 # How long other work may pass a demand before a hold starts for it.
 MAY_BE_PASSED_MS = 5_000
+# The same for a demand whose share smaller tasks have, as no one recalled lease would serve it.
+OWED_MAY_BE_PASSED_MS = 250
 # A hold lapses if nothing in its way ends for this long, or for as long as the demand had waited
 # if that is longer. Repeated holds thus outlast work of any length in the end.
 MIN_HOLD_TIMEOUT_MS = 20_000
@@ -37,23 +39,48 @@ MAX_CANDIDATES = 64
 _LOOK_AGAIN_MS = 1000
 
 
-def passed_over(state: State, reasons: ReasonsById) -> list[Demand]:
-    """Return the demands that a hold might help, in `hold_order`."""
-    running = (urgency(backlog) for backlog in state.backlogs.values() if backlog.leases)
-    least_urgency, found = min(running, default=0), []
-    for queue in state.queues.values():
-        first = queue[0]
-        urgent = _task_leases(first) and urgency(first) > least_urgency
-        if urgent and reasons[first.id][0].code is ReasonCode.BUSY:
-            found.append(first)
-        unserved = next((demand for demand in queue if not _task_leases(demand)), None)
-        if unserved and reasons[unserved.id][0].code in (ReasonCode.BUSY, ReasonCode.JOB_LIMIT):
-            found.append(unserved)
-    return nsmallest(MAX_CANDIDATES, found, key=hold_order)
+class PassedOver:
+    """The demands that a hold might help, in `hold_order`. Valid until the state next changes."""
+
+    def __init__(self, state: State, reasons: ReasonsById) -> None:
+        self._shares = state.shares
+        running = [backlog for backlog in state.backlogs.values() if backlog.leases]
+        self._last_served = self._last_of(running) if state.has_rival_jobs else []
+        least_urgency: dict[str, int] = {}
+        for backlog in running:
+            least = least_urgency.get(backlog.queue, urgency(backlog))
+            least_urgency[backlog.queue] = min(least, urgency(backlog))
+        found = []
+        for demands in (each for asks in state.waiting.by_job.values() for each in asks.values()):
+            first, reason = demands[0], reasons[demands[0].id][0]
+            if _task_leases(first) and (_is_busy(reason) or _is_capped(reason)):
+                is_urgent = _is_busy(reason) and urgency(first) > least_urgency[first.queue]
+                found += [first] if is_urgent or self._is_owed(first) else []
+            if unserved := next((each for each in demands if not _task_leases(each)), None):
+                reason = reasons[unserved.id][0]
+                found += [unserved] if _is_busy(reason) or _is_capped(reason) else []
+        self.demands: list[Demand] = nsmallest(MAX_CANDIDATES, found, key=hold_order)
+
+    def due_ms(self, demand: Demand) -> int:
+        """Return when a hold may start for one of the demands."""
+        delay_ms = OWED_MAY_BE_PASSED_MS if self._is_owed(demand) else MAY_BE_PASSED_MS
+        return demand.passed_since.time_ms + delay_ms
+
+    def _is_owed(self, demand: Demand) -> bool:
+        """True if the tasks of another job or queue have some of this demand's share."""
+        return any(self._shares.is_owed_by(demand, backlog) for backlog in self._last_served)
+
+    def _last_of(self, running: list[Backlog]) -> list[Backlog]:
+        """Return the backlog that is last in the order, for each queue and set of resources."""
+        last = {}
+        for backlog in sorted(running, key=self._shares.position):
+            if not backlog.ask.bundle:
+                last[backlog.queue, *dict(backlog.ask.to_run.amounts)] = backlog
+        return list(last.values())
 
 
 def hold_events(
-    state: State, reasons: ReasonsById, candidates: list[Demand], now_ms: int
+    state: State, reasons: ReasonsById, candidates: PassedOver, now_ms: int
 ) -> Iterator[Event]:
     """Yield the events that end, extend, start or replace the hold, if any is due."""
     hold = state.busy_hold
@@ -65,11 +92,11 @@ def hold_events(
     ):
         yield from events
         return
-    due = [demand for demand in candidates if now_ms >= _due_ms(demand)]
+    due = [demand for demand in candidates.demands if now_ms >= candidates.due_ms(demand)]
     clearing = Clearing(state, due)
     for demand in due:
         if claimant and not is_more_urgent(demand, claimant):
-            return
+            continue
         if started := _hold_for(clearing, demand, reasons[demand.id][0]):
             if claimant:
                 cause = Cause(code=Cause.OTHER_MORE_URGENT, subject=demand.as_subject())
@@ -78,11 +105,11 @@ def hold_events(
             return
 
 
-def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]:
+def hold_times(state: State, candidates: PassedOver, now_ms: int) -> list[int]:
     """Return the times at which a hold could start or lapse with no event to show it."""
     hold = state.busy_hold
     claimant = state.demand(hold.demand_id) if hold else None
-    times = [_due_ms(demand) for demand in candidates]
+    times = [candidates.due_ms(demand) for demand in candidates.demands]
     if hold and claimant:
         times.append(_lapse_ms(hold, claimant))
     # A steady stream gets through its earlier tasks with no change in its count, and so no event.
@@ -91,7 +118,7 @@ def hold_times(state: State, candidates: list[Demand], now_ms: int) -> list[int]
         for b in state.backlogs.values()
         if b.leases and state.leader_local.oldest_us(b) is not None
     ]
-    if any(has_earlier_tasks(state, b, d) for d in candidates for b in running):
+    if any(has_earlier_tasks(state, b, d) for d in candidates.demands for b in running):
         times.append(now_ms + _LOOK_AGAIN_MS)
     return times
 
@@ -100,8 +127,13 @@ def _task_leases(demand: Demand) -> int:
     return len(demand.leases) if isinstance(demand, Backlog) else 0
 
 
-def _due_ms(demand: Demand) -> int:
-    return demand.passed_since.time_ms + MAY_BE_PASSED_MS
+def _is_busy(reason: WaitReason) -> bool:
+    return reason.code in (ReasonCode.BUSY, ReasonCode.QUEUE_SHARE)
+
+
+def _is_capped(reason: WaitReason) -> bool:
+    is_cap = reason.code in (ReasonCode.JOB_LIMIT, ReasonCode.QUEUE_LIMIT)
+    return is_cap and reason.outlook is Outlook.QUEUED
 
 
 def _lapse_ms(hold: BusyHold, claimant: Demand) -> int:
@@ -120,14 +152,12 @@ def _update_hold(
     if now_ms >= (lapse_ms := _lapse_ms(hold, claimant)):
         cause = Cause(code=Cause.HOLD_LAPSED, duration_ms=lapse_ms - hold.progress_ms)
         return [Event(hold_ended=HoldEnded(id=claimant.id, cause=cause, lapsed=True))]
-    if reason.code is ReasonCode.JOB_LIMIT or (hold.allocations and reason.code is ReasonCode.BUSY):
+    if _is_capped(reason) or (hold.allocations and _is_busy(reason)):
         return []
     ended = HoldEnded(
         id=claimant.id, cause=Cause(code=Cause.REASON_CHANGED, reason_code=reason.code)
     )
-    if reason.code is ReasonCode.BUSY and (
-        extended := _hold_for(Clearing(state, [claimant]), claimant, reason)
-    ):
+    if _is_busy(reason) and (extended := _hold_for(Clearing(state, [claimant]), claimant, reason)):
         return [Event(hold_ended=ended), Event(hold_started=extended)]
     # The hold itself may be what changed the reason. Ending it as lapsed restarts the time for
     # which the demand may be passed, so that the next hold does not start at once.
@@ -140,8 +170,9 @@ def _hold_for(clearing: Clearing, demand: Demand, reason: WaitReason) -> HoldSta
     state = clearing.state
     if not allows(state, demand.ask) and not clearing.is_under_caps(demand):
         return None
-    capped = reason.code is ReasonCode.JOB_LIMIT
-    if capped and assignable(state, Request(demand.ask, 1), running_and_starting(state)):
+    if _is_capped(reason) and assignable(
+        state, Request(demand.ask, 1), running_and_starting(state)
+    ):
         return HoldStarted(id=demand.id)
     places = clearing.placement(demand)
     return HoldStarted(id=demand.id, places=places) if places else None

@@ -15,7 +15,16 @@ from google.protobuf.message import Message
 
 from roost.core.fit.resources import Allocation
 from roost.core.state.cluster import BusyHold, State, Table
-from roost.core.state.demands import Actor, Ask, BundleKey, Demand, Group, Job, LeaseDemand
+from roost.core.state.demands import (
+    Actor,
+    Ask,
+    BundleKey,
+    Demand,
+    Group,
+    Job,
+    LeaseDemand,
+    ShareKey,
+)
 from roost.core.state.nodes import Instance, Lease, Node
 from roost.core.state.placement import device_shares
 from roost.internal import snapshot_pb2 as records
@@ -148,6 +157,11 @@ def _bundle(key: BundleKey | None) -> BundleRef | None:
 
 
 @lru_cache(maxsize=256)
+def _share_key(key: ShareKey) -> records.ShareKeyRecord:
+    return records.ShareKeyRecord(queue=key.queue, job_id=key.job_id)
+
+
+@lru_cache(maxsize=256)
 def _allocation(allocation: Allocation) -> records.AllocationRecord:
     amounts = dict(allocation.amounts)
     return records.AllocationRecord(amounts=amounts, devices=device_shares(allocation))
@@ -192,6 +206,7 @@ def _demand(demand: Demand, asks: AskIndexes) -> records.DemandRecord:
         passed_since_sequence=demand.passed_since.sequence,
         passed_since_ms=demand.passed_since.time_ms,
         reasons=demand.reasons,
+        share_key=_share_key(demand.share_key),
     )
     if isinstance(demand, LeaseDemand):
         record.ask = asks.setdefault(demand.ask, len(asks))
@@ -267,6 +282,7 @@ def _lease(
         home_id=lease.home_id,
         accounts=lease.accounts,
         spread=lease.spread,
+        share_key=_share_key(lease.share_key),
         state=lease.state,
         lent=lease.lent,
         cause=lease.cause,

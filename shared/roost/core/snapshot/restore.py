@@ -38,10 +38,11 @@ from roost.core.state.demands import (
     Moment,
     Queued,
     Reservation,
+    ShareKey,
     functions_of,
 )
 from roost.core.state.failures import is_failure
-from roost.core.state.job_limits import allowances, charge
+from roost.core.state.job_limits import allowances, charge, queue_allowances
 from roost.core.state.nodes import BackOff, Drain, Instance, Lease, Node
 from roost.core.state.order import (
     rank,
@@ -75,13 +76,15 @@ def restore(snapshot: Snapshot) -> State:
         busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
     )
     for node in map(_node, snapshot.nodes):
-        _add(state.nodes, node.id, node, node.state is not NodeState.DEAD)
+        if _add(state.nodes, node.id, node, node.state is not NodeState.DEAD):
+            state.usage.add_capacity(node.empty.amounts.items())
     for instance in map(_instance, snapshot.instances):
         if _add(state.instances, instance.id, instance, instance.state is not InstanceState.ENDED):
             state.replicas.setdefault(instance.replica_id, []).append(instance.id)
     demands = _add_demands(state, snapshot)
     for lease in snapshot.leases:
         _add_lease(state, lease)
+    state.queue_allowances = queue_allowances(state)
     for demand in sorted(demands, key=rank):
         _index(state, demand)
     # The scheduler has yet to look at this state, so every queue is dirty.
@@ -149,10 +152,12 @@ def _index(state: State, demand: Demand) -> None:
     if demand.unmet:
         demand.queued = Queued(demand.ask, rank(demand))
         state.queues.setdefault(demand.queued.ask, []).append(demand)
+        state.waiting.add(demand, demand.queued.ask)
 
 
 def _add_lease(state: State, record: records.LeaseRecord) -> None:
     """Add a lease, and take its resources from its node or bundle and its job caps."""
+    demand = state.lease_demand(record.demand_id)
     lease = state.leases[record.id] = Lease(
         id=record.id,
         sequence=record.sequence,
@@ -164,6 +169,7 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         home_id=record.home_id,
         accounts=tuple(record.accounts),
         spread=record.spread,
+        share_key=_share_key(record.share_key, demand.share_key.job_id if demand else ""),
         state=LeaseState(record.state),
         lent=record.lent,
         cause=copy_of(record.cause),
@@ -179,9 +185,11 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         node.spread_leases += 1
     if lease.bundle:
         state.reservation(lease.bundle).leases.add(lease.id)
+    else:
+        state.usage.add(lease.share_key, lease.amounts_in_use)
     if lease.state is LeaseState.REVOKED:
         state.revoked.add(lease.id)
-    elif demand := state.lease_demand(lease.demand_id):
+    elif demand:
         demand.leases.add(lease.id)
         if not lease.bundle:
             state.holder_counts.add(node, demand, lease.allocation, 1)
@@ -211,6 +219,7 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
         node.bundles.add(BundleKey(group.id, index))
         state.holder_counts.add(node, group, allocation, 1)
         charge(allowances(state, group.accounts), allocation.amounts)
+        state.usage.add(group.share_key, allocation.amounts)
         free = FreeResources.within(allocation, node.resources.labels)
         group.placed[index] = Reservation(node.id, allocation, free, each.sequence)
         group.placed[index].ending = each.ending
@@ -260,12 +269,18 @@ def _demand(record: records.DemandRecord) -> dict[str, Any]:
         "name": record.name,
         "job_id": record.job_id,
         "home_id": record.home_id,
+        "share_key": _share_key(record.share_key, record.job_id),
         "priority": record.priority,
         "age": record.age,
         "waiting_since_ms": record.waiting_since_ms,
         "passed_since": Moment(record.passed_since_sequence, record.passed_since_ms),
         "reasons": [_copied(reason) for reason in record.reasons],
     }
+
+
+def _share_key(record: records.ShareKeyRecord, job_id: str) -> ShareKey:
+    """Return the key. In a snapshot from before there were queues, each job has its own."""
+    return ShareKey(record.queue, record.job_id) if record.queue else ShareKey(job_id=job_id)
 
 
 def _leasing(record: records.DemandRecord, asks: Sequence[Ask]) -> dict[str, Any]:

@@ -4,16 +4,15 @@ The fold builds it from events, in each GCS, autoscaler and reader of history. O
 it, apart from the caches and the leader's own notes, which are marked as such below.
 """
 
-from bisect import bisect_left, insort
 from dataclasses import dataclass, field
 from itertools import filterfalse, islice
 from typing import Generic, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
-from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import MEMORY
 from roost.core.model.spec import NO_FILE, ClusterSpec, NodeType
 from roost.core.state.demands import (
+    NO_JOB,
     Actor,
     Ask,
     Backlog,
@@ -27,13 +26,16 @@ from roost.core.state.demands import (
     Moment,
     Queued,
     Reservation,
+    ShareKey,
 )
 from roost.core.state.holder_counts import HolderCounts
 from roost.core.state.leader_local import LeaderLocalState
 from roost.core.state.node_index import NodeIndex
 from roost.core.state.nodes import BackOff, Instance, Lease, Node
-from roost.core.state.order import rank
+from roost.core.state.order import Shares, rank
+from roost.core.state.usage import ResourceUsage
 from roost.core.state.verdicts import Verdict
+from roost.core.state.waiting import WaitingIndex, insert_by_rank, remove_by_rank
 from roost.internal.types_pb2 import Awaited
 
 # How many ended records each table keeps. They answer late questions, and make a repeated call
@@ -93,7 +95,7 @@ class DirtySet:
     groups: set[str] = field(default_factory=set)
     # The ids of the nodes that have joined.
     arrivals: set[str] = field(default_factory=set)
-    # The capped jobs that have given something back.
+    # The capped jobs and limited queues that have given something back.
     accounts: set[str] = field(default_factory=set)
     # True if a node died or began to drain, or work ended on one that drains.
     departures: bool = False
@@ -167,6 +169,11 @@ class State:
     # Those of the unready actors that are in a crash loop.
     crashing_actors: set[str] = field(default_factory=set)
     holder_counts: HolderCounts = field(default_factory=HolderCounts)
+    usage: ResourceUsage = field(default_factory=ResourceUsage)
+    # What each queue's limit leaves, by the queue's account.
+    queue_allowances: dict[str, FreeResources] = field(default_factory=dict)
+    # The demand in `queues` again, by job.
+    waiting: WaitingIndex = field(default_factory=WaitingIndex, compare=False, repr=False)
     # The leases that ended in this batch. They are kept until the next opens, for its notices.
     ended_leases: dict[int, Lease] = field(default_factory=dict, compare=False)
 
@@ -191,6 +198,15 @@ class State:
     def moment(self) -> Moment:
         return Moment(self.sequence, self.time_ms)
 
+    @property
+    def shares(self) -> Shares:
+        return Shares(self.spec, self.usage)
+
+    @property
+    def has_rival_jobs(self) -> bool:
+        """True if more than one job holds resources or waits for them."""
+        return len({*islice(self.usage.by_job, 2), *islice(self.waiting.by_job, 2)}) > 1
+
     def head(self) -> Node | None:
         return next((node for node in self.nodes.live.values() if node.info.head), None)
 
@@ -202,6 +218,11 @@ class State:
         """Return the live backlog, actor or job with this id."""
         # A detached actor shares its id with its job, so actors come first.
         return self.backlogs.get(id) or self.actors.live.get(id) or self.jobs.live.get(id)
+
+    def share_key_of(self, job_id: str) -> ShareKey:
+        """Return the key of a job's work. Work of no known job is in the default queue."""
+        job = self.jobs.get(job_id)
+        return job.share_key if job else NO_JOB
 
     def reservation(self, bundle: BundleKey) -> Reservation:
         return self.groups.live[bundle.group_id].placed[bundle.position]
@@ -247,33 +268,20 @@ class State:
         if before == now:
             return
         if before:
-            queue = self.queues[before.ask]
-            if queue[0] is demand:
-                del queue[0]
-            else:
-                del queue[bisect_left(queue, before.rank, key=_queued_rank)]
+            remove_by_rank(self.queues[before.ask], demand)
+            self.waiting.remove(demand, before.ask)
         else:
             demand.waiting_since_ms, demand.passed_since = self.time_ms, self.moment
         if before and (now is None or now.ask != before.ask):
             self.drop_hold(demand.id)
         demand.queued = now
         if now:
-            queue = self.queues.setdefault(now.ask, [])
-            if queue and now.rank < _queued_rank(queue[-1]):
-                insort(queue, demand, key=_queued_rank)
-            else:
-                queue.append(demand)
-            # Behind another demand with the same ask, it cannot fit either. At the front it may go
-            # before an earmark or a hold, so the scheduler must look.
-            if queue[0] is demand:
+            insert_by_rank(self.queues.setdefault(now.ask, []), demand)
+            # Behind its job's other demand with the same ask, it cannot fit either. At the front it
+            # may go before an earmark or a hold, so the scheduler must look.
+            if self.waiting.add(demand, now.ask):
                 self.dirty.asks.add(now.ask)
         if before and not self.queues[before.ask]:
             del self.queues[before.ask]
             self.dirty.asks.discard(before.ask)
             self.verdicts.pop(before.ask, None)
-
-
-def _queued_rank(demand: Demand) -> tuple[int, ...]:
-    if demand.queued is None:
-        raise InvariantError(f"{demand.title} is in a queue and does not know it")
-    return demand.queued.rank

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.shapes import ANY_BUNDLE, Shape, Strategy
+from roost.core.model.spec import DEFAULT_QUEUE
 from roost.core.model.states import ActorState, DemandKind, GroupState, JobState
 from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.events_pb2 import LoggedReason
@@ -22,6 +23,19 @@ class BundleKey(NamedTuple):
     position: int
 
 
+class ShareKey(NamedTuple):
+    """The queue and the job whose shares some work counts towards.
+
+    A job that another started in the same queue has that job's key, so it gets no second share.
+    """
+
+    queue: str = DEFAULT_QUEUE
+    job_id: str = ""
+
+
+NO_JOB = ShareKey()
+
+
 class Ask(NamedTuple):
     """What one lease asks for.
 
@@ -32,7 +46,7 @@ class Ask(NamedTuple):
     to_place: Shape
     to_run: Shape
     bundle: BundleKey | None = None
-    # The capped jobs that it counts against.
+    # The capped jobs, and the limited queue, that it counts against.
     accounts: tuple[str, ...] = ()
     spread: bool = False
     # The id of the node to try first.
@@ -81,6 +95,7 @@ class Demand:
     # The job that it ends with; empty for a detached group or request.
     job_id: str
     home_id: str = ""
+    share_key: ShareKey = NO_JOB
     priority: int = 0
     # An ordinal, not a time, so that no two demands are equally old.
     age: int = 0
@@ -99,6 +114,10 @@ class Demand:
     @property
     def ask(self) -> Ask | GroupAsk:
         raise NotImplementedError
+
+    @property
+    def queue(self) -> str:
+        return self.share_key.queue
 
     @property
     def creator_id(self) -> str:

@@ -11,9 +11,10 @@ from roost.core.fit.resources import FreeResources
 from roost.core.state.awaited import all_awaited
 from roost.core.state.cluster import State
 from roost.core.state.demands import Demand
-from roost.core.state.job_limits import allowances, charge, cost_of, times_allowed
+from roost.core.state.job_limits import allowances, charge, times_allowed
 from roost.core.state.nodes import Lease
 from roost.core.state.order import makes_way_for
+from roost.core.state.usage import cost_of
 
 
 class HeldCapacity:

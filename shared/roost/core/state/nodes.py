@@ -13,7 +13,7 @@ from roost.core.model.quantities import CPU
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
 from roost.core.model.states import InstanceState, LeaseState, NodeState
-from roost.core.state.demands import BundleKey
+from roost.core.state.demands import NO_JOB, BundleKey, ShareKey
 from roost.internal.causes_pb2 import Cause, CauseSubject
 from roost.internal.types_pb2 import Earmark, NodeInfo
 
@@ -104,7 +104,7 @@ class Node:
 class Lease:
     """Resources on one node that are granted to one demand.
 
-    A revoked lease outlives its demand, so it keeps its own copy of the demand's kind and accounts.
+    A revoked lease outlives its demand, so it keeps copies of what it needs of the demand.
     """
 
     id: int
@@ -117,6 +117,7 @@ class Lease:
     home_id: str
     accounts: tuple[str, ...]
     spread: bool
+    share_key: ShareKey = NO_JOB
     state: LeaseState = LeaseState.GRANTED
     # True while its task is blocked, and its CPU is lent to other work.
     lent: bool = False

@@ -1,20 +1,28 @@
 """Who goes first. Every comparison of one demand's claim with another's is stated here.
 
-`rank` is the order of service: the state's queues are sorted by it, and the scheduler, the planner
-and the list of what waits all follow it. The other functions are the places where policy departs
-from it: earmarks, the hold for a demand that was passed, and recalls of task leases. Nothing else
-in the core reads a demand's priority or depth to decide an order.
+The order of service is `ServicePosition`: queues by guarantee and then by weighted dominant share;
+within a queue, priority; then jobs by dominant share; then `Rank`, the part that no grant changes.
+`state.waiting` walks the waiting demand in that order for the scheduler and the planner.
+
+The other functions are the places where policy departs from it: earmarks, the hold for a demand
+that was passed, and recalls of task leases. Nothing else in the core reads a demand's priority,
+depth or share to decide an order.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from roost.core.fit.resources import UNLIMITED
+from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import GroupState
-from roost.core.state.demands import Backlog, Demand, Group, Moment
+from roost.core.state.demands import Ask, Backlog, Demand, Floor, Group, GroupAsk, Moment
+from roost.core.state.usage import WHOLE, ResourceUsage, counted_cost
+
+_Cost = tuple[tuple[str, int], ...]
 
 
 class Rank(NamedTuple):
-    """A demand's position in the order of service. The lowest goes first, and no two are equal."""
+    """A demand's position among those of its job. The lowest goes first, and no two are equal."""
 
     minus_priority: int
     # False for a group that was placed and has to be placed again, which goes before new work.
@@ -24,8 +32,25 @@ class Rank(NamedTuple):
     age: int
 
 
+class QueueStanding(NamedTuple):
+    """A queue's position among the queues, for some ask. The lowest goes first."""
+
+    has_its_guarantee: bool
+    # The part of its guarantee that it holds, or else its dominant share divided by its weight.
+    share: int
+
+
+class ServicePosition(NamedTuple):
+    """A demand's position in the order of service. The lowest goes first."""
+
+    standing: QueueStanding
+    minus_priority: int
+    job_share: int
+    rank: Rank
+
+
 def rank(demand: Demand) -> Rank:
-    """Return a demand's position in the order of service."""
+    """Return a demand's position among those of its job."""
     if isinstance(demand, Backlog):
         return Rank(-demand.priority, True, -demand.depth, demand.age)
     was_placed = isinstance(demand, Group) and demand.state is GroupState.RESCHEDULING
@@ -33,27 +58,29 @@ def rank(demand: Demand) -> Rank:
 
 
 def urgency(demand: Demand) -> int:
-    """Return the part of the order that no earmark or hold overrides. The highest goes first."""
+    """Return what no earmark or hold in the same queue overrides. The highest goes first."""
     return demand.priority
 
 
 def is_more_urgent(demand: Demand, other: Demand) -> bool:
     """True if a demand may take what is earmarked or held for the other."""
-    return urgency(demand) > urgency(other)
+    return urgency(demand) > urgency(other) and demand.queue == other.queue
 
 
-def planning_order(demand: Demand, has_earmarked_nodes: bool) -> tuple[int, bool, Rank]:
-    """Return the planner's sort key. Among the equally urgent, a group with nodes goes first."""
-    return -urgency(demand), not has_earmarked_nodes, rank(demand)
+def is_ordered_by_share(demand: Demand, other: Demand) -> bool:
+    """True if shares decide between the two: they are of two queues, or two equally urgent jobs."""
+    if demand.share_key == other.share_key:
+        return False
+    return demand.queue != other.queue or urgency(demand) == urgency(other)
 
 
-def job_limit_order(demand: Demand, makes_way: bool, has_hold: bool) -> tuple[bool, bool, Rank]:
-    """Return the sort key by which the planner shares out what a job's cap leaves.
+def job_limit_order(makes_way: bool, has_hold: bool) -> tuple[bool, bool]:
+    """Return what comes before the order of service when the planner shares out what a cap leaves.
 
     First comes the demand that the hold does not bind, then the claimant, and last the demand that
     `makes_way` for it.
     """
-    return makes_way, has_hold, rank(demand)
+    return makes_way, has_hold
 
 
 def hold_order(demand: Demand) -> tuple[int, Moment, Rank]:
@@ -66,26 +93,151 @@ def hold_order(demand: Demand) -> tuple[int, Moment, Rank]:
 
 def makes_way_for(demand: Demand, claimant: Demand) -> bool:
     """True if a demand must keep off what is held, or would be held, for `claimant`."""
+    if demand.queue != claimant.queue:
+        return True
     if isinstance(claimant, Backlog) and claimant.leases:
-        # The claimant already makes progress, so it can claim more only from less urgent work.
-        return is_more_urgent(claimant, demand)
+        # The claimant already makes progress, so its own job's equally urgent work need not wait.
+        return is_more_urgent(claimant, demand) or is_ordered_by_share(claimant, demand)
     if isinstance(demand, Backlog):
         # A backlog that is never empty stays the oldest for ever, so its age counts for nothing.
         return not is_more_urgent(demand, claimant)
     return rank(demand) > rank(claimant)
 
 
-def may_recall_from(demand: Demand, backlog: Backlog) -> bool:
-    """True if a waiting demand goes before the next task that would reuse a backlog's lease."""
-    # Age alone takes no last lease from one class for another that has some: both must progress.
-    if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
-        return (urgency(demand), demand.depth) > (urgency(backlog), backlog.depth)
-    return rank(demand) < rank_of_next_task(backlog)
+class Shares:
+    """The part of the order that depends on what each queue and job holds. It keeps no cache."""
+
+    def __init__(self, spec: ClusterSpec, usage: ResourceUsage) -> None:
+        self.spec, self.usage = spec, usage
+
+    def position(self, demand: Demand) -> ServicePosition:
+        """Return a demand's position in the order of service."""
+        guaranteed = (
+            () if isinstance(demand, Floor) else self.guaranteed_for(demand.queue, demand.ask)
+        )
+        standing = self.standing(demand.queue, guaranteed)
+        job_share = self.usage.job_share(demand.share_key)
+        return ServicePosition(standing, -urgency(demand), job_share, rank(demand))
+
+    def position_of_next_task(self, backlog: Backlog) -> ServicePosition:
+        """Return the position of the next task that would reuse one of a backlog's leases."""
+        return self.position(backlog)._replace(rank=_rank_of_next_task(backlog))
+
+    def guaranteed_for(self, queue: str, ask: Ask | GroupAsk) -> tuple[str, ...]:
+        """Return the resources of an ask that a queue has a guarantee of."""
+        guaranteed = self.spec.queue(queue).guaranteed
+        if not guaranteed:
+            return ()
+        return tuple(name for name, _ in counted_cost(ask) if name in guaranteed)
+
+    def standing(
+        self, queue: str, guaranteed: tuple[str, ...], held: Mapping[str, int] | None = None
+    ) -> QueueStanding:
+        """Return a queue's standing for an ask with these guaranteed resources.
+
+        It is below its guarantee only while it lacks some of each, so that a guarantee of one
+        resource is no claim to all of another. `held` stands in for what the queue holds.
+        """
+        spec = self.spec.queue(queue)
+        held = self.usage.by_queue.get(queue, {}) if held is None else held
+        if guaranteed:
+            part = max(held.get(name, 0) * WHOLE // spec.guaranteed[name] for name in guaranteed)
+            if part < WHOLE:
+                return QueueStanding(False, part)
+        return QueueStanding(True, self.usage.dominant_share(held, spec.weight))
+
+    def may_recall_from(self, demand: Demand, backlog: Backlog) -> bool:
+        """True if a waiting demand goes before the next task that would reuse a backlog's lease.
+
+        The backlog is judged as if the lease were gone, so that it cannot recall it in turn.
+        """
+        if is_more_urgent(backlog, demand):
+            return False
+        cost = counted_cost(backlog.ask)
+        mine, theirs = self._contest(demand, backlog, cost)
+        if mine != theirs:
+            return mine < theirs
+        # Age alone takes no last lease from one class for another that has some. Both must run.
+        if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
+            return demand.depth > backlog.depth
+        return rank(demand) < _rank_of_next_task(backlog)
+
+    def is_owed_by(self, demand: Demand, holder: Demand) -> bool:
+        """True if by their shares a demand would go first even if `holder` gave up its cost."""
+        if not is_ordered_by_share(demand, holder):
+            return False
+        mine, theirs = self._contest(demand, holder, counted_cost(demand.ask))
+        # Between queues, only the standing counts.
+        return mine < theirs if demand.queue == holder.queue else mine[0] < theirs[0]
+
+    def may_hold_against(self, claimant: Demand, holder: Demand) -> bool:
+        """True if a hold for `claimant` may start on what `holder` has.
+
+        Among queues and jobs, a hold must not undo their shares. Work that has nothing yet may go
+        past its share once, or large work would never run, but not at the cost of a guarantee.
+        """
+        if not makes_way_for(holder, claimant):
+            return False
+        if not is_ordered_by_share(claimant, holder) or self.is_owed_by(claimant, holder):
+            return True
+        cost = counted_cost(claimant.ask)
+        if isinstance(claimant, Backlog) and claimant.leases:
+            return False
+        if claimant.queue == holder.queue:
+            held = [self.usage.by_job.get(each.share_key, {}) for each in (claimant, holder)]
+            mine, theirs = (self.usage.dominant_share(_of(each, cost)) for each in held)
+            return isinstance(claimant, Backlog) or mine < theirs
+        own, other = self._standing_in(claimant, cost), self._standing_in(holder, cost)
+        if not own.has_its_guarantee:
+            return own < other
+        if not self._standing_in(holder, cost, times=1).has_its_guarantee:
+            return False
+        # Tasks give back what they get, so each class may have a turn.
+        return isinstance(claimant, Backlog) or own < other
+
+    def _contest(
+        self, demand: Demand, holder: Demand, cost: _Cost
+    ) -> tuple[tuple[QueueStanding, int, int], tuple[QueueStanding, int, int]]:
+        """Return the positions of both, less their ranks, once `holder` has given up `cost`.
+
+        Only those resources count in the holder's share. Otherwise a job that has the cluster's one
+        GPU would lose every CPU to any other job.
+        """
+        usage, queue = self.usage, holder.queue
+        guaranteed = [self.guaranteed_for(each.queue, each.ask) for each in (demand, holder)]
+        if demand.queue != queue:
+            mine, theirs = (
+                self.standing(demand.queue, guaranteed[0]),
+                self._standing_in(holder, cost, 1),
+            )
+        else:
+            held = usage.by_queue.get(queue, {})
+            held = {**held, **_of(held, cost, 1)}
+            mine, theirs = (self.standing(queue, each, held) for each in guaranteed)
+        own_share = their_share = 0
+        if demand.share_key != holder.share_key:
+            own_share = usage.job_share(demand.share_key)
+            their_share = usage.dominant_share(_of(usage.by_job.get(holder.share_key, {}), cost, 1))
+        return (mine, -urgency(demand), own_share), (theirs, -urgency(holder), their_share)
+
+    def _standing_in(self, demand: Demand, cost: _Cost, times: int = 0) -> QueueStanding:
+        """Return the standing of a demand's queue in the resources of `cost`, less `times` that."""
+        held = self.usage.by_queue.get(demand.queue, {})
+        left, guaranteed = _of(held, cost, times), self.guaranteed_for(demand.queue, demand.ask)
+        if isinstance(demand, Group):
+            # A placed group asks for nothing more, so its bundles say what it has.
+            guaranteed = self.guaranteed_for(
+                demand.queue, GroupAsk(demand.bundles, demand.strategy)
+            )
+        standing = self.standing(demand.queue, guaranteed, {**held, **left})
+        return self.standing(demand.queue, (), left) if standing.has_its_guarantee else standing
 
 
-def rank_of_next_task(backlog: Backlog) -> Rank:
-    """Return the rank of the next task that would reuse one of a backlog's leases.
+def _of(held: Mapping[str, int], cost: _Cost, times: int = 0) -> dict[str, int]:
+    """Return what is held of the resources of `cost`, once `times` that cost has been given up."""
+    return {name: max(held.get(name, 0) - units * times, 0) for name, units in cost}
 
-    If the backlog waits for no further lease, that task counts as younger than any demand.
-    """
+
+def _rank_of_next_task(backlog: Backlog) -> Rank:
+    """If the backlog waits for no further lease, its next task is younger than any demand."""
     return rank(backlog) if backlog.queued else rank(backlog)._replace(age=UNLIMITED)

@@ -1,5 +1,6 @@
 """Turns the state's records into the messages of the public API: the status, and its parts."""
 
+from collections import Counter
 from collections.abc import Collection
 from itertools import islice
 from typing import TypeVar
@@ -14,6 +15,7 @@ from roost.core.state.demands import Actor, Demand, Group, Job
 from roost.core.state.failures import failure_code, is_failure
 from roost.core.state.nodes import Instance, Node
 from roost.core.state.submitted_jobs import is_listed, merge_drivers
+from roost.core.state.usage import WHOLE
 from roost.core.views.failures import drivers_exceptions, error_line, job_cause
 from roost.core.views.holdings import add_holders
 from roost.core.views.measured_use import IDLE_GPUS_AFTER_S, idle_gpus
@@ -45,6 +47,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
         waiting=waiting_list(
             state, unserved(state, reasons), reported_waits(state), reasons, now_ms
         ),
+        queues=queues(state),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
         idle_gpus_after_s=IDLE_GPUS_AFTER_S,
@@ -93,6 +96,28 @@ def _date_ending(state: State, ended: Job | Actor, shown: v1.Job | v1.Actor) -> 
 
 def _show_failure(cause: Cause | None, shown: v1.Job | v1.Actor) -> None:
     shown.failed, shown.cause, shown.error = True, failure_code(cause), error_line(cause)
+
+
+def queues(state: State) -> list[v1.Queue]:
+    """Return each queue that takes jobs or still has work, by name."""
+    waiting, usage = Counter[str](), state.usage
+    for key, by_ask in state.waiting.by_job.items():
+        waiting[key.queue] += sum(each.unmet for demands in by_ask.values() for each in demands)
+    of_jobs = (job.queue for job in state.jobs.live.values())
+    names = {*state.spec.queue_specs, *usage.by_queue, *waiting, *of_jobs}
+    return [
+        v1.Queue(
+            name=spec.name,
+            guaranteed=to_numbers(spec.guaranteed.items()),
+            limit=to_numbers(spec.limit.items()),
+            weight=to_number(spec.weight),
+            used=to_numbers(usage.by_queue.get(spec.name, {}).items()),
+            share=min(usage.dominant_share(usage.by_queue.get(spec.name, {})) / WHOLE, 1),
+            waiting=min(waiting[spec.name], 2**32 - 1),
+            removed=spec.name not in state.spec.queue_specs,
+        )
+        for spec in map(state.spec.queue, sorted(names))
+    ]
 
 
 def price_per_hour(state: State) -> float:
@@ -174,6 +199,7 @@ def job(job: Job, now_ms: int) -> v1.Job:
         retries=job.spec.retries,
         tries=job.tries,
         metadata=job.spec.metadata,
+        queue=job.queue,
     )
     if job.state is JobState.FAILED:
         _show_failure(job.cause, shown)

@@ -17,6 +17,7 @@ from typing import Any, Self
 from roost import protocol as p
 from roost._pickled import pickled_as, public
 from roost.core.model.quantities import to_cap
+from roost.core.model.spec import QueueSpec
 from roost.exceptions import DriverConnectionError, RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.causes_pb2 import Cause
@@ -145,6 +146,7 @@ def init(
     fail_impossible: bool = False,
     priority: int | None = None,
     max_resources: Mapping[str, float] | None = None,
+    queue: str | None = None,
     include_dashboard: bool | None = None,
     dashboard_host: str | None = None,
     dashboard_port: int | None = None,
@@ -170,7 +172,7 @@ def init(
     - `job_config` has further settings, and defaults for `namespace` and `runtime_env`.
     - With `fail_impossible`, work that the cluster can never run raises ImpossibleError.
     - `priority` is the default for the job's work, and `max_resources` the most that it may use at
-      once.
+      once. `queue` names one of the cluster's queues, which all the job's work is then in.
     - `include_dashboard` starts a dashboard with the cluster, and prints its link.
     - The logging arguments set up this process's logger named "ray".
 
@@ -197,7 +199,7 @@ def init(
     dashboard = DashboardOptions(include_dashboard, dashboard_host, dashboard_port)
     job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority, config)
     hello = _hello(namespace, job, max_resources)
-    hello.metadata = dict(config.metadata)
+    hello.metadata, hello.queue = dict(config.metadata), _checked_queue(queue)
     if configure_logging:
         configure_logger(logging_level, logging_format)
     with _driver.connecting:
@@ -358,6 +360,13 @@ def _hello(namespace: str | None, job: p.JobOptions, max_resources: Any) -> p.At
     return p.Attach(
         "", VERSIONS, name, namespace or new_id(), job, cap, parent_id, _submitted_try()
     )
+
+
+def _checked_queue(queue: object) -> str:
+    """Return a queue's name, or "" for that of the submitted job or else the default."""
+    if not isinstance(queue, str | None):
+        raise TypeError(f"queue must be the name of a queue, not {queue!r}")
+    return "" if queue is None else QueueSpec(queue).name
 
 
 def _submitted_try() -> int:

@@ -1,8 +1,10 @@
 """Tests who goes first: the order of service, and where holds and recalls depart from it."""
 
 from roost.core.model.shapes import Strategy
+from roost.core.model.spec import NO_FILE
 from roost.core.model.states import GroupState
-from roost.core.state.order import makes_way_for, may_recall_from, rank
+from roost.core.state.order import Shares, makes_way_for, rank
+from roost.core.state.usage import ResourceUsage
 from tests.unit.core.large_clusters import LargeCluster
 
 
@@ -39,6 +41,7 @@ def test_an_older_backlog_makes_way_for_a_hold_but_an_older_actor_does_not():
 
 def test_age_alone_takes_no_last_lease_for_a_backlog_that_has_one():
     old, _, _, young = waiting_demands()
+    may_recall_from = Shares(NO_FILE, ResourceUsage()).may_recall_from
     young.leases = {1}
     assert may_recall_from(old, young)
     old.leases = {2}

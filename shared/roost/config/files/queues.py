@@ -1,0 +1,81 @@
+"""Reads `queues`, from a cluster file or a file of their own, and checks their guarantees."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple, Self
+
+from roost.config.amounts import amount_warnings, read_amounts
+from roost.config.documents import parse_document
+from roost.config.findings import Finding, warning
+from roost.config.keys import required
+from roost.config.value import YamlValue
+from roost.core.model.phrases import listed
+from roost.core.model.quantities import format_amount, to_units
+from roost.core.model.spec import MAX_QUEUES, ClusterSpec, QueueSpec
+from roost.core.plan.caps import Headroom
+
+_KEYS = ("guaranteed", "limit", "weight")
+
+
+class Queues(NamedTuple):
+    """The `queues` section of a file, and the queues in it."""
+
+    section: YamlValue
+    specs: tuple[QueueSpec, ...]
+
+    @classmethod
+    def read(cls, content: bytes, source: str) -> Self:
+        """Read a file that has only queues, under the same key as in a cluster file."""
+        hint = "write `queues:`, and under it lines such as `prod: {weight: 2}`"
+        document = parse_document(content, source, "queues", hint)
+        is_there = "queues" in document.entries()
+        return cls.of(document["queues"] if is_there else required(document, "queues"))
+
+    @classmethod
+    def of(cls, section: YamlValue) -> Self:
+        if len(entries := section.entries()) > MAX_QUEUES:
+            raise section.error(f"a cluster has at most {MAX_QUEUES:,} queues")
+        return cls(section, tuple(_queue(name, entry) for name, entry in entries.items()))
+
+    def warnings(self, spec: ClusterSpec) -> Iterator[Finding]:
+        """Yield the likely mistakes, among them guarantees that the spec's caps cannot meet."""
+        for entry in self.section.entries().values():
+            yield from amount_warnings(entry["guaranteed"])
+            yield from amount_warnings(entry["limit"])
+        guaranteed = Counter[str]()
+        for queue in self.specs:
+            guaranteed.update(queue.guaranteed)
+        for name, units in guaranteed.items():
+            if units > (most := _most_of(spec, name)):
+                queues = [queue.name for queue in self.specs if name in queue.guaranteed]
+                message = (
+                    f"{format_amount(name, units)} of {name} is guaranteed to {listed(queues)}, "
+                    f"but the cluster can have at most {format_amount(name, most)}"
+                )
+                fix = f"Guarantee less, or allow more workers that have {name}."
+                yield warning(self.section[queues[-1]]["guaranteed"][name], message, fix)
+
+
+def _queue(name: str, entry: YamlValue) -> QueueSpec:
+    entry.amounts()  # Refuses {weight:2}, which YAML reads as no weight.
+    for key, value in entry.entries().items():
+        # A misspelt limit would limit nothing, and no other program reads these keys.
+        if key not in _KEYS:
+            raise value.error(f"{value.name} is not a known key: a queue has {listed(_KEYS)}")
+    guaranteed, limit = read_amounts(entry["guaranteed"]), read_amounts(entry["limit"])
+    with entry.locating_errors():
+        weight = to_units(entry["weight"].number(default=1), entry["weight"].name)
+        return QueueSpec(name, guaranteed, limit, weight)
+
+
+def _most_of(spec: ClusterSpec, resource: str) -> int:
+    """Return the most of a resource that the head and the workers can have within the caps."""
+    offers = {each.name: each.expected_resources.get(resource, 0) for each in spec.node_types}
+    total = offers[spec.head_type]
+    total += sum(offers[name] * bounds.minimum for name, bounds in spec.bounds.items())
+    nodes_left = Headroom(spec).nodes_left()
+    for name in sorted(offers, key=offers.__getitem__, reverse=True):
+        # With sets of hosts this can be too high, so a warning is never wrong.
+        nodes = min(spec.bounds[name].maximum - spec.bounds[name].minimum, max(nodes_left, 0))
+        total, nodes_left = total + offers[name] * nodes, nodes_left - nodes
+    return total

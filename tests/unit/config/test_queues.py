@@ -1,0 +1,59 @@
+"""Tests reading queues, and the warning about guarantees that the caps cannot meet."""
+
+import pytest
+
+from roost.config.errors import Unreadable
+from roost.config.files.cluster import read_clusters
+from roost.config.files.queues import Queues
+from roost.core.model.quantities import ONE
+from roost.core.model.spec import ClusterSpec, QueueSpec
+
+CLUSTER = """\
+max_workers: 3
+available_node_types:
+  head: {resources: {CPU: 2}}
+  small: {resources: {CPU: 4, GPU: 1}}
+  large: {resources: {CPU: 4, GPU: 4}, max_workers: 2}
+queues:
+"""
+
+
+def read(*lines):
+    return read_clusters((CLUSTER + "".join(f"  {x}\n" for x in lines)).encode(), "c.yaml")
+
+
+def test_queues_reach_the_spec_and_default_always_exists():
+    (cluster,), findings = read("a: {guaranteed: {GPU: 9}, weight: 0.5}", "b: {limit: {GPU: 0}}")
+    assert findings == []
+    assert list(ClusterSpec.from_proto(cluster.spec.to_proto()).queue_specs.values()) == [
+        QueueSpec("default"),
+        QueueSpec("a", {"GPU": 9 * ONE}, weight=ONE // 2),
+        QueueSpec("b", limit={"GPU": 0}),
+    ]
+
+
+def test_guarantees_that_add_up_to_more_than_the_caps_allow_are_found():
+    (finding,) = read("a: {guaranteed: {GPU: 8}}", "b: {guaranteed: {GPU: 2}}").findings
+    assert finding.line == 8
+    assert finding.message.endswith("guaranteed to a and b, but the cluster can have at most 9")
+
+
+@pytest.mark.parametrize(
+    ("line", "problem"),
+    [
+        ("a: {weight: 0}", "weight must be above 0"),
+        ("a: {limits: {GPU: 1}}", "queues.a.limits is not a known key"),
+        ("a: {limit: 4}", "must be a mapping"),
+        ("a: {guaranteed: {GPU: 2}, limit: {GPU: 1}}", "is guaranteed than its limit"),
+        ("a/b: {}", "cannot name a queue"),
+    ],
+)
+def test_a_bad_queue_is_refused_with_its_line(line, problem):
+    with pytest.raises(Unreadable, match=f"c.yaml:7: .*{problem}"):
+        read(line)
+
+
+def test_a_file_of_queues_has_them_under_the_same_key():
+    assert Queues.read(b"queues: {a: }", "q.yaml").specs == (QueueSpec("a"),)
+    with pytest.raises(Unreadable, match="queues is missing"):
+        Queues.read(b"a: {weight: 2}", "q.yaml")
