@@ -39,6 +39,8 @@ def test_the_cost_is_shown_by_job_and_by_type_for_the_charts_span(cluster, open_
         ]
     )
     expect(section).to_contain_text("No price is set for head")
+    section.get_by_label("Cost by").select_option("queue")
+    expect(rows.first).to_contain_text("default$9.00")
     tab.page.get_by_label("Span").select_option(label="Last 10 minutes")
     section.get_by_label("Cost by").select_option("type")
     tab.page.reload()

@@ -132,7 +132,7 @@ def history(
 
 @app.command(cls=PlainHelp)
 def cost(
-    by: Annotated[str, Option(metavar="job|type", help="What the rows are.")] = "job",
+    by: Annotated[str, Option(metavar="job|queue|type", help="What the rows are.")] = "job",
     since: Since = None,
     until: Until = None,
     everything: Annotated[bool, Option("--all", help="Go past the 20 dearest rows.")] = False,

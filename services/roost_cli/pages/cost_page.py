@@ -31,7 +31,8 @@ def page(cost: GetCostResponse) -> Iterator[RenderableType]:
     if any(row.kind == "rest" for row in cost.rows):
         notes.append("Add --all to see the other rows.")
     if notes:
-        yield from ("", *(text(note, "dim") for note in notes))
+        yield ""
+        yield from (text(note, "dim") for note in notes)
 
 
 def _table(cost: GetCostResponse) -> Table:

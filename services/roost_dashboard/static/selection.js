@@ -7,7 +7,7 @@ import { OF_RAY } from "./source.js";
 // step of a slider.
 const SAVE_AFTER_MS = 150;
 const TABS = ["tasks", "logs", "workers", "stack"];
-const COST_BY = ["type"];
+const COST_BY = ["queue", "type"];
 
 /**
  * `atMs` is null when live. `story` is an id, "" for the cluster's, and null when closed. `tab` is

@@ -4,14 +4,14 @@ The log is cut at its snapshots, and the bill between two of them is worked out 
 folds only what is new at either end of its window, and a trimmed log needs no new fold.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
 from roost.core.bill.meter import Meter
 from roost.core.bill.spend import NOTHING, Bill, Spend
 from roost.core.model.errors import InvalidInput
-from roost.core.model.phrases import counted
+from roost.core.model.phrases import counted, listed
 from roost.history.log_source import LogSource, fold_until, resolve
 from roost.internal.snapshot_pb2 import SnapshotInfo
 from roost.v1.cost_pb2 import CostRow, GetCostRequest, GetCostResponse, IdleCost
@@ -35,6 +35,10 @@ def _job_rows(bill: Bill) -> list[_Row]:
     return [_Row(each.name, each.kind, spend, each.id) for each, spend in bill.by_job().items()]
 
 
+def _queue_rows(bill: Bill) -> list[_Row]:
+    return [_Row(name, "queue", spend) for name, spend in bill.by_queue().items()]
+
+
 def _type_rows(bill: Bill) -> list[_Row]:
     held, idle = bill.by_type(), bill.idle_by_type()
     return [
@@ -43,7 +47,7 @@ def _type_rows(bill: Bill) -> list[_Row]:
     ]
 
 
-_ROWS: dict[str, Callable[[Bill], list[_Row]]] = {"job": _job_rows, "type": _type_rows}
+_ROWS = {"job": _job_rows, "queue": _queue_rows, "type": _type_rows}
 
 
 class CostReader:
@@ -60,7 +64,8 @@ class CostReader:
     ) -> GetCostResponse:
         by = request.by or "job"
         if by not in _ROWS:
-            raise InvalidInput(f"the cost can be by {' or '.join(_ROWS)}, and not by {by[:60]!r}")
+            choices = listed(list(_ROWS), last=" or ")
+            raise InvalidInput(f"the cost can be by {choices}, and not by {by[:60]!r}")
         first_ms, last_ms = source.first_ms, source.last_ms
         asked_ms = resolve(source, request.since, first_ms), resolve(source, request.until, last_ms)
         if asked_ms[0] > asked_ms[1] and request.HasField("since") and request.HasField("until"):

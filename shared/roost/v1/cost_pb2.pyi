@@ -28,7 +28,7 @@ class GetCostRequest(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
     by: _builtins.str
-    """What the rows are: `job`, which is the default, or `type`."""
+    """What the rows are: `job`, which is the default, `queue` or `type`."""
     limit: _builtins.int
     """The most rows to name. One more row sums the rest. 0 reads as 10,000, which is also the most."""
     @_builtins.property
@@ -125,7 +125,7 @@ Global___GetCostResponse: _TypeAlias = GetCostResponse  # noqa: Y015
 
 @_typing.final
 class CostRow(_message.Message):
-    """What the work of one job, or on one node type, has held."""
+    """What the work of one job or queue, or on one node type, has held."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -139,7 +139,7 @@ class CostRow(_message.Message):
     IDLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     kind: _builtins.str
-    """`job`, `detached`, `type`, or `rest` for the rows past the limit. An open set."""
+    """`job`, `detached`, `queue`, `type`, or `rest` for the rows past the limit. An open set."""
     id: _builtins.str
     """Set for a job."""
     cost: _builtins.float

@@ -119,6 +119,8 @@ def test_rows_past_the_limit_are_summed_and_types_have_their_own_idle(log):
     whole, short = log.ask(CostReader()), log.ask(CostReader(), limit=2)
     assert [row.name for row in short.rows] == [*(r.name for r in whole.rows[:2]), "(6 others)"]
     assert sum(row.cost for row in short.rows) + short.idle == pytest.approx(80)
+    (queue,) = log.ask(CostReader(), by="queue").rows
+    assert (queue.name, queue.cost) == ("default", pytest.approx(80 - whole.idle))
     by_type = log.ask(CostReader(), by="type")
     worker, head = by_type.rows
     assert (worker.name, worker.idle.cost) == ("w", whole.idle)

@@ -8,7 +8,7 @@ import { clipped, empty, section, select, storyLink, table } from "./parts.js";
 
 const ROWS_PER_PAGE = 8;
 const HOURS = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
-const NAMES = { job: "Job", type: "Node type" };
+const NAMES = { job: "Job", queue: "Queue", type: "Node type" };
 const CHOICES = Object.entries(NAMES).map(([by, name]) => [`By ${name.toLowerCase()}`, by]);
 
 export function Cost({ cost: { data, failure, loading } }) {

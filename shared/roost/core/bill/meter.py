@@ -18,7 +18,7 @@ from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.quantities import GPU
 from roost.core.model.states import InstanceState
 from roost.core.state.cluster import State
-from roost.core.state.demands import BundleKey
+from roost.core.state.demands import BundleKey, ShareKey
 from roost.core.state.nodes import Instance, Node
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -28,8 +28,10 @@ from roost.internal.causes_pb2 import Cause
 JOINED_BY_HAND = "(joined by hand)"
 
 _Amounts = tuple[tuple[str, int], ...]
-# What each payer holds on one node, by resource.
-_Held = dict[Payer, dict[str, int]]
+# A payer, and the queue that its work is in. Idle has neither.
+_Holder = tuple[Payer | None, str]
+# What each holder has on one node, by resource.
+_Held = dict[_Holder, dict[str, int]]
 _Rates = list[tuple[BillLine, Spend]]
 
 
@@ -37,7 +39,7 @@ class _Holding(NamedTuple):
     """What one bundle, or one lease outside bundles, takes from its node."""
 
     node_id: str
-    payer: Payer
+    holder: _Holder
     amounts: _Amounts
 
 
@@ -111,8 +113,8 @@ class Meter:
         # A lease outlives its demand, so its payer is looked up only once.
         before, lease = self._release(event.id), self.state.leases.get(event.id)
         if lease and not lease.bundle:
-            payer = before.payer if before else payer_of(self.state, lease.demand_id)
-            self._hold(lease.id, _Holding(lease.node_id, payer, lease.amounts_in_use))
+            holder = before.holder if before else self._holder(lease.demand_id, lease.share_key)
+            self._hold(lease.id, _Holding(lease.node_id, holder, lease.amounts_in_use))
 
     def _group_placed(self, event: events.GroupPlaced) -> None:
         for placed in event.bundles:
@@ -122,8 +124,12 @@ class Meter:
         self._release(BundleKey(bundle.group_id, bundle.index))
 
     def _reserve(self, bundle: BundleKey) -> None:
-        reserved, payer = self.state.reservation(bundle), payer_of(self.state, bundle.group_id)
-        self._hold(bundle, _Holding(reserved.node_id, payer, reserved.allocation.amounts))
+        reserved, group = self.state.reservation(bundle), self.state.groups[bundle.group_id]
+        holder = self._holder(group.id, group.share_key)
+        self._hold(bundle, _Holding(reserved.node_id, holder, reserved.allocation.amounts))
+
+    def _holder(self, demand_id: str, key: ShareKey) -> _Holder:
+        return payer_of(self.state, demand_id, key.job_id), key.queue
 
     def _hold(self, key: int | BundleKey, holding: _Holding) -> None:
         self._holdings[key] = holding
@@ -135,14 +141,14 @@ class Meter:
         return holding
 
     def _count(self, holding: _Holding, times: int) -> None:
-        """Add a holding to its payer's sums on its node, or with a `times` of -1 take it out."""
-        node_id, payer, amounts = holding
+        """Add a holding to its holder's sums on its node, or with a `times` of -1 take it out."""
+        node_id, holder, amounts = holding
         held = self._held.setdefault(node_id, {})
-        sums = held.setdefault(payer, {})
+        sums = held.setdefault(holder, {})
         for name, units in amounts:
             sums[name] = sums.get(name, 0) + units * times
         if not any(sums.values()):
-            del held[payer]
+            del held[holder]
         if not held:
             del self._held[node_id]
         self._touched[_Machine.of(self.state.nodes.live[node_id])] = None
@@ -183,10 +189,10 @@ class Meter:
         held = self._held.get(node.id, {}) if node else {}
         return [
             (
-                BillLine(payer, name),
+                BillLine(*holder, name),
                 Spend(share * (price or 0), gpus, share, share * (price is None)),
             )
-            for payer, share, gpus in _split(offer, held)
+            for holder, share, gpus in _split(offer, held)
         ]
 
     def _ended_unseen(self, instance: Instance) -> bool:
@@ -202,10 +208,10 @@ class Meter:
         return has_code(cause, Cause.CLUSTER_SHUT_DOWN) or not self._has_head
 
 
-def _split(offer: Mapping[str, int], held: _Held) -> Iterator[tuple[Payer | None, int, int]]:
-    """Yield each payer's share of a node and its GPUs there, and last what is left idle.
+def _split(offer: Mapping[str, int], held: _Held) -> Iterator[tuple[_Holder, int, int]]:
+    """Yield each holder's share of a node and its GPUs there, and last what is left idle.
 
-    A share is the largest part of any one resource that the payer holds, as that is how much of the
+    A share is the largest part of any one resource that the holder has, as that is how much of the
     node it keeps from others. Shares that add up to more than the node are scaled down alike.
     """
     shares = [
@@ -214,11 +220,11 @@ def _split(offer: Mapping[str, int], held: _Held) -> Iterator[tuple[Payer | None
     ]
     claimed = max(sum(shares), WHOLE_NODE)
     idle_share, idle_gpus = WHOLE_NODE, offer.get(GPU, 0)
-    for (payer, sums), dominant in zip(held.items(), shares, strict=True):
+    for (holder, sums), dominant in zip(held.items(), shares, strict=True):
         share, gpus = dominant * WHOLE_NODE // claimed, sums.get(GPU, 0)
         idle_share, idle_gpus = idle_share - share, idle_gpus - gpus
-        yield payer, share, gpus
-    yield None, idle_share, idle_gpus
+        yield holder, share, gpus
+    yield (None, ""), idle_share, idle_gpus
 
 
 # By kind of event: what to note once it has been applied.

@@ -17,14 +17,17 @@ class Payer(NamedTuple):
     id: str = ""
 
 
-# For a revoked lease in a snapshot, whose backlog had ended before it.
+# For a revoked lease whose backlog had ended, in a snapshot of format 1.
 _FORGOTTEN = Payer(DemandKind.TASK, "(ended tasks)")
 
 
-def payer_of(state: State, demand_id: str) -> Payer:
-    """Return who pays for the leases or bundles of a demand, which may have ended."""
+def payer_of(state: State, demand_id: str, job_id: str = "") -> Payer:
+    """Return who pays for the leases or bundles of a demand, which may have ended.
+
+    The job with `job_id` pays if the demand has left no record, as a backlog leaves none.
+    """
     demand = state.demand(demand_id) or state.actors.get(demand_id) or state.jobs.get(demand_id)
-    demand = demand or state.groups.get(demand_id)
+    demand = demand or state.groups.get(demand_id) or state.jobs.get(job_id)
     if demand is None:
         return _FORGOTTEN
     if not demand.job_id:

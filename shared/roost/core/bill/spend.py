@@ -54,9 +54,10 @@ NOTHING = Spend()
 
 
 class BillLine(NamedTuple):
-    """Names one sum of a bill: what a payer spent on one type of node. Idle has no payer."""
+    """Names one sum: what a payer spent in a queue on a type of node. Idle has neither."""
 
     payer: Payer | None
+    queue: str
     node_type: str
 
 
@@ -81,6 +82,9 @@ class Bill:
 
     def by_job(self) -> dict[Payer, Spend]:
         return self._sums(lambda line: line.payer)
+
+    def by_queue(self) -> dict[str, Spend]:
+        return self._sums(lambda line: line.queue or None)
 
     def by_type(self) -> dict[str, Spend]:
         return self._sums(lambda line: line.node_type if line.payer else None)

@@ -21,7 +21,7 @@ def priced_cluster(**types):
 def sums_of(bill):
     """Return a bill with the keys that `per_second` has."""
     sums = Counter()
-    for (payer, _), spend in bill.lines.items():
+    for (payer, _, _), spend in bill.lines.items():
         name = (payer.id or payer.name) if payer else "idle"
         for measure in ("cost", "gpu_hours", "node_hours"):
             sums[name, measure] += getattr(spend, measure)

@@ -12,6 +12,8 @@ from roost.core.bill.meter import JOINED_BY_HAND, Meter
 from roost.core.fold import apply_batch
 from roost.core.model.errors import Refused
 from roost.core.model.quantities import ONE
+from roost.core.model.spec import QueueSpec
+from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
 from roost.internal import types_pb2 as types
 from roost.internal.reports_pb2 import AutoscalerReport, Observation, Report
@@ -137,6 +139,27 @@ def test_detached_work_pays_by_name_for_itself_and_what_it_creates():
     assert costs(during(cluster, 10)) == {"cache": 2, "shop/Model": 4, "group g2": 2, "idle": 2}
 
 
+def test_a_queue_pays_for_its_jobs_and_for_what_they_leave_behind():
+    cluster = with_one_node(CPU=8)
+    cluster.apply(replace(cluster.state.spec, queues=(QueueSpec("prod"),)))
+    cluster.actor("a", {"CPU": 1}, job=cluster.job("first", queue="prod"), detached=True)
+    cluster.group("b", [{"CPU": 2}], job=cluster.job("second", queue="prod"))
+    cluster.tasks("c", {"CPU": 1})
+    cluster.exit("first")
+    by_queue = during(cluster, 8).by_queue()
+    assert {name: spend.cost for name, spend in by_queue.items()} == {"prod": 3, "default": 1}
+
+
+def test_a_revoked_lease_in_a_snapshot_is_still_its_jobs():
+    cluster = with_one_node(CPU=2)
+    cluster.tasks("slow", {"CPU": 1}, job="etl")
+    cluster.wait(1)
+    cluster.cancel("etl")
+    assert cluster.state.revoked
+    bill = Meter(restore(capture(cluster.state))).bill(cluster.now_ms + 2000)
+    assert costs(bill) == {"etl": 1, "idle": 1}
+
+
 def test_nodes_with_no_price_are_counted_as_such():
     cluster = with_one_node(CPU=1)
     cluster.join("own", {"GPU": 2 * ONE}, node_type="w")
@@ -208,7 +231,7 @@ def test_the_bill_is_the_sum_of_each_seconds_status(seed):
     bill.add(before, -1)
     assert len(bill.by_job()) > 1
     assert sums_of(bill) == pytest.approx(+expected, abs=1e-9)
-    for rows in (bill.by_job(), bill.by_type()):
+    for rows in (bill.by_job(), bill.by_queue(), bill.by_type()):
         assert tuple(map(sum, zip(bill.idle, *rows.values(), strict=True))) == bill.total
 
 
