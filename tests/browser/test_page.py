@@ -414,6 +414,16 @@ def test_a_hidden_page_asks_nothing(cluster, page):
     wait_until(lambda: page.evaluate("asked"))
 
 
+def test_queues_are_listed_once_there_is_more_than_the_default(tab, page):
+    expect(page.locator("#queues")).to_have_count(0)
+    status = large_status(nodes=4, waiting=1)
+    status.queues.add(name="default", weight=1)
+    status.queues.add(name="lab", weight=2, share=0.25, used={"GPU": 8}, waiting=3)
+    tab.answer_status_with(status)
+    cells = page.locator("#queues tbody tr").last.locator("th, td")
+    expect(cells).to_have_text(["lab", "25%", "8 GPU", "3", "2", "", ""])
+
+
 def test_a_thousand_nodes_make_a_small_page_that_can_be_searched(tab, page):
     status = large_status(nodes=1000, waiting=5000)
     status.omitted["jobs"] = 12

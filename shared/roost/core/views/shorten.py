@@ -4,7 +4,10 @@ from roost.v1.control_plane_pb2 import GetStatusResponse
 
 # Each list is cut from its end, as it has what matters most at its start: live records
 # before ended ones, and the worst outlook first.
-_LISTS = ("nodes", "node_types", "instances", "jobs", "actors", "groups", "waiting", "idle_gpus")
+_LISTS = (
+    *("nodes", "node_types", "instances", "jobs", "actors", "groups", "queues"),
+    *("waiting", "idle_gpus"),
+)
 _HOLDERS = "holders"
 
 

@@ -18,7 +18,7 @@ from roost.core.feasibility.task_waits import reason_of_task
 from roost.core.model.reasons import Outlook
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Backlog, Demand, Job
-from roost.core.state.order import ServicePosition
+from roost.core.state.order import Rank, ServicePosition, rank
 from roost.internal.events_pb2 import LoggedReason
 from roost.internal.reports_pb2 import TaskWait
 from roost.v1.status_pb2 import Waiting
@@ -52,7 +52,7 @@ def waiting_list(
     now_ms: int,
 ) -> list[Waiting]:
     """Return the entries by worst outlook, then in order. A demand's entries stay together."""
-    found: list[tuple[int, ServicePosition, list[Waiting]]] = []
+    found: list[tuple[int, Rank | ServicePosition, list[Waiting]]] = []
     explainer, shares = Explainer(state, now_ms), state.shares
     # Equal demands share their reasons, so each list is put into words once.
     worded: dict[int, list[LoggedReason]] = {}
@@ -69,7 +69,9 @@ def waiting_list(
             words = [explainer.explain(reason) for reason in unqueued_reasons(state, demand)]
         if entries := entries_of(demand, words, now_ms):
             worst = min(_WORST_FIRST[reason.outlook] for reason in words)
-            found.append((worst, shares.position(demand), entries))
+            # Shares say nothing of work that can never run, and would only shuffle it.
+            is_never = worst == _WORST_FIRST[Outlook.NEVER]
+            found.append((worst, rank(demand) if is_never else shares.position(demand), entries))
     found.sort(key=itemgetter(0, 1))
     listed = [(worst, entry) for worst, _, entries in found for entry in entries]
     if waits:
