@@ -88,6 +88,7 @@ def simulate(
         ),
     ],
     prices: Prices = None,
+    queues: Queues = None,
     pick: Pick = None,
     everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
     json: Json = False,
@@ -99,7 +100,7 @@ def simulate(
     """
     from roost_cli.commands import simulate
 
-    source = ClusterSource(file, prices, pick)
+    source = ClusterSource(file, prices, pick, queues)
     simulate.simulate(source, workload, everything=everything, json=json)
 
 

@@ -18,6 +18,8 @@ _PER_WAITING_ASK = 50
 # The solver's effort grows with the square of the number of different requests, up to its limits.
 _PER_PAIR_SOLVED = 400
 _MOST_FOR_A_SOLVE = 200_000
+_FIRST_PAUSE_MS = 5_000
+_LONGEST_PAUSE_MS = 600_000
 
 
 class EffortBudget:
@@ -28,7 +30,20 @@ class EffortBudget:
 
     def allows(self, events: int) -> bool:
         """True if another step may be taken, after so many arrivals, starts and ends of work."""
-        return self._spent <= self._at_first + events * _EARNED_PER_EVENT
+        return self._spent <= self._earned(events)
+
+    def pause_ms(self, events: int) -> int:
+        """Return the virtual time to leave between steps that cannot be left out.
+
+        It is 0 within the budget, and grows steeply with the overdraft.
+        """
+        if self.allows(events):
+            return 0
+        pause_ms = _FIRST_PAUSE_MS * self._spent**3 // self._earned(events) ** 3
+        return min(pause_ms, _LONGEST_PAUSE_MS)
+
+    def _earned(self, events: int) -> int:
+        return self._at_first + max(events, 1) * _EARNED_PER_EVENT
 
     def spend(self, state: State) -> None:
         """Count one step on this state."""

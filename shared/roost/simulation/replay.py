@@ -221,7 +221,7 @@ class _LogReader:
         payer = payer_of(self._state, demand.id)
         job = self._state.jobs.get(payer.id)
         cap = tuple(sorted(job.spec.max_resources.items())) if job else ()
-        return WorkloadJob(payer.name, "default", cap, payer.id)
+        return WorkloadJob(payer.name, demand.queue, cap, payer.id)
 
 
 def _takes_from_nodes(demand: Demand) -> bool:

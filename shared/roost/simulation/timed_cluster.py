@@ -30,8 +30,6 @@ from roost.simulation.raylet import VirtualRaylet
 
 HEAD_ID = "head"
 MAX_NODES = 5000
-# Once planning has used up its budget, new demand waits at most this long for a plan.
-_PLAN_PAUSE_MS = 10_000
 # The core may ask for reviews for ever. While no work moves, only the first few come on time, the
 # next ones ever further apart, and then none.
 _PROMPT_REVIEWS = 6
@@ -212,7 +210,7 @@ class TimedCluster(SimulatedCluster):
     def _next_ms(self) -> int | None:
         """Return when something is next due, or None if nothing more can happen."""
         times = [self._timers[0][0]] if self._timers else []
-        if (plan_ms := self._autoscaler.plan_at_ms) is not None:
+        if (plan_ms := self._plan_due_ms()) is not None:
             times.append(plan_ms)
         review_ms = self.state.leader_local.review_ms
         is_wanted = review_ms is not None and self._idle_reviews < _MAX_IDLE_REVIEWS
@@ -253,13 +251,11 @@ class TimedCluster(SimulatedCluster):
         """Let the autoscaler plan, if that is due. True if the cluster changed for it."""
         state, autoscaler = self.state, self._autoscaler
         if self._has_changed and self._could_act():
-            if not self._timers or self._plan_budget.allows(self.work_events):
+            is_pressing = self._machines_changed or not self._hopeless.issuperset(state.queues)
+            if is_pressing or not self._timers or self._plan_budget.allows(self.work_events):
                 self._plan_by(self.now_ms)
-            else:
-                self.paced = True
-                if self._machines_changed or not self._hopeless.issuperset(state.queues):
-                    self._plan_by(self._planned_ms + (_PLAN_PAUSE_MS if self._started else 0))
-        if autoscaler.plan_at_ms is None or autoscaler.plan_at_ms > self.now_ms:
+            self.paced |= not self._plan_budget.allows(self.work_events)
+        if (due_ms := self._plan_due_ms()) is None or due_ms > self.now_ms:
             return False
         self._has_changed = self._machines_changed = False
         self._planned_ms, self._planned_for_work = self.now_ms, bool(state.queues)
@@ -280,6 +276,11 @@ class TimedCluster(SimulatedCluster):
         self.inputs.append(report)
         self.settle()
         return state.sequence != sequence
+
+    def _plan_due_ms(self) -> int | None:
+        if (due_ms := self._autoscaler.plan_at_ms) is None:
+            return None
+        return max(due_ms, self._planned_ms + self._plan_budget.pause_ms(self.work_events))
 
     def _may_solve(self, requests: int) -> bool:
         """True if the planner may run its solver, and need not settle for its greedy plan."""

@@ -191,7 +191,7 @@ class _WorkloadRun(TimedCluster):
         inputs: list[Input] = []
         for job_id, job in {each.job_id: each.entry.job for each in due}.items():
             if job_id not in self.state.jobs.live:
-                spec = types.JobSpec(id=job_id, name=job.name, home_id=HEAD_ID)
+                spec = types.JobSpec(id=job_id, name=job.name, home_id=HEAD_ID, queue=job.queue)
                 spec.max_resources.update(job.cap)
                 inputs.append(Call(start_job=spec))
         for progress in due:

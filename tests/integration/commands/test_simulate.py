@@ -35,6 +35,10 @@ def test_json_page_and_plan(sandbox):
     assert "GPU in use" in page
     assert "\x1b" not in page
 
+    queues = sandbox.write("q.yaml", {"queues": {"default": {"limit": {"GPU": 0}}}})
+    limited = sandbox.roost("simulate", *files, "--queues", queues, "--json")
+    assert json.loads(limited.stdout)["runs"] == []
+
     warnings = sandbox.roost("plan", *files).stderr
     assert "plan ignores launch_s" in warnings
     assert "plan ignores at_s and patience_s" in warnings

@@ -1,6 +1,7 @@
 """Tests `roost simulate`'s runs of workloads and exports, against answers worked out by hand."""
 
 import json
+from collections import Counter
 
 import pytest
 
@@ -32,7 +33,7 @@ def run(config, *entries):
         workload["groups" if is_group else "tasks"].append(
             entry if is_group else {"resources": CPU} | entry
         )
-    read = read_timed_workload(json.dumps(workload).encode(), "w.yaml", ["default"])
+    read = read_timed_workload(json.dumps(workload).encode(), "w.yaml", config.spec.queue_specs)
     return simulate(config.spec, read.entries, config.launch_ms)
 
 
@@ -93,6 +94,37 @@ def test_urgent_work_takes_over_between_two_tasks():
     urgent = {"name": "b", "at_s": 5, "duration_s": 1, "priority": 1}
     outcome = run(cluster(min_workers=1), stream, urgent)
     assert runs(outcome) == [("a", 0, 10), ("b", 10, 11), ("a", 11, 21), ("a", 21, 31)]
+
+
+def running_at(outcome, time_s):
+    now_ms = time_s * 1000
+    return Counter(r.demand for r in outcome.runs if r.start_ms <= now_ms < r.end_ms)
+
+
+def test_queues_share_by_weight_and_keep_to_their_limits():
+    queues = {"heavy": {"weight": 3}, "light": {}, "small": {"limit": {"CPU": 2}}}
+    config = cluster({"queues": queues}, resources={"CPU": 8}, min_workers=1)
+    stream = {"count": 100, "duration_s": 10}
+    outcome = run(
+        config,
+        {"name": "first", "queue": "light", **stream},
+        {"name": "second", "queue": "heavy", "at_s": 15, **stream},
+        {"name": "capped", "queue": "small", "at_s": 1000, **stream},
+        {"name": "over", "queue": "small", "resources": {"CPU": 3}},
+        {"name": "gang", "queue": "small", "bundles": [CPU] * 3},
+    )
+    assert running_at(outcome, 5) == {"first": 8}
+    assert running_at(outcome, 35) == {"first": 2, "second": 6}
+    assert running_at(outcome, 1005) == {"capped": 2}
+    assert {each.demand for each in outcome.never_ran} == {"over", "gang"}
+
+
+def test_a_job_has_one_queue():
+    config = cluster({"queues": {"a": {"limit": {"CPU": 0}}, "b": {}}})
+    named = {"name": "named", "job": "j", "queue": "a"}
+    assert run(config, {"name": "other", "job": "j"}, named).runs == []
+    with pytest.raises(InvalidInput, match="job j is already in the queue a"):
+        run(config, named, {"name": "other", "job": "j", "queue": "b"})
 
 
 def test_a_stream_of_small_work_cannot_starve_a_large_group():
@@ -192,6 +224,10 @@ def test_a_replay_repeats_the_real_run_and_shows_what_more_nodes_would_do(tmp_pa
     same = replay(recording, cluster(max_workers=2))
     assert sorted(runs(same)) == sorted(runs(recording.real))
     assert same.bill.total.cost == recording.real.bill.total.cost == pytest.approx(2 * 120 / HOUR)
+
+    limited = replay(recording, cluster({"queues": {"default": {"limit": CPU}}}, max_workers=2))
+    assert [start_s for _, start_s, _ in runs(limited)] == [10, 30, 50, 70, 90, 110]
+    assert never_ran(limited) == [("work", 2, None, "QUEUE_LIMIT")]
 
     larger = replay(recording, cluster(max_workers=4))
     assert larger.waits().longest_ms == 30_000

@@ -3,15 +3,15 @@
 `answer` writes its JSON.
 """
 
-from collections.abc import Collection
 from json import dumps
 from pathlib import Path
 
 from roost.config.cluster_config import ClusterConfig
 from roost.config.files.cluster import read_content, source_name
-from roost.config.files.workload import DEFAULT_QUEUE, SIZE_FACTOR, read_timed_workload
+from roost.config.files.workload import SIZE_FACTOR, read_timed_workload
 from roost.core.model.errors import InvalidInput, InvariantError
 from roost.core.model.phrases import listed
+from roost.core.model.spec import DEFAULT_QUEUE
 from roost.history.export_file import MAGIC, ExportFile
 from roost.simulation import timed_work
 from roost.simulation.outcome import Outcome
@@ -25,17 +25,16 @@ from roost_cli.output.messages import warn
 
 def simulate(source: ClusterSource, workload_file: Path, *, everything: bool, json: bool) -> None:
     """Show what would become of a workload, and for an export what really did."""
-    cluster_file.check_stdin_is_read_once(source.file, source.prices, workload_file)
+    cluster_file.check_stdin_is_read_once(source.file, source.prices, source.queues, workload_file)
     loaded = cluster_file.load_to_run(source)
     cluster, findings, real = loaded.cluster(), loaded.findings, None
     name, content = source_name(workload_file), read_content(workload_file, SIZE_FACTOR)
-    queues = [DEFAULT_QUEUE]
     if content.startswith(MAGIC):
         if name != str(workload_file):
             raise InvalidInput("an export cannot be read from stdin: name its file")
-        outcome, real = _replay(cluster, workload_file, queues)
+        outcome, real = _replay(cluster, workload_file)
     else:
-        entries, about_workload = read_timed_workload(content, name, queues)
+        entries, about_workload = read_timed_workload(content, name, cluster.spec.queue_specs)
         more = [FileFinding(name, finding) for finding in about_workload]
         cluster_file.report(more)
         findings = findings + more
@@ -49,7 +48,7 @@ def simulate(source: ClusterSource, workload_file: Path, *, everything: bool, js
     show(*SimulationPage(cluster, outcome, real, everything).parts())
 
 
-def _replay(cluster: ClusterConfig, path: Path, queues: Collection[str]) -> tuple[Outcome, Outcome]:
+def _replay(cluster: ClusterConfig, path: Path) -> tuple[Outcome, Outcome]:
     """Return the outcome of an export's work on this cluster, and its real one, over equal times.
 
     A type with no `launch_s` takes as long as it really did, or else as the slowest that did.
@@ -61,7 +60,7 @@ def _replay(cluster: ClusterConfig, path: Path, queues: Collection[str]) -> tupl
         raise InvalidInput(f"{problem}: {error}") from None
     if has_requests:
         warn(f"{path} has calls of request_resources, which are not replayed")
-    if unknown := {entry.job.queue for entry in entries}.difference(queues):
+    if unknown := {entry.job.queue for entry in entries}.difference(cluster.spec.queue_specs):
         warn(f"the cluster has no queue {listed(sorted(unknown))}, so that work runs in default")
         entries = [
             e._replace(job=e.job._replace(queue=DEFAULT_QUEUE)) if e.job.queue in unknown else e

@@ -12,6 +12,7 @@ from roost.config.launcher.cluster import read_milliseconds
 from roost.config.value import YamlValue
 from roost.core.model.phrases import listed
 from roost.core.model.shapes import MAX_BUNDLES, Shape, Strategy, check_bundles
+from roost.core.model.spec import DEFAULT_QUEUE
 from roost.core.model.spelling import closest
 from roost.core.model.workload import (
     MAX_TIMED_RUNS,
@@ -25,7 +26,6 @@ from roost.core.model.workload import (
 MAX_COUNT = 10**12
 # How many times a cluster file's limits on bytes and values a workload may have.
 SIZE_FACTOR = 2
-DEFAULT_QUEUE = "default"
 
 _DEFAULT_JOB = "workload"
 _MAX_PRIORITY = 2**31 - 1
