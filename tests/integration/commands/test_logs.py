@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 import requests
@@ -104,6 +105,21 @@ def test_an_unfinished_line_is_kept_and_overlapping_calls_belong_to_their_actor(
     assert cluster.roost("logs", "Loader").stdout == "10%\n20%\n"
     wait_until(lambda: control.ListTasks(id="Loader.report").tasks)
     assert f"`roost logs {chunk.actor_id}`" in cluster.roost("logs", report.hex()).stderr
+
+
+def test_an_actors_threads_may_end_their_calls_at_the_same_moment(cluster):
+    @roost.remote(max_concurrency=8)
+    class Meeting:
+        def __init__(self):
+            self.barrier = threading.Barrier(8)
+
+        def meet(self):
+            return self.barrier.wait()
+
+    with driving(cluster):
+        meeting = on_head(Meeting).remote()
+        places = roost.get([meeting.meet.remote() for _ in range(800)])
+    assert sorted(places) == sorted([*range(8)] * 100)
 
 
 def test_a_script_that_raised_keeps_its_workers_lines_and_its_traceback(cluster, control):

@@ -36,10 +36,10 @@ class OutputBoundary:
     def end_task(self, task_id: p.ObjectId) -> None:
         """Flush the output. If the host has yet to read some, mark its end and tell the host."""
         flush_output()
-        if self._readable and not self._readable.poll(0):
-            return
-        unread_stdout, unread_stderr = bytearray(4), bytearray(4)
         try:
+            if self._readable and not self._readable.poll(0, 1):
+                return
+            unread_stdout, unread_stderr = bytearray(4), bytearray(4)
             fcntl.ioctl(self._stdout, termios.FIONREAD, unread_stdout)
             fcntl.ioctl(self._stderr, termios.FIONREAD, unread_stderr)
             if unread_stdout == unread_stderr == _NO_BYTES:
@@ -54,15 +54,17 @@ class OutputBoundary:
         self._session.send(printed)
 
 
-def _poll_read_ends() -> "select.poll | None":
+def _poll_read_ends() -> "select.epoll | None":
     """Return a poll of both pipes' read ends, which only Linux lets a writer open.
 
-    It tells in one system call that a task has printed nothing.
+    It tells in one system call that a task has printed nothing. An actor's threads may ask at the
+    same time, which `select.poll` would refuse.
     """
-    readable = select.poll()
     try:
-        for number in (1, 2):
-            readable.register(os.open(f"/proc/self/fd/{number}", os.O_RDONLY | os.O_NONBLOCK))
+        ends = [os.open(f"/proc/self/fd/{each}", os.O_RDONLY | os.O_NONBLOCK) for each in (1, 2)]
+        readable = select.epoll()
+        for end in ends:
+            readable.register(end, select.EPOLLIN)
     except OSError:
         return None
     return readable
