@@ -287,6 +287,7 @@ class RayletNode:
             self.task_writer.store_soon()
             self._machine.logs.is_draining = notice.state == NodeState.DRAINING
             self._machine.logs.hurry()
+            self._home.metrics.hurry()
             # A drain ends only when a report shows that it has been applied.
             self._reporter.urgent()
 
@@ -317,9 +318,9 @@ class RayletNode:
         self._wait_scanner.describe(report)
         self._use.describe(report)
         self.departure.describe(report)
-        # A drain waits for the records too, as the machine may be ended the moment that it is over.
-        if self._home.tasks.records.is_leaving and self.task_writer.has_unstored:
-            report.has_objects = True
+        # A drain waits for records and metrics too, as the machine may end as soon as it is over.
+        if self._home.tasks.records.is_leaving:
+            report.has_objects |= self.task_writer.has_unstored or self._home.metrics.has_unsent
         return report
 
     async def _stop(self) -> None:

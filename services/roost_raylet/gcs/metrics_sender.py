@@ -31,6 +31,17 @@ class MetricsSender:
         # A batch that may have been stored. It is sent again as it is, under the same number.
         self._unconfirmed: MetricsBatch | None = None
         self._number = 0
+        self._was_refused = False
+        self._is_urgent = asyncio.Event()
+
+    @property
+    def has_unsent(self) -> bool:
+        """True if changes have yet to be sent, unless Redis has just refused some."""
+        return bool(self._unconfirmed or self._changes) and not self._was_refused
+
+    def hurry(self) -> None:
+        """Send the next batch without the usual pause."""
+        self._is_urgent.set()
 
     def add(self, process_id: str, data: bytes) -> None:
         """Take the changes that a process has sent."""
@@ -51,7 +62,7 @@ class MetricsSender:
                 self._changed.clear()
                 await self._changed.wait()
             await self._send(store, node_id)
-            await asyncio.sleep(_SEND_EVERY_S)
+            await wait_for_event(self._is_urgent, _SEND_EVERY_S)
 
     async def flush(self, store: ClusterStore, node_id: str) -> None:
         """Send all that is left, unless Redis refuses it. Call it once `run` has ended."""
@@ -66,4 +77,5 @@ class MetricsSender:
         with contextlib.suppress(ClusterError):
             if await send_batch(store, node_id, self._number, self._unconfirmed):
                 self._unconfirmed = None
-        return self._unconfirmed is None
+        self._was_refused = self._unconfirmed is not None
+        return not self._was_refused

@@ -134,3 +134,16 @@ async def test_totals_survive_repeats_and_leaders_and_a_gauge_follows_its_proces
     assert values(await second.totals()) == {("ray_rows_total",): 12, ("ray_depth", "lives"): 5}
     assert await store.redis.command("XLEN", store.key("metrics")) == 1
     await store.close()
+
+
+async def test_unsent_changes_are_known_until_redis_has_taken_or_refused_them(redis_url):
+    store, sender = ClusterStore(redis_url, "unsent"), MetricsSender()
+    sender.add("worker", msgpack.encode(changes((ROWS, 1))))
+    assert sender.has_unsent
+    await sender.flush(store, "a")
+    assert not sender.has_unsent
+    await store.redis.command("SET", store.key("metrics:waiting_bytes"), 2**30)
+    sender.add("worker", msgpack.encode(changes((ROWS, 1))))
+    assert sender.has_unsent
+    await sender.flush(store, "a")
+    assert not sender.has_unsent
