@@ -2,6 +2,7 @@
 
 import re
 import sys
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from playwright.sync_api import expect
@@ -171,7 +172,9 @@ def test_a_log_shows_its_end_follows_it_and_stays_small(cluster, open_tab):
     ]
 
     def answer(route):
-        page_of_log = to_json(ReadLogsResponse(cursor="next", more=len(later) > 1))
+        # The cursor stays valid, as a poll may reach the real server while the tab closes.
+        (cursor,) = parse_qs(urlsplit(route.request.url).query)["cursor"]
+        page_of_log = to_json(ReadLogsResponse(cursor=cursor, more=len(later) > 1))
         route.fulfill(json=page_of_log | {"chunks": later.pop(0) if later else []})
 
     page.route("**/api/logs?*cursor=*", answer)
