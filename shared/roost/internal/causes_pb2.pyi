@@ -64,7 +64,7 @@ class Cause(_message.Message):
         DRIVER_RAISED: Cause._Code.ValueType  # 170
         """The exception is in `text`, with `traceback` and `failed_ids`."""
         DRIVER_DIED: Cause._Code.ValueType  # 172
-        """Its link closed before it had ended its job."""
+        """The driver's link closed before the driver had ended its job."""
         KILL_REQUESTED: Cause._Code.ValueType  # 20
         """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
         KILLED: Cause._Code.ValueType  # 21
@@ -212,7 +212,7 @@ class Cause(_message.Message):
     DRIVER_RAISED: Cause.Code.ValueType  # 170
     """The exception is in `text`, with `traceback` and `failed_ids`."""
     DRIVER_DIED: Cause.Code.ValueType  # 172
-    """Its link closed before it had ended its job."""
+    """The driver's link closed before the driver had ended its job."""
     KILL_REQUESTED: Cause.Code.ValueType  # 20
     """Actors. KILL_REQUESTED stands for a KillActor call that gave no cause."""
     KILLED: Cause.Code.ValueType  # 21

@@ -570,7 +570,7 @@ class HostedLease(_message.Message):
     """True if an actor or a task failed by itself. The entry then stays until the lease has ENDED."""
     old_detail: _builtins.str
     pid: _builtins.int
-    """Its worker or command, or 0 while it has none."""
+    """The process id of the lease's worker or command, or 0 while it has none."""
     @_builtins.property
     def cause(self) -> _causes_pb2.Cause:
         """Why it exited. Unset if it ended as it should."""

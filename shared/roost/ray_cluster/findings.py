@@ -51,7 +51,7 @@ class RayPlacement(NamedTuple):
 
     @property
     def devices(self) -> str:
-        """Its shares in words, as in "0.3 of GPU 1"."""
+        """The shares of devices that are held, in words, as in "0.3 of GPU 1"."""
         return ", ".join(f"{format_units(units)} of {name} {i}" for name, i, units in self.shares)
 
 

@@ -78,12 +78,12 @@ class GetCostResponse(_message.Message):
     """
     idle: _builtins.float
     total_gpu_hours: _builtins.float
-    """As `total` and `idle`, for GPU-hours and node-hours."""
+    """The GPU-hours and node-hours in all, and the idle part of each."""
     idle_gpu_hours: _builtins.float
     total_node_hours: _builtins.float
     idle_node_hours: _builtins.float
     by: _builtins.str
-    """As in the request."""
+    """What the rows are grouped by, as the request asked."""
     since_ms: _builtins.int
     """The time that is covered, and the oldest moment that is kept, since the Unix epoch."""
     until_ms: _builtins.int
@@ -145,7 +145,7 @@ class CostRow(_message.Message):
     cost: _builtins.float
     gpu_hours: _builtins.float
     node_hours: _builtins.float
-    """Its shares of nodes over time, and the part of that which was on nodes with no price."""
+    """The row's node-hours, and the part of those that was on nodes with no price."""
     unpriced_node_hours: _builtins.float
     @_builtins.property
     def idle(self) -> Global___IdleCost:

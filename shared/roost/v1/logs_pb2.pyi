@@ -37,7 +37,7 @@ class ReadLogsRequest(_message.Message):
     tail_lines: _builtins.int
     """Without a cursor: start this many lines before the end."""
     workers: _builtins.bool
-    """For a job or a node: read what its workers wrote, and not its command or raylet."""
+    """Read what a job's or node's workers wrote, and not its command or raylet."""
     hide_secrets: _builtins.bool
     """Put asterisks in place of the cluster's token and Redis' password, for a reader who lacks them."""
     def __init__(
