@@ -1,11 +1,13 @@
 """Tests the process provider, whose instances are local raylets."""
 
 import asyncio
+import contextlib
 import json
 import os
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -28,20 +30,22 @@ class TestContract(ProviderContract):
     def rig(self, tmp_path):
         class Waiting(ProcessProvider):
             def _command(self, launch):
-                return [
-                    sys.executable,
-                    "-c",
-                    "import signal; signal.pause()",
-                    str(self.context.state_dir.path),
-                ]
+                return [sys.executable, "-c", "import signal; signal.pause()"]
 
         async def crash(instance_id):
             record = tmp_path / "ours" / "instances" / f"{instance_id}.json"
             os.kill(json.loads(record.read_text())["pid"], signal.SIGKILL)
 
+        def writes_a_log_of_ours(process):
+            with contextlib.suppress(FileNotFoundError):
+                return (
+                    Path(f"/proc/{process.pid}/fd/1").readlink().is_relative_to(tmp_path / "ours")
+                )
+            return False
+
         def count():
-            commands = (each.info["cmdline"] for each in psutil.process_iter(["cmdline"]))
-            return sum(str(tmp_path / "ours") in (command or ()) for command in commands)
+            # Command lines would not do, as a process has none in the middle of an exec.
+            return sum(map(writes_a_log_of_ours, psutil.Process().children()))
 
         def provider(name):
             return Waiting(site_in(tmp_path / name), NO_FILE)
