@@ -38,8 +38,9 @@ KEPT = {
     "JobSpec": """id namespace home_id home_address shape priority max_resources parent_id retries
         parent_try queue""",
     "ActorSpec": """id job_id home_id class_name name namespace detached shape needs_cpu_to_place
-        bundle priority max_restarts awaits_inputs preference submitted_us""",
-    "GroupSpec": "id job_id name namespace bundles strategy priority creator_id submitted_us",
+        bundle priority max_restarts awaits_inputs preference submitted_us replaceable""",
+    "GroupSpec": """id job_id name namespace bundles strategy priority creator_id submitted_us
+        replaceable""",
     "Earmark": "demand_id count bundles",
     "NodeType": """name resources labels min_workers max_workers initial_workers hosts suspended
         price_micros idle_timeout_ms detects_memory detected_memory""",

@@ -638,6 +638,7 @@ class ActorSpec(_message.Message):
     PAYLOAD_FIELD_NUMBER: _builtins.int
     PREFERENCE_FIELD_NUMBER: _builtins.int
     SUBMITTED_US_FIELD_NUMBER: _builtins.int
+    REPLACEABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     home_id: _builtins.str
@@ -658,6 +659,8 @@ class ActorSpec(_message.Message):
     """What raylets need in order to start it and make handles to it. The GCS never reads it."""
     submitted_us: _builtins.int
     """When it was created, by its home's clock, so that it can be compared with its job's tasks."""
+    replaceable: _builtins.bool
+    """True if its creator starts a successor when its node drains, and ends it once that is ready."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The resources that it has for as long as it lives."""
@@ -685,10 +688,11 @@ class ActorSpec(_message.Message):
         payload: _builtins.bytes = ...,
         preference: Global___Preference | None = ...,
         submitted_us: _builtins.int = ...,
+        replaceable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "shape", b"shape", "submitted_us", b"submitted_us"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "replaceable", b"replaceable", "shape", b"shape", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -709,6 +713,7 @@ class GroupSpec(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     CREATOR_ID_FIELD_NUMBER: _builtins.int
     SUBMITTED_US_FIELD_NUMBER: _builtins.int
+    REPLACEABLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     """Empty when detached."""
@@ -720,6 +725,8 @@ class GroupSpec(_message.Message):
     """The job that is told why it waits, detached or not."""
     submitted_us: _builtins.int
     """As in ActorSpec. 0 if it came through no home."""
+    replaceable: _builtins.bool
+    """As in ActorSpec. The successor has a group of its own."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
     def __init__(
@@ -734,10 +741,11 @@ class GroupSpec(_message.Message):
         priority: _builtins.int = ...,
         creator_id: _builtins.str = ...,
         submitted_us: _builtins.int = ...,
+        replaceable: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy", "submitted_us", b"submitted_us"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "replaceable", b"replaceable", "strategy", b"strategy", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

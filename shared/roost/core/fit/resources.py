@@ -115,11 +115,12 @@ class FreeResources:
                     short.add(name)
         return short
 
-    def give(self, allocation: Allocation) -> None:
+    def give(self, allocation: Allocation, times: int = 1) -> None:
+        """Add an allocation. With -1, undo that, even on a node whose CPU is overdrawn."""
         for name, units in allocation.amounts:
-            self.amounts[name] += units
+            self.amounts[name] += units * times
         for name, device, units in allocation.shares:
-            self.devices[name][device] += units
+            self.devices[name][device] += units * times
 
     def lend(self, name: str, units: int) -> None:
         """Free units for a while, as a blocked task does with its CPU.

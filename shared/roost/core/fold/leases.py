@@ -13,7 +13,7 @@ from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import CPU
 from roost.core.model.states import ActorState, GroupState, JobState, LeaseState
 from roost.core.state.cluster import BusyHold, State
-from roost.core.state.demands import Actor, BundleKey, Group, Job, Reservation
+from roost.core.state.demands import Actor, BundleKey, Group, Job, LeaseDemand, Reservation
 from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import Lease
@@ -75,23 +75,8 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     demand = state.lease_demand(event.demand_id)
     if demand is None or not demand.unmet:
         raise InvariantError(f"lease {event.id} is for {event.demand_id}, which wants none")
-    node = state.nodes.live[event.node_id]
-    ask = demand.ask
-    bundle = BundleKey(event.bundle.group_id, event.bundle.index) if ask.bundle else None
-    allocation = allocation_of(ask.to_run.amounts, event.devices)
-    lease = Lease(
-        event.id,
-        state.sequence,
-        node.id,
-        allocation,
-        bundle,
-        demand.id,
-        demand.kind,
-        demand.home_id,
-        ask.accounts,
-        ask.spread,
-        demand.share_key,
-    )
+    node, lease = state.nodes.live[event.node_id], granted_lease(state, demand, event)
+    allocation, bundle = lease.allocation, lease.bundle
     state.resources_of(lease).take(allocation)
     _charge(state, lease, lease.amounts_in_use)
     if lease.spread:
@@ -113,6 +98,26 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     elif isinstance(demand, Job):
         demand.state, demand.node_id = JobState.RUNNING, node.id
     state.requeue(demand)
+
+
+def granted_lease(state: State, demand: LeaseDemand, event: events.LeaseGranted) -> Lease:
+    """Return the record of the lease that an event grants."""
+    ask = demand.ask
+    bundle = BundleKey(event.bundle.group_id, event.bundle.index) if ask.bundle else None
+    allocation = allocation_of(ask.to_run.amounts, event.devices)
+    return Lease(
+        event.id,
+        state.sequence,
+        event.node_id,
+        allocation,
+        bundle,
+        demand.id,
+        demand.kind,
+        demand.home_id,
+        ask.accounts,
+        ask.spread,
+        demand.share_key,
+    )
 
 
 @applies

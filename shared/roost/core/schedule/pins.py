@@ -30,7 +30,7 @@ def follow_pins(turn: Turn) -> None:
     asks = state.queues if state.dirty.departures else state.dirty.asks
     pinned = [a for a in asks if isinstance(a, Ask) and not a.bundle and a.to_place.wanted_nodes]
     for ask in sorted(pinned):
-        if ask.to_place.named_nodes and (obstacle := _obstacle(state, ask)):
+        if ask.to_place.named_nodes and (obstacle := obstacle_to(state, ask)):
             for demand in list(state.queues.get(ask, ())):
                 _give_up(turn, demand, obstacle)
             continue
@@ -39,7 +39,7 @@ def follow_pins(turn: Turn) -> None:
                 call_off_drain(turn, node, Cause(code=Cause.NAMED_BY_WORK))
 
 
-def _obstacle(state: State, ask: Ask) -> Cause | None:
+def obstacle_to(state: State, ask: Ask) -> Cause | None:
     """Return why none of an ask's named nodes will ever take it, or None if one may."""
     obstacles = []
     for id in ask.to_place.named_nodes:

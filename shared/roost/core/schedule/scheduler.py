@@ -42,7 +42,7 @@ def schedule(turn: Turn) -> None:
         state.dirty = DirtySet(earmarked=pairs)
         if not (dirty.asks or dirty.nodes or dirty.groups):
             return
-        _Round(Placer(turn, earmarked), dirty).run()
+        Round(Placer(turn, earmarked), dirty).run()
 
 
 class _Targets:
@@ -57,7 +57,7 @@ class _Targets:
         return self.known[0] if self.known else None
 
 
-class _Round:
+class Round:
     """One pass over the queues, for one dirty set.
 
     Free resources only shrink during a round, so a target that has refused an ask is dropped.
@@ -78,7 +78,7 @@ class _Round:
         )
         while first := order.pop():
             ask, demand = first
-            if self._serve(demand):
+            if self.serve(demand):
                 order.served(ask, demand.share_key)
         # A group may use its earmarked nodes, so it can fit where an equal one ahead of it did not.
         with_earmarks = {
@@ -93,7 +93,7 @@ class _Round:
         for demand in sorted(self.placer.held.exempt.values(), key=self.state.shares.position):
             if demand.unmet and self._worth_trying(demand.ask):
                 self.targets.clear()
-                while demand.unmet and self._serve(demand):
+                while demand.unmet and self.serve(demand):
                     pass
 
     def _worth_trying(self, ask: Ask | GroupAsk) -> bool:
@@ -104,7 +104,7 @@ class _Round:
             return ask.bundle.group_id in self.dirty.groups
         return any(_has_use_for(ask, node) for node in self.freed)
 
-    def _serve(self, demand: Demand) -> bool:
+    def serve(self, demand: Demand) -> bool:
         """Grant a demand one lease, or place it if it is a group. True if that was done."""
         if not self.placer.held.allows(demand):
             return False

@@ -134,11 +134,11 @@ class Lease:
         amounts = self.allocation.amounts
         return tuple(each for each in amounts if each[0] != CPU) if self.lent else amounts
 
-    def give_back(self, free: FreeResources) -> None:
-        """Add what the lease is using to the resources that it was taken from."""
+    def give_back(self, free: FreeResources, times: int = 1) -> None:
+        """Add what the lease is using to the resources that it was taken from. -1 undoes that."""
         if self.lent:
-            free.lend(CPU, -self.cpu)
-        free.give(self.allocation)
+            free.lend(CPU, -self.cpu * times)
+        free.give(self.allocation, times)
 
 
 @dataclass(slots=True)
