@@ -1,4 +1,4 @@
-# Makes each node a container of its own, with limits. See docs/operating/docker.md.
+# Makes each node a container of its own, with limits. See docs/providers/docker.md.
 #
 #   export COMPOSE_FILE=docker-compose.yml:docker-compose.containers.yml
 #   docker compose up --detach --wait

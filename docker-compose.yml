@@ -1,4 +1,4 @@
-# A whole Roost cluster on one engine. See docs/operating/docker.md.
+# A whole Roost cluster on one engine. See docs/providers/docker.md.
 #
 #   docker compose up --detach --wait
 #   docker compose exec head roost submit --cpu 1 -- echo hello

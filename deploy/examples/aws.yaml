@@ -1,4 +1,4 @@
-# Workers on EC2, for a head that runs in the same VPC. See docs/operating/ec2.md.
+# Workers on EC2, for a head that runs in the same VPC. See docs/providers/ec2.md.
 # Put in your own image, subnets and security group, and then, on the head:
 #
 #   roost up deploy/examples/aws.yaml --tls --host HEAD_PRIVATE_IP

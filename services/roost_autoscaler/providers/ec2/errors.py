@@ -76,7 +76,7 @@ _BY_CODE = (
         "UnauthorizedOperation|AccessDenied.*",
         ErrorKind.REFUSED,
         "Allow it in the IAM policy of the head's credentials: "
-        "docs/operating/ec2.md has the least policy",
+        "docs/providers/ec2.md has the least policy",
     ),
     (
         "OptInRequired|PendingVerification|Blocked",
