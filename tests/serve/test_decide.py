@@ -9,6 +9,7 @@ from roost.serve._common.actor_names import ReleaseName
 from roost.serve._common.messages import LiveConfig
 from roost.serve._control import views
 from roost.serve._control.decide import (
+    AskForRoom,
     FinishRequests,
     ReconfigureReplica,
     RetireRelease,
@@ -81,12 +82,18 @@ class FakeCluster:
             case StopReplica(replica):
                 replica.ended = True
 
-    def block(self, reason, after_s=2.0):
-        """Give every starting replica this reason to wait, and step."""
+    def block(self, reason, after_s=2.0, in_the_way=1):
+        """Give every starting replica this reason to wait, and step.
+
+        If asked, the cluster says to stop the first `in_the_way` of the replicas that may stop.
+        """
         for deployment in self.state.apps["app"].deployments.values():
             for replica in deployment.in_phase(ReplicaPhase.STARTING):
                 replica.reason, replica.reason_at_s = reason, self.now_s + after_s
-        return self.step(after_s)
+        actions = self.step(after_s)
+        for (question,) in only(AskForRoom, actions):
+            question.answer, question.answered_s = question.stoppable[:in_the_way], self.now_s
+        return [each for each in actions + self.step() if not isinstance(each, AskForRoom)]
 
     def versions(self):
         return sorted(
@@ -122,18 +129,31 @@ def test_an_update_keeps_the_count_running_and_adds_few(cluster, count, max_surg
     assert cluster.status().status == "RUNNING"
 
 
-def test_on_a_full_cluster_one_old_replica_goes_first_and_no_more_if_others_take_its_resources(
-    cluster,
-):
+def test_on_a_full_cluster_one_old_replica_goes_first_if_the_cluster_says_that_it_helps(cluster):
     cluster.deploy(num_replicas=3)
     cluster.settle()
     cluster.deploy("v2", num_replicas=3)
     cluster.step()
+    assert cluster.block(BUSY, in_the_way=0) == []
     (stop,) = cluster.block(BUSY)
+    assert cluster.block(BUSY) == [], "its resources are about to be free"
     cluster.perform(stop)
-    cluster.step()
-    assert cluster.block(BUSY) == []
+    # The reason is from before the resources were freed.
+    assert only(AskForRoom | StopReplica, cluster.step()) == []
     assert cluster.versions() == ["v1", "v1"]
+
+
+def test_an_answer_on_a_replica_that_no_longer_waits_stops_nothing(cluster):
+    cluster.deploy(num_replicas=2)
+    cluster.settle()
+    cluster.deploy("v2", num_replicas=3)
+    first, second = (start.replica for start in cluster.step())
+    first.reason = BUSY
+    ((question,),) = cluster.step()
+    assert cluster.step(60) == [], "one question is asked at a time"
+    first.reason, second.reason = None, BUSY
+    question.answer, question.answered_s = question.stoppable, cluster.now_s
+    assert [type(action) for action in cluster.step()] == [AskForRoom]
 
 
 def starts_and_stops(actions):
@@ -186,11 +206,7 @@ def test_a_larger_replica_is_given_the_resources_of_several(cluster):
     cluster.settle()
     cluster.deploy("v2", num_replicas=2, ray_actor_options={"num_cpus": 2})
     cluster.step()
-    cluster.perform(*cluster.block(BUSY))
-    assert only(StopReplica, cluster.step()) == [], (
-        "the reason is from before the resources were freed"
-    )
-    assert len(only(StopReplica, cluster.block(BUSY))) == 1
+    assert len(only(StopReplica, cluster.block(BUSY, in_the_way=2))) == 2
 
 
 def test_a_dropped_deployment_stays_until_the_end_unless_its_resources_are_needed(cluster):
@@ -210,7 +226,7 @@ def test_no_old_replica_goes_if_its_resources_are_of_no_use(cluster, reason, opt
     cluster.settle()
     cluster.deploy("v2", ray_actor_options=options)
     cluster.step()
-    assert cluster.block(reason) == []
+    assert cluster.block(reason, in_the_way=int(reason is NEVER)) == []
     assert (cluster.status().status, cluster.status().message) == (
         "DEPLOYING",
         f"D: a replica waits: {reason}",
@@ -385,7 +401,7 @@ def test_replicas_on_a_draining_node_all_move_at_once_and_serve_until_then(clust
     cluster.settle()
     cluster.state.nodes = {"n": NodeSummary(False, True, {}, {})}
     starts = cluster.step()
-    assert (len(only(StartReplica, starts)), cluster.block(BUSY)) == (3, [])
+    assert (len(only(StartReplica, starts)), cluster.block(BUSY, in_the_way=0)) == (3, [])
     assert cluster.status().deployments["D"].replica_states == {
         "PENDING_MIGRATION": 3,
         "STARTING": 3,
@@ -399,14 +415,24 @@ def test_on_a_full_cluster_draining_nodes_are_emptied_one_at_a_time(cluster):
     cluster.settle(["a", "a", "b", "c"])
     cluster.state.nodes = dict.fromkeys("abc", NodeSummary(False, True, {}, {}))
     starts = cluster.step()
-    stops = cluster.block(BUSY)
+    stops = cluster.block(BUSY, in_the_way=0)
     assert [stop.replica.node_ids for stop in stops] == [("a",), ("a",)]
     for stop in stops:
         cluster.perform(stop)
     cluster.step()
-    assert cluster.block(BUSY) == []
+    assert cluster.block(BUSY, in_the_way=0) == []
     cluster.perform(starts[0], ["new"])
-    assert [stop.replica.node_ids for stop in cluster.block(BUSY)] == [("b",)]
+    assert [stop.replica.node_ids for stop in cluster.block(BUSY, in_the_way=0)] == [("b",)]
+
+
+def test_an_optional_drain_stops_no_replica_early_and_may_be_called_off(cluster):
+    cluster.deploy(num_replicas=2)
+    cluster.settle(["a", "b"])
+    cluster.state.nodes = {"a": NodeSummary(False, True, {}, {}, drain_is_optional=True)}
+    (start,) = cluster.step()
+    assert cluster.block(BUSY) == []
+    cluster.state.nodes = {}
+    assert cluster.step() == [StopReplica(start.replica)]
 
 
 def test_a_route_goes_to_whoever_asked_first_and_two_can_be_swapped(cluster):

@@ -94,6 +94,29 @@ def test_a_composed_application_on_a_full_cluster_loses_no_request_to_updates(dr
     assert (load.errors, set(load.results)) == ([], {"v1", "v2"})
 
 
+def test_an_update_stops_just_the_old_replicas_that_are_in_its_way(driver):
+    def grouped(slots, count):
+        return Probe.options(num_replicas=count, placement_group_bundles=[{"slot": slots}])
+
+    serve.run(grouped(0.5, 4).bind("v1"))
+    with Load(serve.get_app_handle("default")) as load:
+        handle = serve.run(grouped(1, 2).bind("v2"))
+        assert (states_of(), handle.remote().result()) == ({"RUNNING": 2}, "v2")
+    assert load.errors == []
+
+
+def test_replicas_with_a_limit_for_each_node_start_together(driver, tmp_path):
+    @serve.deployment(ray_actor_options={"num_cpus": 0}, num_replicas=3, max_replicas_per_node=1)
+    class Together(Probe.func_or_class):
+        def __init__(self, tag):
+            (tmp_path / f"{tag}-{node_id()}").touch()
+            wait_until(lambda: len(list(tmp_path.glob("v1-*"))) == 3)
+
+    # The second version does not count the first's replicas, and so needs no more nodes.
+    for tag in ("v1", "v2"):
+        assert len(answers(serve.run(Together.bind(tag)).node, 3)) == 3
+
+
 def test_a_killed_node_loses_only_the_requests_in_flight_on_it(cluster, driver):
     handle = serve.run(Whole.options(max_ongoing_requests=1).bind())
     victim = answers(handle.node, 2).pop()

@@ -8,6 +8,7 @@ import pytest
 
 from roost import serve
 from roost.ray_compat.public_modules import SERVE_MODULES
+from roost.serve._deploying.settings import DeploymentSettings
 from roost.serve.config import AutoscalingConfig
 from roost.serve.exceptions import RayServeException
 
@@ -70,3 +71,15 @@ def test_the_manual_has_every_public_name():
     pages = (Path(__file__).parents[2] / "docs").glob("*/serve.md")
     words = {word for page in pages for word in re.findall(r"\w+", page.read_text())}
     assert {name for each in SERVE_MODULES for name in import_module(each).__all__} <= words
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"max_replicas_per_node": 1},
+        {"ray_actor_options": {"fallback_strategy": [{"label_selector": {}}]}},
+    ],
+)
+def test_what_cannot_go_with_bundles_is_refused(other):
+    with pytest.raises(ValueError, match="cannot go with placement_group_bundles"):
+        DeploymentSettings().updated({"placement_group_bundles": [{"CPU": 1}]} | other)

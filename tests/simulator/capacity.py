@@ -62,9 +62,11 @@ def node_offer(node, leases=(), groups=()):
         for x in leases
         if x.node_id == node.id and not x.bundle
     ]
-    held += [r.allocation for g in groups for r in g.placed.values() if r.node_id == node.id]
+    held += [r.allocation[:2] for g in groups for r in g.placed.values() if r.node_id == node.id]
     devices = dict.fromkeys(range(node.info.resources.get("GPU", 0) // ONE), ONE)
-    return left_of(node.info.resources, devices, node.info.labels, held)
+    keys = (key for x in leases if x.node_id == node.id for key, _ in x.allocation.counts)
+    counts = Counter(("leases", key) for key in keys)
+    return left_of({**node.info.resources, **counts}, devices, node.info.labels, held)
 
 
 def fits_now(state, request):

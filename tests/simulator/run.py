@@ -27,6 +27,8 @@ _FRUITLESS_REVIEWS = 3
 _CHOICES_EVERY = 5
 # The seeds with these remainders, divided by 8, have queues.
 _WITH_QUEUES = (2, 3, 5)
+# The seeds with this remainder, divided by 7, have actors with a limit for each node.
+_WITH_REPLICAS = 4
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
@@ -55,7 +57,11 @@ class _Run:
         spec = draw_spec(random, draw_head(random), most_workers)
         queues_random = Random(-seed) if seed % 8 in _WITH_QUEUES else None
         self.cluster = FaultyCluster(spec, random, trace, queues_random)
-        self.workload = Workload(self.cluster, with_choices=seed % _CHOICES_EVERY == 0)
+        self.workload = Workload(
+            self.cluster,
+            with_choices=seed % _CHOICES_EVERY == 0,
+            with_replicas=seed % 7 == _WITH_REPLICAS,
+        )
         self.faults = Faults(self.cluster)
         self.confirmed = Counter()
 

@@ -11,6 +11,7 @@ from roost.core import decide
 from roost.core.autoscale import reconcile
 from roost.core.decide import autoscaler_reports, calls, node_reports
 from roost.core.feasibility import deadlocks
+from roost.core.fit import resources
 from roost.core.fold import leases, nodes
 from roost.core.model.states import InstanceState, LeaseState
 from roost.core.plan import caps
@@ -128,6 +129,11 @@ def a_lost_try_may_start_a_driver(patch):
 @caught_by("passed its limit")
 def a_limit_is_not_applied_to_work_that_was_there(patch):
     patch.setattr(nodes, "in_queue", lambda state, accounts, queue: ())
+
+
+@caught_by("has too many of")
+def a_limit_for_each_node_counts_nothing_that_runs(patch):
+    patch.setattr(resources, "left_under_limit", lambda free, shape: shape.per_node)
 
 
 @pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)

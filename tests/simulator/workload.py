@@ -92,8 +92,12 @@ class Workload:
         ("join", 0.5),
     )
 
-    def __init__(self, cluster, with_choices):
-        """`with_choices` adds fallbacks, soft labels, and labels that must exist or be missing."""
+    def __init__(self, cluster, with_choices, with_replicas):
+        """`with_choices` adds fallbacks, soft labels, and labels that must exist or be missing.
+
+        `with_replicas` makes most actors come in sets, of which a node takes only so many.
+        """
+        self._with_replicas = with_replicas
         self.cluster, self.random = cluster, cluster.random
         self._with_choices = with_choices
         self._numbers = count(1)
@@ -134,7 +138,16 @@ class Workload:
             "job": self._job(),
             "choices": self._choices(),
         }
-        self._do("actor", self._name("x"), **options | more)
+        replicas = 1
+        if self._with_replicas and not more and (per_node := self.random.choice([0, 1, 1, 2])):
+            replicas, needs = (
+                self.random.randint(1, 4),
+                self.random.choice([{}, {"CPU": 0.5}, None]),
+            )
+            more = {"limit_key": f"k{per_node}", "per_node": per_node}
+            more |= {} if needs is None else {"needs": needs}
+        for _ in range(replicas):
+            self._do("actor", self._name("x"), **options | more)
 
     def group(self):
         bundles = [self._needs() for _ in range(self.random.randint(1, 3))]

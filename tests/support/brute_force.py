@@ -6,7 +6,14 @@ ONE = 10_000
 
 
 def holds(resources, labels, shapes):
-    """True if one empty node can take all the shapes at once."""
+    """True if one empty node can take all the shapes at once.
+
+    Under ("leases", a limit's key), `resources` may count the leases that the node has already.
+    """
+    for shape in (shape for shape in shapes if shape.per_node):
+        new = sum(each.limit_key == shape.limit_key for each in shapes)
+        if resources.get(("leases", shape.limit_key), 0) + new > shape.per_node:
+            return False
     if not all(_meets(labels, each) for shape in shapes for each in shape.selector):
         return False
     for name in {name for shape in shapes for name, _ in shape.amounts}:

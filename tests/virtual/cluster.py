@@ -240,6 +240,7 @@ class VirtualCluster(SimulatedCluster):
 
 def _ask(needs, where=None, choices=(), inside=None, bundle=-1, priority=0, **preference):
     shape = Shape.parse(needs, where).with_choices(map(parse_selector, choices))
+    shape = shape.limited(preference.pop("limit_key", "limit"), preference.pop("per_node", 0))
     return {
         "preference": types.Preference(**preference) if preference else None,
         "shape": shape.to_proto(),

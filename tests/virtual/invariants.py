@@ -19,6 +19,7 @@ def check(state, batch):
     _caps_are_kept(state)
     _no_queue_passed_its_limit(state)
     _groups_keep_their_strategies(state)
+    _no_node_passed_a_limit(state)
     for instance in state.instances.live.values():
         running = instance.state is InstanceState.RUNNING
         assert running == (instance.node_id in state.nodes.live), instance
@@ -138,6 +139,22 @@ def _queues_hold_just_what_waits(state):
     assert {ask: [d.id for d in queue] for ask, queue in state.queues.items()} == expected
     by_job = (each for asks in state.waiting.by_job.values() for each in asks.values())
     assert sum(map(len, by_job)) == sum(map(len, expected.values()))
+
+
+def _no_node_passed_a_limit(state):
+    counts = Counter(
+        (x.node_id, key) for x in state.leases.values() for key, _ in x.allocation.counts
+    )
+    nodes = state.nodes.live.values()
+    assert counts == {
+        (n.id, key): count for n in nodes for key, count in n.resources.counts.items()
+    }
+    for lease in state.leases.values():
+        if (demand := state.lease_demand(lease.demand_id)) and (
+            shape := demand.ask.to_run
+        ).per_node:
+            count = counts[lease.node_id, shape.limit_key]
+            assert 0 < count <= shape.per_node, f"{lease.node_id} has too many of {shape.limit_key}"
 
 
 def _groups_keep_their_strategies(state):

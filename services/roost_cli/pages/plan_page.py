@@ -202,9 +202,7 @@ def _needs(demand: WorkloadTasks | WorkloadGroups) -> str:
     described = {}
     for shape, count in shapes.items():
         words = exact_amounts(dict(shape.amounts)) or "nothing"
-        if shape.selector:
-            words += f" where {', '.join(map(str, shape.selector))}"
-        described[words] = count
+        described[words + shape.conditions_text()] = count
     if isinstance(demand, WorkloadTasks):
         return next(iter(described))
     return f"{demand.strategy} of " + _listed([f"{n:,} x ({s})" for s, n in described.items()])

@@ -24,7 +24,7 @@ LEFT_OUT = "(left out of the export)"
 
 # By message: the fields that hold only ids, names, labels, amounts, times and other messages.
 KEPT = {
-    "Shape": "amounts selector choices",
+    "Shape": "amounts selector choices limit_key per_node",
     "Selector": "requirements",
     "ShapeCount": "shape count",
     "DeviceShare": "resource index units",
@@ -97,7 +97,7 @@ KEPT = {
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
         earmarked_instances deferred_groups busy_hold clock_offset_ms""",
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
-    "AllocationRecord": "amounts devices",
+    "AllocationRecord": "amounts devices counts",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
     "DrainRecord": "sequence idle requested deadline_ms",
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause

@@ -30,7 +30,7 @@ from roost.v1 import control_plane_pb2 as roost_dot_v1_dot_control__plane__pb2
 from roost.v1 import status_pb2 as roost_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aroost/internal/calls.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1broost/internal/events.proto\x1a\x1croost/internal/reports.proto\x1a\x1aroost/internal/types.proto\x1a\x1croost/v1/control_plane.proto\x1a\x15roost/v1/status.proto\"\x11\n\x0f\x44iscoverRequest\"9\n\x10\x44iscoverResponse\x12\x11\n\tredis_url\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"0\n\tCallBatch\x12#\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x14.roost.internal.Call\"6\n\x0b\x41nswerBatch\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.roost.internal.Answer\"\xd4\t\n\x04\x43\x61ll\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x05\x61\x66ter\x18( \x01(\x0b\x32\x18.roost.internal.ReportId\x12\x43\n\x10unfinished_tasks\x18- \x03(\x0b\x32).roost.internal.Call.UnfinishedTasksEntry\x12\x0f\n\x07job_try\x18< \x01(\r\x12,\n\tstart_job\x18\x02 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12)\n\x07\x65nd_job\x18\x03 \x01(\x0b\x32\x16.roost.internal.EndJobH\x00\x12\x14\n\ndelete_job\x18\x32 \x01(\tH\x00\x12\x31\n\x0c\x63reate_actor\x18\x04 \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x18\n\x0eschedule_actor\x18\x05 \x01(\tH\x00\x12/\n\nkill_actor\x18\x06 \x01(\x0b\x32\x19.roost.internal.KillActorH\x00\x12/\n\nwait_actor\x18\x07 \x01(\x0b\x32\x19.roost.internal.WaitActorH\x00\x12*\n\nfind_actor\x18\x08 \x01(\x0b\x32\x14.roost.internal.NameH\x00\x12\x31\n\x0c\x63reate_group\x18\t \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x16\n\x0cremove_group\x18\n \x01(\tH\x00\x12\x13\n\tget_group\x18\x0b \x01(\tH\x00\x12*\n\nfind_group\x18\x0c \x01(\x0b\x32\x14.roost.internal.NameH\x00\x12\x14\n\nwait_group\x18\r \x01(\tH\x00\x12\x32\n\x11request_resources\x18\x0e \x01(\x0b\x32\x15.roost.internal.FloorH\x00\x12\x31\n\napply_spec\x18\x0f \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12\x14\n\nlist_nodes\x18\x10 \x01(\x08H\x00\x12\x15\n\x0blist_groups\x18\x11 \x01(\x08H\x00\x12\r\n\x03why\x18\x12 \x01(\tH\x00\x12\x33\n\x0c\x61\x64opt_actors\x18\x13 \x01(\x0b\x32\x1b.roost.internal.AdoptActorsH\x00\x12\x1a\n\x10unschedule_actor\x18\x18 \x01(\tH\x00\x12/\n\ndrain_node\x18\x14 \x01(\x0b\x32\x19.roost.internal.DrainNodeH\x00\x12\x1b\n\x11list_named_actors\x18\x15 \x01(\x08H\x00\x12\x17\n\ridentify_node\x18\x16 \x01(\tH\x00\x12,\n\x08why_task\x18\x17 \x01(\x0b\x32\x18.roost.internal.TaskWaitH\x00\x12\x15\n\x0blist_owners\x18\x1e \x01(\tH\x00\x12\x14\n\nlist_homes\x18\x1f \x01(\x08H\x00\x12\x12\n\x08wait_job\x18  \x01(\tH\x00\x12\x15\n\x0blist_actors\x18! \x01(\tH\x00\x12\x19\n\x0flist_node_types\x18\" \x01(\x08H\x00\x12\x15\n\x0blist_drains\x18# \x01(\x08H\x00\x1a\x36\n\x14UnfinishedTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x06\n\x04kind\"\x81\x01\n\x06\x45ndJob\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tcancelled\x18\x02 \x01(\x08\x12\x1c\n\x0f\x64isconnected_ms\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.roost.internal.CauseB\x12\n\x10_disconnected_ms\"Z\n\tKillActor\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x1b\n\x13restart_incarnation\x18\x03 \x01(\r\"\\\n\tWaitActor\x12\n\n\x02id\x18\x01 \x01(\t\x12\x19\n\x11\x61\x66ter_incarnation\x18\x02 \x01(\r\x12\x18\n\x0bor_restarts\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_or_restarts\"1\n\x0b\x41\x64optActors\x12\x0f\n\x07home_id\x18\x01 \x01(\t\x12\x11\n\tactor_ids\x18\x02 \x03(\t\"G\n\tDrainNode\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x0e\x64\x65\x61\x64line_in_ms\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x11\n\x0f_deadline_in_ms\",\n\x05Names\x12#\n\x05names\x18\x01 \x03(\x0b\x32\x14.roost.internal.Name\"\'\n\x04Name\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\"Q\n\x05\x46loor\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\x12\x0c\n\x04\x63pus\x18\x03 \x01(\x03\"\x9c\x03\n\x06\x41nswer\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x07refusal\x18\x02 \x01(\x0b\x32\x17.roost.internal.RefusalH\x00\x12\x1c\n\x03job\x18\x03 \x01(\x0b\x32\r.roost.v1.JobH\x00\x12,\n\x05\x61\x63tor\x18\x04 \x01(\x0b\x32\x1b.roost.internal.ActorAnswerH\x00\x12 \n\x05group\x18\x05 \x01(\x0b\x32\x0f.roost.v1.GroupH\x00\x12-\n\x06status\x18\x06 \x01(\x0b\x32\x1b.roost.v1.GetStatusResponseH\x00\x12&\n\x05names\x18\x07 \x01(\x0b\x32\x15.roost.internal.NamesH\x00\x12.\n\x06reason\x18\x08 \x01(\x0b\x32\x1c.roost.internal.LoggedReasonH\x00\x12/\n\nnode_types\x18\t \x01(\x0b\x32\x19.roost.internal.NodeTypesH\x00\x12(\n\x06\x64rains\x18\n \x01(\x0b\x32\x16.roost.internal.DrainsH\x00\x42\x06\n\x04kind\"V\n\tNodeTypes\x12!\n\x05types\x18\x01 \x03(\x0b\x32\x12.roost.v1.NodeType\x12\x11\n\thead_type\x18\x02 \x01(\t\x12\x13\n\x0bmax_workers\x18\x03 \x01(\r\"{\n\x06\x44rains\x12=\n\x0c\x64\x65\x61\x64lines_ms\x18\x01 \x03(\x0b\x32\'.roost.internal.Drains.DeadlinesMsEntry\x1a\x32\n\x10\x44\x65\x61\x64linesMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"(\n\x07Refusal\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc2\x01\n\x0b\x41\x63torAnswer\x12\x1e\n\x05\x61\x63tor\x18\x01 \x01(\x0b\x32\x0f.roost.v1.Actor\x12\x13\n\x0bincarnation\x18\x02 \x01(\r\x12\x14\n\x0cnode_address\x18\x03 \x01(\t\x12\'\n\x04spec\x18\x04 \x01(\x0b\x32\x19.roost.internal.ActorSpec\x12\x0f\n\x07\x66\x61ilure\x18\x05 \x01(\t\x12.\n\ncause_code\x18\x06 \x01(\x0e\x32\x1a.roost.internal.Cause.Code\"+\n\x08ReportId\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x32\xd4\x01\n\x03Gcs\x12\x43\n\x05\x43\x61lls\x12\x19.roost.internal.CallBatch\x1a\x1b.roost.internal.AnswerBatch(\x01\x30\x01\x12M\n\x08\x44iscover\x12\x1f.roost.internal.DiscoverRequest\x1a .roost.internal.DiscoverResponse\x12\x39\n\x07\x46\x61ilJob\x12\x16.roost.internal.EndJob\x1a\x16.roost.internal.Answerb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aroost/internal/calls.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1broost/internal/events.proto\x1a\x1croost/internal/reports.proto\x1a\x1aroost/internal/types.proto\x1a\x1croost/v1/control_plane.proto\x1a\x15roost/v1/status.proto\"\x11\n\x0f\x44iscoverRequest\"9\n\x10\x44iscoverResponse\x12\x11\n\tredis_url\x18\x01 \x01(\t\x12\x12\n\ncluster_id\x18\x02 \x01(\t\"0\n\tCallBatch\x12#\n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x14.roost.internal.Call\"6\n\x0b\x41nswerBatch\x12\'\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x16.roost.internal.Answer\"\x8c\n\n\x04\x43\x61ll\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\'\n\x05\x61\x66ter\x18( \x01(\x0b\x32\x18.roost.internal.ReportId\x12\x43\n\x10unfinished_tasks\x18- \x03(\x0b\x32).roost.internal.Call.UnfinishedTasksEntry\x12\x0f\n\x07job_try\x18< \x01(\r\x12,\n\tstart_job\x18\x02 \x01(\x0b\x32\x17.roost.internal.JobSpecH\x00\x12)\n\x07\x65nd_job\x18\x03 \x01(\x0b\x32\x16.roost.internal.EndJobH\x00\x12\x14\n\ndelete_job\x18\x32 \x01(\tH\x00\x12\x31\n\x0c\x63reate_actor\x18\x04 \x01(\x0b\x32\x19.roost.internal.ActorSpecH\x00\x12\x18\n\x0eschedule_actor\x18\x05 \x01(\tH\x00\x12/\n\nkill_actor\x18\x06 \x01(\x0b\x32\x19.roost.internal.KillActorH\x00\x12/\n\nwait_actor\x18\x07 \x01(\x0b\x32\x19.roost.internal.WaitActorH\x00\x12*\n\nfind_actor\x18\x08 \x01(\x0b\x32\x14.roost.internal.NameH\x00\x12\x31\n\x0c\x63reate_group\x18\t \x01(\x0b\x32\x19.roost.internal.GroupSpecH\x00\x12\x16\n\x0cremove_group\x18\n \x01(\tH\x00\x12\x13\n\tget_group\x18\x0b \x01(\tH\x00\x12*\n\nfind_group\x18\x0c \x01(\x0b\x32\x14.roost.internal.NameH\x00\x12\x14\n\nwait_group\x18\r \x01(\tH\x00\x12\x32\n\x11request_resources\x18\x0e \x01(\x0b\x32\x15.roost.internal.FloorH\x00\x12\x31\n\napply_spec\x18\x0f \x01(\x0b\x32\x1b.roost.internal.ClusterSpecH\x00\x12\x14\n\nlist_nodes\x18\x10 \x01(\x08H\x00\x12\x15\n\x0blist_groups\x18\x11 \x01(\x08H\x00\x12\r\n\x03why\x18\x12 \x01(\tH\x00\x12\x33\n\x0c\x61\x64opt_actors\x18\x13 \x01(\x0b\x32\x1b.roost.internal.AdoptActorsH\x00\x12\x1a\n\x10unschedule_actor\x18\x18 \x01(\tH\x00\x12/\n\ndrain_node\x18\x14 \x01(\x0b\x32\x19.roost.internal.DrainNodeH\x00\x12\x1b\n\x11list_named_actors\x18\x15 \x01(\x08H\x00\x12\x17\n\ridentify_node\x18\x16 \x01(\tH\x00\x12,\n\x08why_task\x18\x17 \x01(\x0b\x32\x18.roost.internal.TaskWaitH\x00\x12\x15\n\x0blist_owners\x18\x1e \x01(\tH\x00\x12\x14\n\nlist_homes\x18\x1f \x01(\x08H\x00\x12\x12\n\x08wait_job\x18  \x01(\tH\x00\x12\x15\n\x0blist_actors\x18! \x01(\tH\x00\x12\x19\n\x0flist_node_types\x18\" \x01(\x08H\x00\x12\x15\n\x0blist_drains\x18# \x01(\x08H\x00\x12\x36\n\x0e\x61\x63tors_to_stop\x18$ \x01(\x0b\x32\x1c.roost.internal.StopQuestionH\x00\x1a\x36\n\x14UnfinishedTasksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x06\n\x04kind\"\x81\x01\n\x06\x45ndJob\x12\n\n\x02id\x18\x01 \x01(\t\x12\x11\n\tcancelled\x18\x02 \x01(\x08\x12\x1c\n\x0f\x64isconnected_ms\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07\x66\x61ilure\x18\x04 \x01(\x0b\x32\x15.roost.internal.CauseB\x12\n\x10_disconnected_ms\"Z\n\tKillActor\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x1b\n\x13restart_incarnation\x18\x03 \x01(\r\"\\\n\tWaitActor\x12\n\n\x02id\x18\x01 \x01(\t\x12\x19\n\x11\x61\x66ter_incarnation\x18\x02 \x01(\r\x12\x18\n\x0bor_restarts\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0e\n\x0c_or_restarts\"1\n\x0b\x41\x64optActors\x12\x0f\n\x07home_id\x18\x01 \x01(\t\x12\x11\n\tactor_ids\x18\x02 \x03(\t\"G\n\tDrainNode\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x0e\x64\x65\x61\x64line_in_ms\x18\x02 \x01(\x03H\x00\x88\x01\x01\x42\x11\n\x0f_deadline_in_ms\":\n\x0cStopQuestion\x12\x13\n\x0bwaiting_ids\x18\x01 \x03(\t\x12\x15\n\rstoppable_ids\x18\x02 \x03(\t\"\x17\n\x08\x41\x63torIds\x12\x0b\n\x03ids\x18\x01 \x03(\t\",\n\x05Names\x12#\n\x05names\x18\x01 \x03(\x0b\x32\x14.roost.internal.Name\"\'\n\x04Name\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\"Q\n\x05\x46loor\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12*\n\x06shapes\x18\x02 \x03(\x0b\x32\x1a.roost.internal.ShapeCount\x12\x0c\n\x04\x63pus\x18\x03 \x01(\x03\"\xcb\x03\n\x06\x41nswer\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x07refusal\x18\x02 \x01(\x0b\x32\x17.roost.internal.RefusalH\x00\x12\x1c\n\x03job\x18\x03 \x01(\x0b\x32\r.roost.v1.JobH\x00\x12,\n\x05\x61\x63tor\x18\x04 \x01(\x0b\x32\x1b.roost.internal.ActorAnswerH\x00\x12 \n\x05group\x18\x05 \x01(\x0b\x32\x0f.roost.v1.GroupH\x00\x12-\n\x06status\x18\x06 \x01(\x0b\x32\x1b.roost.v1.GetStatusResponseH\x00\x12&\n\x05names\x18\x07 \x01(\x0b\x32\x15.roost.internal.NamesH\x00\x12.\n\x06reason\x18\x08 \x01(\x0b\x32\x1c.roost.internal.LoggedReasonH\x00\x12/\n\nnode_types\x18\t \x01(\x0b\x32\x19.roost.internal.NodeTypesH\x00\x12(\n\x06\x64rains\x18\n \x01(\x0b\x32\x16.roost.internal.DrainsH\x00\x12-\n\tactor_ids\x18\x0b \x01(\x0b\x32\x18.roost.internal.ActorIdsH\x00\x42\x06\n\x04kind\"V\n\tNodeTypes\x12!\n\x05types\x18\x01 \x03(\x0b\x32\x12.roost.v1.NodeType\x12\x11\n\thead_type\x18\x02 \x01(\t\x12\x13\n\x0bmax_workers\x18\x03 \x01(\r\"\x91\x01\n\x06\x44rains\x12=\n\x0c\x64\x65\x61\x64lines_ms\x18\x01 \x03(\x0b\x32\'.roost.internal.Drains.DeadlinesMsEntry\x12\x14\n\x0coptional_ids\x18\x02 \x03(\t\x1a\x32\n\x10\x44\x65\x61\x64linesMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"(\n\x07Refusal\x12\x0c\n\x04\x63ode\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\xc2\x01\n\x0b\x41\x63torAnswer\x12\x1e\n\x05\x61\x63tor\x18\x01 \x01(\x0b\x32\x0f.roost.v1.Actor\x12\x13\n\x0bincarnation\x18\x02 \x01(\r\x12\x14\n\x0cnode_address\x18\x03 \x01(\t\x12\'\n\x04spec\x18\x04 \x01(\x0b\x32\x19.roost.internal.ActorSpec\x12\x0f\n\x07\x66\x61ilure\x18\x05 \x01(\t\x12.\n\ncause_code\x18\x06 \x01(\x0e\x32\x1a.roost.internal.Cause.Code\"+\n\x08ReportId\x12\x0f\n\x07node_id\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\x04\x32\xd4\x01\n\x03Gcs\x12\x43\n\x05\x43\x61lls\x12\x19.roost.internal.CallBatch\x1a\x1b.roost.internal.AnswerBatch(\x01\x30\x01\x12M\n\x08\x44iscover\x12\x1f.roost.internal.DiscoverRequest\x1a .roost.internal.DiscoverResponse\x12\x39\n\x07\x46\x61ilJob\x12\x16.roost.internal.EndJob\x1a\x16.roost.internal.Answerb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -50,39 +50,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANSWERBATCH']._serialized_start=343
   _globals['_ANSWERBATCH']._serialized_end=397
   _globals['_CALL']._serialized_start=400
-  _globals['_CALL']._serialized_end=1636
-  _globals['_CALL_UNFINISHEDTASKSENTRY']._serialized_start=1574
-  _globals['_CALL_UNFINISHEDTASKSENTRY']._serialized_end=1628
-  _globals['_ENDJOB']._serialized_start=1639
-  _globals['_ENDJOB']._serialized_end=1768
-  _globals['_KILLACTOR']._serialized_start=1770
-  _globals['_KILLACTOR']._serialized_end=1860
-  _globals['_WAITACTOR']._serialized_start=1862
-  _globals['_WAITACTOR']._serialized_end=1954
-  _globals['_ADOPTACTORS']._serialized_start=1956
-  _globals['_ADOPTACTORS']._serialized_end=2005
-  _globals['_DRAINNODE']._serialized_start=2007
-  _globals['_DRAINNODE']._serialized_end=2078
-  _globals['_NAMES']._serialized_start=2080
-  _globals['_NAMES']._serialized_end=2124
-  _globals['_NAME']._serialized_start=2126
-  _globals['_NAME']._serialized_end=2165
-  _globals['_FLOOR']._serialized_start=2167
-  _globals['_FLOOR']._serialized_end=2248
-  _globals['_ANSWER']._serialized_start=2251
-  _globals['_ANSWER']._serialized_end=2663
-  _globals['_NODETYPES']._serialized_start=2665
-  _globals['_NODETYPES']._serialized_end=2751
-  _globals['_DRAINS']._serialized_start=2753
-  _globals['_DRAINS']._serialized_end=2876
-  _globals['_DRAINS_DEADLINESMSENTRY']._serialized_start=2826
-  _globals['_DRAINS_DEADLINESMSENTRY']._serialized_end=2876
-  _globals['_REFUSAL']._serialized_start=2878
-  _globals['_REFUSAL']._serialized_end=2918
-  _globals['_ACTORANSWER']._serialized_start=2921
-  _globals['_ACTORANSWER']._serialized_end=3115
-  _globals['_REPORTID']._serialized_start=3117
-  _globals['_REPORTID']._serialized_end=3160
-  _globals['_GCS']._serialized_start=3163
-  _globals['_GCS']._serialized_end=3375
+  _globals['_CALL']._serialized_end=1692
+  _globals['_CALL_UNFINISHEDTASKSENTRY']._serialized_start=1630
+  _globals['_CALL_UNFINISHEDTASKSENTRY']._serialized_end=1684
+  _globals['_ENDJOB']._serialized_start=1695
+  _globals['_ENDJOB']._serialized_end=1824
+  _globals['_KILLACTOR']._serialized_start=1826
+  _globals['_KILLACTOR']._serialized_end=1916
+  _globals['_WAITACTOR']._serialized_start=1918
+  _globals['_WAITACTOR']._serialized_end=2010
+  _globals['_ADOPTACTORS']._serialized_start=2012
+  _globals['_ADOPTACTORS']._serialized_end=2061
+  _globals['_DRAINNODE']._serialized_start=2063
+  _globals['_DRAINNODE']._serialized_end=2134
+  _globals['_STOPQUESTION']._serialized_start=2136
+  _globals['_STOPQUESTION']._serialized_end=2194
+  _globals['_ACTORIDS']._serialized_start=2196
+  _globals['_ACTORIDS']._serialized_end=2219
+  _globals['_NAMES']._serialized_start=2221
+  _globals['_NAMES']._serialized_end=2265
+  _globals['_NAME']._serialized_start=2267
+  _globals['_NAME']._serialized_end=2306
+  _globals['_FLOOR']._serialized_start=2308
+  _globals['_FLOOR']._serialized_end=2389
+  _globals['_ANSWER']._serialized_start=2392
+  _globals['_ANSWER']._serialized_end=2851
+  _globals['_NODETYPES']._serialized_start=2853
+  _globals['_NODETYPES']._serialized_end=2939
+  _globals['_DRAINS']._serialized_start=2942
+  _globals['_DRAINS']._serialized_end=3087
+  _globals['_DRAINS_DEADLINESMSENTRY']._serialized_start=3037
+  _globals['_DRAINS_DEADLINESMSENTRY']._serialized_end=3087
+  _globals['_REFUSAL']._serialized_start=3089
+  _globals['_REFUSAL']._serialized_end=3129
+  _globals['_ACTORANSWER']._serialized_start=3132
+  _globals['_ACTORANSWER']._serialized_end=3326
+  _globals['_REPORTID']._serialized_start=3328
+  _globals['_REPORTID']._serialized_end=3371
+  _globals['_GCS']._serialized_start=3374
+  _globals['_GCS']._serialized_end=3586
 # @@protoc_insertion_point(module_scope)

@@ -165,6 +165,7 @@ class Call(_message.Message):
     LIST_ACTORS_FIELD_NUMBER: _builtins.int
     LIST_NODE_TYPES_FIELD_NUMBER: _builtins.int
     LIST_DRAINS_FIELD_NUMBER: _builtins.int
+    ACTORS_TO_STOP_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Pairs the answer with its call on one stream."""
     job_try: _builtins.int
@@ -253,6 +254,10 @@ class Call(_message.Message):
     def why_task(self) -> _reports_pb2.TaskWait:
         """Answers `reason`, or nothing if the GCS has nothing to add to the raylet's account."""
 
+    @_builtins.property
+    def actors_to_stop(self) -> Global___StopQuestion:
+        """Answers `actor_ids`: those to stop, or none if that would not help. It stops nothing."""
+
     def __init__(
         self,
         *,
@@ -290,12 +295,13 @@ class Call(_message.Message):
         list_actors: _builtins.str = ...,
         list_node_types: _builtins.bool = ...,
         list_drains: _builtins.bool = ...,
+        actors_to_stop: Global___StopQuestion | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actors_to_stop", b"actors_to_stop", "adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors_to_stop", b"actors_to_stop", "adopt_actors", b"adopt_actors", "after", b"after", "apply_spec", b"apply_spec", "create_actor", b"create_actor", "create_group", b"create_group", "delete_job", b"delete_job", "drain_node", b"drain_node", "end_job", b"end_job", "find_actor", b"find_actor", "find_group", b"find_group", "get_group", b"get_group", "identify_node", b"identify_node", "job_try", b"job_try", "kill_actor", b"kill_actor", "kind", b"kind", "list_actors", b"list_actors", "list_drains", b"list_drains", "list_groups", b"list_groups", "list_homes", b"list_homes", "list_named_actors", b"list_named_actors", "list_node_types", b"list_node_types", "list_nodes", b"list_nodes", "list_owners", b"list_owners", "number", b"number", "remove_group", b"remove_group", "request_resources", b"request_resources", "schedule_actor", b"schedule_actor", "start_job", b"start_job", "unfinished_tasks", b"unfinished_tasks", "unschedule_actor", b"unschedule_actor", "wait_actor", b"wait_actor", "wait_group", b"wait_group", "wait_job", b"wait_job", "why", b"why", "why_task", b"why_task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "delete_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners", "list_homes", "wait_job", "list_actors", "list_node_types", "list_drains"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["start_job", "end_job", "delete_job", "create_actor", "schedule_actor", "kill_actor", "wait_actor", "find_actor", "create_group", "remove_group", "get_group", "find_group", "wait_group", "request_resources", "apply_spec", "list_nodes", "list_groups", "why", "adopt_actors", "unschedule_actor", "drain_node", "list_named_actors", "identify_node", "why_task", "list_owners", "list_homes", "wait_job", "list_actors", "list_node_types", "list_drains", "actors_to_stop"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -451,6 +457,56 @@ class DrainNode(_message.Message):
 Global___DrainNode: _TypeAlias = DrainNode  # noqa: Y015
 
 @_typing.final
+class StopQuestion(_message.Message):
+    """Asks which actors must end for a waiting one to start. An actor in a group stands for the group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WAITING_IDS_FIELD_NUMBER: _builtins.int
+    STOPPABLE_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def waiting_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """It is enough that one of these starts."""
+
+    @_builtins.property
+    def stoppable_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that the caller would rather end come first."""
+
+    def __init__(
+        self,
+        *,
+        waiting_ids: _abc.Iterable[_builtins.str] | None = ...,
+        stoppable_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stoppable_ids", b"stoppable_ids", "waiting_ids", b"waiting_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StopQuestion: _TypeAlias = StopQuestion  # noqa: Y015
+
+@_typing.final
+class ActorIds(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ids", b"ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ActorIds: _TypeAlias = ActorIds  # noqa: Y015
+
+@_typing.final
 class Names(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -541,6 +597,7 @@ class Answer(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     NODE_TYPES_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
+    ACTOR_IDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     @_builtins.property
     def refusal(self) -> Global___Refusal: ...
@@ -560,6 +617,8 @@ class Answer(_message.Message):
     def node_types(self) -> Global___NodeTypes: ...
     @_builtins.property
     def drains(self) -> Global___Drains: ...
+    @_builtins.property
+    def actor_ids(self) -> Global___ActorIds: ...
     def __init__(
         self,
         *,
@@ -573,12 +632,13 @@ class Answer(_message.Message):
         reason: _events_pb2.LoggedReason | None = ...,
         node_types: Global___NodeTypes | None = ...,
         drains: Global___Drains | None = ...,
+        actor_ids: Global___ActorIds | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "actor_ids", b"actor_ids", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "number", b"number", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "actor_ids", b"actor_ids", "drains", b"drains", "group", b"group", "job", b"job", "kind", b"kind", "names", b"names", "node_types", b"node_types", "number", b"number", "reason", b"reason", "refusal", b"refusal", "status", b"status"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "reason", "node_types", "drains"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["refusal", "job", "actor", "group", "status", "names", "reason", "node_types", "drains", "actor_ids"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -641,18 +701,24 @@ class Drains(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     DEADLINES_MS_FIELD_NUMBER: _builtins.int
+    OPTIONAL_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def deadlines_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By node id: the deadline in milliseconds since 1970, or 0 if there is none."""
+
+    @_builtins.property
+    def optional_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those of them that only save money, and are called off if their work cannot move."""
 
     def __init__(
         self,
         *,
         deadlines_ms: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        optional_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadlines_ms", b"deadlines_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deadlines_ms", b"deadlines_ms", "optional_ids", b"optional_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -73,6 +73,11 @@ class Shape(_message.Message):
     AMOUNTS_FIELD_NUMBER: _builtins.int
     SELECTOR_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    LIMIT_KEY_FIELD_NUMBER: _builtins.int
+    PER_NODE_FIELD_NUMBER: _builtins.int
+    limit_key: _builtins.str
+    """If `per_node` is not 0, it fits only a node that has fewer leases than that with `limit_key`."""
+    per_node: _builtins.int
     @_builtins.property
     def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     @_builtins.property
@@ -87,10 +92,12 @@ class Shape(_message.Message):
         amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         selector: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         choices: _abc.Iterable[Global___Selector] | None = ...,
+        limit_key: _builtins.str = ...,
+        per_node: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "choices", b"choices", "selector", b"selector"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "choices", b"choices", "limit_key", b"limit_key", "per_node", b"per_node", "selector", b"selector"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

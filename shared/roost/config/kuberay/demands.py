@@ -60,12 +60,13 @@ def fit_findings(
             total = demand.entry.times
             count = f" ({reason.times:,} of {total:,})" if total > 1 else ""
             message = f"{demand.what} would wait{count}: {reason.detail.rstrip('.')}"
-            fix = _more_capacity_fix(spec) if reason.code is ReasonCode.BUSY else reason.fix
+            is_full = reason.code is ReasonCode.BUSY and not _shapes(demand.entry)[0].per_node
+            fix = _more_capacity_fix(spec) if is_full else reason.fix
             yield warning(demand.location, message, fix)
 
 
 def _needs_anything(demand: ManifestDemand) -> bool:
-    return any(shape.amounts or shape.selector for shape in _shapes(demand.entry))
+    return any(shape != Shape() for shape in _shapes(demand.entry))
 
 
 def _shapes(entry: WorkloadTasks | WorkloadGroups) -> Sequence[Shape]:

@@ -1,6 +1,5 @@
 """Reads a RayService's serveConfigV2: what it deploys, and the replicas that it starts with."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from decimal import ROUND_HALF_UP, Decimal
@@ -142,7 +141,6 @@ class _DeploymentReader:
 
     def __init__(self, name: str, section: YamlValue, for_plan: bool) -> None:
         self._name = name
-        self._for_plan = for_plan
         self._section = section
         self._options = options = section["ray_actor_options"]
         self.findings = [
@@ -165,10 +163,8 @@ class _DeploymentReader:
                 entry = WorkloadGroups(
                     self._name, bundles, Strategy.parse(strategy.text(Strategy.PACK)), replicas
                 )
-        elif self._spreads_one_per_node(actor, replicas):
-            entry = WorkloadGroups(self._name, (actor,) * replicas, Strategy.STRICT_SPREAD)
         else:
-            entry = WorkloadTasks(self._name, actor, replicas)
+            entry = WorkloadTasks(self._name, actor.limited(self._name, self._per_node()), replicas)
         stated = bool(bundles or self._options.content)
         return ManifestDemand(entry, self._section, f"a replica of {self._name}", stated)
 
@@ -284,24 +280,12 @@ class _DeploymentReader:
             fix = "Enlarge the first bundle, or ask for less under ray_actor_options."
             self.findings.append(finding(location, f"a replica of {self._name}: {error}", fix))
 
-    def _spreads_one_per_node(self, actor: Shape, replicas: int) -> bool:
-        """True if max_replicas_per_node limits the replicas, and STRICT_SPREAD can express it.
-
-        A limit that cannot be expressed is left out of the plan, with a warning.
-        """
-        if not (location := self._section["max_replicas_per_node"]).given:
-            return False
-        if not (most := location.count(1, _MAX_REPLICAS_PER_NODE)):
+    def _per_node(self) -> int:
+        """Return max_replicas_per_node, or 0 if there is none."""
+        location = self._section["max_replicas_per_node"]
+        if not (most := location.count(0, _MAX_REPLICAS_PER_NODE)) and location.given:
             raise location.error(f"{location.name} must be at least 1")
-        if replicas <= most or not self._for_plan:
-            return False
-        if most == 1 and actor.amounts and replicas <= MAX_BUNDLES:
-            return True
-        message = f"the plan for {self._name} leaves out max_replicas_per_node"
-        nodes = math.ceil(replicas / most)
-        fix = f"See that the cluster can have {nodes:,} nodes that hold a replica."
-        self.findings.append(warning(location, message, fix))
-        return False
+        return most
 
     def _amounts(self, section: YamlValue) -> dict[str, int]:
         return {

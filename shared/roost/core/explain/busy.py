@@ -8,8 +8,9 @@ from roost.core.explain.asks import needs, without_a_launch
 from roost.core.explain.holders import Holders, largest_share, tally
 from roost.core.feasibility.evidence import HeldForOthers
 from roost.core.fit.index import FitIndex, mask_of, masks_by, positions
+from roost.core.fit.resources import copies, left_under_limit
 from roost.core.model.memo import memoized
-from roost.core.model.phrases import duration, listed, sentence
+from roost.core.model.phrases import counted, duration, listed, sentence
 from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.reasons import Wording
 from roost.core.model.shapes import Shape
@@ -56,8 +57,10 @@ class BusyWords:
         """Word BUSY for the demand queue at this index of the forecast."""
         state, queue = self._state, self._forecast.queues[index]
         ask, shapes = queue.ask, set(queue.ask.shapes)
-        detail = [needs(ask), self._taken_by(shapes), self._share(shapes), self._held_for(queue)]
-        fix = "wait for that work to end"
+        at_limit = self._at_limit(ask.shapes[0])
+        taken = at_limit or self._taken_by(shapes)
+        detail = [needs(ask), taken, self._share(shapes), self._held_for(queue)]
+        fix = "allow more of it on a node" if at_limit else "wait for that work to end"
         if changes := self._raised_caps(index):
             suitable, avoided = self._empty_types.fitting_any(shapes), self._avoided(ask)
             detail.append(self._caps_reached(suitable & ~avoided, changes))
@@ -68,6 +71,16 @@ class BusyWords:
                 detail.append("No node type can add room for it.")
             fix += f", or {without_a_launch(ask)}"
         return Wording(" ".join(filter(None, detail)), sentence(fix))
+
+    def _at_limit(self, shape: Shape) -> str:
+        """Say how many nodes would have room for a shape but for its limit, if any would."""
+        if not shape.per_node:
+            return ""
+        unlimited, planned = shape._replace(per_node=0), self._forecast.now.plan.planned_nodes
+        full = (each for each in planned if not left_under_limit(each.resources, shape))
+        if not (nodes := sum(each.nodes for each in full if copies(each.resources, unlimited))):
+            return ""
+        return f"Only that limit keeps it off {counted(nodes, 'node')}."
 
     def _taken_by(self, shapes: set[Shape]) -> str:
         """Say who uses, or is about to use, the nodes that could hold one of these shapes."""

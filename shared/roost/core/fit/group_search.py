@@ -178,6 +178,7 @@ class _GroupSearch:
         self.resource_names = sorted({name for shape in wanted for name, _ in shape.amounts})
         self.device_names = [name for name in self.resource_names if name in DEVICE_RESOURCES]
         self.requirements = sorted({r for shape in wanted for r in shape.selector})
+        self.limit_keys = sorted({shape.limit_key for shape in wanted if shape.per_node})
         self.kinds: dict[Hashable, _Kind] = {}
         self.candidate_kinds = [
             self._kind(c.resources, c.used, order) for order, c in enumerate(candidates)
@@ -368,6 +369,7 @@ class _GroupSearch:
             *[requirement.matches(free.labels) for requirement in self.requirements],
             *[free.amounts.get(name, 0) for name in self.resource_names],
             *[tuple(sorted(free.devices.get(name, {}).values())) for name in self.device_names],
+            *[free.counts.get(name, 0) for name in self.limit_keys],
         )
         if key not in self.kinds:
             self.kinds[key] = _Kind(free, used, order)
@@ -423,6 +425,8 @@ def _size(shape: Shape) -> int:
 
 def _covers(large: Shape, small: Shape) -> bool:
     """True if `small` fits wherever `large` does."""
+    if small.per_node and (small.limit_key, small.per_node) != (large.limit_key, large.per_node):
+        return False
     return set(small.selector) <= set(large.selector) and all(
         large.amount(name) >= units for name, units in small.amounts
     )

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import TypeGuard, TypeVar
 
-from roost.core.fit.resources import FreeResources, largest_request
+from roost.core.fit.resources import FreeResources, largest_request, left_under_limit
 from roost.core.model.labels import NODE_ID_LABEL, AnyOf, Requirement
 from roost.core.model.shapes import Shape
 
@@ -76,6 +76,10 @@ class FitIndex:
         self._reaching = {
             name: [0] * (len(thresholds) + 1) for name, thresholds in self._thresholds.items()
         }
+        # By limit key, and then by each shape with that key: the nodes that are at its limit.
+        self._at_limit: dict[str, dict[Shape, int]] = {}
+        for shape in (shape for shape in shapes if shape.per_node):
+            self._at_limit.setdefault(shape.limit_key, {})[shape] = 0
         if equal is None:
             self._toggle((1 << at, free) for at, free in enumerate(self._nodes))
         else:
@@ -91,7 +95,7 @@ class FitIndex:
                 mask &= sum(self._reaching[name][bisect_left(self._thresholds[name], units) + 1 :])
         for requirement in shape.selector:
             mask &= self._matching[requirement]
-        return mask
+        return mask & ~self._at_limit[shape.limit_key][shape] if shape.per_node else mask
 
     def fitting_any(self, shapes: Iterable[Shape]) -> int:
         mask = 0
@@ -112,6 +116,9 @@ class FitIndex:
                 # Adding the upper bits to themselves shifts them. Most masks are 0, and are
                 # skipped.
                 masks[:] = [mask and mask + (mask & above) for mask in masks]
+            for by_shape in self._at_limit.values():
+                for shape, mask in by_shape.items():
+                    by_shape[shape] = inserted(mask, at, False)
         for requirement, mask in self._matching.items():
             self._matching[requirement] = inserted(mask, at, requirement.matches(free.labels))
         self._nodes.insert(at, free)
@@ -124,6 +131,10 @@ class FitIndex:
             for name, units_free in free.amounts.items():
                 if units_free > 0 and (thresholds := all_thresholds.get(name)):
                     reaching[name][bisect_right(thresholds, largest_request(free, name))] ^= mask
+            for key in free.counts:
+                for shape in self._at_limit.get(key, ()):
+                    if not left_under_limit(free, shape):
+                        self._at_limit[key][shape] ^= mask
 
 
 class ShapeIndex:

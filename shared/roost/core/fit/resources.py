@@ -2,11 +2,12 @@
 
 Scheduling, planning and explaining all ask here, so they cannot disagree. Most resources are plain
 sums. A device resource, such as GPU, is also counted device by device: a request for less than 1 is
-a *share* of a single device, and one for 1 or more takes whole devices.
+a *share* of a single device, and one for 1 or more takes whole devices. A shape
+may also limit how many leases with its key share a node.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import product
 from typing import NamedTuple, Self
 
@@ -32,6 +33,8 @@ class Allocation(NamedTuple):
 
     amounts: tuple[tuple[str, int], ...]
     shares: tuple[Share, ...] = ()
+    # As `Shape.counts` gives them.
+    counts: tuple[tuple[str, int], ...] = ()
 
 
 class Shortfall(NamedTuple):
@@ -46,7 +49,7 @@ class Shortfall(NamedTuple):
 
 
 class Misfit(NamedTuple):
-    """Why a shape does not fit."""
+    """Why a shape does not fit. Both parts are empty if only its limit for each node is met."""
 
     shortfalls: tuple[Shortfall, ...]
     unmatched: tuple[Requirement | AnyOf, ...]
@@ -63,6 +66,8 @@ class FreeResources:
     # By resource and then by device: the units that are free. They are in `amounts` as well.
     devices: dict[str, dict[int, int]]
     labels: Mapping[str, str]
+    # By limit key: how many leases are here. It is replaced and not changed, so copies share it.
+    counts: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(cls, amounts: Mapping[str, int], labels: Mapping[str, str]) -> Self:
@@ -83,9 +88,8 @@ class FreeResources:
         return free
 
     def copy(self) -> "FreeResources":
-        return FreeResources(
-            dict(self.amounts), {k: dict(v) for k, v in self.devices.items()}, self.labels
-        )
+        devices = {name: dict(row) for name, row in self.devices.items()}
+        return FreeResources(dict(self.amounts), devices, self.labels, self.counts)
 
     def take(self, allocation: Allocation) -> None:
         """Subtract an allocation. If it is not free, that is a bug, and raises `InvariantError`."""
@@ -97,6 +101,8 @@ class FreeResources:
             if self.devices[name][device] < units:
                 raise InvariantError(f"{name} {device} allocated twice: {allocation} from {self}")
             self.devices[name][device] -= units
+        if allocation.counts:
+            self._count(allocation, 1)
 
     def take_what_is_free(self, allocation: Allocation) -> set[str]:
         """Take as much of an allocation as is free, and return the resources that fell short."""
@@ -113,6 +119,7 @@ class FreeResources:
                 self.amounts[name] -= taken
                 if taken < units:
                     short.add(name)
+        self._count(allocation, 1)
         return short
 
     def give(self, allocation: Allocation, times: int = 1) -> None:
@@ -121,6 +128,13 @@ class FreeResources:
             self.amounts[name] += units * times
         for name, device, units in allocation.shares:
             self.devices[name][device] += units * times
+        if allocation.counts:
+            self._count(allocation, -times)
+
+    def _count(self, allocation: Allocation, times: int) -> None:
+        for key, leases in allocation.counts:
+            counts = {**self.counts, key: self.counts.get(key, 0) + leases * times}
+            self.counts = {key: count for key, count in counts.items() if count}
 
     def lend(self, name: str, units: int) -> None:
         """Free units for a while, as a blocked task does with its CPU.
@@ -151,8 +165,8 @@ def choices(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
 
 
 def copies(free: FreeResources, shape: Shape) -> int:
-    """Return how many copies of a shape fit at once. It is `UNLIMITED` for one without amounts."""
-    count = UNLIMITED
+    """Return how many copies of a shape fit at once. It is `UNLIMITED` if nothing bounds it."""
+    count = left_under_limit(free, shape) if shape.per_node else UNLIMITED
     for name, units in shape.amounts:
         if not (times := _times(free, name, units)):
             return 0
@@ -162,6 +176,11 @@ def copies(free: FreeResources, shape: Shape) -> int:
         if not requirement.matches(free.labels):
             return 0
     return count
+
+
+def left_under_limit(free: FreeResources, shape: Shape) -> int:
+    """Return how many more leases a node may take of a shape that has a limit."""
+    return max(shape.per_node - free.counts.get(shape.limit_key, 0), 0)
 
 
 def largest_request(free: FreeResources, name: str) -> int:
@@ -182,7 +201,8 @@ def fill(free: FreeResources, shape: Shape, count: int) -> Allocation:
                 if taken := min(pieces, units_free // piece):
                     shares.append(Share(name, device, taken * piece))
                     pieces -= taken
-    allocation = Allocation(tuple((n, u * count) for n, u in shape.amounts), tuple(shares))
+    amounts = tuple((name, units * count) for name, units in shape.amounts)
+    allocation = Allocation(amounts, tuple(shares), shape.counts(count))
     free.take(allocation)
     return allocation
 
@@ -225,10 +245,11 @@ def _usable(free: FreeResources, name: str, units: int) -> int:
 
 def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
     """Return the distinct allocations for a shape that is known to fit."""
+    counts = shape.counts()
     if not free.devices:
-        return iter([Allocation(shape.amounts)])
+        return iter([Allocation(shape.amounts, (), counts)])
     options = [_shares(free, n, u) for n, u in shape.amounts if n in DEVICE_RESOURCES]
-    return (Allocation(shape.amounts, sum(picked, ())) for picked in product(*options))
+    return (Allocation(shape.amounts, sum(picked, ()), counts) for picked in product(*options))
 
 
 def _shares(free: FreeResources, name: str, units: int) -> list[tuple[Share, ...]]:

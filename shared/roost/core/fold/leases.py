@@ -104,7 +104,7 @@ def granted_lease(state: State, demand: LeaseDemand, event: events.LeaseGranted)
     """Return the record of the lease that an event grants."""
     ask = demand.ask
     bundle = BundleKey(event.bundle.group_id, event.bundle.index) if ask.bundle else None
-    allocation = allocation_of(ask.to_run.amounts, event.devices)
+    allocation = allocation_of(ask.to_run.amounts, event.devices, ask.to_run.counts())
     return Lease(
         event.id,
         state.sequence,

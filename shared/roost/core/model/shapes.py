@@ -51,6 +51,9 @@ class Shape(NamedTuple):
     amounts: tuple[tuple[str, int], ...] = ()
     # It has at most one `AnyOf`, which sorts last.
     selector: tuple[Requirement | AnyOf, ...] = ()
+    # Unless `per_node` is 0, a node takes at most that many leases whose shapes have this key.
+    limit_key: str = ""
+    per_node: int = 0
 
     @classmethod
     def parse(
@@ -73,6 +76,8 @@ class Shape(NamedTuple):
 
     def to_proto(self) -> types_pb2.Shape:
         shape = types_pb2.Shape(amounts=dict(self.amounts), selector=self.selector_text())
+        if self.per_node:
+            shape.limit_key, shape.per_node = self.limit_key, self.per_node
         if any_of := self.any_of:
             for choice in any_of.choices:
                 shape.choices.add(requirements=map(str, choice))
@@ -90,14 +95,14 @@ class Shape(NamedTuple):
     def with_choices(self, choices: Iterable[Iterable[Requirement]]) -> "Shape":
         """Return this shape, which has no choices, with these."""
         any_of = AnyOf.of(choices)
-        return Shape(self.amounts, (*self.selector, any_of)) if any(any_of.choices) else self
+        return self._replace(selector=(*self.selector, any_of)) if any(any_of.choices) else self
 
     def with_fallbacks(self, selectors: Sequence[Mapping[str, str]]) -> "Shape":
         """Return this shape, which has no choices, with selectors to fall back on."""
         if not selectors:
             return self
         later = map(parse_selector, selectors)
-        return Shape(self.amounts).with_choices([self.requirements(), *later])
+        return self._replace(selector=()).with_choices([self.requirements(), *later])
 
     def requirements(self) -> list[Requirement]:
         """Return the requirements of its selector, and those of each choice."""
@@ -123,16 +128,28 @@ class Shape(NamedTuple):
 
     def pinned_to(self, node_id: str) -> "Shape":
         pin = parse_selector({NODE_ID_LABEL: node_id})
-        return Shape(self.amounts, tuple(sorted({*self.selector, *pin})))
+        return self._replace(selector=tuple(sorted({*self.selector, *pin})))
 
     def with_placement_cpu(self) -> "Shape":
         """Return this shape with 1 CPU if it has none, which a default actor needs to be placed."""
         amounts = {CPU: ONE} | dict(self.amounts)
-        return Shape(tuple(sorted(amounts.items())), self.selector)
+        return self._replace(amounts=tuple(sorted(amounts.items())))
+
+    def limited(self, key: str, per_node: int) -> "Shape":
+        """Return this shape with a limit on the leases of a key that share a node. 0 is none."""
+        return self._replace(limit_key=key, per_node=per_node) if per_node else self
+
+    def counts(self, leases: int = 1) -> tuple[tuple[str, int], ...]:
+        """Return what so many of its leases add to their node's count for its limit."""
+        return ((self.limit_key, leases),) if self.per_node else ()
+
+    def conditions_text(self) -> str:
+        """Return the words for its selector and its limit, which follow those for its amounts."""
+        where = f" where {', '.join(map(str, self.selector))}" if self.selector else ""
+        return f"{where} (at most {self.per_node:,} on a node)" if self.per_node else where
 
     def __str__(self) -> str:
-        where = f" where {', '.join(map(str, self.selector))}" if self.selector else ""
-        return format_amounts(self.amounts) + where
+        return format_amounts(self.amounts) + self.conditions_text()
 
 
 @lru_cache(maxsize=1024)
@@ -143,7 +160,8 @@ def _parse_cached(data: bytes) -> Shape:
 
 def _parse(shape: types_pb2.Shape) -> Shape:
     choices = (parse_choice(choice.requirements) for choice in shape.choices)
-    return Shape.of(shape.amounts, shape.selector).with_choices(choices)
+    parsed = Shape.of(shape.amounts, shape.selector).with_choices(choices)
+    return parsed.limited(shape.limit_key, shape.per_node)
 
 
 def check_bundles(bundles: Sequence[Shape]) -> None:
@@ -157,3 +175,5 @@ def check_bundles(bundles: Sequence[Shape]) -> None:
     for index, bundle in enumerate(bundles):
         if not bundle.amounts:
             raise InvalidInput(f"bundle {index} is empty: it needs some resource above zero")
+        if bundle.per_node:
+            raise InvalidInput(f"bundle {index} has a limit for each node, which only leases may")

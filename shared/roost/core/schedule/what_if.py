@@ -54,6 +54,8 @@ class Place(NamedTuple):
 
 
 class _RemovedBundle(NamedTuple):
+    """A bundle that a trial has taken away, with the leases that were inside it."""
+
     position: int
     reservation: Reservation
     leases: list[Lease]

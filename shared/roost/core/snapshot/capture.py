@@ -163,8 +163,10 @@ def _share_key(key: ShareKey) -> records.ShareKeyRecord:
 
 @lru_cache(maxsize=256)
 def _allocation(allocation: Allocation) -> records.AllocationRecord:
-    amounts = dict(allocation.amounts)
-    return records.AllocationRecord(amounts=amounts, devices=device_shares(allocation))
+    amounts, devices = dict(allocation.amounts), device_shares(allocation)
+    return records.AllocationRecord(
+        amounts=amounts, devices=devices, counts=dict(allocation.counts)
+    )
 
 
 def _node(node: Node) -> records.NodeRecord:

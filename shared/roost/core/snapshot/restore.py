@@ -177,7 +177,7 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
     node, free = state.nodes.live[lease.node_id], state.resources_of(lease)
     # The CPU may be overdrawn, which `take` would refuse, so it is taken as a negative loan.
     others = tuple(each for each in lease.amounts_in_use if each[0] != CPU)
-    free.take(Allocation(others, lease.allocation.shares))
+    free.take(Allocation(others, lease.allocation.shares, lease.allocation.counts))
     free.lend(CPU, 0 if lease.lent else -lease.cpu)
     charge(allowances(state, lease.accounts), lease.amounts_in_use)
     node.leases.add(lease.id)
@@ -345,7 +345,9 @@ def _busy_hold(record: records.BusyHoldRecord) -> BusyHold:
 
 
 def _allocation(record: records.AllocationRecord) -> Allocation:
-    return allocation_of(tuple(sorted(record.amounts.items())), record.devices)
+    return allocation_of(
+        tuple(sorted(record.amounts.items())), record.devices, record.counts.items()
+    )
 
 
 def _bundle(bundle: BundleRef) -> BundleKey | None:

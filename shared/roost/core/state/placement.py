@@ -37,7 +37,11 @@ def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
     return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
 
 
-def allocation_of(amounts: Iterable[tuple[str, int]], devices: Sequence[DeviceShare]) -> Allocation:
+def allocation_of(
+    amounts: Iterable[tuple[str, int]],
+    devices: Sequence[DeviceShare],
+    counts: Iterable[tuple[str, int]] = (),
+) -> Allocation:
     """Return the allocation that the log stored as amounts and device shares."""
     shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
-    return Allocation(tuple(amounts), shares)
+    return Allocation(tuple(amounts), shares, tuple(counts))

@@ -18,6 +18,7 @@ from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.model.phrases import listed
 from roost.core.model.spec import NO_FILE
 from roost.core.model.states import ActorState
+from roost.core.schedule.making_room import actors_to_stop
 from roost.core.state.cluster import State, Table
 from roost.core.state.demands import Actor, Demand, Floor, Group, Job
 from roost.core.state.nodes import Node
@@ -25,7 +26,7 @@ from roost.core.state.submitted_jobs import credit_to_whole_jobs, whole_job
 from roost.core.views import status as views
 from roost.core.views.subject import WhySubject
 from roost.core.views.waiting_list import ReportedWait, reported_waits, waiting_list
-from roost.internal.calls_pb2 import Answer, Call, Drains, Name, Names, NodeTypes
+from roost.internal.calls_pb2 import ActorIds, Answer, Call, Drains, Name, Names, NodeTypes
 from roost.internal.reports_pb2 import TaskWait
 from roost.v1.control_plane_pb2 import GetStatusResponse
 from roost.v1.status_pb2 import Waiting
@@ -105,6 +106,10 @@ class StateReader:
                 return Answer(node_types=self._node_types())
             case "list_drains":
                 return Answer(drains=self._drains())
+            case "actors_to_stop":
+                asked = call.actors_to_stop
+                ids = actors_to_stop(state, asked.waiting_ids, asked.stoppable_ids, self.now_ms)
+                return Answer(actor_ids=ActorIds(ids=ids))
             case "list_groups":
                 groups = [*state.groups.live.values(), *state.groups.past.values()]
                 return Answer(status=GetStatusResponse(groups=map(views.group, groups)))
@@ -249,6 +254,8 @@ class StateReader:
             if node.drain:
                 deadline_ms = node.drain.deadline_ms
                 drains.deadlines_ms[node.id] = 0 if deadline_ms is None else deadline_ms + offset_ms
+                if node.drain.idle:
+                    drains.optional_ids.append(node.id)
         return drains
 
     def _group(self, id: str) -> Answer:

@@ -31,7 +31,8 @@ def add_holders(state: State, node: Node, shown: v1.Node, now_ms: int) -> None:
         by_demand.setdefault(lease.demand_id, []).append(lease)
     reserved: dict[str, list[_Held]] = {}
     for bundle in sorted(node.bundles):
-        reserved.setdefault(bundle.group_id, []).append(state.reservation(bundle).allocation)
+        taken = state.reservation(bundle).allocation
+        reserved.setdefault(bundle.group_id, []).append((taken.amounts, taken.shares))
     for group in sorted((state.groups.live[id] for id in reserved), key=lambda each: each.age):
         holder = shown.holders.add(
             id=group.id, kind=group.kind, name=group.name, job_id=group.job_id

@@ -7,7 +7,7 @@ Calls go through `actor_handles`.
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NoReturn, Self, TypeVar, overload
 
 from msgspec import msgpack
@@ -20,7 +20,7 @@ from roost.exceptions import (
     ObjectLostError,
     OwnerDiedError,
 )
-from roost.internal.calls_pb2 import Call, Name
+from roost.internal.calls_pb2 import Call, Name, StopQuestion
 from roost.internal.types_pb2 import ActorSpec, TaskClass
 from roost.protocol.wire import printable
 from roost.sdk.api import calls, options, scheduling
@@ -67,6 +67,9 @@ exit_listeners: list[Callable[[ExitActor], None]] = []
 @public("roost.actor")
 class ActorClass(Generic[T]):
     """A class under `@remote`. Each call of `.remote(...)` creates an actor of it."""
+
+    # The fields of its actors' specs that no option sets. See `with_spec_fields`.
+    _spec_fields: ActorSpec | None = None
 
     def __init__(self, cls: type[T], given: Options) -> None:
         """Internal: use `remote`."""
@@ -177,6 +180,8 @@ class ActorClass(Generic[T]):
         constructor = put_value(session, p.Value(encoded, needed))
         payload = p.ActorPayload(constructor._id, handle if "name" in chosen else b"")
         spec = self._spec(session, chosen, task, payload)
+        if self._spec_fields is not None:
+            spec.MergeFrom(self._spec_fields)
         ref: ObjectRef[Any] = ObjectRef(actor, session, is_new=True)
         session.send(p.CreateActor(actor, spec.SerializeToString(), constructor._id, task.inputs))
         if spec.name:
@@ -290,6 +295,26 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
         raise ValueError(f"kill takes an actor's handle, not {actor!r}; for a task, use cancel")
     session = runtime.session()
     session.ask(p.KillActor(session.id_of(actor._roost_ref), restart=not no_restart))
+
+
+def with_spec_fields(actor_class: ActorClass[T], fields: ActorSpec) -> ActorClass[T]:
+    """Return a class whose actors' specs also have these fields, which only Serve sets."""
+    other = copy.copy(actor_class)
+    other._spec_fields = fields
+    return other
+
+
+def actors_to_stop(
+    waiting: Iterable[ActorHandle[Any]], stoppable: Sequence[ActorHandle[Any]]
+) -> list[int]:
+    """Return the positions of the `stoppable` actors whose end would let one of `waiting` start.
+
+    Earlier ones are preferred. The list is empty if ending them would not help.
+    """
+    ids = [each._actor_id.hex() for each in stoppable]
+    question = StopQuestion(waiting_ids=[x._actor_id.hex() for x in waiting], stoppable_ids=ids)
+    chosen = set(runtime.session().call(Call(actors_to_stop=question)).actor_ids.ids)
+    return [at for at, id in enumerate(ids) if id in chosen]
 
 
 def kill_unhealthy(actor: ActorHandle[Any], sickness: str) -> None:

@@ -162,15 +162,21 @@ def placement_group(
     if not isinstance(priority, Integral | None):
         raise TypeError(f"priority must be an int, not {priority!r}")
     spec = GroupSpec(
-        id=new_id(),
         name=name,
-        bundles=[shape.to_proto() for shape in shapes],
         strategy=Strategy.PACK if strategy is None else Strategy.parse(strategy),
     )
-    session = runtime.session()
+    return create_group(spec, shapes, bool(lifetime), priority)
+
+
+def create_group(
+    spec: GroupSpec, shapes: list[Shape], detached: bool, priority: int | None
+) -> PlacementGroup:
+    """Create a group from its checked bundles, and a spec that lacks only them and its job."""
+    session, spec.id = runtime.session(), new_id()
+    spec.bundles.extend(shape.to_proto() for shape in shapes)
     spec.namespace, spec.creator_id = session.job.namespace, session.job.id
     spec.priority = session.job.options.priority if priority is None else priority
-    spec.job_id = "" if lifetime else session.job.id
+    spec.job_id = "" if detached else session.job.id
     session.group_calls.create(spec, request=(spec.strategy, *shapes))
     return PlacementGroup(PlacementGroupID(spec.id), _bundles=shapes)
 

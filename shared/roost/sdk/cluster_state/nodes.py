@@ -12,3 +12,9 @@ def node_types() -> NodeTypes:
 def drain_deadlines() -> dict[str, int]:
     """Return each draining node's deadline by its id: in ms since 1970, or 0 if it has none."""
     return dict(runtime.session().call(Call(list_drains=True)).drains.deadlines_ms)
+
+
+def node_drains() -> dict[str, bool]:
+    """Return, by each draining node's id, whether its drain is called off if work cannot move."""
+    drains = runtime.session().call(Call(list_drains=True)).drains
+    return {id: id in drains.optional_ids for id in drains.deadlines_ms}

@@ -19,6 +19,8 @@ from roost._pickled import pickled_as
 from roost.actor import ActorHandle
 from roost.core.model.states import NodeState
 from roost.exceptions import RayError
+from roost.sdk.api.actors import actors_to_stop
+from roost.sdk.cluster_state.nodes import node_drains
 from roost.serve._common import actor_names, discovery
 from roost.serve._common.actor_names import ReleaseName, ReplicaName
 from roost.serve._common.messages import ROUTES_KEY, DeploymentId, DeploymentTargets
@@ -37,6 +39,7 @@ from roost.serve._control.state import (
     NodeSummary,
     ReleaseState,
     ReplicaPhase,
+    RoomQuestion,
 )
 from roost.serve._deploying.release import ReleaseHeader, ReleaseOutcome
 from roost.serve._deploying.settings import DeploymentSettings
@@ -184,7 +187,7 @@ class ServeController:
         match action:
             case decide.StartReplica(replica, release):
                 release_actor = self._releases[release.name].actor
-                creation = release_actor.start_replica.remote(replica.name, replica.avoided_nodes)
+                creation = release_actor.start_replica.remote(replica.name, frozenset())
                 self._wrap_replica(replica, creation.as_future())
             case decide.ReconfigureReplica(replica, live_config):
                 self._replicas[replica.name].reconfigure(live_config)
@@ -192,10 +195,21 @@ class ServeController:
                 self._replicas[replica.name].finish()
             case decide.StopReplica(replica):
                 self._replicas[replica.name].stop()
+            case decide.AskForRoom(question):
+                self._spawn(self._ask_for_room(question))
             case decide.RecordOutcome(release):
                 self._releases[release.name].record()
             case decide.RetireRelease(release):
                 self._spawn(self._releases.pop(release.name).retire())
+
+    async def _ask_for_room(self, question: RoomQuestion) -> None:
+        """Ask the GCS which replicas to stop, and write its answer into the question."""
+        actors = {each.replica: each.actor for each in self._replicas.values() if each.actor}
+        blocked = [actors[each] for each in question.blocked if each in actors]
+        stoppable = [each for each in question.stoppable if each in actors]
+        chosen = await call_with_retries(actors_to_stop, blocked, [actors[x] for x in stoppable])
+        question.answer, question.answered_s = [stoppable[at] for at in chosen], time.monotonic()
+        self._wake_up.set()
 
     def _targets_of(self, deployment: DeploymentState) -> DeploymentTargets:
         """Return what the controller publishes to a deployment's routers."""
@@ -334,17 +348,22 @@ class ServeController:
         return wrapper is None or wrapper.release.admitted or bool(wrapper.release.failure)
 
     async def _read_nodes(self) -> None:
-        if self._state.apps:
-            self._state.nodes = {
-                row["NodeID"]: NodeSummary(
-                    row["IsHead"],
-                    row["State"] == NodeState.DRAINING,
-                    row["Resources"],
-                    row["Available"],
-                )
-                for row in await call_with_retries(roost.nodes)
-                if row["Alive"]
-            }
+        if not self._state.apps:
+            return
+        rows = {row["NodeID"]: row for row in await call_with_retries(roost.nodes) if row["Alive"]}
+        any_drains = any(row["State"] == NodeState.DRAINING for row in rows.values())
+        # This is the later look, so it decides: a drain may have been called off between the two.
+        drains = await call_with_retries(node_drains) if any_drains else {}
+        self._state.nodes = {
+            id: NodeSummary(
+                row["IsHead"],
+                id in drains,
+                row["Resources"],
+                row["Available"],
+                drains.get(id, False),
+            )
+            for id, row in rows.items()
+        }
 
     async def _wait_until(self, condition: Callable[[], object]) -> None:
         """Ask for a step, and wait until `condition` is true after one.

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from roost.serve._common.actor_names import ReplicaName
 from roost.serve._common.messages import LiveConfig
 from roost.serve._control import autoscaling
-from roost.serve._control.spreading import spread_of
 from roost.serve._control.state import (
     ApplicationState,
     ControllerState,
@@ -20,8 +19,9 @@ from roost.serve._control.state import (
     ReleaseState,
     ReplicaFaultKind,
     ReplicaPhase,
+    RoomQuestion,
 )
-from roost.serve._control.stopping import lacks_resources, stopping_order, would_unblock
+from roost.serve._control.stopping import lacks_resources, stoppable_for, stopping_order
 
 # A deployment counts as unable to start after this many failed starts in a row for each replica.
 _STARTS_PER_REPLICA = 3
@@ -30,6 +30,8 @@ _STABLE_AFTER_S = 30.0
 # The time for the cluster to give a stopped replica's resources to a waiting one, and for that
 # one's reason to show it.
 _REASON_LAG_S = 1.0
+# How long the answer to a question on making room holds, and so how often one is asked.
+_ANSWER_HOLDS_S = 2.0
 
 
 class StartReplica(NamedTuple):
@@ -58,6 +60,12 @@ class StopReplica(NamedTuple):
     replica: DeploymentReplica
 
 
+class AskForRoom(NamedTuple):
+    """Put a question to the cluster, and write its answer into it."""
+
+    question: RoomQuestion
+
+
 class RecordOutcome(NamedTuple):
     """Tell a release's actor how it has turned out."""
 
@@ -71,7 +79,13 @@ class RetireRelease(NamedTuple):
 
 
 Action = (
-    StartReplica | ReconfigureReplica | FinishRequests | StopReplica | RecordOutcome | RetireRelease
+    StartReplica
+    | ReconfigureReplica
+    | FinishRequests
+    | StopReplica
+    | AskForRoom
+    | RecordOutcome
+    | RetireRelease
 )
 
 
@@ -175,7 +189,7 @@ class _ReconcileStep:
                 self._on_reconfigure_error(app, deployment, replica)
             elif replica.phase is ReplicaPhase.STARTING and replica.live_config:
                 replica.phase, replica.running_since_s = ReplicaPhase.RUNNING, self._now_s
-                deployment.freed_resources = False
+                deployment.vacated_node = False
                 if deployment.is_up_to_date(replica):
                     deployment.failed_starts, deployment.cannot_start = 0, False
         if deployment.fault_streak > max(fault_streak, 1):
@@ -234,7 +248,7 @@ class _ReconcileStep:
             deployment.spec, deployment.serial = spec, release.name.serial
             deployment.current_fault = deployment.last_fault = None
             deployment.failed = deployment.cannot_start = False
-            deployment.freed_resources = deployment.freed_for_callee = False
+            deployment.vacated_node = deployment.freed_for_callee = False
             deployment.failed_starts = deployment.fault_streak = 0
             deployment.next_start_s = 0.0
             deployment.may_have_groups |= bool(spec.settings.placement_group_bundles)
@@ -257,8 +271,6 @@ class _ReconcileStep:
 
         An old replica stops once a new one serves in its place.
         """
-        for replica in spread_of(deployment).stale_replicas:
-            self._stop(replica)
         up_to_date, old = [], []
         for replica in deployment.live_replicas():
             if deployment.is_up_to_date(replica) and not self._state.is_on_draining_node(replica):
@@ -298,7 +310,7 @@ class _ReconcileStep:
     def _start_missing(
         self, deployment: DeploymentState, release: ReleaseState, up_to_date: int
     ) -> None:
-        """Start the replicas that are missing, as far as the backoff, surge and spread allow."""
+        """Start the replicas that are missing, as far as the backoff and the surge allow."""
         if not (spec := deployment.spec) or deployment.failed:
             return
         if self._now_s < deployment.next_start_s:
@@ -310,60 +322,56 @@ class _ReconcileStep:
             for replica in deployment.in_rollout()
         )
         missing = deployment.target_replicas - up_to_date - max(outdated - deployment.max_surge, 0)
-        spread = spread_of(deployment)
-        for _ in range(min(missing, spread.max_starts)):
+        for _ in range(missing):
             name = ReplicaName(deployment.id, spec.version, self._new_id())
-            replica = DeploymentReplica(
-                name, avoided_nodes=spread.full_nodes, resources=spec.resources
-            )
+            replica = DeploymentReplica(name, resources=spec.resources)
             deployment.replicas.append(replica)
             self.actions.append(StartReplica(replica, release))
 
     def _free_resources(
         self, app: ApplicationState, deployment: DeploymentState, release: ReleaseState
     ) -> None:
-        """Stop an old replica before its successor is up, if the cluster cannot fit both.
+        """Stop old replicas before their successor is up, if the cluster says that it then fits.
 
-        It tries, in order: a FINISHING replica, the replicas on one draining node, and an old
-        replica of this deployment, of a caller, or of a deployment that the release has dropped.
+        If none would help, a draining node may be in the way of a launch.
         """
-        blocked = next(filter(lacks_resources, deployment.in_phase(ReplicaPhase.STARTING)), None)
+        blocked = list(filter(lacks_resources, deployment.in_phase(ReplicaPhase.STARTING)))
         # Resources that are being freed, or were freed after the reason was read, may be enough.
-        if blocked is None or any(
+        if not blocked or any(
             each.in_phase(ReplicaPhase.STOPPING)
-            or blocked.reason_at_s < each.last_end_s + _REASON_LAG_S
+            or blocked[0].reason_at_s < each.last_end_s + _REASON_LAG_S
             for each in app.deployments.values()
         ):
+            deployment.room_question = None
             return
-        for replica in deployment.in_phase(ReplicaPhase.FINISHING):
-            if would_unblock(self._state, replica, blocked, again=deployment.freed_resources):
-                self._stop(replica)
-                deployment.freed_resources = True
-                return
-        if not deployment.freed_resources and self._vacate_node(deployment):
-            deployment.freed_resources = True
-            return
-        specs = release.specs or {}
-        # Callers go outermost first, and before dropped deployments, so that no old caller loses
-        # its callee.
-        callers = [name for name in reversed(specs) if deployment.id.name in specs[name].callees]
-        dropped = [name for name in app.deployments if name not in specs]
-        for name in (deployment.id.name, *callers, *dropped):
-            donor = app.deployments[name]
-            useful = [
-                replica
-                for replica in donor.in_phase(ReplicaPhase.RUNNING)
-                if (name in dropped or not donor.is_up_to_date(replica))
-                and would_unblock(self._state, replica, blocked, again=deployment.freed_resources)
-            ]
-            if useful:
-                self._shrink(donor, useful, len(useful) - 1)
-                deployment.freed_resources = True
-                donor.freed_for_callee |= name in callers
-                return
+        stoppable = stoppable_for(self._state, app, deployment, release)
+        chosen = self._answer_on(deployment, blocked, stoppable) if stoppable else []
+        for replica in chosen or ():
+            self._stop(replica)
+            donor = app.deployments[replica.name.deployment.name]
+            donor.freed_for_callee |= donor is not deployment
+        if chosen == [] and not deployment.vacated_node:
+            deployment.vacated_node = self._vacate_node(deployment)
+
+    def _answer_on(
+        self,
+        deployment: DeploymentState,
+        blocked: list[DeploymentReplica],
+        stoppable: list[DeploymentReplica],
+    ) -> list[DeploymentReplica] | None:
+        """Return the replicas that the cluster says to stop, or None while it is being asked."""
+        if asked := deployment.room_question:
+            if asked.answer is None:
+                return None
+            is_same = set(asked.blocked) <= set(blocked) and set(asked.answer) <= set(stoppable)
+            if is_same and self._now_s < asked.answered_s + _ANSWER_HOLDS_S:
+                return asked.answer
+        deployment.room_question = RoomQuestion(blocked, stoppable)
+        self.actions.append(AskForRoom(deployment.room_question))
+        return None
 
     def _vacate_node(self, deployment: DeploymentState) -> bool:
-        """Stop the deployment's replicas on one draining node, and return True if there is one.
+        """Stop the deployment's replicas on one node that must leave. True if there is one.
 
         That node may be using the share of a cap on nodes that its successor needs. As this is only
         a guess, a node that has all of the running replicas is left alone.
@@ -371,7 +379,7 @@ class _ReconcileStep:
         running = deployment.in_phase(ReplicaPhase.RUNNING)
         for node_id in sorted({key for replica in running for key in replica.node_ids}):
             there = [replica for replica in running if node_id in replica.node_ids]
-            if self._state.is_draining(node_id) and len(there) < len(running):
+            if self._state.must_leave(node_id) and len(there) < len(running):
                 self._shrink(deployment, there, 0)
                 return True
         return False

@@ -26,6 +26,8 @@ class NodeSummary(NamedTuple):
     draining: bool
     total: dict[str, float]
     available: dict[str, float]
+    # Whether its drain is called off if its replicas cannot move, so that none need stop early.
+    drain_is_optional: bool = False
 
 
 class ReplicaPhase(Enum):
@@ -73,8 +75,6 @@ class DeploymentReplica:
     name: ReplicaName
     phase: ReplicaPhase = ReplicaPhase.STARTING
     running_since_s: float = 0.0
-    # The nodes that were full under max_replicas_per_node when it was started.
-    avoided_nodes: frozenset[str] = frozenset()
     # The config that the replica has reported. It is None until the replica is up.
     live_config: LiveConfig | None = None
     node_ids: tuple[str, ...] = ()
@@ -97,6 +97,18 @@ class DeploymentReplica:
     fault: ReplicaFault | None = None
     # Whether its actor and its placement group are gone.
     ended: bool = False
+
+
+@dataclass(eq=False)
+class RoomQuestion:
+    """A question to the cluster: which replicas must stop for one of the blocked ones to start."""
+
+    blocked: list[DeploymentReplica]
+    # Those that had better stop come first.
+    stoppable: list[DeploymentReplica]
+    # None until the cluster answers, and empty if stopping them would not help.
+    answer: list[DeploymentReplica] | None = None
+    answered_s: float = 0.0
 
 
 @dataclass
@@ -137,8 +149,10 @@ class DeploymentState:
     # The number of steps with a fault since it last ran stably, which sets the backoff.
     fault_streak: int = 0
     next_start_s: float = 0.0
-    # Whether an old replica was stopped to free resources, and no new one has come up since.
-    freed_resources: bool = False
+    # The last question on making room for its replicas, while some are blocked.
+    room_question: RoomQuestion | None = None
+    # Whether it has emptied a draining node, and no new replica has come up since.
+    vacated_node: bool = False
     # Whether an old replica was stopped to free resources for a deployment that this one calls.
     freed_for_callee: bool = False
     # When a replica last ended, and so gave its resources back.
@@ -256,6 +270,10 @@ class ControllerState:
 
     def is_on_draining_node(self, replica: DeploymentReplica) -> bool:
         return any(map(self.is_draining, replica.node_ids))
+
+    def must_leave(self, node_id: str) -> bool:
+        """True if a node drains whether or not its replicas find another."""
+        return self.is_draining(node_id) and not self.nodes[node_id].drain_is_optional
 
     def is_draining(self, node_id: str) -> bool:
         return node_id in self.nodes and self.nodes[node_id].draining

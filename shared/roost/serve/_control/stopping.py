@@ -8,9 +8,11 @@ from collections.abc import Callable
 
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.serve._control.state import (
+    ApplicationState,
     ControllerState,
     DeploymentReplica,
     DeploymentState,
+    ReleaseState,
     ReplicaPhase,
 )
 
@@ -31,24 +33,34 @@ def lacks_resources(replica: DeploymentReplica) -> bool:
     return reason.outlook in (Outlook.QUEUED, Outlook.STUCK)
 
 
-def would_unblock(
-    state: ControllerState, old: DeploymentReplica, new: DeploymentReplica, again: bool
-) -> bool:
-    """Guess whether stopping `old` would let `new` start. Only the cluster decides the fit.
+def stoppable_for(
+    state: ControllerState,
+    app: ApplicationState,
+    deployment: DeploymentState,
+    release: ReleaseState,
+) -> list[DeploymentReplica]:
+    """Return the replicas that may stop to make room for a deployment's, the best first.
 
-    The guess keeps a serving replica from being stopped for nothing. `again` says that one has been
-    stopped for this already.
+    Those are its FINISHING replicas, its old ones and those whose node must leave, and then the old
+    replicas of its callers and of the deployments that the release has dropped.
     """
-    nodes = state.nodes.values()
-    if state.is_on_draining_node(old) or not old.resources.keys() & new.resources.keys():
-        return False
-    if again and all(old.resources.get(name, 0) >= n for name, n in new.resources.items()):
-        # Stopping one should have been enough, so other work must have taken what it freed.
-        return False
-    return all(
-        name in old.resources or any(node.available.get(name, 0) >= amount for node in nodes)
-        for name, amount in new.resources.items()
-    )
+    specs, own = release.specs or {}, deployment.id.name
+    # Callers go outermost first, and before dropped deployments, so that no old caller loses its
+    # callee.
+    callers = [name for name in reversed(specs) if own in specs[name].callees]
+    dropped = [name for name in app.deployments if name not in specs]
+    stoppable = deployment.in_phase(ReplicaPhase.FINISHING)
+    for name in (own, *callers, *dropped):
+        donor = app.deployments[name]
+        old = [
+            replica
+            for replica in donor.in_phase(ReplicaPhase.RUNNING)
+            if name in dropped
+            or not donor.is_up_to_date(replica)
+            or (name == own and any(map(state.must_leave, replica.node_ids)))
+        ]
+        stoppable += sorted(old, key=stopping_order(state, donor)) if old else ()
+    return stoppable
 
 
 def stopping_order(

@@ -18,17 +18,22 @@ import roost
 from roost import ObjectRef
 from roost._pickled import pickled_as
 from roost.actor import ActorClass, ActorHandle
-from roost.core.model.labels import NODE_ID_LABEL
+from roost.core.model.shapes import Strategy
 from roost.exceptions import RayError
+from roost.internal.types_pb2 import ActorSpec, GroupSpec
 from roost.protocol import Reason
-from roost.sdk.api.strategies import NodeLabelSchedulingStrategy, NotIn
+from roost.sdk.api.actors import with_spec_fields
+from roost.sdk.api.placement_groups import create_group, parse_bundles
 from roost.serve._common.actor_names import ReleaseName, ReplicaName, import_task_name
 from roost.serve._common.head_placement import UNLIMITED_CONCURRENCY, head_options
 from roost.serve._common.messages import DeploymentId, ImportSource
 from roost.serve._deploying.build import BuiltApplication, DeploymentSpec, build_import
 from roost.serve._deploying.settings import HEALTH_FAILURE_THRESHOLD
-from roost.util import get_placement_group, placement_group
+from roost.util import get_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+# The most that a shape can say, which no node would reach.
+_MAX_PER_NODE = 2**32 - 1
 
 
 class ImportFailed(Exception):
@@ -100,7 +105,8 @@ class ServeRelease:
     async def start_replica(
         self, name: ReplicaName, avoided_nodes: frozenset[str]
     ) -> ActorHandle[Any]:
-        return await asyncio.to_thread(_start_replica, await self._built(), name, avoided_nodes)
+        """Create a replica. `avoided_nodes` is unused, and stays as stored handles require it."""
+        return await asyncio.to_thread(_start_replica, await self._built(), name)
 
     async def _built(self) -> BuiltApplication:
         """Return the built application. All callers share one import, which none can cancel."""
@@ -127,24 +133,23 @@ class ServeRelease:
         return built
 
 
-def _start_replica(
-    built: BuiltApplication, name: ReplicaName, avoided_nodes: frozenset[str]
-) -> ActorHandle[Any]:
+def _start_replica(built: BuiltApplication, name: ReplicaName) -> ActorHandle[Any]:
     """Create a replica's actor and group, or return the actor if an earlier call has done so.
 
     Both are detached, since a later release may keep the replica.
     """
     spec, code = built.specs[name.deployment.name], built.code[name.deployment.name]
     options = dict(spec.settings.ray_actor_options)
-    if avoided_nodes:
-        # Unlike a `label_selector`, this holds for every fallback too.
-        elsewhere = {NODE_ID_LABEL: NotIn(*avoided_nodes)}
-        options["scheduling_strategy"] = NodeLabelSchedulingStrategy(elsewhere)
+    fields = ActorSpec(replaceable=True)
+    if per_node := spec.settings.max_replicas_per_node:
+        # Each version has a count of its own, so that an update needs no more nodes.
+        fields.shape.limit_key = f"{name.deployment}#{name.version}"
+        fields.shape.per_node = min(per_node, _MAX_PER_NODE)
     if spec.settings.placement_group_bundles:
         options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(
             _get_or_create_group(name, spec), 0, placement_group_capture_child_tasks=True
         )
-    replicas = _replica_class(name.deployment).options(
+    replicas = with_spec_fields(_replica_class(name.deployment), fields).options(
         name=str(name),
         get_if_exists=True,
         lifetime="detached",
@@ -161,13 +166,13 @@ def _start_replica(
 def _get_or_create_group(name: ReplicaName, spec: DeploymentSpec) -> Any:
     with contextlib.suppress(ValueError):
         return get_placement_group(name.group)
-    return placement_group(
-        spec.settings.placement_group_bundles or [],
-        spec.settings.placement_group_strategy or "PACK",
-        name.group,
-        lifetime="detached",
-        bundle_label_selector=spec.settings.bundle_selectors(),
-        priority=spec.settings.ray_actor_options.get("priority"),
+    settings = spec.settings
+    strategy = settings.placement_group_strategy or Strategy.PACK
+    return create_group(
+        GroupSpec(name=name.group, strategy=strategy, replaceable=True),
+        parse_bundles(settings.placement_group_bundles or [], settings.bundle_selectors()),
+        detached=True,
+        priority=settings.ray_actor_options.get("priority"),
     )
 
 

@@ -14,7 +14,6 @@ from typing import Any, Self
 
 from roost._pickled import pickled_as
 from roost.core.fit.resources import check_fits_group
-from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import to_numbers
 from roost.core.model.shapes import Shape, Strategy
 from roost.sdk.api import options, scheduling
@@ -109,16 +108,10 @@ class DeploymentSettings:
         """Return the shapes of a replica's bundles or actor. Raise if its options conflict."""
         actor = scheduling.shape_of(self.ray_actor_options, default_cpus=1)
         fallbacks = self.ray_actor_options.get("fallback_strategy", ())
-        choices = [each.get("label_selector", ()) for each in (self.ray_actor_options, *fallbacks)]
         if fallbacks and self.placement_group_bundles:
             raise ValueError("fallback_strategy cannot go with placement_group_bundles")
-        if self.max_replicas_per_node and (
-            self.placement_group_bundles or any(NODE_ID_LABEL in each for each in choices)
-        ):
-            raise ValueError(
-                "max_replicas_per_node cannot go with placement_group_bundles, "
-                f"or with a selector for {NODE_ID_LABEL}"
-            )
+        if self.max_replicas_per_node and self.placement_group_bundles:
+            raise ValueError("max_replicas_per_node cannot go with placement_group_bundles")
         if self.placement_group_bundles is not None:
             bundles = parse_bundles(self.placement_group_bundles, self.bundle_selectors())
             check_fits_group(actor, bundles, 0)

@@ -76,11 +76,13 @@ def test_selectors_bind_their_own_bundles(keys, zones):
     assert [bundle.selector_text().get("zone") for bundle in entry.bundles] == zones
 
 
-def test_one_replica_to_a_node_is_planned_and_a_larger_limit_is_named():
-    found = serve(num_replicas=3, max_replicas_per_node=1).says()
-    assert preview(found.spec, found.cluster.workload).launch == {"w": 2}
-    serve(num_replicas=2, max_replicas_per_node=2).says()
-    serve(num_replicas=5, max_replicas_per_node=2).says("max_replicas_per_node: 2 | ...3 nodes")
+@pytest.mark.parametrize("cpus", [0, 0.5])
+@pytest.mark.parametrize(("replicas", "per_node", "workers"), [(3, 1, 2), (2, 2, 0), (5, 2, 2)])
+def test_max_replicas_per_node_is_planned(replicas, per_node, workers, cpus):
+    options = {"max_replicas_per_node": per_node, "ray_actor_options": {"num_cpus": cpus}}
+    found = serve(num_replicas=replicas, **options).says()
+    planned = preview(found.spec, found.cluster.workload)
+    assert (sum(planned.launch.values()), planned.waiting) == (workers, [])
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ SELECTORS += [{"zone": "exists()"}, {"rack": "!exists()"}]
 def any_shape(rng):
     amounts = {"CPU": [0, 0.5, 1, 3], "GPU": [0, 0, 0.25, 0.6, 1, 2], "disk": [0, 0, 2]}
     shape = Shape.parse({k: rng.choice(v) for k, v in amounts.items()}, rng.choice(SELECTORS))
+    shape = shape.limited(rng.choice("kl"), rng.choice([0, 0, 1, 2]))
     return shape.with_choices(map(parse_selector, rng.sample(SELECTORS, rng.choice([0, 0, 2]))))
 
 

@@ -1,5 +1,6 @@
 """Tests the price-aware planner, through `preview` and on a live virtual cluster."""
 
+import random
 from collections import Counter
 from itertools import product
 
@@ -335,3 +336,20 @@ def test_a_group_is_placed_on_its_held_nodes_though_an_equal_one_ahead_of_it_wai
     cluster.join(large.id, large.node_type.resources, instance_id=large.id)
     cluster.join("extra", to_amounts({"CPU": 1}))
     assert [group.state for group in cluster.state.groups.live.values()] == ["PENDING", "CREATED"]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_cheapest_plan_keeps_limits_for_each_node(seed):
+    rng = random.Random(seed)
+    types = [
+        NodeType(f"w{cpus}", to_amounts({"CPU": cpus, "GPU": 2}), max_workers=30, price_micros=cost)
+        for cpus, cost in ((2, 3), (8, 7))
+    ]
+    workload, most = [], {name: rng.randint(1, 3) for name in "abc"}
+    for name, per_node in most.items():
+        needs = rng.choice([{}, {"CPU": 1}, {"CPU": 2}, {"GPU": 0.3}, {"GPU": 0.4}])
+        shape = Shape.parse(needs).limited(name, per_node)
+        workload.append(WorkloadTasks(name, shape, rng.randint(2, 9)))
+    planned = preview(ClusterSpec("c", "head", (NodeType("head"), *types), 60), workload)
+    assert planned.waiting == []
+    assert all(held.times <= most[held.demand] for each in planned.nodes for held in each.holds)
