@@ -4,6 +4,8 @@ cluster: ""
 pick: ""
 # The text of a prices file: --set-file prices=prices.yaml.
 prices: ""
+# The text of a queues file: --set-file queues=queues.yaml.
+queues: ""
 
 # Built from deploy/Dockerfile with ROOST_EXTRAS=kubernetes.
 image:

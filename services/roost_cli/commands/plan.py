@@ -21,7 +21,7 @@ _NODES_PER_WRITE = 1000
 
 def plan(source: ClusterSource, workload_file: Path | None, *, everything: bool, json: bool) -> int:
     """Show what a workload would launch. Return 1 if the file has errors or work would wait."""
-    cluster_file.check_stdin_is_read_once(source.file, source.prices, workload_file)
+    cluster_file.check_stdin_is_read_once(source.file, source.prices, source.queues, workload_file)
     loaded = cluster_file.load(source)
     findings = loaded.findings
     cluster_file.report(findings)

@@ -151,12 +151,13 @@ async def _with_retries(attempt: Callable[[ClusterStore], Awaitable[T]]) -> T:
 
 
 def _source(folder: Path) -> ClusterSource:
-    """Return the files of a mounted ConfigMap. The chart writes prices and pick only if set."""
-    prices, pick = folder / "prices.yaml", folder / "pick"
+    """Return the files of a mounted ConfigMap. The chart writes only those that are set."""
+    prices, pick, queues = folder / "prices.yaml", folder / "pick", folder / "queues.yaml"
     return ClusterSource(
         folder / "cluster.yaml",
         prices if prices.exists() else None,
         pick.read_text() if pick.exists() else None,
+        queues if queues.exists() else None,
     )
 
 

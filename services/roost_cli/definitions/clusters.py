@@ -61,6 +61,7 @@ def plan(
         ),
     ] = None,
     prices: Prices = None,
+    queues: Queues = None,
     pick: Pick = None,
     everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
     json: Json = False,
@@ -72,7 +73,7 @@ def plan(
     """
     from roost_cli.commands import plan
 
-    source = ClusterSource(file, prices, pick)
+    source = ClusterSource(file, prices, pick, queues)
     raise typer.Exit(plan.plan(source, workload, everything=everything, json=json))
 
 

@@ -14,6 +14,7 @@ from tests.infra.kubernetes.release import CHART, NAME, Helm, default_manifest
 WORKLOADS = ("Deployment", "StatefulSet", "Job")
 EVERYTHING = {
     "prices": "cpu: 1",
+    "queues": "queues: {prod: {weight: 2}}",
     "pick": "roost",
     "image": {"repository": "example.test/roost", "tag": 7, "pullSecrets": ["registry"]},
     "existingSecret": "mine",
@@ -289,6 +290,18 @@ def test_the_check_before_an_upgrade_names_what_cannot_be_applied(sandbox, chang
     done = sandbox.run(*step, sandbox.folder, CHART / "files", "ours")
     assert done.returncode == 2
     assert words in done.stderr
+
+
+def test_queues_reach_the_gcs_and_each_step_of_an_upgrade(helm, sandbox):
+    objects = helm.render(queues="queues: {prod: {wieght: 2}}")
+    gcs = objects["Deployment", f"{NAME}-gcs"]["spec"]["template"]["spec"]["containers"][0]
+    assert "--queues=/etc/roost/cluster/queues.yaml" in gcs["command"]
+    copies = [each["binaryData"] for each in objects.values() if "binaryData" in each]
+    assert copies == [copies[0]] * 3
+    for name, content in copies[0].items():
+        (sandbox.folder / name).write_bytes(base64.b64decode(content))
+    step = (sys.executable, "-m", "roost_cli.containers.helm", "check")
+    assert "wieght is not a known key" in sandbox.run(*step, sandbox.folder, "absent", "a").stderr
 
 
 def test_the_check_names_an_image_that_lacks_the_extra(sandbox):

@@ -38,6 +38,8 @@ def test_json_page_and_plan(sandbox):
     queues = sandbox.write("q.yaml", {"queues": {"default": {"limit": {"GPU": 0}}}})
     limited = sandbox.roost("simulate", *files, "--queues", queues, "--json")
     assert json.loads(limited.stdout)["runs"] == []
+    plan = json.loads(sandbox.roost("plan", *files, "--queues", queues, "--json").stdout)
+    assert (plan["launch"], {each["reason"] for each in plan["waiting"]}) == ({}, {"QUEUE_LIMIT"})
 
     warnings = sandbox.roost("plan", *files).stderr
     assert "plan ignores launch_s" in warnings

@@ -8,6 +8,9 @@ cluster.yaml: {{ include "roost.clusterText" . | b64enc | quote }}
 {{- with .Values.prices }}
 prices.yaml: {{ b64enc . | quote }}
 {{- end }}
+{{- with .Values.queues }}
+queues.yaml: {{ b64enc . | quote }}
+{{- end }}
 {{- with .Values.pick }}
 pick: {{ b64enc . | quote }}
 {{- end }}

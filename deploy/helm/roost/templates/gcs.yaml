@@ -32,6 +32,9 @@ spec:
             {{- if .Values.prices }}
             - --prices=/etc/roost/cluster/prices.yaml
             {{- end }}
+            {{- if .Values.queues }}
+            - --queues=/etc/roost/cluster/queues.yaml
+            {{- end }}
           env: {{- concat (include "roost.env" . | fromYamlArray) .Values.gcs.env | toYaml | nindent 12 }}
           ports:
             - {name: grpc, containerPort: {{ $port }}}
