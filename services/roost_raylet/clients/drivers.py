@@ -118,10 +118,10 @@ class Drivers:
 
         link.on_messages = on_first
 
-    def dismiss(self, job_id: str, detail: str) -> None:
+    def dismiss(self, job_id: str, detail: str, bad_argument: bool = False) -> None:
         """Tell a job's driver why it must go, and close its link."""
         if driver := self._drivers.get(job_id):
-            _dismiss(driver.client.link, p.Goodbye(detail))
+            _dismiss(driver.client.link, p.Goodbye(detail, bad_argument=bad_argument))
 
     def _attach(self, link: Link, hello: p.Attach) -> None:
         """Start a driver's job at the GCS, and welcome the driver once that has been logged."""
@@ -156,7 +156,8 @@ class Drivers:
             try:
                 await first_to_end(started, self._give_up_in_an_outage())
             except Refused as refusal:
-                self.dismiss(job.id, f"the cluster refused the job: {refusal}")
+                bad_argument = refusal.code == RefusalCode.INVALID_ARGUMENT
+                self.dismiss(job.id, f"the cluster refused the job: {refusal}", bad_argument)
             if driver := self._drivers.get(job.id):
                 log.info("a driver attached", job=job.id, name=hello.name)
                 driver.client.welcome({})

@@ -64,6 +64,8 @@ class Goodbye(Message):
 
     detail: str
     wrong_token: bool = False
+    # True if the cluster refused one of the arguments of `init`, such as an unknown queue.
+    bad_argument: bool = False
 
 
 class Submit(Message):

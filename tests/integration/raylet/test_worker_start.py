@@ -181,7 +181,7 @@ def test_a_job_config_applies_to_the_whole_job(cluster, tmp_path):
 def test_a_job_with_too_much_metadata_is_refused(cluster):
     config = JobConfig.from_json({"metadata": {"notes": "x" * 2**20}})
     with (
-        pytest.raises(ConnectionError, match="at most 1,048,576"),
+        pytest.raises(ValueError, match="at most 1,048,576"),
         driving(cluster, job_config=config),
     ):
         pass

@@ -56,5 +56,5 @@ def test_an_unknown_queue_is_an_error_that_names_the_known_ones(cluster):
     words = "there is no queue 'lob': the cluster has default and lab"
     done = cluster.roost("submit", "--queue", "lob", "--", "true")
     assert done.returncode and words in done.stderr
-    with pytest.raises(ConnectionError, match=words), driving(cluster, queue="lob"):
+    with pytest.raises(ValueError, match=words), driving(cluster, queue="lob"):
         pass

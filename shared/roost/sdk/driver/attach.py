@@ -76,6 +76,8 @@ def attach(address: str, token: str, hello: p.Attach, temp_dir: str | None) -> S
         transport.close()
         if not isinstance(first, p.Goodbye):
             break
+        if first.bad_argument:
+            raise ValueError(first.detail)
         # A wrong token may mean that the socket is another cluster's, with the same address in
         # another network namespace. So gRPC is tried next.
         if not first.wrong_token:
