@@ -8,6 +8,7 @@ down. A provider goes on charging then.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 
 from roost.core.bill.payers import Payer, payer_of
@@ -33,6 +34,8 @@ _Holder = tuple[Payer | None, str]
 # What each holder has on one node, by resource.
 _Held = dict[_Holder, dict[str, int]]
 _Rates = list[tuple[BillLine, Spend]]
+# Counts the leases that ask for no resources, in a holder's sums. No resource has this name.
+_EMPTY_LEASES = ""
 
 
 class _Holding(NamedTuple):
@@ -71,6 +74,8 @@ class Meter:
         self._bases: dict[BillLine, Spend] = {}
         self._touched: dict[_Machine, None] = {}
         self._has_head = False
+        # The instances on which no work holds anything, though some runs.
+        self._kept_up: dict[_Machine, None] = {}
         for lease in state.leases.values():
             self._lease_changed(lease)
         for node in state.nodes.live.values():
@@ -102,6 +107,8 @@ class Meter:
 
     def _instance_changed(self, event: Any) -> None:
         self._touched[_Machine(event.id)] = None
+        # Its type may have passed its minimum, in either direction.
+        self._touched.update(self._kept_up)
 
     def _node_changed(self, event: Any) -> None:
         node = self.state.nodes[event.id]
@@ -114,7 +121,8 @@ class Meter:
         before, lease = self._release(event.id), self.state.leases.get(event.id)
         if lease and not lease.bundle:
             holder = before.holder if before else self._holder(lease.demand_id, lease.share_key)
-            self._hold(lease.id, _Holding(lease.node_id, holder, lease.amounts_in_use))
+            amounts = lease.amounts_in_use if lease.allocation.amounts else ((_EMPTY_LEASES, 1),)
+            self._hold(lease.id, _Holding(lease.node_id, holder, amounts))
 
     def _group_placed(self, event: events.GroupPlaced) -> None:
         for placed in event.bundles:
@@ -173,6 +181,7 @@ class Meter:
     def _rates_of(self, machine: _Machine) -> _Rates:
         """Return what a machine adds to each line in a millisecond: nothing, once it has ended."""
         state = self.state
+        self._kept_up.pop(machine, None)
         if instance := state.instances.live.get(machine.instance_id):
             if self._ended_unseen(instance):
                 return []
@@ -187,13 +196,28 @@ class Meter:
         else:
             return []
         held = self._held.get(node.id, {}) if node else {}
+        shares = _dominant_shares(offer, held)
+        if instance and held and not any(shares):
+            self._kept_up[machine] = None
+            if self._is_beyond_minimum(name):
+                shares = [WHOLE_NODE] * len(held)
         return [
             (
                 BillLine(*holder, name),
                 Spend(share * (price or 0), gpus, share, share * (price is None)),
             )
-            for holder, share, gpus in _split(offer, held)
+            for holder, share, gpus in _split(offer, held, shares)
         ]
+
+    def _is_beyond_minimum(self, name: str) -> bool:
+        """True if a type has more instances than its minimum, so that an unused one would leave."""
+        bounds = self.state.spec.bounds.get(name)
+        staying = (
+            each
+            for each in self.state.instances.live.values()
+            if each.node_type.name == name and each.state is not InstanceState.STOPPING
+        )
+        return any(islice(staying, bounds.minimum if bounds else 0, None))
 
     def _ended_unseen(self, instance: Instance) -> bool:
         """True if an instance was stopped with the cluster.
@@ -208,16 +232,27 @@ class Meter:
         return has_code(cause, Cause.CLUSTER_SHUT_DOWN) or not self._has_head
 
 
-def _split(offer: Mapping[str, int], held: _Held) -> Iterator[tuple[_Holder, int, int]]:
-    """Yield each holder's share of a node and its GPUs there, and last what is left idle.
+def _dominant_shares(offer: Mapping[str, int], held: _Held) -> list[int]:
+    """Return the largest part that each holder has of any one of a node's resources.
 
-    A share is the largest part of any one resource that the holder has, as that is how much of the
-    node it keeps from others. Shares that add up to more than the node are scaled down alike.
+    That is how much of the node it keeps from others.
     """
-    shares = [
-        max(units * WHOLE_NODE // offer[name] for name, units in sums.items())
+    return [
+        max(
+            0 if name == _EMPTY_LEASES else units * WHOLE_NODE // offer[name]
+            for name, units in sums.items()
+        )
         for sums in held.values()
     ]
+
+
+def _split(
+    offer: Mapping[str, int], held: _Held, shares: list[int]
+) -> Iterator[tuple[_Holder, int, int]]:
+    """Yield each holder's share of a node and its GPUs there, and last what is left idle.
+
+    Shares that add up to more than the node are scaled down alike.
+    """
     claimed = max(sum(shares), WHOLE_NODE)
     idle_share, idle_gpus = WHOLE_NODE, offer.get(GPU, 0)
     for (holder, sums), dominant in zip(held.items(), shares, strict=True):

@@ -54,6 +54,14 @@ def per_second(state, log):
             payer: max((amount / node.total[name] for name, amount in amounts.items()), default=0)
             for payer, amounts in held.items()
         }
+        if node.instance_id and not any(shares.values()):
+            name = types[node.id].name
+            of_type = [x for x in state.instances.live.values() if x.node_type.name == name]
+            minimum = state.spec.bounds[name].minimum if name in state.spec.types else 0
+            if sum(each.state != "STOPPING" for each in of_type) > minimum:
+                leases = (state.leases[id] for id in state.nodes.live[node.id].leases)
+                ids = {each.demand_id for each in leases if not each.allocation.amounts}
+                shares |= {_payer(state, each, log): 1 for each in node.holders if each.id in ids}
         charge("idle", 1, node.total.get("GPU", 0), types.get(node.id))
         for payer, share in shares.items():
             share /= max(sum(shares.values()), 1)

@@ -97,6 +97,20 @@ def test_a_job_pays_for_its_largest_share_and_the_shares_never_pass_the_price():
     assert (bill.total.gpu_hours, bill.idle.gpu_hours) == (48 / HOUR_S, 12 / HOUR_S)
 
 
+def test_work_with_no_resources_pays_for_a_node_that_it_alone_keeps_up():
+    cluster = priced_cluster(w={"resources": {"CPU": 4}, "max_workers": 1} | DOLLAR_A_SECOND)
+    cluster.actor("cache", job="a")
+    cluster.wait(10)
+    assert costs(during(cluster, 4)) == {"a": 4, "idle": 0}
+    cluster.actor("watch", job="b")
+    assert costs(during(cluster, 4)) == {"a": 2, "b": 2, "idle": 0}
+    cluster.actor("work", {"CPU": 1}, job="c")
+    assert costs(during(cluster, 4)) == {"c": 1, "idle": 3}
+    cluster.kill("work")
+    reprice(cluster, "w", min_workers=1)
+    assert costs(during(cluster, 4)) == {"idle": 4}
+
+
 def test_a_blocked_task_does_not_pay_for_the_cpu_that_it_lends():
     cluster = with_one_node(CPU=1, GPU=4)
     cluster.tasks("outer", {"CPU": 1, "GPU": 1})
@@ -196,6 +210,7 @@ def act_at_random(cluster, random, name):
             cluster.tasks(name, needs, random.randint(1, 4), random.randint(1, 20), job)
         case 2:
             cluster.actor(name, needs, job, detached=random.random() < 0.3)
+            cluster.actor(f"beside-{name}", job=job)
         case 3:
             cluster.group(name, [needs] * 2, job=job)
             cluster.tasks(f"in-{name}", needs, takes=5, job=job, inside=name)
@@ -215,7 +230,7 @@ def act_at_random(cluster, random, name):
 def test_the_bill_is_the_sum_of_each_seconds_status(seed):
     random, expected = Random(seed), Counter()
     cluster = priced_cluster(
-        cpu={"resources": {"CPU": 4}, "max_workers": 2, "price": 0.7},
+        cpu={"resources": {"CPU": 4}, "min_workers": 1, "max_workers": 2, "price": 0.7},
         gpu={"resources": {"CPU": 6, "GPU": 3}, "max_workers": 2, "price": 12.5},
     )
     cluster.provider.start_ms = 3000
