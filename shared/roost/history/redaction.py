@@ -101,7 +101,7 @@ KEPT = {
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
     "DrainRecord": "sequence idle requested deadline_ms",
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
-        stop_failure""",
+        stop_failure ended_ms""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
         passed_since_ms ask fallback share_key""",
     "ShareKeyRecord": "queue job_id",

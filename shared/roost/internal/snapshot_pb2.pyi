@@ -335,6 +335,7 @@ class InstanceRecord(_message.Message):
     NODE_ID_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     STOP_FAILURE_FIELD_NUMBER: _builtins.int
+    ENDED_MS_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     OLD_STOP_ERROR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
@@ -342,6 +343,7 @@ class InstanceRecord(_message.Message):
     launched_ms: _builtins.int
     state: _builtins.str
     node_id: _builtins.str
+    ended_ms: _builtins.int
     old_detail: _builtins.str
     old_stop_error: _builtins.str
     @_builtins.property
@@ -364,14 +366,17 @@ class InstanceRecord(_message.Message):
         node_id: _builtins.str = ...,
         cause: _causes_pb2.Cause | None = ...,
         stop_failure: _causes_pb2.Cause | None = ...,
+        ended_ms: _builtins.int | None = ...,
         old_detail: _builtins.str = ...,
         old_stop_error: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "node_type", b"node_type", "stop_failure", b"stop_failure"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "cause", b"cause", "ended_ms", b"ended_ms", "node_type", b"node_type", "stop_failure", b"stop_failure"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "earmarks", b"earmarks", "id", b"id", "launched_ms", b"launched_ms", "node_id", b"node_id", "node_type", b"node_type", "old_detail", b"old_detail", "old_stop_error", b"old_stop_error", "replica_id", b"replica_id", "state", b"state", "stop_failure", b"stop_failure"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "cause", b"cause", "earmarks", b"earmarks", "ended_ms", b"ended_ms", "id", b"id", "launched_ms", b"launched_ms", "node_id", b"node_id", "node_type", b"node_type", "old_detail", b"old_detail", "old_stop_error", b"old_stop_error", "replica_id", b"replica_id", "state", b"state", "stop_failure", b"stop_failure"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
+    _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_ms) -> _WhichOneofReturnType__ended_ms | None: ...
 
 Global___InstanceRecord: _TypeAlias = InstanceRecord  # noqa: Y015
 

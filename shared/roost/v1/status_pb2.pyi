@@ -732,7 +732,7 @@ class Instance(_message.Message):
     node_id: _builtins.str
     """Empty until its raylet has joined."""
     age_s: _builtins.float
-    """The time since its launch."""
+    """The time since its launch, which stops growing when it ends."""
     detail: _builtins.str
     """What delays its start, or why it stops or ended."""
     def __init__(

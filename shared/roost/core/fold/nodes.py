@@ -204,6 +204,7 @@ def instance_stop_failed(state: State, event: events.Ended) -> None:
 def instance_ended(state: State, event: events.Subject) -> None:
     instance = state.instances.live[event.id]
     instance.state, instance.stop_failure = InstanceState.ENDED, None
+    instance.ended_ms = state.time_ms
     state.instances.retire(instance.id)
     state.replicas[instance.replica_id].remove(instance.id)
     if not state.replicas[instance.replica_id]:

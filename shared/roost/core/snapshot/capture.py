@@ -193,6 +193,7 @@ def _instance(instance: Instance) -> records.InstanceRecord:
         node_id=instance.node_id,
         cause=instance.cause,
         stop_failure=instance.stop_failure,
+        ended_ms=instance.ended_ms,
     )
 
 

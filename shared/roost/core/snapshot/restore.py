@@ -322,6 +322,7 @@ def _instance(record: records.InstanceRecord) -> Instance:
         node_id=record.node_id,
         cause=copy_of(record.cause),
         stop_failure=copy_of(record.stop_failure),
+        ended_ms=_optional(record, "ended_ms"),
     )
 
 

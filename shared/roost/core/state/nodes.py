@@ -157,6 +157,7 @@ class Instance:
     cause: Cause | None = None
     # Why the provider fails to stop it.
     stop_failure: Cause | None = None
+    ended_ms: int | None = None
 
 
 class BackOff(NamedTuple):

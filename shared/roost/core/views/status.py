@@ -253,12 +253,13 @@ def node_type(state: State, node_type: NodeType) -> v1.NodeType:
 
 
 def _instance(instance: Instance, now_ms: int) -> v1.Instance:
+    until_ms = now_ms if instance.ended_ms is None else instance.ended_ms
     return v1.Instance(
         id=instance.id,
         type=instance.node_type.name,
         state=instance.state,
         node_id=instance.node_id,
-        age_s=_seconds(now_ms - instance.launched_ms),
+        age_s=_seconds(until_ms - instance.launched_ms),
         detail="; ".join(
             filter(None, [cause_words(instance.cause), cause_words(instance.stop_failure)])
         ),

@@ -1,6 +1,7 @@
 """Tests who holds what in a status, and a status that is too large."""
 
 from roost.core.model.quantities import ONE
+from roost.core.snapshot import capture, restore
 from roost.core.views import status as views
 from roost.core.views.shorten import shorten
 from roost.v1.control_plane_pb2 import GetStatusResponse
@@ -27,6 +28,15 @@ def test_a_node_shows_each_holder_once_with_its_devices():
     ]
     assert described(tasks) == ("task", "map", "main", 3, {"CPU": 3, "GPU": 0.9}, [(1, 0.9)])
     assert tasks.id == status.waiting[0].id
+
+
+def test_an_instance_that_has_ended_grows_no_older():
+    cluster = cluster_of(w={"resources": {"CPU": 1}, "max_workers": 1, "idle_timeout_s": 5})
+    cluster.tasks("work", {"CPU": 1}, takes=3)
+    cluster.wait(60)
+    for state in (cluster.state, restore(capture(cluster.state))):
+        (instance,) = views.status(state, cluster.now_ms).instances
+        assert (instance.state, instance.age_s) == ("ENDED", 10 + 3 + 5)
 
 
 def test_a_blocked_task_holds_its_gpu_share_and_not_the_cpu_that_it_has_lent():
