@@ -841,7 +841,7 @@ class HoldStarted(_message.Message):
     id: _builtins.str
     @_builtins.property
     def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___BundlePlaced]:
-        """For a group, one for each unplaced bundle. For other demand, one with index 0."""
+        """For a group, one for each unplaced bundle. For other demand, one for each lease, with index 0."""
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ from roost.config.value import YamlValue
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import format_amount, to_units
 from roost.core.model.spec import MAX_QUEUES, ClusterSpec, QueueSpec
-from roost.core.plan.caps import Headroom
+from roost.core.plan.caps import most_of
 
 _KEYS = ("guaranteed", "limit", "weight")
 
@@ -46,7 +46,7 @@ class Queues(NamedTuple):
         for queue in self.specs:
             guaranteed.update(queue.guaranteed)
         for name, units in guaranteed.items():
-            if units > (most := _most_of(spec, name)):
+            if units > (most := most_of(spec, name)):
                 queues = [queue.name for queue in self.specs if name in queue.guaranteed]
                 message = (
                     f"{format_amount(name, units)} of {name} is guaranteed to {listed(queues)}, "
@@ -66,16 +66,3 @@ def _queue(name: str, entry: YamlValue) -> QueueSpec:
     with entry.locating_errors():
         weight = to_units(entry["weight"].number(default=1), entry["weight"].name)
         return QueueSpec(name, guaranteed, limit, weight)
-
-
-def _most_of(spec: ClusterSpec, resource: str) -> int:
-    """Return the most of a resource that the head and the workers can have within the caps."""
-    offers = {each.name: each.expected_resources.get(resource, 0) for each in spec.node_types}
-    total = offers[spec.head_type]
-    total += sum(offers[name] * bounds.minimum for name, bounds in spec.bounds.items())
-    nodes_left = Headroom(spec).nodes_left()
-    for name in sorted(offers, key=offers.__getitem__, reverse=True):
-        # With sets of hosts this can be too high, so a warning is never wrong.
-        nodes = min(spec.bounds[name].maximum - spec.bounds[name].minimum, max(nodes_left, 0))
-        total, nodes_left = total + offers[name] * nodes, nodes_left - nodes
-    return total

@@ -90,7 +90,9 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     use_changed(state, node)
     demand.leases.add(lease.id)
     demand.passed_since = state.moment
-    state.drop_hold(demand.id)
+    if (hold := state.busy_hold) and hold.demand_id == demand.id:
+        state.retry_what_is_held()
+        state.busy_hold = hold.after_grant(node.id, allocation)
     state.jobs.live[demand.job_id].used_node_ids.add(node.id)
     if isinstance(demand, Actor):
         demand.state, demand.node_id = ActorState.STARTING, node.id
@@ -160,7 +162,8 @@ def hold_started(state: State, event: events.HoldStarted) -> None:
     ask = demand.ask
     hold = state.busy_hold = BusyHold(demand.id, {}, ask.accounts, state.moment, state.time_ms)
     # A hold that is only on job caps has no places.
-    for place, shape in zip(event.places, ask.shapes, strict=bool(event.places)):
+    shapes = ask.shapes if isinstance(demand, Group) else [*ask.shapes] * len(event.places)
+    for place, shape in zip(event.places, shapes, strict=bool(event.places)):
         hold.allocations.setdefault(place.node_id, []).append(
             allocation_of(shape.amounts, place.devices)
         )

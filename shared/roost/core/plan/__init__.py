@@ -17,7 +17,7 @@ The pipeline, in order:
 4. `packing` replays each solution through the fit function, so the solver only ever proposes.
    `device_layouts` searches where shares of several sizes meet on one node.
 5. If the caps cannot hold everything, `planner` repeats 3 and 4 to serve the most of the oldest
-   work.
+   work. Where several jobs compete for the cap, `portions` first decides how much each is due.
 6. `earmarks` records which demand each node is launched for. The next round starts from that.
 
 `forecast` runs this for the present, and then again with one obstacle after another removed.

@@ -188,3 +188,16 @@ def size_of(node_type: NodeType) -> int:
     memory = offered.get(MEMORY, 0) // _BYTES_PER_CPU
     custom = len(offered.keys() - {CPU} - BYTE_RESOURCES - DEVICE_RESOURCES)
     return ONE + offered.get(CPU, 0) + memory + devices * _CPUS_PER_DEVICE + custom
+
+
+def most_of(spec: ClusterSpec, resource: str) -> int:
+    """Return the most of a resource that the head and the workers can have within the caps."""
+    offers = {each.name: each.expected_resources.get(resource, 0) for each in spec.node_types}
+    total = offers[spec.head_type]
+    total += sum(offers[name] * bounds.minimum for name, bounds in spec.bounds.items())
+    nodes_left = Headroom(spec).nodes_left()
+    for name in sorted(offers, key=offers.__getitem__, reverse=True):
+        # With sets of hosts this can be too high, but it is never too low.
+        nodes = min(spec.bounds[name].maximum - spec.bounds[name].minimum, max(nodes_left, 0))
+        total, nodes_left = total + offers[name] * nodes, nodes_left - nodes
+    return total

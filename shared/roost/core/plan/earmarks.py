@@ -4,6 +4,7 @@ An assignment names a request by its index, which means something only within on
 names a demand by its id, so it lasts from one round of planning to the next.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,13 +34,11 @@ class EarmarkWriter:
 
     def planned_launches(self, planned: PlannedNodes) -> Iterator[PlannedLaunch]:
         """Split equal nodes into runs whose earmarks name the same demands."""
-        nodes = planned.nodes
+        nodes, leases = planned.nodes, Counter[int]()
+        for assignment in planned.assignments:
+            leases[assignment.request_index] += assignment.leases
         while nodes:
-            nodes_filled = (
-                self._owed(assignment.request_index) // assignment.leases
-                for assignment in planned.assignments
-                if assignment.leases
-            )
+            nodes_filled = (self._owed(index) // each for index, each in leases.items() if each)
             run = max(min([nodes, *nodes_filled]), 1)
             earmarks: list[Earmark] = []
             for assignment in planned.assignments:

@@ -7,7 +7,7 @@ what the one before left unassigned, with one more obstacle removed: `now`, `aft
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from roost.core.fit.group_search import LaunchBudget
@@ -21,6 +21,7 @@ from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.earmarks import EarmarkReader, PlannedLaunch
 from roost.core.plan.inputs import PlanningInputs, nodes_kept_for
 from roost.core.plan.packing import plan_greedily
+from roost.core.plan.portions import plan_fairly
 from roost.core.plan.problem import Origin, Plan, PlannedNodes, Planner, Problem, Request, new_nodes
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
@@ -271,7 +272,8 @@ class Forecast:
         """Plan all the waiting demand with `planner`."""
         counts = [sum(queue.counts) for queue in self.queues]
         problem = self._problem(planned_nodes, headroom, self._available, self._requests(counts))
-        return _solve(self._planner, problem._replace(earmarked=earmarked), headroom)
+        planner = partial(plan_fairly, self.state, self.queues, self._planner)
+        return _solve(planner, problem._replace(earmarked=earmarked), headroom)
 
     def _plan(
         self,

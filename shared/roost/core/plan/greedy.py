@@ -51,11 +51,15 @@ class GreedyChooser:
             for supply in supplies
         ]
 
-    def best_buy(self, budget: LaunchBudget, leases: int) -> tuple[int, int] | None:
+    def best_buy(
+        self, budget: LaunchBudget, leases: int, later: int | None = None
+    ) -> tuple[int, int] | None:
         """Return the index of the supply to buy next and a number of replicas, or None.
 
-        The number is that of the replicas which the leases would fill, and at least one.
+        The number is that of the replicas which the leases would fill, and at least one. If they
+        are only a portion, `later` says how many follow, and size counts before price.
         """
+        now, leases = leases, leases + (later or 0)
         supplies, per_node, prices = budget.supplies, {}, {}
         plain_price = min(
             (_price(supplies[index], self._per_node[index], leases) for index in self._plain),
@@ -75,14 +79,14 @@ class GreedyChooser:
         # is no reason to buy GPUs for work that uses none.
         cheapest = min(prices, key=prices.__getitem__)
         # How many leases each node must take, rounded up, for all of them to fit under that cap.
-        enough = -(-leases // budget.nodes)
+        enough = -(-leases // budget.nodes) if later is None else leases
         *_, best = min(
             (-min(per_node[index], enough), price, index)
             for index, price in prices.items()
             if self._standing[index] == self._standing[cheapest]
             and self._wastes_devices[index] <= self._wastes_devices[cheapest]
         )
-        filled = leases // (per_node[best] * supplies[best].hosts)
+        filled = now // (per_node[best] * supplies[best].hosts)
         return best, min(max(filled, 1), budget.replicas_of(best))
 
 

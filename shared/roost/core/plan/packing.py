@@ -83,7 +83,7 @@ class Packing:
     """
 
     def __init__(self, problem: Problem) -> None:
-        self.requests, self.budget = problem.requests, problem.budget
+        self.requests, self.budget = list(problem.requests), problem.budget
         self._waits_for = problem.waits_for
         # For each request: how many leases or copies are still unassigned.
         self.left = [request.times for request in self.requests]
@@ -95,6 +95,8 @@ class Packing:
         # By node type: new nodes that are launched anyway, and that `follow` has not yet filled.
         self._unfilled_new = {bin.node_type: bin for bin in self._bins.all if bin.origin is new}
         self._gave_up: set[int] = set()
+        # While a portion is being assigned: how much of its request is left for later ones.
+        self._later: int | None = None
         # By request: the placement of its last copy that had only new nodes, for the next to reuse.
         self._bought_whole: dict[int, Placed] = {}
         # By (request, copy): the bundles that `follow` has put where they were proposed.
@@ -126,6 +128,29 @@ class Packing:
                 for bin, allocation in placed.values():
                     self._bins.give_back(bin, allocation)
         self._placed = {}
+        return self
+
+    def take_portions(self, portions: Iterable[tuple[int, int]]) -> Self:
+        """Assign so many leases or copies of each indexed request in turn.
+
+        It is for a cap that cannot hold everything, so it buys the largest nodes that suit.
+        """
+        stuck: set[int] = set()
+        for request_index, times in portions:
+            if request_index in stuck:
+                continue
+            whole = self.requests[request_index]
+            self._later = later = max(self.left[request_index] - times, 0)
+            self.requests[request_index] = whole._replace(times=whole.times - later)
+            self.left[request_index] -= later
+            if isinstance(whole.ask, Ask) and self._waits_for(whole.ask):
+                self._assign_to_plain(request_index, whole.ask)
+            else:
+                self._assign(request_index, running_only=False)
+            if self.left[request_index]:
+                stuck.add(request_index)
+            self.requests[request_index], self._later = whole, None
+            self.left[request_index] += later
         return self
 
     def finish(self) -> Plan:
@@ -217,7 +242,7 @@ class Packing:
         at = len(self._bins.all)
         while left := self.left[request_index]:
             if at == len(self._bins.all):
-                if (purchase := chooser.best_buy(self.budget, left)) is None:
+                if (purchase := chooser.best_buy(self.budget, left, self._later)) is None:
                     return
                 self._buy(*purchase)
             self._assign_leases(request_index, ask, at)

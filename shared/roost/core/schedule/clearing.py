@@ -6,19 +6,24 @@ nothing.
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from heapq import nlargest
 from itertools import islice, takewhile
 
 from roost.core.fit.group_search import Placed
 from roost.core.fit.index import FitIndex, positions
-from roost.core.fit.resources import copies
+from roost.core.fit.resources import Allocation, FreeResources, fit
 from roost.core.plan.inputs import free_without
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
-from roost.core.state.job_limits import allowances_after, times_allowed
+from roost.core.state.job_limits import allowances, allowances_after, times_allowed
 from roost.core.state.nodes import Lease, Node
 from roost.core.state.order import is_more_urgent
 from roost.core.state.placement import device_shares, open_nodes, search_on
 from roost.internal.events_pb2 import BundlePlaced
+
+# These bound the time that it takes to size one hold. The next hold takes up the rest.
+_MAX_LEASES_HELD = 256
+_MAX_HOLDERS = 16
 
 
 class Clearing:
@@ -32,7 +37,10 @@ class Clearing:
         self._since = min((demand.passed_since.sequence for demand in demands), default=0)
 
     def placement(self, demand: Demand) -> list[BundlePlaced]:
-        """Return a node for its lease or for each unplaced bundle, or [] if there is none."""
+        """Return a node for each unplaced bundle, or for each lease that it is owed.
+
+        The list is empty if the group, or even one lease, would fit nowhere.
+        """
         ask = demand.ask
         if not (possible := self._at_best.fitting_any(ask.shapes)):
             return []
@@ -40,12 +48,12 @@ class Clearing:
         cleared = free_without(self.state, self._leases_making_way(demand), bundles)
         nodes = [self._nodes[at] for at in positions(possible)]
         if isinstance(ask, Ask):
-            fitting = (n for n in nodes if copies(cleared.get(n.id, n.resources), ask.to_place))
-            nodes = list(islice(fitting, 1))
+            places = (p for n in nodes for p in _places(ask, n, cleared.get(n.id, n.resources)))
+            return list(islice(places, self._leases_to_hold(demand)))
         found = search_on(ask, nodes, [cleared.get(node.id, node.resources) for node in nodes])
         if not isinstance(found, Placed):
             return []
-        indexes = [0] if isinstance(ask, Ask) else self.state.groups.live[demand.id].unplaced
+        indexes = self.state.groups.live[demand.id].unplaced
         return [
             BundlePlaced(index=index, node_id=nodes[node].id, devices=device_shares(allocation))
             for index, (node, allocation) in zip(indexes, found.locations, strict=True)
@@ -59,6 +67,20 @@ class Clearing:
         ended += [(g.accounts, r.allocation.amounts) for g, r in self._bundles_making_way(demand)]
         left = allowances_after(self.state, demand.ask.accounts, ended)
         return times_allowed(left, demand.ask) > 0
+
+    def _leases_to_hold(self, demand: Demand) -> int:
+        """Return 1, or for tasks that lack several leases of their share, how many."""
+        if not isinstance(demand, Backlog) or demand.unmet == 1:
+            return 1
+        allowed = times_allowed(allowances(self.state, demand.ask.accounts), demand.ask)
+        by_job = {
+            holder.share_key: holder
+            for holder, _ in self._recent_leases
+            if isinstance(holder, Backlog) and self._shares.is_owed_by(demand, holder)
+        }
+        holders = nlargest(_MAX_HOLDERS, by_job.values(), key=self._shares.position)
+        most = min(demand.unmet, allowed, _MAX_LEASES_HELD)
+        return max(self._shares.leases_owed(demand, holders, most), 1)
 
     def _leases_making_way(self, demand: Demand) -> Iterator[Lease]:
         """Yield the revoked leases, and those that have passed the demand and must make way."""
@@ -119,6 +141,14 @@ class Clearing:
             for each in group.placed.values()
             if each.ending or each.sequence >= self._since
         ]
+
+
+def _places(ask: Ask, node: Node, free: FreeResources) -> Iterator[BundlePlaced]:
+    """Yield a place for one lease after another, for as long as they fit what is free."""
+    free = free.copy()
+    while isinstance(allocation := fit(free, ask.to_place), Allocation):
+        yield BundlePlaced(node_id=node.id, devices=device_shares(allocation))
+        free.take(allocation)
 
 
 def has_earlier_tasks(state: State, backlog: Backlog, demand: Demand) -> bool:

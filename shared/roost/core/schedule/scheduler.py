@@ -196,7 +196,7 @@ def _shared_out(state: State, leases: list[LeaseDemand]) -> list[LeaseDemand]:
             shared += earmarked
             continue
         turns = rehearse(state.waiting, state.shares, (ask for ask in asks if allows(state, ask)))
-        shared += [each for _, each in islice(turns, count) if isinstance(each, LeaseDemand)]
+        shared += [each for _, each, _ in islice(turns, count) if isinstance(each, LeaseDemand)]
     return shared
 
 

@@ -129,9 +129,13 @@ class Trial:
         demand = self._as_served(demand)
         if (event := self._decision_on(demand)) is None:
             return []
-        self._drop_hold_of(demand)
         if isinstance(demand, LeaseDemand):
-            return [self._grant(demand, event.lease_granted)]
+            place = self._grant(demand, event.lease_granted)
+            if (hold := self.state.busy_hold) and hold.demand_id == demand.id:
+                self._own(self.state, "busy_hold")
+                self.state.busy_hold = hold.after_grant(*place)
+            return [place]
+        self._drop_hold_of(demand)
         return self._reserve(self.state.groups.live[demand.id], event.group_placed)
 
     def serve_ahead_of(self, demand: Demand) -> None:

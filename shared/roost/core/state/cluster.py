@@ -4,7 +4,7 @@ The fold builds it from events, in each GCS, autoscaler and reader of history. O
 it, apart from the caches and the leader's own notes, which are marked as such below.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import filterfalse, islice
 from typing import Generic, TypeVar
 
@@ -116,6 +116,16 @@ class BusyHold:
     started: Moment
     # When work that was there before the hold last ended.
     progress_ms: int
+
+    def after_grant(self, node_id: str, allocation: Allocation) -> "BusyHold | None":
+        """Return what is still held once its demand has got a lease, or None if nothing is."""
+        if not self.allocations:
+            return None
+        node_id = node_id if node_id in self.allocations else next(reversed(self.allocations))
+        here = list(self.allocations[node_id])
+        here.remove(allocation if allocation in here else here[-1])
+        left = {id: each for id, each in (self.allocations | {node_id: here}).items() if each}
+        return replace(self, allocations=left) if left else None
 
 
 @dataclass

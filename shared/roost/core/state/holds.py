@@ -5,9 +5,10 @@ work kept passing: its claimant. There is at most one hold, and `schedule.starva
 ends it.
 """
 
+from collections.abc import Mapping
 from functools import cached_property
 
-from roost.core.fit.resources import FreeResources
+from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.state.awaited import all_awaited
 from roost.core.state.cluster import State
 from roost.core.state.demands import Demand
@@ -27,8 +28,12 @@ class HeldCapacity:
     def __init__(self, state: State) -> None:
         self._state, hold = state, state.busy_hold
         self.claimant = state.demand(hold.demand_id) if hold else None
-        self.allocations = hold.allocations if hold else {}
         self.accounts = set(hold.accounts if hold else ())
+
+    @property
+    def allocations(self) -> Mapping[str, list[Allocation]]:
+        """What is held, by node id. It shrinks as the claimant gets its leases."""
+        return self._state.busy_hold.allocations if self._state.busy_hold else {}
 
     @cached_property
     def exempt(self) -> dict[str, Demand]:

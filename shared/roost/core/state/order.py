@@ -9,7 +9,7 @@ that was passed, and recalls of task leases. Nothing else in the core reads a de
 depth or share to decide an order.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from roost.core.fit.resources import UNLIMITED
@@ -146,6 +146,17 @@ class Shares:
                 return QueueStanding(False, part)
         return QueueStanding(True, self.usage.dominant_share(held, spec.weight))
 
+    def leases_guaranteed(self, demand: Demand) -> int:
+        """Return how many more leases a demand gets before its queue has its guarantee."""
+        guaranteed = self.spec.queue(demand.queue).guaranteed
+        held = self.usage.by_queue.get(demand.queue, {})
+        lacking = (
+            -((held.get(name, 0) - guaranteed[name]) // units)
+            for name, units in counted_cost(demand.ask)
+            if name in guaranteed
+        )
+        return max(min(lacking, default=0), 0)
+
     def may_recall_from(self, demand: Demand, backlog: Backlog) -> bool:
         """True if a waiting demand goes before the next task that would reuse a backlog's lease.
 
@@ -169,6 +180,20 @@ class Shares:
         mine, theirs = self._contest(demand, holder, counted_cost(demand.ask))
         # Between queues, only the standing counts.
         return mine < theirs if demand.queue == holder.queue else mine[0] < theirs[0]
+
+    def leases_owed(self, backlog: Backlog, holders: Sequence[Demand], most: int) -> int:
+        """Return how many leases, up to `most`, a backlog's share would take from `holders`."""
+        shares, cost = Shares(self.spec, self.usage.copy()), counted_cost(backlog.ask)
+        for owed in range(most):
+            last_first = sorted(holders, key=shares.position, reverse=True)
+            holder = next((each for each in last_first if shares.is_owed_by(backlog, each)), None)
+            if holder is None:
+                return owed
+            held = shares.usage.by_job.get(holder.share_key, {})
+            taken = [(name, min(units, held.get(name, 0))) for name, units in cost]
+            shares.usage.add(holder.share_key, taken, -1)
+            shares.usage.add(backlog.share_key, cost)
+        return most
 
     def may_hold_against(self, claimant: Demand, holder: Demand) -> bool:
         """True if a hold for `claimant` may start on what `holder` has.

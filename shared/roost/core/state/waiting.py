@@ -8,7 +8,7 @@ one job more than it serves, so thousands of waiting jobs cost a turn nothing.
 import heapq
 from bisect import bisect_left, bisect_right, insort
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from roost.core.model.errors import InvariantError
 from roost.core.state.demands import Ask, Demand, GroupAsk, ShareKey
@@ -245,21 +245,34 @@ def in_order(
         if not shares.spec.queue(key.queue).guaranteed:
             waiting = [(ask, demand) for ask in asks for demand in by_ask[ask]]
             return sorted(waiting, key=lambda pair: queued_rank(pair[1]))
-    return list(rehearse(index, shares, asks, whole=True))
+    return [(ask, demand) for ask, demand, _ in rehearse(index, shares, asks, _all_at_once)]
 
 
 def rehearse(
-    index: WaitingIndex, shares: Shares, asks: Iterable[_AnyAsk], whole: bool = False
-) -> Iterator[tuple[_AnyAsk, Demand]]:
-    """Yield who would get each next lease of these asks, or with `whole` all of its leases."""
-    usage = shares.usage.copy()
-    order = ServiceOrder(index, Shares(shares.spec, usage), asks)
+    index: WaitingIndex,
+    shares: Shares,
+    asks: Iterable[_AnyAsk],
+    portion: Callable[[Demand, Shares], int] = lambda *_: 1,
+) -> Iterator[tuple[_AnyAsk, Demand, int]]:
+    """Yield who would be served next with these asks, and with how many leases, if all fitted.
+
+    `portion` gives the most leases that a demand gets before the order is looked at again. It is
+    told the shares as they would be by then.
+    """
+    shares = Shares(shares.spec, shares.usage.copy())
+    order = ServiceOrder(index, shares, asks)
     done, leases = Counter[tuple[_AnyAsk, ShareKey]](), Counter[str]()
     while pair := order.pop():
-        yield pair
         ask, demand = pair
-        key, times = demand.share_key, demand.unmet if whole else 1
-        usage.add(key, counted_cost(ask), times)
+        key, times = demand.share_key, demand.unmet - leases[demand.id]
+        if times > 1:
+            times = min(times, portion(demand, shares))
+        yield ask, demand, times
+        shares.usage.add(key, counted_cost(ask), times)
         leases[demand.id] += times
         done[ask, key] += leases[demand.id] == demand.unmet
         order.served(ask, key, done[ask, key])
+
+
+def _all_at_once(demand: Demand, _: Shares) -> int:
+    return demand.unmet

@@ -43,7 +43,7 @@ def test_the_index_gives_what_sorting_before_each_lease_would(seed):
         shares.usage.add(first.share_key, counted_cost(first.ask))
         expected.append(first.id)
     assert len(expected) > 10
-    assert [d.id for _, d in rehearse(state.waiting, state.shares, state.queues)] == expected
+    assert [d.id for _, d, _ in rehearse(state.waiting, state.shares, state.queues)] == expected
 
 
 def test_a_turn_costs_no_more_with_a_hundred_times_the_waiting_jobs():
