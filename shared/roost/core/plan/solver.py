@@ -26,6 +26,18 @@ MAX_ROUNDS = 40
 MAX_BRANCHES = 60
 # A plan this close to the lower bound is good enough.
 TOLERANCE = 0.002
+_INTEGER_OPTIONS = {
+    "mip_rel_gap": TOLERANCE,
+    "mip_max_nodes": MAX_BRANCHES,
+    "mip_allow_restart": False,
+    # Strong branching and cuts serve a proof, for which there are too few branches anyway.
+    "mip_pscost_minreliable": 0,
+    "mip_allow_cut_separation_at_nodes": False,
+    "mip_pool_soft_limit": 1,
+    # Each of these solves a program of its own. RINS, which stays, finds plans that are as cheap.
+    "mip_heuristic_run_rens": False,
+    "mip_heuristic_run_root_reduced_cost": False,
+}
 # How many integer programs one call of `solve` may run.
 _TRIES = 3
 # The most open nodes of one type of bin, and the most columns for all open nodes together.
@@ -119,9 +131,7 @@ class Solver:
 
     def _choose(self, bins_to_open: Sequence[int]) -> list[BinUse] | None:
         """Solve the integer program, with an open node for each entry of `bins_to_open`."""
-        model = LinearProgram(
-            mip_rel_gap=TOLERANCE, mip_max_nodes=MAX_BRANCHES, mip_allow_restart=False
-        )
+        model = LinearProgram(**_INTEGER_OPTIONS)
         self._add_common_rows(model, integer=True)
         for index, pattern in self._patterns:
             model.column(0, self._entries(index, pattern), integer=True)
