@@ -179,6 +179,7 @@ class ControlPlane(ControlPlaneServicer):
                 ],
                 strategy=request.strategy or Strategy.PACK,
                 priority=request.priority,
+                preemptible=request.preemptible,
             )
             answer = await self._replica.leader.call(
                 Call(create_group=spec, job_try=request.job_try)

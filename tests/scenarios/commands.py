@@ -30,6 +30,8 @@ _TOLD = {
     "hold_started": ("hold for", False),
     "hold_ended": ("end the hold for", True),
     "group_yielded": ("let go", True),
+    "preemption_started": ("warn", True),
+    "preemption_called_off": ("spare", False),
 }
 
 
@@ -217,15 +219,22 @@ class Commands:
         """Print what the log has gained since the last command, with like events on one line."""
         batches, self.told = self.cluster.log[self.told :], len(self.cluster.log)
         entries = [
-            (batch.time_ms // 1000, verb, cause_words(body.cause) if detailed else "", body.id)
+            (batch.time_ms // 1000, verb, cause_words(body.cause) if shown else "", self._id(body))
             for batch in batches
             for event in batch.events
             if (kind := event.WhichOneof("kind")) in _TOLD
-            for body, (verb, detailed) in [(getattr(event, kind), _TOLD[kind])]
+            for body, (verb, shown) in [(getattr(event, kind), _TOLD[kind])]
         ]
         for (seconds, verb, detail), run in groupby(entries, lambda entry: entry[:3]):
             ids = _fold([entry[3] for entry in run])
             yield f"{seconds:4} s  {verb} {ids}" + f": {detail}" * bool(detail)
+
+    def _id(self, body):
+        """Return the id that an event is about. A lease stands for its demand."""
+        if isinstance(body.id, str):
+            return body.id
+        grants = (event.lease_granted for batch in self.cluster.log for event in batch.events)
+        return body.group_id or next(each.demand_id for each in grants if each.id == body.id)
 
     def _read(self, types, top):
         self.file |= top

@@ -3,17 +3,22 @@
 Every part acts in every step, and the invariants are checked after every batch.
 """
 
-from roost.core.decide import Tick
+from roost.core.decide import Decision, Tick
+from roost.core.decide.notices import notices_for
 from roost.core.fold import apply_batch
+from roost.core.fold.turn import Turn
 from roost.core.model.labels import parse_selector
 from roost.core.model.quantities import ONE, to_cap
 from roost.core.model.shapes import Shape
 from roost.core.model.states import DemandKind
+from roost.core.schedule.preemptions import call_off, preempt
 from roost.core.snapshot import restore
 from roost.core.state.cluster import State
+from roost.core.state.victims import may_preempt
 from roost.core.views.answers import StateReader
 from roost.internal import types_pb2 as types
 from roost.internal.calls_pb2 import DrainNode, EndJob, Floor, KillActor
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Batch
 from roost.internal.reports_pb2 import LEASE_PHASE_BLOCKED, LEASE_PHASE_EXITED, LEASE_PHASE_RUNNING
 from roost.simulation.cluster import SimulatedCluster
@@ -130,11 +135,17 @@ class VirtualCluster(SimulatedCluster):
             self.call(start_job=spec)
         return id
 
-    def submit(self, id, needs, cap=None, retries=0, where=None, queue=""):
+    def submit(self, id, needs, cap=None, retries=0, where=None, queue="", **more):
         """Submit a job whose command runs until its lease is reported to have exited."""
         shape, cap = Shape.parse(needs, where).to_proto(), to_cap(cap or {})
         spec = types.JobSpec(
-            id=id, command=["run"], shape=shape, max_resources=cap, retries=retries, queue=queue
+            id=id,
+            command=["run"],
+            shape=shape,
+            max_resources=cap,
+            retries=retries,
+            queue=queue,
+            **more,
         )
         self.call(start_job=spec)
 
@@ -171,7 +182,7 @@ class VirtualCluster(SimulatedCluster):
         )
         self.call(create_actor=spec)
 
-    def group(self, name, bundles, strategy="PACK", job="main", where=None, priority=0):
+    def group(self, name, bundles, strategy="PACK", job="main", where=None, **more):
         spec = types.GroupSpec(
             id=name,
             name=name,
@@ -180,8 +191,8 @@ class VirtualCluster(SimulatedCluster):
                 (b if isinstance(b, Shape) else Shape.parse(b, where)).to_proto() for b in bundles
             ],
             strategy=strategy,
-            priority=priority,
             submitted_us=self._stamp(),
+            **more,
         )
         self.call(create_group=spec)
 
@@ -201,6 +212,19 @@ class VirtualCluster(SimulatedCluster):
     def drain(self, node, deadline=None):
         deadline_in_ms = None if deadline is None else deadline * 1000
         self.call(drain_node=DrainNode(id=node, deadline_in_ms=deadline_in_ms))
+
+    def warn(self, name, stays=False):
+        """Preempt a group, or the leases of a demand, for no waiting work. `stays` calls it off."""
+        state, turn = self.state, Turn(self.state, self.now_ms)
+        demand = state.demand(name)
+        is_group = demand.kind == DemandKind.GROUP
+        for victim in [demand] if is_group else [state.leases[id] for id in sorted(demand.leases)]:
+            if stays:
+                call_off(turn, victim)
+            elif may_preempt(state, victim):
+                preempt(turn, victim, Cause(code=Cause.UNRECOGNISED, text="the test says so"))
+        self.review_due = True
+        self.store(Decision(turn.events, *notices_for(state, turn.events), {}))
 
     def block(self, name, on=(), timed=False):
         """Make all that runs for a demand block in `get` on other demands, or with none resume."""
@@ -238,7 +262,16 @@ class VirtualCluster(SimulatedCluster):
         raise AssertionError("the autoscaler does not settle")
 
 
-def _ask(needs, where=None, choices=(), inside=None, bundle=-1, priority=0, **preference):
+def _ask(
+    needs,
+    where=None,
+    choices=(),
+    inside=None,
+    bundle=-1,
+    priority=0,
+    preemptible=False,
+    **preference,
+):
     shape = Shape.parse(needs, where).with_choices(map(parse_selector, choices))
     shape = shape.limited(preference.pop("limit_key", "limit"), preference.pop("per_node", 0))
     return {
@@ -246,4 +279,5 @@ def _ask(needs, where=None, choices=(), inside=None, bundle=-1, priority=0, **pr
         "shape": shape.to_proto(),
         "bundle": types.BundleRef(group_id=inside, index=bundle) if inside else None,
         "priority": priority,
+        "preemptible": preemptible,
     }

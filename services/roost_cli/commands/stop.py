@@ -106,4 +106,4 @@ def _on_last_start(status: "Status") -> list["Actor"]:
 
 def _is_last_try(job: "Job") -> bool:
     """True if the job's command runs, and would not be run again."""
-    return job.state == JobState.RUNNING and job.tries > job.retries
+    return job.state == JobState.RUNNING and job.tries - job.preemptions > job.retries

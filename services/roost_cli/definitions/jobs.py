@@ -30,6 +30,10 @@ def submit(
         ),
     ] = "",
     priority: Annotated[int, Option(metavar="N", help="Higher goes first.")] = 0,
+    preemptible: Annotated[
+        bool,
+        Option("--preemptible", help="Let Roost stop it or its work, and run that later."),
+    ] = False,
     queue: Annotated[
         str, Option(metavar="NAME", help="The queue of it and all its work.", show_default=False)
     ] = "",
@@ -70,6 +74,7 @@ def submit(
             shape,
             name=name,
             priority=priority,
+            preemptible=preemptible,
             queue=queue,
             cap=cap,
             retries=retries,

@@ -77,7 +77,7 @@ def load(source: ClusterSource) -> LoadedFile:
             each for cluster in clusters for each in queues.warnings(cluster.spec)
         )
         about_queues = [FileFinding(queues_file, finding) for finding in found]
-        clusters = [c._replace(spec=replace(c.spec, queues=queues.specs)) for c in clusters]
+        clusters = [c._replace(spec=queues.applied_to(c.spec)) for c in clusters]
     findings += (finding for cluster in clusters for finding in review(cluster))
     findings.sort(key=lambda finding: finding.line)
     return LoadedFile(

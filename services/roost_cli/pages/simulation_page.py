@@ -108,10 +108,12 @@ class SimulationPage:
         never: Counter[str] = Counter()
         for each in self._outcome.never_ran:
             never[each.demand] += each.times
-        waits = self._outcome.waits_by_demand()
+        waits, stops = self._outcome.waits_by_demand(), self._outcome.preemptions()
 
         def row(name: str, summary: WaitSummary, never_ran: int) -> list[str]:
             times = [_time(ms) if summary.started else "" for ms in summary[1:]]
+            if stops:
+                times.append(f"{stops[name] if name in waits else stops.total():,}")
             return [name, f"{summary.started:,} of {summary.started + never_ran:,}", *times]
 
         worst_first = sorted(waits, key=lambda name: (-never[name], -waits[name].longest_ms))
@@ -119,7 +121,14 @@ class SimulationPage:
         hidden = len(waits) - len(rows)
         if hidden:
             rows.append(row("(all)", self._outcome.waits(), never.total()))
-        headings = ("DEMAND", "STARTED", "MEAN WAIT", "95% WITHIN", "LONGEST")
+        headings = (
+            "DEMAND",
+            "STARTED",
+            "MEAN WAIT",
+            "95% WITHIN",
+            "LONGEST",
+            *(["GAVE WAY"] if stops else []),
+        )
         yield from ("", table(headings, rows, free=("DEMAND",)))
         yield from _more(hidden, "demand")
 

@@ -273,7 +273,9 @@ def _jobs_table(jobs: Sequence[Job]) -> Table:
             condition.append(", driver away")
         if job.retries:
             number = job.tries + 1 if job.state == JobState.PENDING else max(job.tries, 1)
-            condition.append(f", try {number:,} of {job.retries + 1:,}")
+            condition.append(f", try {number - job.preemptions:,} of {job.retries + 1:,}")
+        if job.preemptions:
+            condition.append(f", gave way {job.preemptions:,} x")
         return [
             job.id,
             condition,

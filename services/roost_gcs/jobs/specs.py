@@ -33,6 +33,7 @@ async def job_spec(request: SubmitJobRequest, uploads: UploadKeeper, read: _Read
         command=request.command,
         shape=Shape.parse(request.shape.resources, request.shape.label_selector).to_proto(),
         priority=request.priority,
+        preemptible=request.preemptible,
         queue=request.queue,
         env=request.env,
         working_dir=request.working_dir,

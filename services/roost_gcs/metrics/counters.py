@@ -1,6 +1,6 @@
-"""Counts launches, jobs' retries, and the times to place work and to append, in the GCS leader.
+"""Counts launches, jobs' retries, preemptions, and the times to place work and to append.
 
-The totals are stored in Redis, so that they outlive the leader.
+The GCS leader counts. The totals are stored in Redis, so that they outlive the leader.
 """
 
 import asyncio
@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NoReturn
 
+from roost.core.model.causes import gave_way
 from roost.core.model.event_kinds import for_every_kind
 from roost.core.state.cluster import State
 from roost.internal.events_pb2 import Event
@@ -19,6 +20,7 @@ from roost.metrics.series import (
     LAUNCHES,
     OTHER_TYPES,
     PLACEMENT,
+    PREEMPTIONS,
     type_labels,
 )
 from roost.store.cluster_store import ClusterStore
@@ -29,7 +31,7 @@ from roost.system.errors import Unavailable
 STORE_EVERY_S = 1.0
 
 # By kind of event: the counter that it raises, or None for a placement, and the field that has the
-# node type, the demand's id or the number of a try.
+# node type, the demand's or lease's id, or the number of a try.
 _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
     {
         "lease_granted": (None, "demand_id"),
@@ -37,6 +39,7 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
         "instance_launched": (LAUNCHES, "node_type"),
         "type_backed_off": (FAILURES, "node_type"),
         "try_started": (JOB_RETRIES, "try_number"),
+        "preemption_started": (PREEMPTIONS, "id"),
     },
     # No counter follows these. The gauges are read from the state.
     ignored="""spec_applied autoscaler_changed node_joined node_refused node_use_changed
@@ -46,7 +49,7 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
         group_created group_removed bundle_freed group_yielded lease_lent lease_recalled
         lease_revoked lease_ended lease_preparing lease_blocked instance_earmarked instance_delayed
         instance_stopping instance_stop_failed instance_ended job_requeued launches_deferred
-        actor_unscheduled job_deleted job_failed""",
+        actor_unscheduled job_deleted job_failed preemption_called_off""",
 )
 
 
@@ -77,9 +80,13 @@ class Counters:
                 key = getattr(getattr(event, kind), key_field)
                 if counter is None:
                     placed[key] += 1
+                elif counter == PREEMPTIONS:
+                    # A group counts once, whatever runs in it.
+                    lease = state.leases.get(key)
+                    self._unstored[counter, ""] += not (lease and lease.bundle)
                 elif counter != JOB_RETRIES:
                     self._unstored[counter, key] += 1
-                elif key > 1:
+                elif key > 1 and not gave_way(state.jobs[event.try_started.job_id].cause):
                     self._unstored[counter, ""] += 1
         waits: Counter[tuple[str, int]] = Counter()
         for id, times in placed.items():

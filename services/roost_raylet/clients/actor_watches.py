@@ -42,7 +42,7 @@ class ActorWatches:
         await called_back(partial(self._objects.when_loaded, actor))
         state = await self._next_state(actor, None)
         if self._is_held(actor):
-            self._send(p.ActorChanged(actor, state.state, state.restarts))
+            self._send(p.ActorChanged(actor, state.state, state.restarts, state.preemptions))
             if earlier := self._watches.get(actor):
                 earlier.cancel()
             self._watches[actor] = self._background.spawn(self._follow(actor, state))
@@ -55,7 +55,7 @@ class ActorWatches:
     async def _follow(self, actor: p.ObjectId, state: Actor) -> None:
         while state.state != ActorState.DEAD and self._is_held(actor):
             state = await self._next_state(actor, state)
-            self._send(p.ActorChanged(actor, state.state, state.restarts))
+            self._send(p.ActorChanged(actor, state.state, state.restarts, state.preemptions))
         del self._watches[actor]
 
     async def _next_state(self, actor: p.ObjectId, last: Actor | None) -> Actor:
@@ -65,9 +65,9 @@ class ActorWatches:
             if last is None:
                 answer = self._waits.actor_restarts(actor_id, 0)
             elif last.state == ActorState.ALIVE:
-                answer = self._waits.actor_stop(actor_id, last.restarts + 1)
+                answer = self._waits.actor_stop(actor_id, last.restarts + last.preemptions + 1)
             else:
-                answer = self._waits.actor(actor_id, last.restarts)
+                answer = self._waits.actor(actor_id, last.restarts + last.preemptions)
             try:
                 return (await answer).actor.actor
             except Refused as refusal:

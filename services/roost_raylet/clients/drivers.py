@@ -143,6 +143,7 @@ class Drivers:
             home_address=p.address_of(me),
             payload=msgpack.encode(job.options),
             priority=job.options.priority,
+            preemptible=job.options.preemptible,
             max_resources=hello.max_resources,
             queue=hello.queue,
             parent_id=hello.parent_id,

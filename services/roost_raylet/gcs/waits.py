@@ -31,7 +31,7 @@ class GcsWaits:
         return self._shared((actor_id, after_incarnation), Call(wait_actor=wait))
 
     def actor_restarts(self, actor_id: str, restarts: int) -> asyncio.Future[Answer]:
-        """Wait until an actor is dead or has used this many restarts. With 0, answer at once."""
+        """Wait until an actor is dead or has ended this many incarnations. With 0, do not wait."""
         wait = WaitActor(id=actor_id, after_incarnation=restarts, or_restarts=restarts)
         return self._leader.call(Call(wait_actor=wait))
 

@@ -135,7 +135,7 @@ class ActorCalls:
         elif answer.actor.actor.state == ActorState.DEAD:
             self._fail_route(route, answer.actor, then)
         else:
-            if answer.actor.actor.restarts >= incarnation:
+            if answer.actor.actor.restarts + answer.actor.actor.preemptions >= incarnation:
                 if route.incarnation == incarnation:
                     route.lose_incarnation(cause_words(kill.cause))
                 route.on_end_recorded(incarnation)
@@ -208,7 +208,11 @@ class ActorCalls:
             self._unlist(route)
             node = self._last_found[route] = p.node_ref(answer.actor.node_id, answer.node_address)
             self._routes_to[node][route] = None
-            route.on_alive("" if self._peers.death_of(node) else node, answer.incarnation)
+            route.on_alive(
+                "" if self._peers.death_of(node) else node,
+                answer.incarnation,
+                answer.actor.preemptions,
+            )
         self._await_state(route)
 
     def _fail_route(self, route: ActorRoute, answer: ActorAnswer, then: Callable[[], None]) -> None:

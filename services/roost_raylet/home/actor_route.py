@@ -43,6 +43,8 @@ class ActorRoute:
         # Called with the incarnation when calls begin to wait for its end to be recorded.
         self.on_unrecorded: Callable[[int], object] = lambda incarnation: None
         self._last_ended = 0
+        # How many of the earlier incarnations gave way, and so used no restart.
+        self._preemptions = 0
         self._max_restarts = first.task.max_restarts
         self._tasks = tasks
         # By caller: the calls that lack an input. In an ordered actor also a call that may be
@@ -100,13 +102,15 @@ class ActorRoute:
         if (queue := self._caller_queues.get(pending.caller)) and queue.pop(key, None):
             self._advance(pending.caller)
 
-    def on_alive(self, node: NodeRef, incarnation: int) -> None:
+    def on_alive(self, node: NodeRef, incarnation: int, preemptions: int = 0) -> None:
         """Send calls to a new incarnation. Those that were pushed to the last one are lost."""
-        self.lose_incarnation("it was restarted")
+        # This news can overtake the last host's word that the actor gave way.
+        only_gave_way = preemptions - self._preemptions == incarnation - self.incarnation
+        self.lose_incarnation("it was restarted", () if only_gave_way else None)
         self.on_end_recorded(self.incarnation)
         # The answer to a kill can overtake the news that this incarnation had started.
         self.node = node if incarnation > self._last_ended else ""
-        self.incarnation = incarnation
+        self.incarnation, self._preemptions = incarnation, preemptions
         self._send_unsent()
 
     def on_dead(self, failure: Value) -> None:
@@ -199,7 +203,7 @@ class ActorRoute:
                 pending.transition(TaskState.LOST)
                 pending.loss = cause
                 exhausted.append(pending)
-        has_restart_left = self._max_restarts < 0 or self.incarnation <= self._max_restarts
+        has_restart_left = not 0 <= self._max_restarts < self.incarnation - self._preemptions
         restarts = has_restart_left and not final
         # One error serves all the calls of a method, of which there may be a million.
         error = functools.cache(lambda name: _lost(self.id, name, detail, restarts, failure))

@@ -32,9 +32,14 @@ from roost_raylet.ports import BackupKeeper, Cancellable, Gcs, Loop, Reports
 T = TypeVar("T")
 
 
+def may_start_again(spec: ActorSpec) -> bool:
+    """True if an actor's constructor may run more than once."""
+    return bool(spec.max_restarts) or spec.preemptible
+
+
 def needs_backup(spec: ActorSpec) -> bool:
     """True if an actor may have to start after its owner's node has gone."""
-    return spec.detached or bool(spec.name and spec.max_restarts)
+    return spec.detached or bool(spec.name and may_start_again(spec))
 
 
 class OwnedActor:
@@ -45,7 +50,7 @@ class OwnedActor:
     def __init__(self, request: p.CreateActor, job: p.JobInfo, gcs: Gcs) -> None:
         self.request = request
         self.job = job
-        # The objects that it is built from. Emptied once an actor with no restarts has started.
+        # The objects that it is built from. Emptied at its start, unless it may start again.
         self.refs: tuple[ObjectId, ...] = (request.constructor, *request.inputs)
         self.created = False
         self.spec = ActorSpec.FromString(request.spec)
@@ -319,7 +324,7 @@ class Creations:
                 actor.set_restarts_left(0)
             self._release(actor)
             return
-        if not spec.max_restarts:
+        if not may_start_again(spec):
             self._objects.remove_refs(actor.refs)
             actor.refs = ()
             if spec.detached:

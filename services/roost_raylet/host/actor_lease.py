@@ -12,14 +12,14 @@ from collections.abc import Callable
 from msgspec import msgpack
 
 from roost import protocol as p
-from roost.core.model.causes import has_code
+from roost.core.model.causes import gave_way, has_code
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol import Failure, NodeRef, ObjectId, Value
 from roost.task_records.rows import RecordedState, TaskRow
 from roost_raylet.environments.preparation import PreparedEnvironment, SetupFailed
-from roost_raylet.home.creations import needs_backup
+from roost_raylet.home.creations import may_start_again, needs_backup
 from roost_raylet.host.lease import HostParts, announced_cause
 from roost_raylet.host.memory_monitor import KillCost
 from roost_raylet.host.worker_lease import WorkerLease
@@ -29,6 +29,7 @@ from roost_raylet.processes.fork_protocol import READ_AT_START, TemplateSpec
 
 # An idle actor that crashes within this time of its start counts towards a crash loop.
 _EARLY_CRASH_S = 10.0
+_STARTS_AGAIN = (Cause.KILLED_TO_RESTART, Cause.GAVE_WAY)
 
 
 class ActorLease(WorkerLease):
@@ -80,6 +81,13 @@ class ActorLease(WorkerLease):
     def kill_cost(self) -> tuple[KillCost, float]:
         return KillCost.ACTOR, self._began_s
 
+    def on_notice(self, notice: LeaseNotice) -> None:
+        super().on_notice(notice)
+        if self.worker and self._announced_exit and not notice.HasField("preemption"):
+            # It is leaving already, and no deadline would now end a clean-up that blocks.
+            self.host.workers.cancel_timeout(self.worker)
+            self.host.workers.retire(self.worker)
+
     def stop(self) -> None:
         """Stop the actor. Only an idle one whose last handle has gone gets time to clean up."""
         self._starting.cancel()
@@ -103,7 +111,8 @@ class ActorLease(WorkerLease):
         restored, self._restored = self._restored, []
         self.host.home.objects.remove_refs(restored)
         if not (self._constructed.is_set() or self.exited):
-            has_failed = self.status.crashed or self.evicted or not self.revoked
+            is_lost = self.status.crashed or self.evicted or not self.revoked
+            has_failed = is_lost and not gave_way(cause)
             state = RecordedState.FAILED if has_failed else RecordedState.CANCELLED
             self._record_constructor(state, cause)
         super().end(exit_code, cause)
@@ -128,6 +137,9 @@ class ActorLease(WorkerLease):
             self._record_constructor(RecordedState.FINISHED)
         elif type(message) is p.Exiting and not self._announced_exit and self.worker:
             self._announced_exit = message
+            if message.kind is p.ExitKind.GAVE_WAY:
+                self.evicted = self.stop_cause or self.warning
+                return
             self._ended_itself = not self.stop_cause
             raised = message.kind is p.ExitKind.CONSTRUCTOR_RAISED
             # An owner may die while the constructor reads its objects. That start counts as a crash
@@ -153,7 +165,7 @@ class ActorLease(WorkerLease):
         status.crashed_early = crashed and not self._has_answered and (self.is_busy or is_young)
         self._pid, self.worker = self.worker.pid if self.worker else 0, None
         self._starting.cancel()
-        ended_for_good = self.revoked is not None and self.revoked.code != Cause.KILLED_TO_RESTART
+        ended_for_good = self.revoked is not None and self.revoked.code not in _STARTS_AGAIN
         final = status.final or ended_for_good
         self._report_lost(list(self.unfinished.values()), cause, final, failure)
         self.host.home.objects.remove_refs(self._archives)
@@ -193,7 +205,7 @@ class ActorLease(WorkerLease):
                 )
         elif not (self.stop_cause and self._was_killed_by_roost(ended)):
             return ended.cause, ended.failure, True
-        preempted = self.evicted and self.revoked is None
+        preempted = self.evicted and self.revoked is None and not gave_way(self.evicted)
         return self.stop_cause, Failure.ACTOR_PREEMPTED if preempted else None, False
 
     def _was_killed_by_roost(self, ended: ExitInfo) -> bool:
@@ -232,7 +244,7 @@ class ActorLease(WorkerLease):
                 # The actor must not count as running before its backup is stored. The object behind
                 # its handles has no value until then.
                 await ready(objects, constructor.task.id)
-                if self.notice.actor.max_restarts:
+                if may_start_again(self.notice.actor):
                     self.host.home.actor_backups.track(self.demand_id)
             # The owner drops the arguments when it hears that the actor is alive, and the actor may
             # have kept one. So the owners must first count this node's references.

@@ -20,6 +20,7 @@ from roost.internal.notices_pb2 import LeaseNotice
 from roost.protocol.job_variables import (
     JOB_ENVIRONMENT_VARIABLE,
     JOB_ID_VARIABLE,
+    JOB_PREEMPTIBLE_VARIABLE,
     JOB_PRIORITY_VARIABLE,
     JOB_TRY_VARIABLE,
 )
@@ -76,6 +77,15 @@ class JobLease(LocalLease):
             self._decided.set()
         else:
             self.host.reporter.urgent()
+        super().on_notice(notice)
+
+    def warn(self, cause: Cause, is_warned: bool) -> None:
+        """Send the command SIGTERM. However it then ends, it has given way."""
+        if self._child:
+            self.evicted = cause
+            self.host.workers.forks.signal(self._child, signal.SIGTERM)
+        else:
+            self.evict(cause)
 
     def stop(self) -> None:
         """Send the command SIGTERM, and SIGKILL if it outlasts the grace period."""
@@ -163,6 +173,7 @@ class JobLease(LocalLease):
             ADDRESS.variable: self.notice.node_address,
             TOKEN.variable: self.host.token,
             JOB_ID_VARIABLE: job.id,
+            JOB_PREEMPTIBLE_VARIABLE: "1" if job.preemptible else "",
             JOB_PRIORITY_VARIABLE: str(job.priority),
             JOB_TRY_VARIABLE: str(self.notice.try_number),
             JOB_ENVIRONMENT_VARIABLE: self._write_environment(copy),
@@ -200,7 +211,9 @@ class JobLease(LocalLease):
     async def _store_separator(self) -> None:
         """Add the line that parts this try's output from the last one's, and shuts that one out."""
         notice = self.notice
-        which = f"try {notice.try_number:,} of {notice.job.retries + 1:,}"
+        which = f"try {notice.try_number:,}"
+        if not notice.job.preemptible:
+            which += f" of {notice.job.retries + 1:,}"
         line = f"--- roost: {which} starts, as {cause_words(notice.last_loss)}"
         await self._store_output(f"{line.splitlines()[0]}\n".encode(), stderr=True)
 

@@ -66,8 +66,11 @@ class LocalLease:
         self.status = reports.HostedLease(id=notice.id, phase=reports.LEASE_PHASE_RUNNING)
         # Why the GCS revoked the lease, once it has.
         self.revoked: Cause | None = None
-        # Why this node ended the lease itself, at a drain's deadline.
+        # Why this node ended the lease itself: at a drain's deadline, or as it gave way early.
         self.evicted: Cause | None = None
+        # The cause of its last warning to give way. It is kept, as a worker may leave just as the
+        # preemption is called off.
+        self.warning: Cause | None = None
         self._ended_in_log = False
         self._on_freed = on_freed
 
@@ -93,6 +96,17 @@ class LocalLease:
     def describe(self) -> reports.HostedLease:
         """Return the lease's entry for the next report."""
         return self.status
+
+    def on_notice(self, notice: LeaseNotice) -> None:
+        """Follow a notice of a lease that is not revoked, which may start or end a warning."""
+        if notice.HasField("preemption"):
+            self.warning = notice.preemption
+        if self.warning and not (self.stop_cause or self.exited):
+            self.warn(self.warning, notice.HasField("preemption"))
+
+    def warn(self, cause: Cause, is_warned: bool) -> None:
+        """Tell the lease's process whether it must give way. One with none gives way at once."""
+        raise NotImplementedError
 
     def evict(self, cause: Cause) -> None:
         """End the lease as a crash would, so that its work runs again elsewhere."""

@@ -94,7 +94,9 @@ class Host:
                 self._grants[lease.demand_id, lease.grant] = lease
             if self._eviction:
                 lease.evict(self._eviction)
-        elif isinstance(lease, JobLease):
+            elif notice.HasField("preemption"):
+                lease.on_notice(notice)
+        else:
             lease.on_notice(notice)
 
     def on_applied(self, sequence: int) -> None:

@@ -161,6 +161,8 @@ class TaskLease(WorkerLease):
             self._first_began_s = self.host.home.background.now_s()
         elif type(message) is p.LeaseStarted:
             self._worker_ready = True
+        elif type(message) is p.Exiting and message.kind is p.ExitKind.GAVE_WAY:
+            self.evicted = self.stop_cause or self.warning
 
     def on_exit(self, ended: ExitInfo) -> None:
         """Tell the home which tasks had begun when the worker exited, and end the lease.

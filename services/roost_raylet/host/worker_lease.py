@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
+from roost.core.model.causes import gave_way
 from roost.core.model.quantities import CPU, ONE
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
@@ -56,6 +57,12 @@ class WorkerLease(LocalLease):
     def run(self, home: NodeRef, task: p.Task) -> None:
         """Run a task that `home` has pushed under this lease."""
         raise NotImplementedError
+
+    def warn(self, cause: Cause, is_warned: bool) -> None:
+        if self.worker:
+            self.worker.send(p.Preempt(is_warned))
+        elif is_warned:
+            self.evict(cause)
 
     def unfinished_task(self, id: ObjectId) -> p.Task | None:
         return pushed.task if (pushed := self.unfinished.get(id)) else None
@@ -123,7 +130,12 @@ class WorkerLease(LocalLease):
         final: bool = False,
         failure: Failure | None = None,
     ) -> None:
-        """Tell each home with tasks here that the grant is lost, and which of them began."""
+        """Tell each home with tasks here that the grant is lost, and which of them began.
+
+        A task that gave way counts as not begun, so that it runs again and uses no retry.
+        """
+        if gave_way(cause):
+            begun = []
         crashed = self.status.crashed or self.stop_cause is None
         for home in dict.fromkeys(pushed.home for pushed in self.unfinished.values()):
             ids = [pushed.task.id for pushed in begun if pushed.home == home]

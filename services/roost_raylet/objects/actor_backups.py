@@ -84,7 +84,7 @@ class ActorBackups:
             async with self._storing:
                 data = msgpack.encode(await self._collect(constructor))
                 await self._write(spec, data)
-                self._copies.add(spec.id, spec.max_restarts, data)
+                self._copies.add(spec.id, _most_restarts(spec), data)
         except Exception as error:
             # Even a fault of the raylet's own must not keep the actor from starting.
             is_fault = not isinstance(error, _NotStored)
@@ -192,7 +192,7 @@ class ActorBackups:
         if await self._backup_store.is_whole(spec.id):
             return True
         try:
-            return await self._backup_store.write(spec.id, spec.max_restarts, data)
+            return await self._backup_store.write(spec.id, _most_restarts(spec), data)
         except ClusterError:
             # If this is what filled Redis, nothing is decided until it is gone.
             await self._backup_store.delete(spec.id)
@@ -247,3 +247,8 @@ class ActorBackups:
         except Refused as refusal:
             if refusal.code != RefusalCode.NOT_FOUND:
                 raise
+
+
+def _most_restarts(spec: ActorSpec) -> int:
+    """Return for how many restarts an actor's backup is kept. Preemptions have no limit."""
+    return -1 if spec.preemptible else spec.max_restarts

@@ -28,7 +28,7 @@ _MAPPINGS = frozenset(
     podSecurityContext podTypes provider ray-cluster rayClusterSpec rayResources rayStartParams
     requests resources runtime_env scaleStrategy securityContext serveService service spec status
     submitterPodTemplate template upgradeStrategy worker worker_nodes
-    queues
+    queues preemption
     """.split()  # noqa: SIM905
 )
 _ALSO_TEXT = ("image", "serveConfig", "user_config")

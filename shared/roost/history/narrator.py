@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from roost.core.explain.cause_words import cause_words
-from roost.core.model.causes import ActorFailure
+from roost.core.model.causes import ActorFailure, gave_way
 from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.model.quantities import format_amounts
@@ -36,6 +36,7 @@ _FAILURE_CLAUSES: dict[str, str] = {
     ActorFailure.ENVIRONMENT_FAILED: ", as its runtime environment could not be set up",
     ActorFailure.OUT_OF_MEMORY: ", for lack of memory",
 }
+_STOPPED = "was stopped, and waits to start again"
 
 
 class Narrator:
@@ -208,7 +209,12 @@ class Narrator:
         job = self.subjects[event.id]
         job.waiting_since_ms = self._now_ms
         words = "lost its node before it began, and waits again"
-        if event.lost_try:
+        if gave_way(event.cause):
+            words = _STOPPED
+        elif event.lost_try > event.retries:
+            # Some of its tries gave way, and used no retry.
+            words = f"lost try {event.lost_try:,}, and waits again"
+        elif event.lost_try:
             words = f"lost try {event.lost_try:,} of {event.retries + 1:,}, and waits again"
         yield StoryLine(job, words, cause_words(event.cause))
 
@@ -293,6 +299,23 @@ class Narrator:
             self.subjects[event.id], words, cause_words(event.cause), minor=True, repeat_key=words
         )
 
+    def _preemption_changed(self, event: events.PreemptionChanged) -> Iterator[Narration]:
+        victim = self.subjects[event.group_id]
+        others: tuple[StorySubject, ...] = ()
+        if event.id:
+            victim, node = self.subjects.leases[event.id]
+            others = (node,)
+        if not event.HasField("cause"):
+            yield StoryLine(victim, "need not give way after all", "", others, repeat_key="stays")
+            return
+        why = event.cause.behind
+        words = f"was told to give way within {duration(event.deadline_ms - self._now_ms)}"
+        others += (self.subjects[why.subject.id],)
+        detail = cause_words(why)
+        yield StoryLine(
+            victim, words, detail, others, repeat_key=detail, repeat_words="was told to give way"
+        )
+
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Narration]:
         actor = self.subjects[spec.id]
         actor.waiting_since_ms = self._now_ms
@@ -316,6 +339,9 @@ class Narrator:
     def _actor_restarting(self, event: events.ActorStopped) -> Iterator[Narration]:
         actor = self.subjects[event.id]
         actor.waiting_since_ms = self._now_ms
+        if gave_way(event.cause):
+            yield StoryLine(actor, _STOPPED, cause_words(event.cause))
+            return
         pause = ""
         if event.HasField("restart_at_ms"):
             pause = f" after a pause of {duration(event.restart_at_ms - self._now_ms)}"
@@ -462,6 +488,8 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "preference_dropped": Narrator._preference_dropped,
         "hold_started": Narrator._hold_started,
         "hold_ended": Narrator._hold_ended,
+        "preemption_started": Narrator._preemption_changed,
+        "preemption_called_off": Narrator._preemption_changed,
         "actor_created": Narrator._actor_created,
         "actor_scheduled": Narrator._actor_scheduled,
         "actor_started": Narrator._actor_started,

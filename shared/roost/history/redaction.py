@@ -30,26 +30,28 @@ KEPT = {
     "DeviceShare": "resource index units",
     "BundleRef": "group_id index",
     "Preference": "spread node_id spills",
-    "TaskClass": "job_id shape bundle priority preference",
+    "TaskClass": "job_id shape bundle priority preference preemptible",
     "Awaited": "demand_ids lease_ids untimed task_name paused since_ms",
     "FunctionCount": "name count",
     "NodeInfo": """id address hostname pid head node_type instance_id resources labels versions
         object_store_bytes""",
     "JobSpec": """id namespace home_id home_address shape priority max_resources parent_id retries
-        parent_try queue""",
+        parent_try queue preemptible""",
     "ActorSpec": """id job_id home_id class_name name namespace detached shape needs_cpu_to_place
-        bundle priority max_restarts awaits_inputs preference submitted_us replaceable""",
+        bundle priority max_restarts awaits_inputs preference submitted_us replaceable
+        preemptible""",
     "GroupSpec": """id job_id name namespace bundles strategy priority creator_id submitted_us
-        replaceable""",
+        replaceable preemptible""",
     "Earmark": "demand_id count bundles",
     "NodeType": """name resources labels min_workers max_workers initial_workers hosts suspended
         price_micros idle_timeout_ms detects_memory detected_memory""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
-        idle_timeout_ms launch_timeout_ms provider dialect queues""",
+        idle_timeout_ms launch_timeout_ms provider dialect queues preemption_grace_ms
+        min_runtime_ms""",
     "QueueSpec": "name guaranteed limit weight",
     "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid
         exit_code signal signal_name reason_code versions head_versions memory job_cap parts count
-        shape offer failed_ids""",
+        shape offer failed_ids queue""",
     "CauseSubject": "id kind head",
     "MemoryShortage": "worker_mib used_mib limit_mib threshold variable",
     "JobCapExcess": "resource needed allowed",
@@ -62,8 +64,8 @@ KEPT = {
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
-        launches_deferred instance_delayed try_started job_requeued actor_unscheduled
-        job_deleted job_failed work_observed""",
+        launches_deferred instance_delayed try_started job_requeued actor_unscheduled job_deleted
+        job_failed work_observed preemption_started preemption_called_off""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",
@@ -78,6 +80,7 @@ KEPT = {
     "BacklogEnded": "id home_id cause name job_id count_is_stale",
     "ReasonChanged": "id reasons",
     "LoggedReason": "code outlook count outside_queue task_name since_ms",
+    "PreemptionChanged": "id group_id cause deadline_ms",
     "HoldStarted": "id places",
     "HoldEnded": "id cause lapsed",
     "ActorStopped": "id cause failure crashed_early restart_at_ms",
@@ -95,7 +98,7 @@ KEPT = {
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
-        earmarked_instances deferred_groups busy_hold clock_offset_ms""",
+        earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions""",
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices counts",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
@@ -103,18 +106,18 @@ KEPT = {
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
         stop_failure ended_ms""",
     "DemandRecord": """id name job_id home_id priority age waiting_since_ms passed_since_sequence
-        passed_since_ms ask fallback share_key""",
+        passed_since_ms ask fallback share_key preemptible gave_way""",
     "ShareKeyRecord": "queue job_id",
     "JobRecord": """demand spec state sequence created_ms node_id exit_code used_node_ids cause
-        lost_tries try_started lost_lease_ids ended_ms deleted""",
+        lost_tries try_started lost_lease_ids ended_ms deleted preemptions""",
     "ActorRecord": """demand spec awaits_inputs state incarnation restarts node_id failure
-        early_crashes restart_at_ms cause ended_ms""",
+        early_crashes restart_at_ms cause ended_ms preemptions""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",
-    "ReservationRecord": "bundle sequence ending",
+    "ReservationRecord": "bundle sequence ending started_ms",
     "BacklogRecord": "demand wanted depth functions",
     "FloorRecord": "demand shapes",
     "LeaseRecord": """id sequence node_id allocation bundle demand_id kind home_id accounts spread
-        state lent preparing_since_ms awaited cause share_key""",
+        state lent preparing_since_ms awaited cause share_key started_ms""",
     "BackOffRecord": "last failures failed_ms",
     "EarmarkedInstancesRecord": "group_id instance_ids",
     "BusyHoldRecord": "demand_id held started_sequence started_ms progress_ms accounts",

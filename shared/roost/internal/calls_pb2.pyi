@@ -387,7 +387,7 @@ class WaitActor(_message.Message):
     id: _builtins.str
     after_incarnation: _builtins.int
     or_restarts: _builtins.int
-    """If set, it is also answered once the actor has used this many restarts: at once for 0."""
+    """If set, it is also answered once this many incarnations have ended: at once for 0."""
     def __init__(
         self,
         *,

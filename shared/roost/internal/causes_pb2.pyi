@@ -118,6 +118,11 @@ class Cause(_message.Message):
         GROUP_YIELDED: Cause._Code.ValueType  # 82
         """`behind` is BLOCKED_EACH_OTHER."""
         BLOCKED_EACH_OTHER: Cause._Code.ValueType  # 83
+        GAVE_WAY: Cause._Code.ValueType  # 200
+        """Roost stopped preemptible work, which uses no retry or restart. `behind` says what for."""
+        FOR_GUARANTEE: Cause._Code.ValueType  # 201
+        """Each has `queue`, and the waiting demand as its `subject`."""
+        FOR_PRIORITY: Cause._Code.ValueType  # 202
         OVER_JOB_CAP: Cause._Code.ValueType  # 90
         """Refused work. `job_cap`."""
         JOB_ALREADY_ENDED: Cause._Code.ValueType  # 91
@@ -143,6 +148,7 @@ class Cause(_message.Message):
         """Drains. When work ends with its node, the last three have that node's `node_id`."""
         DRAIN_REQUESTED: Cause._Code.ValueType  # 111
         PREEMPTED: Cause._Code.ValueType  # 112
+        """The provider takes the machine back, as with a spot instance."""
         DRAIN_DEADLINE_PASSED: Cause._Code.ValueType  # 113
         STOPPED: Cause._Code.ValueType  # 114
         NAMED_BY_WORK: Cause._Code.ValueType  # 115
@@ -266,6 +272,11 @@ class Cause(_message.Message):
     GROUP_YIELDED: Cause.Code.ValueType  # 82
     """`behind` is BLOCKED_EACH_OTHER."""
     BLOCKED_EACH_OTHER: Cause.Code.ValueType  # 83
+    GAVE_WAY: Cause.Code.ValueType  # 200
+    """Roost stopped preemptible work, which uses no retry or restart. `behind` says what for."""
+    FOR_GUARANTEE: Cause.Code.ValueType  # 201
+    """Each has `queue`, and the waiting demand as its `subject`."""
+    FOR_PRIORITY: Cause.Code.ValueType  # 202
     OVER_JOB_CAP: Cause.Code.ValueType  # 90
     """Refused work. `job_cap`."""
     JOB_ALREADY_ENDED: Cause.Code.ValueType  # 91
@@ -291,6 +302,7 @@ class Cause(_message.Message):
     """Drains. When work ends with its node, the last three have that node's `node_id`."""
     DRAIN_REQUESTED: Cause.Code.ValueType  # 111
     PREEMPTED: Cause.Code.ValueType  # 112
+    """The provider takes the machine back, as with a spot instance."""
     DRAIN_DEADLINE_PASSED: Cause.Code.ValueType  # 113
     STOPPED: Cause.Code.ValueType  # 114
     NAMED_BY_WORK: Cause.Code.ValueType  # 115
@@ -357,6 +369,7 @@ class Cause(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
     OFFER_FIELD_NUMBER: _builtins.int
+    QUEUE_FIELD_NUMBER: _builtins.int
     code: Global___Cause.Code.ValueType
     text: _builtins.str
     """Free text, such as a traceback, an installer's log or a provider's error. It may hold secrets,
@@ -382,6 +395,8 @@ class Cause(_message.Message):
     """The versions of Roost and Python that a refused node runs, and those that the head runs."""
     head_versions: _builtins.str
     count: _builtins.int
+    queue: _builtins.str
+    """The name of a queue."""
     @_builtins.property
     def behind(self) -> Global___Cause:
         """The cause of this cause."""
@@ -434,10 +449,11 @@ class Cause(_message.Message):
         count: _builtins.int = ...,
         shape: _types_pb2.Shape | None = ...,
         offer: _types_pb2.Shape | None = ...,
+        queue: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "behind", b"behind", "exit_code", b"exit_code", "job_cap", b"job_cap", "memory", b"memory", "offer", b"offer", "shape", b"shape", "subject", b"subject"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "address", b"address", "behind", b"behind", "code", b"code", "count", b"count", "duration_ms", b"duration_ms", "exit_code", b"exit_code", "failed_ids", b"failed_ids", "head_versions", b"head_versions", "instance_id", b"instance_id", "job_cap", b"job_cap", "job_id", b"job_id", "memory", b"memory", "node_id", b"node_id", "node_type", b"node_type", "offer", b"offer", "parts", b"parts", "pid", b"pid", "reason_code", b"reason_code", "shape", b"shape", "signal", b"signal", "signal_name", b"signal_name", "subject", b"subject", "text", b"text", "traceback", b"traceback", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "address", b"address", "behind", b"behind", "code", b"code", "count", b"count", "duration_ms", b"duration_ms", "exit_code", b"exit_code", "failed_ids", b"failed_ids", "head_versions", b"head_versions", "instance_id", b"instance_id", "job_cap", b"job_cap", "job_id", b"job_id", "memory", b"memory", "node_id", b"node_id", "node_type", b"node_type", "offer", b"offer", "parts", b"parts", "pid", b"pid", "queue", b"queue", "reason_code", b"reason_code", "shape", b"shape", "signal", b"signal", "signal_name", b"signal_name", "subject", b"subject", "text", b"text", "traceback", b"traceback", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015

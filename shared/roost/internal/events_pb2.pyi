@@ -161,6 +161,8 @@ class Event(_message.Message):
     TYPE_BACKED_OFF_FIELD_NUMBER: _builtins.int
     LAUNCHES_DEFERRED_FIELD_NUMBER: _builtins.int
     INSTANCE_DELAYED_FIELD_NUMBER: _builtins.int
+    PREEMPTION_STARTED_FIELD_NUMBER: _builtins.int
+    PREEMPTION_CALLED_OFF_FIELD_NUMBER: _builtins.int
     trigger_id: _builtins.str
     """The id of the node, job or other subject whose report or call led to this."""
     @_builtins.property
@@ -269,6 +271,10 @@ class Event(_message.Message):
     def instance_delayed(self) -> Global___Ended:
         """The provider says what delays its start, or with no cause that nothing does now."""
 
+    @_builtins.property
+    def preemption_started(self) -> Global___PreemptionChanged: ...
+    @_builtins.property
+    def preemption_called_off(self) -> Global___PreemptionChanged: ...
     def __init__(
         self,
         *,
@@ -322,12 +328,14 @@ class Event(_message.Message):
         type_backed_off: Global___TypeBackedOff | None = ...,
         launches_deferred: Global___LaunchesDeferred | None = ...,
         instance_delayed: Global___Ended | None = ...,
+        preemption_started: Global___PreemptionChanged | None = ...,
+        preemption_called_off: Global___PreemptionChanged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed", "preemption_started", "preemption_called_off"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -888,6 +896,42 @@ class HoldEnded(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___HoldEnded: _TypeAlias = HoldEnded  # noqa: Y015
+
+@_typing.final
+class PreemptionChanged(_message.Message):
+    """A lease or a group is warned that it must give way, or may stay after all. Each lease in a warned
+    group has an event of its own. The stop is logged like any other, with this cause.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    GROUP_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    DEADLINE_MS_FIELD_NUMBER: _builtins.int
+    id: _builtins.int
+    """One of these two is set: the id of a lease, or of a group."""
+    group_id: _builtins.str
+    deadline_ms: _builtins.int
+    @_builtins.property
+    def cause(self) -> _causes_pb2.Cause:
+        """These two are set only at the start. The cause is GAVE_WAY."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.int = ...,
+        group_id: _builtins.str = ...,
+        cause: _causes_pb2.Cause | None = ...,
+        deadline_ms: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "deadline_ms", b"deadline_ms", "group_id", b"group_id", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreemptionChanged: _TypeAlias = PreemptionChanged  # noqa: Y015
 
 @_typing.final
 class ActorStopped(_message.Message):

@@ -27,7 +27,7 @@ from roost.internal import types_pb2 as roost_dot_internal_dot_types__pb2
 from roost.v1 import status_pb2 as roost_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/notices.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1aroost/internal/types.proto\x1a\x15roost/v1/status.proto\"U\n\tNodeBatch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\'\n\x07notices\x18\x02 \x03(\x0b\x32\x16.roost.internal.Notice\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\"\x90\x02\n\x06Notice\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeNoticeH\x00\x12,\n\x05lease\x18\x02 \x01(\x0b\x32\x1b.roost.internal.LeaseNoticeH\x00\x12\x33\n\tjob_ended\x18\x03 \x01(\x0b\x32\x1e.roost.internal.JobEndedNoticeH\x00\x12.\n\x06reason\x18\x04 \x01(\x0b\x32\x1c.roost.internal.ReasonNoticeH\x00\x12?\n\x0f\x62\x61\x63klog_refused\x18\x05 \x01(\x0b\x32$.roost.internal.BacklogRefusedNoticeH\x00\x42\x06\n\x04kind\"\xc9\x01\n\nNodeNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12$\n\x05\x63\x61use\x18\n \x01(\x0b\x32\x15.roost.internal.Cause\x12\x15\n\rrefusal_words\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1b\n\x0e\x64\x65\x61\x64line_in_ms\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04idle\x18\x08 \x01(\x08\x12\x14\n\x0c\x63ut_off_from\x18\t \x01(\tB\x11\n\x0f_deadline_in_ms\"\xbf\x04\n\x0bLeaseNotice\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05state\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeaseState\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x11\n\tdemand_id\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x14\n\x0cnode_address\x18\x06 \x01(\t\x12\x0f\n\x07home_id\x18\x07 \x01(\t\x12$\n\x05\x63\x61use\x18\x10 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x39\n\x07\x61mounts\x18\t \x03(\x0b\x32(.roost.internal.LeaseNotice.AmountsEntry\x12,\n\x07\x64\x65vices\x18\n \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x0b \x01(\x0b\x32\x19.roost.internal.BundleRef\x12$\n\x03job\x18\x0c \x01(\x0b\x32\x17.roost.internal.JobSpec\x12(\n\x05\x61\x63tor\x18\r \x01(\x0b\x32\x19.roost.internal.ActorSpec\x12\x13\n\x0bincarnation\x18\x0e \x01(\r\x12\x13\n\x0b\x65nvironment\x18\x0f \x01(\t\x12\x12\n\ntry_number\x18\x11 \x01(\r\x12(\n\tlast_loss\x18\x12 \x01(\x0b\x32\x15.roost.internal.Cause\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"B\n\x0eJobEndedNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x03 \x01(\x0b\x32\x15.roost.internal.Cause\"i\n\x0cReasonNotice\x12\x11\n\tdemand_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\"\n\x07waiting\x18\x03 \x03(\x0b\x32\x11.roost.v1.Waiting\x12\x12\n\nof_backlog\x18\x04 \x01(\x08\"H\n\x14\x42\x61\x63klogRefusedNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause*\x8c\x01\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13LEASE_STATE_GRANTED\x10\x01\x12\x18\n\x14LEASE_STATE_RECALLED\x10\x02\x12\x17\n\x13LEASE_STATE_REVOKED\x10\x03\x12\x15\n\x11LEASE_STATE_ENDED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1croost/internal/notices.proto\x12\x0eroost.internal\x1a\x1broost/internal/causes.proto\x1a\x1aroost/internal/types.proto\x1a\x15roost/v1/status.proto\"U\n\tNodeBatch\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\'\n\x07notices\x18\x02 \x03(\x0b\x32\x16.roost.internal.Notice\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\"\x90\x02\n\x06Notice\x12*\n\x04node\x18\x01 \x01(\x0b\x32\x1a.roost.internal.NodeNoticeH\x00\x12,\n\x05lease\x18\x02 \x01(\x0b\x32\x1b.roost.internal.LeaseNoticeH\x00\x12\x33\n\tjob_ended\x18\x03 \x01(\x0b\x32\x1e.roost.internal.JobEndedNoticeH\x00\x12.\n\x06reason\x18\x04 \x01(\x0b\x32\x1c.roost.internal.ReasonNoticeH\x00\x12?\n\x0f\x62\x61\x63klog_refused\x18\x05 \x01(\x0b\x32$.roost.internal.BacklogRefusedNoticeH\x00\x42\x06\n\x04kind\"\xc9\x01\n\nNodeNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12$\n\x05\x63\x61use\x18\n \x01(\x0b\x32\x15.roost.internal.Cause\x12\x15\n\rrefusal_words\x18\x03 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\x12\x1b\n\x0e\x64\x65\x61\x64line_in_ms\x18\x07 \x01(\x03H\x00\x88\x01\x01\x12\x0c\n\x04idle\x18\x08 \x01(\x08\x12\x14\n\x0c\x63ut_off_from\x18\t \x01(\tB\x11\n\x0f_deadline_in_ms\"\xea\x04\n\x0bLeaseNotice\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x05state\x18\x02 \x01(\x0e\x32\x1a.roost.internal.LeaseState\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x11\n\tdemand_id\x18\x04 \x01(\t\x12\x0f\n\x07node_id\x18\x05 \x01(\t\x12\x14\n\x0cnode_address\x18\x06 \x01(\t\x12\x0f\n\x07home_id\x18\x07 \x01(\t\x12$\n\x05\x63\x61use\x18\x10 \x01(\x0b\x32\x15.roost.internal.Cause\x12\x39\n\x07\x61mounts\x18\t \x03(\x0b\x32(.roost.internal.LeaseNotice.AmountsEntry\x12,\n\x07\x64\x65vices\x18\n \x03(\x0b\x32\x1b.roost.internal.DeviceShare\x12)\n\x06\x62undle\x18\x0b \x01(\x0b\x32\x19.roost.internal.BundleRef\x12$\n\x03job\x18\x0c \x01(\x0b\x32\x17.roost.internal.JobSpec\x12(\n\x05\x61\x63tor\x18\r \x01(\x0b\x32\x19.roost.internal.ActorSpec\x12\x13\n\x0bincarnation\x18\x0e \x01(\r\x12\x13\n\x0b\x65nvironment\x18\x0f \x01(\t\x12\x12\n\ntry_number\x18\x11 \x01(\r\x12(\n\tlast_loss\x18\x12 \x01(\x0b\x32\x15.roost.internal.Cause\x12)\n\npreemption\x18\x1e \x01(\x0b\x32\x15.roost.internal.Cause\x1a.\n\x0c\x41mountsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"B\n\x0eJobEndedNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x03 \x01(\x0b\x32\x15.roost.internal.Cause\"i\n\x0cReasonNotice\x12\x11\n\tdemand_id\x18\x01 \x01(\t\x12\x0e\n\x06job_id\x18\x02 \x01(\t\x12\"\n\x07waiting\x18\x03 \x03(\x0b\x32\x11.roost.v1.Waiting\x12\x12\n\nof_backlog\x18\x04 \x01(\x08\"H\n\x14\x42\x61\x63klogRefusedNotice\x12\n\n\x02id\x18\x01 \x01(\t\x12$\n\x05\x63\x61use\x18\x04 \x01(\x0b\x32\x15.roost.internal.Cause*\x8c\x01\n\nLeaseState\x12\x1b\n\x17LEASE_STATE_UNSPECIFIED\x10\x00\x12\x17\n\x13LEASE_STATE_GRANTED\x10\x01\x12\x18\n\x14LEASE_STATE_RECALLED\x10\x02\x12\x17\n\x13LEASE_STATE_REVOKED\x10\x03\x12\x15\n\x11LEASE_STATE_ENDED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_LEASENOTICE_AMOUNTSENTRY']._loaded_options = None
   _globals['_LEASENOTICE_AMOUNTSENTRY']._serialized_options = b'8\001'
-  _globals['_LEASESTATE']._serialized_start=1522
-  _globals['_LEASESTATE']._serialized_end=1662
+  _globals['_LEASESTATE']._serialized_start=1565
+  _globals['_LEASESTATE']._serialized_end=1705
   _globals['_NODEBATCH']._serialized_start=128
   _globals['_NODEBATCH']._serialized_end=213
   _globals['_NOTICE']._serialized_start=216
@@ -45,13 +45,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODENOTICE']._serialized_start=491
   _globals['_NODENOTICE']._serialized_end=692
   _globals['_LEASENOTICE']._serialized_start=695
-  _globals['_LEASENOTICE']._serialized_end=1270
-  _globals['_LEASENOTICE_AMOUNTSENTRY']._serialized_start=1224
-  _globals['_LEASENOTICE_AMOUNTSENTRY']._serialized_end=1270
-  _globals['_JOBENDEDNOTICE']._serialized_start=1272
-  _globals['_JOBENDEDNOTICE']._serialized_end=1338
-  _globals['_REASONNOTICE']._serialized_start=1340
-  _globals['_REASONNOTICE']._serialized_end=1445
-  _globals['_BACKLOGREFUSEDNOTICE']._serialized_start=1447
-  _globals['_BACKLOGREFUSEDNOTICE']._serialized_end=1519
+  _globals['_LEASENOTICE']._serialized_end=1313
+  _globals['_LEASENOTICE_AMOUNTSENTRY']._serialized_start=1267
+  _globals['_LEASENOTICE_AMOUNTSENTRY']._serialized_end=1313
+  _globals['_JOBENDEDNOTICE']._serialized_start=1315
+  _globals['_JOBENDEDNOTICE']._serialized_end=1381
+  _globals['_REASONNOTICE']._serialized_start=1383
+  _globals['_REASONNOTICE']._serialized_end=1488
+  _globals['_BACKLOGREFUSEDNOTICE']._serialized_start=1490
+  _globals['_BACKLOGREFUSEDNOTICE']._serialized_end=1562
 # @@protoc_insertion_point(module_scope)

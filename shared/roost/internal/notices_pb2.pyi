@@ -232,6 +232,7 @@ class LeaseNotice(_message.Message):
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     TRY_NUMBER_FIELD_NUMBER: _builtins.int
     LAST_LOSS_FIELD_NUMBER: _builtins.int
+    PREEMPTION_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     state: Global___LeaseState.ValueType
     kind: _builtins.str
@@ -267,6 +268,10 @@ class LeaseNotice(_message.Message):
     def last_loss(self) -> _causes_pb2.Cause:
         """Why the job last lost its node, if it has."""
 
+    @_builtins.property
+    def preemption(self) -> _causes_pb2.Cause:
+        """Set while it is warned that it must give way: the cause with which it is to end."""
+
     def __init__(
         self,
         *,
@@ -287,10 +292,11 @@ class LeaseNotice(_message.Message):
         environment: _builtins.str = ...,
         try_number: _builtins.int = ...,
         last_loss: _causes_pb2.Cause | None = ...,
+        preemption: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "cause", b"cause", "job", b"job", "last_loss", b"last_loss"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "bundle", b"bundle", "cause", b"cause", "job", b"job", "last_loss", b"last_loss", "preemption", b"preemption"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "last_loss", b"last_loss", "node_address", b"node_address", "node_id", b"node_id", "state", b"state", "try_number", b"try_number"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor", b"actor", "amounts", b"amounts", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "devices", b"devices", "environment", b"environment", "home_id", b"home_id", "id", b"id", "incarnation", b"incarnation", "job", b"job", "kind", b"kind", "last_loss", b"last_loss", "node_address", b"node_address", "node_id", b"node_id", "preemption", b"preemption", "state", b"state", "try_number", b"try_number"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

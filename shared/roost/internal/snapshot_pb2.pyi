@@ -57,6 +57,7 @@ class Snapshot(_message.Message):
     DEFERRED_GROUPS_FIELD_NUMBER: _builtins.int
     BUSY_HOLD_FIELD_NUMBER: _builtins.int
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
@@ -97,6 +98,8 @@ class Snapshot(_message.Message):
     def deferred_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
     def busy_hold(self) -> Global___BusyHoldRecord: ...
+    @_builtins.property
+    def preemptions(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.PreemptionChanged]: ...
     def __init__(
         self,
         *,
@@ -123,10 +126,11 @@ class Snapshot(_message.Message):
         deferred_groups: _abc.Iterable[_builtins.str] | None = ...,
         busy_hold: Global___BusyHoldRecord | None = ...,
         clock_offset_ms: _builtins.int = ...,
+        preemptions: _abc.Iterable[_events_pb2.PreemptionChanged] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -399,6 +403,8 @@ class DemandRecord(_message.Message):
     ASK_FIELD_NUMBER: _builtins.int
     FALLBACK_FIELD_NUMBER: _builtins.int
     SHARE_KEY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    GAVE_WAY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     job_id: _builtins.str
@@ -413,10 +419,13 @@ class DemandRecord(_message.Message):
     is served with leases has them.
     """
     fallback: _builtins.int
+    preemptible: _builtins.bool
     @_builtins.property
     def reasons(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.LoggedReason]: ...
     @_builtins.property
     def share_key(self) -> Global___ShareKeyRecord: ...
+    @_builtins.property
+    def gave_way(self) -> _causes_pb2.Cause: ...
     def __init__(
         self,
         *,
@@ -433,10 +442,12 @@ class DemandRecord(_message.Message):
         ask: _builtins.int = ...,
         fallback: _builtins.int | None = ...,
         share_key: Global___ShareKeyRecord | None = ...,
+        preemptible: _builtins.bool = ...,
+        gave_way: _causes_pb2.Cause | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "fallback", b"fallback", "share_key", b"share_key"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "fallback", b"fallback", "gave_way", b"gave_way", "share_key", b"share_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "age", b"age", "ask", b"ask", "fallback", b"fallback", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "passed_since_ms", b"passed_since_ms", "passed_since_sequence", b"passed_since_sequence", "priority", b"priority", "reasons", b"reasons", "share_key", b"share_key", "waiting_since_ms", b"waiting_since_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_fallback", b"_fallback", "age", b"age", "ask", b"ask", "fallback", b"fallback", "gave_way", b"gave_way", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "name", b"name", "passed_since_ms", b"passed_since_ms", "passed_since_sequence", b"passed_since_sequence", "preemptible", b"preemptible", "priority", b"priority", "reasons", b"reasons", "share_key", b"share_key", "waiting_since_ms", b"waiting_since_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__fallback: _TypeAlias = _typing.Literal["fallback"]  # noqa: Y015
     _WhichOneofArgType__fallback: _TypeAlias = _typing.Literal["_fallback", b"_fallback"]  # noqa: Y015
@@ -487,6 +498,7 @@ class JobRecord(_message.Message):
     ENDED_MS_FIELD_NUMBER: _builtins.int
     DELETED_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     sequence: _builtins.int
     created_ms: _builtins.int
@@ -497,6 +509,7 @@ class JobRecord(_message.Message):
     ended_ms: _builtins.int
     deleted: _builtins.bool
     old_detail: _builtins.str
+    preemptions: _builtins.int
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
@@ -525,10 +538,11 @@ class JobRecord(_message.Message):
         ended_ms: _builtins.int | None = ...,
         deleted: _builtins.bool = ...,
         old_detail: _builtins.str = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "cause", b"cause", "demand", b"demand", "ended_ms", b"ended_ms", "exit_code", b"exit_code", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "deleted", b"deleted", "demand", b"demand", "ended_ms", b"ended_ms", "exit_code", b"exit_code", "lost_lease_ids", b"lost_lease_ids", "lost_tries", b"lost_tries", "node_id", b"node_id", "old_detail", b"old_detail", "sequence", b"sequence", "spec", b"spec", "state", b"state", "try_started", b"try_started", "used_node_ids", b"used_node_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "cause", b"cause", "created_ms", b"created_ms", "deleted", b"deleted", "demand", b"demand", "ended_ms", b"ended_ms", "exit_code", b"exit_code", "lost_lease_ids", b"lost_lease_ids", "lost_tries", b"lost_tries", "node_id", b"node_id", "old_detail", b"old_detail", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "state", b"state", "try_started", b"try_started", "used_node_ids", b"used_node_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
     _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
@@ -558,6 +572,7 @@ class ActorRecord(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     ENDED_MS_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     awaits_inputs: _builtins.bool
     state: _builtins.str
     incarnation: _builtins.int
@@ -568,6 +583,7 @@ class ActorRecord(_message.Message):
     restart_at_ms: _builtins.int
     ended_ms: _builtins.int
     old_detail: _builtins.str
+    preemptions: _builtins.int
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
@@ -590,10 +606,11 @@ class ActorRecord(_message.Message):
         cause: _causes_pb2.Cause | None = ...,
         ended_ms: _builtins.int | None = ...,
         old_detail: _builtins.str = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_restart_at_ms", b"_restart_at_ms", "cause", b"cause", "demand", b"demand", "ended_ms", b"ended_ms", "restart_at_ms", b"restart_at_ms", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "cause", b"cause", "demand", b"demand", "early_crashes", b"early_crashes", "ended_ms", b"ended_ms", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "old_detail", b"old_detail", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_restart_at_ms", b"_restart_at_ms", "awaits_inputs", b"awaits_inputs", "cause", b"cause", "demand", b"demand", "early_crashes", b"early_crashes", "ended_ms", b"ended_ms", "failure", b"failure", "incarnation", b"incarnation", "node_id", b"node_id", "old_detail", b"old_detail", "preemptions", b"preemptions", "restart_at_ms", b"restart_at_ms", "restarts", b"restarts", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
     _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
@@ -661,8 +678,10 @@ class ReservationRecord(_message.Message):
     BUNDLE_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     ENDING_FIELD_NUMBER: _builtins.int
+    STARTED_MS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     ending: _builtins.bool
+    started_ms: _builtins.int
     @_builtins.property
     def bundle(self) -> _events_pb2.BundlePlaced: ...
     def __init__(
@@ -671,10 +690,11 @@ class ReservationRecord(_message.Message):
         bundle: _events_pb2.BundlePlaced | None = ...,
         sequence: _builtins.int = ...,
         ending: _builtins.bool = ...,
+        started_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "ending", b"ending", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "ending", b"ending", "sequence", b"sequence", "started_ms", b"started_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -760,6 +780,7 @@ class LeaseRecord(_message.Message):
     CAUSE_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     SHARE_KEY_FIELD_NUMBER: _builtins.int
+    STARTED_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     sequence: _builtins.int
     node_id: _builtins.str
@@ -771,6 +792,7 @@ class LeaseRecord(_message.Message):
     lent: _builtins.bool
     preparing_since_ms: _builtins.int
     old_detail: _builtins.str
+    started_ms: _builtins.int
     @_builtins.property
     def allocation(self) -> Global___AllocationRecord: ...
     @_builtins.property
@@ -803,10 +825,11 @@ class LeaseRecord(_message.Message):
         cause: _causes_pb2.Cause | None = ...,
         old_detail: _builtins.str = ...,
         share_key: Global___ShareKeyRecord | None = ...,
+        started_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "preparing_since_ms", b"preparing_since_ms", "share_key", b"share_key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "old_detail", b"old_detail", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "share_key", b"share_key", "spread", b"spread", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms", "accounts", b"accounts", "allocation", b"allocation", "awaited", b"awaited", "bundle", b"bundle", "cause", b"cause", "demand_id", b"demand_id", "home_id", b"home_id", "id", b"id", "kind", b"kind", "lent", b"lent", "node_id", b"node_id", "old_detail", b"old_detail", "preparing_since_ms", b"preparing_since_ms", "sequence", b"sequence", "share_key", b"share_key", "spread", b"spread", "started_ms", b"started_ms", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__preparing_since_ms: _TypeAlias = _typing.Literal["preparing_since_ms"]  # noqa: Y015
     _WhichOneofArgType__preparing_since_ms: _TypeAlias = _typing.Literal["_preparing_since_ms", b"_preparing_since_ms"]  # noqa: Y015

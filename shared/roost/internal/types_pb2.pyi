@@ -244,10 +244,13 @@ class TaskClass(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     ENVIRONMENT_FIELD_NUMBER: _builtins.int
     PREFERENCE_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     priority: _builtins.int
     environment: _builtins.str
     """A digest of the runtime environment; empty for the job's own."""
+    preemptible: _builtins.bool
+    """True if Roost may stop it, and start it again later. In a bundle, only with its group."""
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     @_builtins.property
@@ -263,10 +266,11 @@ class TaskClass(_message.Message):
         priority: _builtins.int = ...,
         environment: _builtins.str = ...,
         preference: Global___Preference | None = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "environment", b"environment", "job_id", b"job_id", "preference", b"preference", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "environment", b"environment", "job_id", b"job_id", "preemptible", b"preemptible", "preference", b"preference", "priority", b"priority", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -549,6 +553,7 @@ class JobSpec(_message.Message):
     SUBMISSION_ID_FIELD_NUMBER: _builtins.int
     UPLOADS_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     namespace: _builtins.str
@@ -572,6 +577,8 @@ class JobSpec(_message.Message):
     submission_id: _builtins.str
     queue: _builtins.str
     """The queue of all its work. Empty in a call means its parent's, and in the log `default`."""
+    preemptible: _builtins.bool
+    """True if Roost may stop its command. For a driver it is only the default of its work."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -614,10 +621,11 @@ class JobSpec(_message.Message):
         submission_id: _builtins.str = ...,
         uploads: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         queue: _builtins.str = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "uploads", b"uploads", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "home_address", b"home_address", "home_id", b"home_id", "id", b"id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "namespace", b"namespace", "parent_id", b"parent_id", "parent_try", b"parent_try", "payload", b"payload", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "uploads", b"uploads", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -646,6 +654,7 @@ class ActorSpec(_message.Message):
     PREFERENCE_FIELD_NUMBER: _builtins.int
     SUBMITTED_US_FIELD_NUMBER: _builtins.int
     REPLACEABLE_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     home_id: _builtins.str
@@ -668,6 +677,8 @@ class ActorSpec(_message.Message):
     """When it was created, by its home's clock, so that it can be compared with its job's tasks."""
     replaceable: _builtins.bool
     """True if its creator starts a successor when its node drains, and ends it once that is ready."""
+    preemptible: _builtins.bool
+    """As in TaskClass."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The resources that it has for as long as it lives."""
@@ -696,10 +707,11 @@ class ActorSpec(_message.Message):
         preference: Global___Preference | None = ...,
         submitted_us: _builtins.int = ...,
         replaceable: _builtins.bool = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["bundle", b"bundle", "preference", b"preference", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preference", b"preference", "priority", b"priority", "replaceable", b"replaceable", "shape", b"shape", "submitted_us", b"submitted_us"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaits_inputs", b"awaits_inputs", "bundle", b"bundle", "class_name", b"class_name", "detached", b"detached", "home_id", b"home_id", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "needs_cpu_to_place", b"needs_cpu_to_place", "payload", b"payload", "preemptible", b"preemptible", "preference", b"preference", "priority", b"priority", "replaceable", b"replaceable", "shape", b"shape", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -721,6 +733,7 @@ class GroupSpec(_message.Message):
     CREATOR_ID_FIELD_NUMBER: _builtins.int
     SUBMITTED_US_FIELD_NUMBER: _builtins.int
     REPLACEABLE_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     job_id: _builtins.str
     """Empty when detached."""
@@ -734,6 +747,8 @@ class GroupSpec(_message.Message):
     """As in ActorSpec. 0 if it came through no home."""
     replaceable: _builtins.bool
     """As in ActorSpec. The successor has a group of its own."""
+    preemptible: _builtins.bool
+    """As in TaskClass."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
     def __init__(
@@ -749,10 +764,11 @@ class GroupSpec(_message.Message):
         creator_id: _builtins.str = ...,
         submitted_us: _builtins.int = ...,
         replaceable: _builtins.bool = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "priority", b"priority", "replaceable", b"replaceable", "strategy", b"strategy", "submitted_us", b"submitted_us"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "creator_id", b"creator_id", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "preemptible", b"preemptible", "priority", b"priority", "replaceable", b"replaceable", "strategy", b"strategy", "submitted_us", b"submitted_us"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -988,6 +1004,8 @@ class ClusterSpec(_message.Message):
     PROVIDER_CONFIG_JSON_FIELD_NUMBER: _builtins.int
     DIALECT_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
+    PREEMPTION_GRACE_MS_FIELD_NUMBER: _builtins.int
+    MIN_RUNTIME_MS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     head_type: _builtins.str
     max_workers: _builtins.int
@@ -1000,6 +1018,9 @@ class ClusterSpec(_message.Message):
     provider_config_json: _builtins.str
     dialect: _builtins.str
     """The form that the file had, so that a fix can name its keys. Empty for Ray's launcher form."""
+    preemption_grace_ms: _builtins.int
+    """How long warned work has until it is stopped, and how long work runs before it may be warned."""
+    min_runtime_ms: _builtins.int
     @_builtins.property
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeType]: ...
     @_builtins.property
@@ -1019,11 +1040,20 @@ class ClusterSpec(_message.Message):
         provider_config_json: _builtins.str = ...,
         dialect: _builtins.str = ...,
         queues: _abc.Iterable[Global___QueueSpec] | None = ...,
+        preemption_grace_ms: _builtins.int | None = ...,
+        min_runtime_ms: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "min_runtime_ms", b"min_runtime_ms", "preemption_grace_ms", b"preemption_grace_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "name", b"name", "node_types", b"node_types", "provider", b"provider", "provider_config_json", b"provider_config_json", "queues", b"queues", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "min_runtime_ms", b"min_runtime_ms", "name", b"name", "node_types", b"node_types", "preemption_grace_ms", b"preemption_grace_ms", "provider", b"provider", "provider_config_json", b"provider_config_json", "queues", b"queues", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__min_runtime_ms: _TypeAlias = _typing.Literal["min_runtime_ms"]  # noqa: Y015
+    _WhichOneofArgType__min_runtime_ms: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms"]  # noqa: Y015
+    _WhichOneofReturnType__preemption_grace_ms: _TypeAlias = _typing.Literal["preemption_grace_ms"]  # noqa: Y015
+    _WhichOneofArgType__preemption_grace_ms: _TypeAlias = _typing.Literal["_preemption_grace_ms", b"_preemption_grace_ms"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__min_runtime_ms) -> _WhichOneofReturnType__min_runtime_ms | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__preemption_grace_ms) -> _WhichOneofReturnType__preemption_grace_ms | None: ...
 
 Global___ClusterSpec: _TypeAlias = ClusterSpec  # noqa: Y015

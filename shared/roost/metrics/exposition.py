@@ -15,7 +15,15 @@ from roost.core.model.states import InstanceState, NodeState
 from roost.core.state.demands import Actor, Backlog, Group, Job
 from roost.core.views.measured_use import IDLE_GPUS_AFTER_S
 from roost.metrics.gauges import Gauges
-from roost.metrics.series import APPEND, FAILURES, JOB_RETRIES, LAUNCHES, PLACEMENT, Histogram
+from roost.metrics.series import (
+    APPEND,
+    FAILURES,
+    JOB_RETRIES,
+    LAUNCHES,
+    PLACEMENT,
+    PREEMPTIONS,
+    Histogram,
+)
 from roost.metrics.table import DROPPED, Labels, MetricKind, TableContents
 from roost.store.metric_totals import Totals
 from roost.v1.status_pb2 import Queue, Service
@@ -88,6 +96,8 @@ def _demand_metrics(gauges: Gauges, totals: Totals) -> Iterator[Metric]:
     yield placement
     help_text = "Times that a submitted job's command was run again, after its node was lost."
     yield CounterMetricFamily(f"roost_{JOB_RETRIES}", help_text, totals.get((JOB_RETRIES, ""), 0))
+    help_text = "Times that a task, actor, job or group was told to give way."
+    yield CounterMetricFamily(f"roost_{PREEMPTIONS}", help_text, totals.get((PREEMPTIONS, ""), 0))
 
 
 def _resource_metrics(gauges: Gauges) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ from roost.store.metric_totals import Totals
 LAUNCHES = "launches"
 FAILURES = "launch_failures"
 JOB_RETRIES = "job_retries"
+PREEMPTIONS = "preemptions"
 MAX_NODE_TYPES = 50
 OTHER_TYPES = "(other)"
 

@@ -213,6 +213,12 @@ class RetireActor(Message):
     """Tells an actor to clean up and exit, as when no handle to it is left."""
 
 
+class Preempt(Message):
+    """Warns a worker that its work must give way, or with False that it may stay after all."""
+
+    is_warned: bool
+
+
 class Printed(Message):
     """Tells the host which of the worker's pipes had output unread when a task ended."""
 
@@ -258,13 +264,14 @@ class ExitKind(StrEnum):
 
     EXIT_ACTOR = "exit_actor"
     SYS_EXIT = "sys_exit"
+    GAVE_WAY = "gave_way"
     CONSTRUCTOR_RAISED = "constructor_raised"
     FOLDER_UNUSABLE = "folder_unusable"
     COMMAND_NOT_RUN = "command_not_run"
 
 
 class Exiting(Message):
-    """Says why an actor is exiting and must not restart, or why a command cannot start."""
+    """Says why a worker is exiting by itself, or why a command cannot start."""
 
     kind: ExitKind
     # A traceback, or the system's error.

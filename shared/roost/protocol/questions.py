@@ -141,6 +141,7 @@ class ActorChanged(Message):
     actor: ObjectId
     state: str
     restarts: int
+    preemptions: int = 0
 
 
 class BlobTier(Answer):

@@ -167,6 +167,8 @@ class JobOptions(Record):
     detaches_actors: bool = False
     # With `as_ray`: the version of the driver's wheel of Ray, if it has one.
     ray_version: str = ""
+    # Whether the job's tasks, actors and groups are preemptible unless they say otherwise.
+    preemptible: bool = False
 
 
 class JobInfo(Record):

@@ -3,6 +3,7 @@
 Times are milliseconds from the start.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -46,6 +47,9 @@ class WorkRun:
     devices: Sequence[tuple[str, int]] = ()
     copy: int | None = None
     bundle: int | None = None
+    # True if it ended because it gave way, and if it starts an earlier such run again.
+    preempted: bool = False
+    is_rerun: bool = False
 
 
 class NeverRan(NamedTuple):
@@ -89,8 +93,12 @@ class Outcome:
             waits.setdefault(run.demand, []).append(run.start_ms - run.arrived_ms)
         return {name: _summary(each) for name, each in waits.items()}
 
+    def preemptions(self) -> Counter[str]:
+        """Return how often the tasks or groups of each demand were stopped."""
+        return Counter(run.demand for run in self.runs if run.preempted and not run.bundle)
+
     def waiting(self) -> Iterator[Span]:
-        yield from ((run.arrived_ms, run.start_ms, 1) for run in self._first_runs())
+        yield from ((run.arrived_ms, run.start_ms, 1) for run in self.runs if not run.bundle)
         yield from ((each.arrived_ms, each.withdrawn_ms, each.times) for each in self.never_ran)
 
     def used(self, resource: str) -> Iterator[Span]:
@@ -129,8 +137,8 @@ class Outcome:
         return [(level * width - before) / width for level, before in levels]
 
     def _first_runs(self) -> Iterator[WorkRun]:
-        """Yield one run for each task, and one for each group."""
-        return (run for run in self.runs if not run.bundle)
+        """Yield the first run of each task, and one for each group."""
+        return (run for run in self.runs if not (run.bundle or run.is_rerun))
 
 
 class LogFollower:

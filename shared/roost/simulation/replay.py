@@ -254,6 +254,7 @@ def _entries(followed: _Followed) -> Iterator[TimedEntry]:
     usual_ms = median_low(known_ms) if known_ms else None
     for burst in followed.bursts:
         entry = TimedEntry(burst.work, followed.job, burst.at_ms, priority=followed.demand.priority)
+        entry = entry._replace(preemptible=followed.demand.preemptible)
         if burst.started:
             runs = (each[0] for each in burst.started)
             takes_ms = tuple(None if r.end_ms is None else r.end_ms - r.start_ms for r in runs)

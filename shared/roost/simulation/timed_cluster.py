@@ -144,6 +144,8 @@ class TimedCluster(SimulatedCluster):
                 self._needs_reconciling |= kind in _PROVIDER_EVENTS
             if kind == "node_joined":
                 self._note_if_idle(event.node_joined.id)
+            elif kind == "preemption_started":
+                self.at(event.preemption_started.deadline_ms, Phase.END, self._take_a_turn)
             elif kind == "lease_ended":
                 self._note_if_idle(self.state.ended_leases[event.lease_ended.id].node_id)
             elif kind == "bundle_freed":
@@ -179,6 +181,10 @@ class TimedCluster(SimulatedCluster):
                 self._needs_reconciling = False
                 inputs.append(self._autoscaler.reconcile(self.now_ms))
             self.turn(*inputs)
+
+    def _take_a_turn(self) -> None:
+        """Have the leader take a turn, in which it stops the preempted work that is due."""
+        self.to_report[HEAD_ID] = None
 
     def _note_if_idle(self, id: str) -> None:
         """Have the autoscaler look at a node that has fallen idle, once it could leave."""

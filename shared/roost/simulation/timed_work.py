@@ -4,10 +4,11 @@ Each job is a driver on the head. Each entry of tasks is one backlog there, and 
 is one placement group, which is removed when its time is up.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from roost.core.decide import Input, PartialReport, decide
 from roost.core.explain.explainer import Explainer
@@ -59,6 +60,13 @@ def simulate(
     return _WorkloadRun(spec, launch_ms, entries).outcome(until_ms)
 
 
+class _Stint(NamedTuple):
+    """The runs of one task or group since it last started, and how long they take if left alone."""
+
+    runs: list[WorkRun]
+    takes_ms: int | None
+
+
 @dataclass(eq=False)
 class _Progress:
     """How far one entry has come."""
@@ -69,6 +77,8 @@ class _Progress:
     started: int = 0
     # The ids of its groups that wait, each with the number of its copy.
     waiting_groups: dict[str, int] = field(default_factory=dict)
+    # Its tasks that gave way, and wait to start again before the others.
+    stopped_tasks: deque[_Stint] = field(default_factory=deque)
 
 
 class _EntryTasks(VirtualTasks):
@@ -105,8 +115,10 @@ class _Head(VirtualRaylet):
             self._grants[lease.id] = lease
         else:
             self._grants.pop(lease.id, None)
-        if lease.demand_id in self.tasks:
+        if tasks := self.tasks.get(lease.demand_id):
             self.changed.add(lease.demand_id)
+            if lease.id in tasks.running and lease.id not in self._grants:
+                self._run.task_stopped(lease)
         super()._lease(lease, now_ms)
 
     def _start_task(self, tasks: VirtualTasks, lease_id: int, now_ms: int) -> None:
@@ -131,6 +143,9 @@ class _WorkloadRun(TimedCluster):
         # By the id of a backlog or a group, from its arrival.
         self._progress: dict[str, _Progress] = {}
         self._runs: list[WorkRun] = []
+        # By the id of a task's lease, or of a group: what runs, and the groups that gave way.
+        self._running: dict[int | str, _Stint] = {}
+        self._stopped_groups: dict[str, _Stint] = {}
         self._never_ran: list[NeverRan] = []
         self._reason_budget = EffortBudget(len(entries))
         self._last_reasons: dict[tuple[str, Ask | GroupAsk], LoggedReason] = {}
@@ -172,6 +187,8 @@ class _WorkloadRun(TimedCluster):
         for event in batch.events:
             if event.HasField("group_placed"):
                 self._group_placed(event.group_placed)
+            elif event.HasField("group_yielded"):
+                self._stopped_groups[event.group_yielded.id] = self._stop(event.group_yielded.id)
 
     def notify(self, raylet: VirtualRaylet, batch: NodeBatch) -> None:
         refused = []
@@ -215,7 +232,10 @@ class _WorkloadRun(TimedCluster):
 
     def _submit_tasks(self, progress: _Progress, work: WorkloadTasks) -> Input:
         task_class = types.TaskClass(
-            job_id=progress.job_id, shape=work.shape.to_proto(), priority=progress.entry.priority
+            job_id=progress.job_id,
+            shape=work.shape.to_proto(),
+            priority=progress.entry.priority,
+            preemptible=progress.entry.preemptible,
         )
         self._progress[progress.id] = progress
         self._head.tasks[progress.id] = _EntryTasks(
@@ -238,6 +258,7 @@ class _WorkloadRun(TimedCluster):
                 bundles=bundles,
                 strategy=work.strategy,
                 priority=progress.entry.priority,
+                preemptible=progress.entry.preemptible,
                 submitted_us=self._stamp(),
             )
             yield Call(create_group=spec)
@@ -252,38 +273,71 @@ class _WorkloadRun(TimedCluster):
         if isinstance(work, WorkloadTasks):
             run = WorkRun(work.name, work.shape, progress.entry.at_ms, self.now_ms)
             run.node_id, run.devices = grant.node_id, _devices(grant.devices)
-            if (end_ms := self._start(progress, [run])) is not None:
+            stopped = progress.stopped_tasks.popleft() if progress.stopped_tasks else None
+            if (end_ms := self._start(progress, grant.id, [run], stopped)) is not None:
                 self.at(end_ms, Phase.END, partial(self._end_task, progress, grant.id, run))
+
+    def task_stopped(self, lease: LeaseNotice) -> None:
+        self._progress[lease.demand_id].stopped_tasks.append(self._stop(lease.id))
+        self._tasks_changed(lease.demand_id)
 
     def _group_placed(self, event: GroupPlaced) -> None:
         progress, runs = self._progress[event.id], []
-        copy, shapes = progress.waiting_groups.pop(event.id), self.state.groups[event.id].bundles
+        stopped, shapes = (
+            self._stopped_groups.pop(event.id, None),
+            self.state.groups[event.id].bundles,
+        )
+        copy = stopped.runs[0].copy if stopped else progress.waiting_groups.pop(event.id)
         for placed in event.bundles:
             entry = progress.entry
             run = WorkRun(entry.work.name, shapes[placed.index], entry.at_ms, self.now_ms)
             run.node_id, run.devices = placed.node_id, _devices(placed.devices)
             run.copy, run.bundle = copy, placed.index
             runs.append(run)
-        if (end_ms := self._start(progress, runs)) is not None:
+        if (end_ms := self._start(progress, event.id, runs, stopped)) is not None:
             self.at(end_ms, Phase.END, partial(self._end_group, event.id, runs))
 
-    def _start(self, progress: _Progress, runs: list[WorkRun]) -> int | None:
-        """Note the start of an entry's next task or group, and return when it will end."""
+    def _start(
+        self, progress: _Progress, key: int | str, runs: list[WorkRun], stopped: _Stint | None
+    ) -> int | None:
+        """Note the start of a stopped task or group or else the next, and return when it ends."""
         self.note_work()
         self._runs += runs
         if len(self._runs) > MAX_TIMED_RUNS:
             raise InvalidInput(f"a simulation starts at most {MAX_TIMED_RUNS:,} tasks and bundles")
-        takes_ms = progress.entry.duration_ms(progress.started)
-        progress.started += 1
+        if stopped is None:
+            takes_ms = progress.entry.duration_ms(progress.started)
+            progress.started += 1
+        else:
+            takes_ms, stopped_ms = stopped.takes_ms, stopped.runs[0].end_ms or 0
+            if takes_ms is not None and progress.entry.resumes:
+                takes_ms -= stopped_ms - stopped.runs[0].start_ms
+            for run in runs:
+                run.is_rerun, run.arrived_ms = True, stopped_ms
+        self._running[key] = _Stint(runs, takes_ms)
         return None if takes_ms is None else self.now_ms + takes_ms
 
+    def _stop(self, key: int | str) -> _Stint:
+        """Note that a task or group has given way, and return it."""
+        self.note_work()
+        stint = self._running.pop(key)
+        for run in stint.runs:
+            run.end_ms, run.preempted = self.now_ms, True
+        return stint
+
     def _end_task(self, progress: _Progress, lease_id: int, run: WorkRun) -> None:
+        if run.preempted:
+            return
+        del self._running[lease_id]
         run.end_ms = self.now_ms
         self._head.finish_task(self._head.tasks[progress.id], lease_id, self.now_ms)
         self._tasks_changed(progress.id)
         self._finished(progress, 1)
 
     def _end_group(self, id: str, runs: list[WorkRun]) -> None:
+        if runs[0].preempted:
+            return
+        del self._running[id]
         for run in runs:
             run.end_ms = self.now_ms
         self.inputs.append(Call(remove_group=id))
@@ -296,7 +350,7 @@ class _WorkloadRun(TimedCluster):
             if not (times := self._waiting(progress)):
                 continue
             if tasks := self._head.tasks.get(progress.id):
-                tasks.queued = 0
+                tasks.queued -= times
                 self._tasks_changed(progress.id)
             self.inputs += (Call(remove_group=id) for id in progress.waiting_groups)
             progress.waiting_groups.clear()
@@ -321,8 +375,9 @@ class _WorkloadRun(TimedCluster):
             self.at(self.now_ms, Phase.LEAVE, lambda: self.inputs.append(end))
 
     def _waiting(self, progress: _Progress) -> int:
+        """Return how many of an entry's tasks or groups wait for their first start."""
         tasks = self._head.tasks.get(progress.id)
-        return tasks.queued if tasks else len(progress.waiting_groups)
+        return tasks.queued - len(progress.stopped_tasks) if tasks else len(progress.waiting_groups)
 
     def _note_never_ran(self, entries: list[_Progress], withdrawn_ms: int | None) -> None:
         """Note what still waits of some entries, with its reason.

@@ -166,7 +166,8 @@ class _QueueActor:
 
 
 # Waiting calls must never use up the concurrency, or the call that they wait for could not begin.
-_QUEUE_ACTOR = actors.ActorClass(_QueueActor, {"max_concurrency": 10**7})
+# A preemption would lose its items.
+_QUEUE_ACTOR = actors.ActorClass(_QueueActor, {"max_concurrency": 10**7, "preemptible": False})
 
 
 def __dir__() -> list[str]:

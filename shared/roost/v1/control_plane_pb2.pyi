@@ -169,6 +169,7 @@ class SubmitJobRequest(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     SUBMISSION_ID_FIELD_NUMBER: _builtins.int
     QUEUE_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     job_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     name: _builtins.str
@@ -193,6 +194,8 @@ class SubmitJobRequest(_message.Message):
     """A name that no other kept job has, for GetJob. It is also the default for `name`."""
     queue: _builtins.str
     """The queue of the command and all its work. Left empty, it is `default`."""
+    preemptible: _builtins.bool
+    """Whether Roost may stop the command and run it again later. It is the default of its work too."""
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The program and its arguments. No shell reads them."""
@@ -230,10 +233,11 @@ class SubmitJobRequest(_message.Message):
         metadata: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         submission_id: _builtins.str = ...,
         queue: _builtins.str = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "working_dir", b"working_dir"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["as_ray", b"as_ray", "command", b"command", "env", b"env", "job_id", b"job_id", "max_resources", b"max_resources", "metadata", b"metadata", "name", b"name", "preemptible", b"preemptible", "priority", b"priority", "queue", b"queue", "retries", b"retries", "runtime_env_json", b"runtime_env_json", "shape", b"shape", "submission_id", b"submission_id", "working_dir", b"working_dir"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -653,6 +657,7 @@ class CreateGroupRequest(_message.Message):
     JOB_ID_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     JOB_TRY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     group_id: _builtins.str
     """Choose one to make a retry harmless; left empty, the cluster picks it."""
     strategy: _builtins.str
@@ -667,6 +672,8 @@ class CreateGroupRequest(_message.Message):
     """Higher goes first."""
     job_try: _builtins.int
     """The ROOST_JOB_TRY of a command that names its own job. The call is refused if that try is lost."""
+    preemptible: _builtins.bool
+    """Whether Roost may stop the work in the group, and have it wait for its bundles again."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]:
         """One or more, each with some resource."""
@@ -682,10 +689,11 @@ class CreateGroupRequest(_message.Message):
         job_id: _builtins.str = ...,
         priority: _builtins.int = ...,
         job_try: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "group_id", b"group_id", "job_id", b"job_id", "job_try", b"job_try", "name", b"name", "namespace", b"namespace", "priority", b"priority", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bundles", b"bundles", "group_id", b"group_id", "job_id", b"job_id", "job_try", b"job_try", "name", b"name", "namespace", b"namespace", "preemptible", b"preemptible", "priority", b"priority", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -318,6 +318,8 @@ class Holder(_message.Message):
     MEMBERS_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     PIDS_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    PREEMPTION_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """As in `Waiting`. The name and the job may be empty for ended work that is being stopped."""
     kind: _builtins.str
@@ -325,6 +327,10 @@ class Holder(_message.Message):
     job_id: _builtins.str
     count: _builtins.int
     """How many leases this stands for; for a group, how many bundles."""
+    preemptible: _builtins.bool
+    """Whether it is marked as work that Roost may stop."""
+    preemption: _builtins.str
+    """Set while it is warned that it must give way: what for, in words."""
     @_builtins.property
     def resources(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Their sum, less the CPU that blocked tasks have lent out. For a group, what it reserves."""
@@ -358,10 +364,12 @@ class Holder(_message.Message):
         members: _abc.Iterable[Global___Holder] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         pids: _abc.Iterable[_builtins.int] | None = ...,
+        preemptible: _builtins.bool = ...,
+        preemption: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "devices", b"devices", "id", b"id", "job_id", b"job_id", "kind", b"kind", "members", b"members", "name", b"name", "pids", b"pids", "resources", b"resources", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "devices", b"devices", "id", b"id", "job_id", b"job_id", "kind", b"kind", "members", b"members", "name", b"name", "pids", b"pids", "preemptible", b"preemptible", "preemption", b"preemption", "resources", b"resources", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -797,6 +805,8 @@ class Job(_message.Message):
     ERROR_FIELD_NUMBER: _builtins.int
     ENDED_MS_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """As given, or else made from its command or script."""
@@ -825,6 +835,9 @@ class Job(_message.Message):
     ended_ms: _builtins.int
     pid: _builtins.int
     """Its command's process, on its node's machine. 0 if none runs, for a driver, and in the past."""
+    preemptible: _builtins.bool
+    """Whether Roost may stop it, and how many of its tries it has stopped. Those use no retry."""
+    preemptions: _builtins.int
     @_builtins.property
     def command(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Empty for a driver."""
@@ -854,10 +867,12 @@ class Job(_message.Message):
         error: _builtins.str = ...,
         ended_ms: _builtins.int | None = ...,
         pid: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "ended_ms", b"ended_ms", "exit_code", b"exit_code"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "age_s", b"age_s", "cause", b"cause", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "ended_ms", b"ended_ms", "error", b"error", "exit_code", b"exit_code", "failed", b"failed", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "queue", b"queue", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "_exit_code", b"_exit_code", "age_s", b"age_s", "cause", b"cause", "command", b"command", "detail", b"detail", "driver_away", b"driver_away", "ended_ms", b"ended_ms", "error", b"error", "exit_code", b"exit_code", "failed", b"failed", "id", b"id", "metadata", b"metadata", "name", b"name", "node_id", b"node_id", "pid", b"pid", "preemptible", b"preemptible", "preemptions", b"preemptions", "queue", b"queue", "retries", b"retries", "state", b"state", "tries", b"tries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
     _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
@@ -891,6 +906,8 @@ class Actor(_message.Message):
     ENDED_MS_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     PID_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     class_name: _builtins.str
     name: _builtins.str
@@ -918,6 +935,9 @@ class Actor(_message.Message):
     """Where its name lives. Empty once it is DEAD."""
     pid: _builtins.int
     """Its worker, on its node's machine. 0 if none runs, and in the past."""
+    preemptible: _builtins.bool
+    """Whether Roost may stop it, and how many times it has. Those use no restart."""
+    preemptions: _builtins.int
     def __init__(
         self,
         *,
@@ -936,10 +956,12 @@ class Actor(_message.Message):
         ended_ms: _builtins.int | None = ...,
         namespace: _builtins.str = ...,
         pid: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
+        preemptions: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "ended_ms", b"ended_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "cause", b"cause", "class_name", b"class_name", "detail", b"detail", "ended_ms", b"ended_ms", "error", b"error", "failed", b"failed", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "node_id", b"node_id", "pid", b"pid", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms", "cause", b"cause", "class_name", b"class_name", "detail", b"detail", "ended_ms", b"ended_ms", "error", b"error", "failed", b"failed", "id", b"id", "job_id", b"job_id", "max_restarts", b"max_restarts", "name", b"name", "namespace", b"namespace", "node_id", b"node_id", "pid", b"pid", "preemptible", b"preemptible", "preemptions", b"preemptions", "restarts", b"restarts", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_ms: _TypeAlias = _typing.Literal["ended_ms"]  # noqa: Y015
     _WhichOneofArgType__ended_ms: _TypeAlias = _typing.Literal["_ended_ms", b"_ended_ms"]  # noqa: Y015
@@ -961,6 +983,7 @@ class Group(_message.Message):
     BUNDLES_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     PLACED_AFTER_S_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     """Empty unless it was given one."""
@@ -974,6 +997,8 @@ class Group(_message.Message):
     """Where its name lives."""
     placed_after_s: _builtins.float
     """The time from its creation to its first placement."""
+    preemptible: _builtins.bool
+    """Whether Roost may stop the work in it, and have it wait for its bundles again."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Bundle]:
         """In the order in which they were given."""
@@ -989,10 +1014,11 @@ class Group(_message.Message):
         bundles: _abc.Iterable[Global___Bundle] | None = ...,
         namespace: _builtins.str = ...,
         placed_after_s: _builtins.float | None = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_placed_after_s", b"_placed_after_s", "placed_after_s", b"placed_after_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_placed_after_s", b"_placed_after_s", "bundles", b"bundles", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "placed_after_s", b"placed_after_s", "state", b"state", "strategy", b"strategy"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_placed_after_s", b"_placed_after_s", "bundles", b"bundles", "id", b"id", "job_id", b"job_id", "name", b"name", "namespace", b"namespace", "placed_after_s", b"placed_after_s", "preemptible", b"preemptible", "state", b"state", "strategy", b"strategy"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__placed_after_s: _TypeAlias = _typing.Literal["placed_after_s"]  # noqa: Y015
     _WhichOneofArgType__placed_after_s: _TypeAlias = _typing.Literal["_placed_after_s", b"_placed_after_s"]  # noqa: Y015

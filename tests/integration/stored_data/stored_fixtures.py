@@ -124,6 +124,11 @@ def write_log(folder):
     cluster.call(start_job={"id": "raised", "home_id": head.id})
     cluster.call(end_job={"id": "raised"})
     cluster.call(end_job={"id": "raised", "failure": {"code": "DRIVER_RAISED", "text": "OSError"}})
+    cluster.actor("victim", {}, preemptible=True)
+    cluster.warn("victim")
+    cluster.warn("victim", stays=True)
+    cluster.warn("victim")
+    cluster.wait(11)
 
     stored = b""
     for batch in cluster.log:

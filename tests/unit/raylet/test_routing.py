@@ -12,6 +12,7 @@ from roost_raylet.node import MachineParts, RayletNode
 PROCESS_MESSAGES = """
     AbandonBlob ActorConstructed AddRef Attach BlobUnreadable Blocked ConstructActor CreateActor
     Exiting Finished Goodbye InputLost Install ItemsRead LeaseStarted Put RemoveRefs RetireActor Run
+    Preempt
     ActorChanged RunCommand Stalled StartLease StartWorker Submit Unpack Watch WatchGroup Welcome
     AskStacks DriverOutput MetricsChanged OwnStacks Printed
 """

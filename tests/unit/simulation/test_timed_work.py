@@ -187,7 +187,7 @@ def test_a_run_that_is_paced_still_runs_everything_and_scales_down(monkeypatch):
         ({}, {"duration_s": "1h"}, "must be a number"),
         ({}, {"patience_s": 1e12}, "past the limit"),
         ({}, {"priority": 0.5}, "whole number"),
-        ({}, {"preemptible": True}, "preemptible is not a known key"),
+        ({}, {"preemptible": "maybe"}, "preemptible"),
         ({}, {"queue": "prod"}, "there is no queue prod"),
         ({}, {"count": 10**9}, "limit of 200,000 tasks"),
         ({"launch_s": 601}, {}, "every launch would time out"),

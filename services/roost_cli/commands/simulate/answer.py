@@ -5,7 +5,11 @@ from roost.simulation.outcome import NeverRan, Outcome, WaitSummary, WorkRun
 
 
 def answer(outcome: Outcome, real: Outcome | None) -> dict[str, object]:
-    whole = _totals(outcome) | {"paced": outcome.paced, "runs": list(map(_run, outcome.runs))}
+    whole = _totals(outcome) | {
+        "paced": outcome.paced,
+        "preemptions": outcome.preemptions().total(),
+        "runs": list(map(_run, outcome.runs)),
+    }
     return whole | {"real": _totals(real)} if real else whole
 
 
@@ -62,6 +66,7 @@ def _run(run: WorkRun) -> dict[str, object]:
         "start_s": _seconds(run.start_ms),
         "end_s": _seconds(run.end_ms),
         "wait_s": _seconds(run.start_ms - run.arrived_ms),
+        **({"preempted": True} if run.preempted else {}),
     }
 
 

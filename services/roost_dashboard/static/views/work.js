@@ -90,8 +90,10 @@ function kind(item) {
 
 function details(item) {
   const exited = item.exit_code && `exit status ${item.exit_code}`;
-  const tries = item.retries && `${item.tries} of ${item.retries + 1} tries used`;
+  const used = item.tries - (item.preemptions ?? 0);
+  const tries = item.retries && `${used} of ${item.retries + 1} tries used`;
   const away = item.driver_away && "its driver is away";
   const ending = !item.error && (item.detail || exited || away);
-  return [ending, tries, item.restarts && counted(item.restarts, "restart")];
+  const preemptions = item.preemptions && counted(item.preemptions, "preemption");
+  return [ending, tries, item.restarts && counted(item.restarts, "restart"), preemptions];
 }

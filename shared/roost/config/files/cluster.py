@@ -5,7 +5,6 @@ The CLI calls this. It is the only module of the package that opens a user's fil
 
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 from roost.config.cluster_config import ClusterConfig, FileReading
@@ -62,9 +61,9 @@ def read_clusters(content: bytes, source: str) -> FileReading:
         read = _reader_of(documents[0])
         clusters, findings = read(documents[0])
         if read is launcher.read:
-            queues = Queues.of(documents[0]["queues"])
+            queues = Queues.of(documents[0])
             findings += queues.warnings(clusters[0].spec)
-            clusters = [c._replace(spec=replace(c.spec, queues=queues.specs)) for c in clusters]
+            clusters = [c._replace(spec=queues.applied_to(c.spec)) for c in clusters]
     return FileReading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 

@@ -1,13 +1,18 @@
-"""Reads `queues`, from a cluster file or a file of their own, and checks their guarantees."""
+"""Reads `queues`, from a cluster file or a file of their own, and checks their guarantees.
+
+`preemption` is read from the same file.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding, warning
 from roost.config.keys import required
+from roost.config.launcher.cluster import read_milliseconds
 from roost.config.value import YamlValue
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import format_amount, to_units
@@ -15,6 +20,8 @@ from roost.core.model.spec import MAX_QUEUES, ClusterSpec, QueueSpec
 from roost.core.plan.caps import most_of
 
 _KEYS = ("guaranteed", "limit", "weight")
+# For each key under `preemption`, the field of the spec that it sets.
+_PREEMPTION_KEYS = {"grace_s": "preemption_grace_ms", "min_runtime_s": "min_runtime_ms"}
 
 
 class Queues(NamedTuple):
@@ -22,20 +29,28 @@ class Queues(NamedTuple):
 
     section: YamlValue
     specs: tuple[QueueSpec, ...]
+    # The fields of the spec that the file's `preemption` sets.
+    preemption: dict[str, Any]
 
     @classmethod
     def read(cls, content: bytes, source: str) -> Self:
         """Read a file that has only queues, under the same key as in a cluster file."""
         hint = "write `queues:`, and under it lines such as `prod: {weight: 2}`"
         document = parse_document(content, source, "queues", hint)
-        is_there = "queues" in document.entries()
-        return cls.of(document["queues"] if is_there else required(document, "queues"))
+        if document.entries().keys().isdisjoint(("queues", "preemption")):
+            required(document, "queues")
+        return cls.of(document)
 
     @classmethod
-    def of(cls, section: YamlValue) -> Self:
+    def of(cls, document: YamlValue) -> Self:
+        section = document["queues"]
         if len(entries := section.entries()) > MAX_QUEUES:
             raise section.error(f"a cluster has at most {MAX_QUEUES:,} queues")
-        return cls(section, tuple(_queue(name, entry) for name, entry in entries.items()))
+        specs = tuple(_queue(name, entry) for name, entry in entries.items())
+        return cls(section, specs, _preemption(document["preemption"]))
+
+    def applied_to(self, spec: ClusterSpec) -> ClusterSpec:
+        return replace(spec, queues=self.specs, **self.preemption)
 
     def warnings(self, spec: ClusterSpec) -> Iterator[Finding]:
         """Yield the likely mistakes, among them guarantees that the spec's caps cannot meet."""
@@ -66,3 +81,15 @@ def _queue(name: str, entry: YamlValue) -> QueueSpec:
     with entry.locating_errors():
         weight = to_units(entry["weight"].number(default=1), entry["weight"].name)
         return QueueSpec(name, guaranteed, limit, weight)
+
+
+def _preemption(section: YamlValue) -> dict[str, int]:
+    section.amounts()  # Refuses {grace_s:5}, which YAML reads as no time.
+    found = {}
+    for key, value in section.entries().items():
+        if key not in _PREEMPTION_KEYS:
+            known = listed(list(_PREEMPTION_KEYS))
+            raise value.error(f"{value.name} is not a known key: preemption has {known}")
+        if (time_ms := read_milliseconds(value)) is not None:
+            found[_PREEMPTION_KEYS[key]] = time_ms
+    return found

@@ -30,7 +30,16 @@ SIZE_FACTOR = 2
 _DEFAULT_JOB = "workload"
 _MAX_PRIORITY = 2**31 - 1
 _SHAPE_KEYS = ("resources", "label_selector", "fallback_strategy")
-_TIMED_KEYS = ("at_s", "duration_s", "patience_s", "job", "queue", "priority")
+_TIMED_KEYS = (
+    "at_s",
+    "duration_s",
+    "patience_s",
+    "job",
+    "queue",
+    "priority",
+    "preemptible",
+    "resumes",
+)
 _KEYS = {
     "tasks": ("name", "count", *_SHAPE_KEYS, *_TIMED_KEYS),
     "groups": ("name", "count", "bundles", "strategy", "bundle_label_selector", *_TIMED_KEYS),
@@ -92,9 +101,6 @@ def read_timed_workload(content: bytes, source: str, queues: Collection[str]) ->
     named: dict[str, str] = {}
     runs = 0
     for item, work in _entries(content, source, findings):
-        if item.has("preemptible"):
-            value = item["preemptible"]
-            raise value.error(f"{value.name} is not a known key: Roost stops no work that runs")
         runs += work.times * (len(work.bundles) if isinstance(work, WorkloadGroups) else 1)
         if runs > MAX_TIMED_RUNS:
             limit = f"the limit of {MAX_TIMED_RUNS:,} tasks and bundles in a simulation"
@@ -107,6 +113,8 @@ def read_timed_workload(content: bytes, source: str, queues: Collection[str]) ->
                 (read_milliseconds(item["duration_s"]),),
                 read_milliseconds(item["patience_s"]),
                 item["priority"].integer(_MAX_PRIORITY),
+                item["preemptible"].flag(),
+                item["resumes"].flag(),
             )
         )
     jobs = {

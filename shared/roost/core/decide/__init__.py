@@ -26,6 +26,7 @@ from roost.core.feasibility.reasons import wait_reasons
 from roost.core.fold.turn import Turn
 from roost.core.model.errors import InvalidInput, RefusalCode, Refused
 from roost.core.schedule.pins import follow_pins
+from roost.core.schedule.preemptions import stop_due
 from roost.core.schedule.review import carry_out, plan_actions
 from roost.core.schedule.scheduler import schedule
 from roost.core.state.cluster import State
@@ -101,6 +102,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
         on_tick(turn, ticks[-1].disconnected)
         end_cut_off_nodes(turn)
         _end_restart_pauses(turn)
+    stop_due(turn)
     start_tries(turn)
     follow_pins(turn)
     schedule(turn)

@@ -226,7 +226,7 @@ def _unschedule_actor(turn: Turn, id: str) -> None:
     actor, turn.trigger_id = turn.state.actors.live.get(id), id
     if actor is None or actor.awaits_inputs or actor.state is ActorState.ALIVE:
         return
-    if actor.restarts or not actor.leases:
+    if actor.restarts or actor.preemptions or not actor.leases:
         clear_reasons_and_leases(turn, actor, Cause(code=Cause.CONSTRUCTOR_INPUT_LOST))
         turn.emit(Event(actor_unscheduled=Subject(id=id)))
 

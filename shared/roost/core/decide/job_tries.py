@@ -1,4 +1,4 @@
-"""Starts the tries of submitted jobs that have retries, and refuses the calls of lost tries.
+"""Starts the tries of submitted jobs that may run again, and refuses the calls of lost tries.
 
 A host runs such a job's command only once `try_started` is logged. A grant to a node that is
 already gone, as after a restart of the machine, therefore uses no retry. `schedule.endings` decides
@@ -21,7 +21,8 @@ def check_not_lost(state: State, job_id: str, try_number: int) -> None:
     """Refuse a call from a lost try, whose node may only be cut off. 0 names no try."""
     job = state.jobs.get(job_id)
     if job and 0 < try_number <= job.lost_tries:
-        message = f"try {try_number} of job {job.id} was lost with its node"
+        fate = "was stopped or lost" if job.preemptions else "was lost with its node"
+        message = f"try {try_number} of job {job.id} {fate}"
         raise Refused(RefusalCode.FAILED_PRECONDITION, message)
 
 

@@ -282,7 +282,7 @@ def _follow_lease(turn: Turn, lease: Lease, entry: HostedLease) -> None:
     if preparing != (lease.id in state.preparing):
         turn.emit(Event(lease_preparing=events.LeasePreparing(id=lease.id, preparing=preparing)))
     _follow_awaited(turn, lease, entry)
-    if lease.kind == Job.kind and state.jobs.live[lease.demand_id].spec.retries:
+    if lease.kind == Job.kind and state.jobs.live[lease.demand_id].may_run_again:
         state.leader_local.ready_job_leases.add(lease.id)
     if lease.kind == Actor.kind:
         actor = state.actors.live[lease.demand_id]

@@ -42,6 +42,8 @@ _NEWS = for_every_kind(
         "lease_revoked": _News.LEASE,
         "lease_ended": _News.LEASE,
         "try_started": _News.LEASE,
+        "preemption_started": _News.LEASE,
+        "preemption_called_off": _News.LEASE,
         "node_joined": _News.NODE,
         "drain_started": _News.NODE,
         "drain_called_off": _News.NODE,
@@ -100,7 +102,8 @@ def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Ad
     lease_ids: set[int] = set()
     for news, body in events:
         if news is _News.LEASE:
-            if (id := body.id) not in lease_ids:
+            # The preemption of a group names no lease.
+            if (id := body.id) and id not in lease_ids:
                 lease_ids.add(id)
                 yield _lease(state, state.leases.get(id) or state.ended_leases[id])
         elif news is _News.NODE:
@@ -161,6 +164,8 @@ def _lease(state: State, lease: Lease) -> Addressed:
         if lease.allocation.shares:
             notice.devices.extend(device_shares(lease.allocation))
         notice.job.CopyFrom(state.jobs.live[demand.job_id].spec)
+        if preemption := state.preemptions.get(lease.id):
+            notice.preemption.CopyFrom(preemption.cause)
         if lease.bundle:
             notice.bundle.group_id, notice.bundle.index = lease.bundle
         if isinstance(demand, Actor):

@@ -77,6 +77,10 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.GROUP_REMOVED: "{subject} was removed",
     Cause.GROUP_YIELDED: "{subject} let go of its bundles, as {behind}",
     Cause.BLOCKED_EACH_OTHER: "it and {subject} blocked each other",
+    # Preemption.
+    Cause.GAVE_WAY: "it gave way, as {behind}",
+    Cause.FOR_GUARANTEE: "{subject} needs the guarantee of queue {c.queue}",
+    Cause.FOR_PRIORITY: "{subject} has a higher priority in queue {c.queue}",
     # Refused work.
     Cause.OVER_JOB_CAP: (
         "JOB_LIMIT: it needs {c.job_cap.needed} of {c.job_cap.resource}, and the max_resources of "

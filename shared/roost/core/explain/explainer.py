@@ -15,6 +15,7 @@ from roost.core.explain.deadlock import deadlock
 from roost.core.explain.drains import DrainWords
 from roost.core.explain.impossible import impossible
 from roost.core.explain.limits import LimitWords, behind_other_queues
+from roost.core.explain.preemption import after_giving_way
 from roost.core.feasibility.evidence import (
     BehindOtherQueues,
     BehindRunningCall,
@@ -24,6 +25,7 @@ from roost.core.feasibility.evidence import (
     CrashingActor,
     Evidence,
     Foreseen,
+    GaveWay,
     GroupNotPlaced,
     HeldForOthers,
     InCallCycle,
@@ -78,6 +80,8 @@ class Explainer:
                 return self._limits.of_queue(evidence)
             case BehindOtherQueues(busy):
                 return behind_other_queues(state, evidence, self._foreseen(ReasonCode.BUSY, busy))
+            case GaveWay(cause, now):
+                return after_giving_way(cause, self.wording(now) if now else None)
             case InDeadlock(detector, demand):
                 return deadlock(detector, demand)
             case InCallCycle(cycles, lease_id):

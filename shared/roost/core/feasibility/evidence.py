@@ -17,6 +17,7 @@ from roost.core.plan.problem import PlannedNodes
 from roost.core.state.demands import Actor, Ask, Demand, Floor, Group, GroupAsk
 from roost.core.state.nodes import Lease
 from roost.core.state.verdicts import Verdict
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import LoggedReason
 
 
@@ -31,6 +32,12 @@ class WaitReason(NamedTuple):
     outside_queue: bool = False
     task_name: str = ""
     since_ms: int = 0
+
+    @property
+    def plain(self) -> "WaitReason":
+        """The reason as it would be with no mention of preemption. Policy goes by this."""
+        evidence = self.evidence
+        return evidence.reason if isinstance(evidence, GaveWay) and evidence.reason else self
 
     def logged(self, words: Wording) -> LoggedReason:
         """Return the reason as the log and the API have it, with words in place of evidence."""
@@ -103,6 +110,14 @@ class BehindOtherQueues:
     busy: Foreseen
     queue: str
     others: list[str]
+
+
+@dataclass(eq=False, slots=True)
+class GaveWay:
+    """The work was preempted, and now waits for `reason`. With none, its group is giving way."""
+
+    cause: Cause
+    reason: WaitReason | None
 
 
 @dataclass(eq=False, slots=True)
@@ -196,6 +211,7 @@ Evidence = (
     | OverJobLimit
     | OverQueueLimit
     | BehindOtherQueues
+    | GaveWay
     | InDeadlock
     | InCallCycle
     | GroupNotPlaced

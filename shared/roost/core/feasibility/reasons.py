@@ -12,6 +12,7 @@ from roost.core.feasibility.evidence import (
     BundleInUse,
     BundleLacksLabels,
     CrashingActor,
+    GaveWay,
     GroupNotPlaced,
     InCallCycle,
     InConstructor,
@@ -54,6 +55,7 @@ def wait_reasons(state: State, now_ms: int) -> ReasonsById:
     elif state.queues:
         forecast, reasons = forecast_reasons(state, now_ms)
         reasons |= share_reasons(forecast, reasons)
+        reasons |= _gave_way(state, reasons)
         reasons |= _inside_groups(state, reasons)
         if stuck := _deadlocks(state, reasons):
             # Work inside a group takes its outlook from the group's, which may just have changed.
@@ -166,6 +168,19 @@ def _add_limits(state: State, allowed: dict[str, Allowed], reasons: ReasonsById)
                 reasons[demand.id] = [*reasons.get(demand.id, ()), capped]
 
 
+def _gave_way(state: State, reasons: ReasonsById) -> ReasonsById:
+    """Return new reasons for preempted demand. Only a wait for other work changes its code."""
+    found: ReasonsById = {}
+    for queue in state.queues.values():
+        for demand in queue:
+            if demand.gave_way and demand.id in reasons:
+                first, *rest = reasons[demand.id]
+                code = ReasonCode.GAVE_WAY if first.outlook is Outlook.QUEUED else first.code
+                evidence = GaveWay(demand.gave_way, first)
+                found[demand.id] = [first._replace(code=code, evidence=evidence), *rest]
+    return found
+
+
 def _deadlocks(state: State, reasons: ReasonsById) -> ReasonsById:
     """Return new reasons for the demands that seem to be queued, but would wait for ever."""
     if not state.awaited and not half_placed(state):
@@ -203,6 +218,8 @@ def _inside_groups(state: State, reasons: ReasonsById) -> ReasonsById:
 def _inside_group(state: State, ask: Ask, bundle: BundleKey, reasons: ReasonsById) -> WaitReason:
     """Return why work in a group waits: its bundles are unplaced, lack labels, or are full."""
     group = state.groups.live[bundle.group_id]
+    if preemption := state.preemptions.get(group.id):
+        return WaitReason(ReasonCode.GAVE_WAY, Outlook.QUEUED, 1, GaveWay(preemption.cause, None))
     named, amounts = group.named(bundle.position), Shape(ask.to_place.amounts)
     large_shapes = {
         shape

@@ -8,7 +8,7 @@ from copy import copy
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.table import applies
-from roost.core.model.causes import copy_of
+from roost.core.model.causes import copy_of, gave_way
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.errors import InvariantError
 from roost.core.model.shapes import Shape, Strategy
@@ -78,6 +78,7 @@ def job_started(state: State, spec: types.JobSpec) -> None:
         job_id=spec.id,
         home_id=spec.home_id,
         priority=spec.priority,
+        preemptible=spec.preemptible and bool(spec.command),
         share_key=parent.share_key
         if parent and parent.queue == queue
         else ShareKey(queue, spec.id),
@@ -92,6 +93,8 @@ def job_started(state: State, spec: types.JobSpec) -> None:
     )
     if spec.home_id:
         state.nodes.live[spec.home_id].drivers.add(job.id)
+        if parent:
+            parent.driver_ids.add(job.id)
     state.requeue(job)
 
 
@@ -106,6 +109,9 @@ def job_ended(state: State, event: events.JobEnded) -> None:
     job.ended_ms = state.time_ms
     if job.home_id:
         state.nodes.live[job.home_id].drivers.remove(job.id)
+    if parent := state.jobs.live.get(job.spec.parent_id):
+        parent.driver_ids.discard(job.id)
+    job.driver_ids.clear()
     _end(state, job)
     state.jobs.retire(job.id)
     if job.state is JobState.FAILED:
@@ -135,12 +141,14 @@ def try_started(state: State, event: events.TryStarted) -> None:
 
 @applies
 def job_requeued(state: State, event: events.JobRequeued) -> None:
-    """Queue a job that has lost its node. It keeps its age, and so its rank."""
+    """Queue a job that has lost its node or given way. It keeps its age, and so its rank."""
     job = state.jobs.live[event.id]
     job.state, job.node_id, job.cause = JobState.PENDING, "", copy_of(event.cause)
     if event.lost_try:
         job.lost_tries, job.try_started = event.lost_try, False
         job.lost_lease_ids = tuple(event.lease_ids)
+        job.preemptions += gave_way(job.cause)
+    job.gave_way = job.cause if gave_way(job.cause) else None
     state.requeue(job)
 
 
@@ -172,6 +180,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
             job_id=event.task_class.job_id,
             home_id=event.home_id,
             priority=event.task_class.priority,
+            preemptible=event.task_class.preemptible,
             lease_ask=ask_of(state, event.task_class),
             environment=event.task_class.environment,
         )
@@ -247,6 +256,7 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
         job_id=spec.id if spec.detached else spec.job_id,
         home_id=spec.home_id,
         priority=spec.priority,
+        preemptible=spec.preemptible,
         lease_ask=ask_of(state, spec),
         spec=spec,
         awaits_inputs=spec.awaits_inputs,
@@ -294,7 +304,11 @@ def actor_started(state: State, event: events.Subject) -> None:
 def actor_restarting(state: State, event: events.ActorStopped) -> None:
     actor = state.actors.live[event.id]
     actor.state, actor.node_id, actor.cause = ActorState.RESTARTING, "", copy_of(event.cause)
-    actor.restarts, actor.failure = actor.restarts + 1, event.failure
+    actor.failure = event.failure
+    if gave_way(actor.cause):
+        actor.preemptions, actor.gave_way = actor.preemptions + 1, actor.cause
+    else:
+        actor.restarts += 1
     actor.early_crashes = actor.early_crashes + 1 if event.crashed_early else 0
     actor.restart_at_ms = event.restart_at_ms if event.HasField("restart_at_ms") else None
     if actor.early_crashes >= CRASHES_IN_A_LOOP:
@@ -340,6 +354,7 @@ def group_created(state: State, spec: types.GroupSpec) -> None:
         name=spec.name,
         job_id=spec.job_id,
         priority=spec.priority,
+        preemptible=spec.preemptible,
         spec=spec,
         bundles=tuple(Shape.from_proto(bundle) for bundle in spec.bundles),
         strategy=Strategy(spec.strategy),
@@ -348,6 +363,8 @@ def group_created(state: State, spec: types.GroupSpec) -> None:
     )
     if spec.name:
         state.names[group.kind, spec.namespace, spec.name] = group.id
+    if spec.preemptible:
+        state.preemptible.add(group.id)
     _start(state, group)
 
 
@@ -356,7 +373,9 @@ def group_removed(state: State, event: events.Ended) -> None:
     group = state.groups.live[event.id]
     if group.members:
         raise InvariantError(f"{group.title} was removed before its members were ended")
-    group.state = GroupState.REMOVED
+    group.state, group.is_warned = GroupState.REMOVED, False
+    state.preemptible.discard(group.id)
+    state.preemptions.pop(group.id, None)
     for reservation in group.placed.values():
         reservation.ending = True
     state.earmarked_instances.pop(group.id, None)
@@ -367,9 +386,15 @@ def group_removed(state: State, event: events.Ended) -> None:
 
 @applies
 def group_yielded(state: State, event: events.Ended) -> None:
-    """Mark a group's bundles to be freed, each with its last lease."""
-    for reservation in state.groups.live[event.id].placed.values():
+    """Mark a group's bundles to be freed, each with its last lease, and have it wait for all."""
+    group = state.groups.live[event.id]
+    for reservation in group.placed.values():
         reservation.ending = True
+    group.state, group.is_warned = GroupState.RESCHEDULING, False
+    state.preemptions.pop(group.id, None)
+    if gave_way(event.cause):
+        group.gave_way = copy_of(event.cause)
+    state.requeue(group)
 
 
 def retire_if_freed(state: State, group: Group) -> None:

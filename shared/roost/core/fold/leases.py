@@ -4,6 +4,8 @@ Each handler is named after its kind of event. It keeps the free resources of no
 caps exact, and marks as dirty whatever the scheduler should look at again.
 """
 
+from copy import copy
+
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.demands import retire_if_freed
 from roost.core.fold.nodes import use_changed
@@ -12,8 +14,8 @@ from roost.core.model.causes import cause_of, copy_of
 from roost.core.model.errors import InvariantError
 from roost.core.model.quantities import CPU
 from roost.core.model.states import ActorState, GroupState, JobState, LeaseState
-from roost.core.state.cluster import BusyHold, State
-from roost.core.state.demands import Actor, BundleKey, Group, Job, LeaseDemand, Reservation
+from roost.core.state.cluster import BusyHold, Preemption, State
+from roost.core.state.demands import Actor, Backlog, BundleKey, Group, Job, LeaseDemand, Reservation
 from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import Lease
@@ -36,7 +38,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         state.holder_counts.add(node, group, allocation, 1)
         use_changed(state, node)
         free = FreeResources.within(allocation, node.resources.labels)
-        group.placed[placed.index] = Reservation(node.id, allocation, free, state.sequence)
+        group.placed[placed.index] = Reservation(node.id, allocation, free, *state.moment)
         _charge(state, group, allocation.amounts)
     # A GCS places all that is unplaced at once, but a group that is read from Ray may lack some.
     is_whole = len(group.placed) == len(group.bundles)
@@ -66,6 +68,9 @@ def bundle_freed(state: State, bundle: types.BundleRef) -> None:
     if group.state is not GroupState.REMOVED:
         group.state, group.lost_node_id = GroupState.RESCHEDULING, node.id
         state.requeue(group)
+        if reservation.ending:
+            # Its ask is the same as while it waited for this bundle to end.
+            state.dirty.asks.add(group.ask)
     retire_if_freed(state, group)
 
 
@@ -86,10 +91,12 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
         state.reservation(bundle).leases.add(lease.id)
     else:
         state.holder_counts.add(node, demand, allocation, 1)
+        if demand.preemptible:
+            state.preemptible.add(lease.id)
     node.leases.add(lease.id)
     use_changed(state, node)
     demand.leases.add(lease.id)
-    demand.passed_since = state.moment
+    demand.passed_since, demand.gave_way = state.moment, None
     if (hold := state.busy_hold) and hold.demand_id == demand.id:
         state.retry_what_is_held()
         state.busy_hold = hold.after_grant(node.id, allocation)
@@ -119,6 +126,7 @@ def granted_lease(state: State, demand: LeaseDemand, event: events.LeaseGranted)
         ask.accounts,
         ask.spread,
         demand.share_key,
+        started_ms=state.time_ms,
     )
 
 
@@ -178,6 +186,21 @@ def hold_ended(state: State, event: events.HoldEnded) -> None:
 
 
 @applies
+def preemption_started(state: State, event: events.PreemptionChanged) -> None:
+    state.preemptions[event.id or event.group_id] = Preemption(copy(event.cause), event.deadline_ms)
+    if event.group_id:
+        state.groups.live[event.group_id].is_warned = True
+
+
+@applies
+def preemption_called_off(state: State, event: events.PreemptionChanged) -> None:
+    del state.preemptions[event.id or event.group_id]
+    if event.group_id:
+        state.groups.live[event.group_id].is_warned = False
+        state.dirty.groups.add(event.group_id)
+
+
+@applies
 def lease_recalled(state: State, event: events.LeaseChanged) -> None:
     lease = state.leases[event.id]
     lease.state, lease.cause = LeaseState.RECALLED, copy_of(event.cause)
@@ -222,11 +245,15 @@ def _detach(state: State, lease: Lease, new_state: LeaseState, cause: Cause | No
     lease.state, lease.cause = new_state, cause
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
+    state.preemptible.discard(lease.id)
+    preemption = state.preemptions.pop(lease.id, None)
     if demand := state.lease_demand(lease.demand_id):
         if lease.id in demand.leases and not lease.bundle:
             state.holder_counts.add(state.nodes.live[lease.node_id], demand, lease.allocation, -1)
         demand.leases.discard(lease.id)
         state.requeue(demand)
+        if preemption and isinstance(demand, Backlog) and demand.unmet:
+            demand.gave_way = preemption.cause
 
 
 def _capacity_appeared(state: State, lease: Lease) -> None:

@@ -64,6 +64,11 @@ def has_code(cause: Cause | None, code: Cause.Code.ValueType) -> bool:
     return cause is not None and cause.code == code
 
 
+def gave_way(cause: Cause | None) -> bool:
+    """True if work ends because Roost stops it as preemptible, so that it uses no retry."""
+    return has_code(cause, Cause.GAVE_WAY)
+
+
 def provider_says(text: str) -> Cause | None:
     """Return a cause that is just a provider's own words, or None if there are none."""
     return Cause(code=Cause.PROVIDER_SAYS, text=text) if text else None

@@ -37,6 +37,7 @@ class ReasonCode(StrEnum):
     JOB_LIMIT = "JOB_LIMIT"
     QUEUE_LIMIT = "QUEUE_LIMIT"
     QUEUE_SHARE = "QUEUE_SHARE"
+    GAVE_WAY = "GAVE_WAY"
     BEHIND_CALL = "BEHIND_CALL"
     PLANNING = "PLANNING"
     RATE_LIMITED = "RATE_LIMITED"
@@ -72,6 +73,7 @@ _OUTLOOKS = {
     ReasonCode.JOB_LIMIT: Outlook.QUEUED,
     ReasonCode.QUEUE_LIMIT: Outlook.QUEUED,
     ReasonCode.QUEUE_SHARE: Outlook.QUEUED,
+    ReasonCode.GAVE_WAY: Outlook.QUEUED,
     ReasonCode.BEHIND_CALL: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_GROUP: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_INPUT: Outlook.QUEUED,

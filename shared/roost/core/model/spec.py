@@ -155,6 +155,9 @@ class ClusterSpec:
     provider_config_json: str = ""
     dialect: str = Dialect.LAUNCHER
     queues: tuple[QueueSpec, ...] = ()
+    # How long warned work has until it is stopped, and how long work runs before it may be warned.
+    preemption_grace_ms: int = 10_000
+    min_runtime_ms: int = 10_000
 
     def __post_init__(self) -> None:
         if len({queue.name for queue in self.queues}) != len(self.queues):

@@ -50,6 +50,9 @@ class TimedEntry(NamedTuple):
     # How long after `at_ms` whatever has not started is withdrawn.
     patience_ms: int | None = None
     priority: int = 0
+    preemptible: bool = False
+    # True if a run that was stopped goes on with the time that it had left.
+    resumes: bool = False
 
     def duration_ms(self, number: int) -> int | None:
         """Return how long one task or group runs. The last duration stands for all later ones."""

@@ -5,7 +5,13 @@ owns, and then those for the subject itself.
 """
 
 from roost.core.fold.turn import Turn
-from roost.core.model.causes import SHUTDOWN_EXIT_CODES, ActorFailure, has_code, without_traceback
+from roost.core.model.causes import (
+    SHUTDOWN_EXIT_CODES,
+    ActorFailure,
+    gave_way,
+    has_code,
+    without_traceback,
+)
 from roost.core.model.crash_loops import restart_pause_ms
 from roost.core.model.states import GroupState, InstanceState, JobState, LeaseState
 from roost.core.state.demands import (
@@ -94,10 +100,10 @@ def end_actor(
     failure: str = "",
     crashed_early: bool = False,
 ) -> None:
-    """Revoke an actor's lease, and restart it if `may_restart` and it has restarts left."""
+    """Revoke an actor's lease, and restart it if `may_restart` and it gave way or has one left."""
     clear_reasons_and_leases(turn, actor, cause)
     stopped = events.ActorStopped(id=actor.id, cause=cause, failure=failure)
-    if may_restart and actor.may_restart:
+    if may_restart and (actor.may_restart or gave_way(cause)):
         stopped.crashed_early = crashed_early
         if crashed_early and (pause_ms := restart_pause_ms(actor.early_crashes + 1)):
             stopped.restart_at_ms = turn.now_ms + pause_ms
@@ -138,7 +144,9 @@ def remove_group(turn: Turn, group: Group, cause: Cause) -> None:
 def yield_group(turn: Turn, group: Group, cause: Cause) -> None:
     """Have a group give up its bundles, as if their nodes had died, and wait for all again."""
     state = turn.state
-    because = Cause(code=Cause.GROUP_YIELDED, subject=group.as_subject(), behind=cause)
+    because = cause
+    if not gave_way(cause):
+        because = Cause(code=Cause.GROUP_YIELDED, subject=group.as_subject(), behind=cause)
     turn.emit(Event(group_yielded=Ended(id=group.id, cause=cause)))
     for id in sorted(group.members):
         member = state.lease_demand(id)
@@ -211,18 +219,21 @@ def stop_instance(turn: Turn, instance: Instance, cause: Cause | None) -> None:
 
 
 def _end_command(turn: Turn, job: Job, cause: Cause | None, exit_code: int | None) -> None:
-    """End the job whose command is gone, or queue it again if it lost its node and may retry."""
+    """End the job whose command is gone, or queue it again if it gave way or may retry."""
+    if cause and gave_way(cause):
+        requeue_job(turn, job, cause)
+        return
     loss = _node_loss(turn.state.nodes[job.node_id], cause, exit_code) if job.spec.retries else None
     if loss is None and exit_code == 0:
         end_job(turn, job, JobState.SUCCEEDED, None, exit_code)
     elif loss is None:
         end_job(turn, job, JobState.FAILED, cause, exit_code)
-    elif job.tries > job.spec.retries:
+    elif job.tries - job.preemptions > job.spec.retries:
         _end_drivers(turn, job, Cause(code=Cause.TRY_LOST, behind=loss))
         used_up = Cause(code=Cause.RETRIES_USED_UP, count=job.tries, behind=loss)
         end_job(turn, job, JobState.FAILED, used_up, exit_code or None)
     else:
-        _requeue_job(turn, job, loss)
+        requeue_job(turn, job, loss)
 
 
 def _node_loss(node: Node, cause: Cause | None, exit_code: int | None) -> Cause | None:
@@ -235,7 +246,7 @@ def _node_loss(node: Node, cause: Cause | None, exit_code: int | None) -> Cause 
     return None
 
 
-def _requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
+def requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
     """End the drivers of a job's try and all that it owns, and have the job wait again."""
     state = turn.state
     requeued = events.JobRequeued(id=job.id, cause=loss, retries=job.spec.retries)
@@ -253,9 +264,8 @@ def _requeue_job(turn: Turn, job: Job, loss: Cause) -> None:
 
 def _end_drivers(turn: Turn, job: Job, cause: Cause) -> None:
     """End the drivers that a job's command has started, on whichever nodes they attached to."""
-    jobs = turn.state.jobs.live
-    for id in sorted(id for id, each in jobs.items() if each.spec.parent_id == job.id):
-        if (driver := jobs.get(id)) and driver.home_id:
+    for id in sorted(job.driver_ids):
+        if driver := turn.state.jobs.live.get(id):
             end_job(turn, driver, JobState.FAILED, cause)
 
 

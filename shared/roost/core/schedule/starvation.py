@@ -128,11 +128,11 @@ def _task_leases(demand: Demand) -> int:
 
 
 def _is_busy(reason: WaitReason) -> bool:
-    return reason.code in (ReasonCode.BUSY, ReasonCode.QUEUE_SHARE)
+    return reason.plain.code in (ReasonCode.BUSY, ReasonCode.QUEUE_SHARE)
 
 
 def _is_capped(reason: WaitReason) -> bool:
-    is_cap = reason.code in (ReasonCode.JOB_LIMIT, ReasonCode.QUEUE_LIMIT)
+    is_cap = reason.plain.code in (ReasonCode.JOB_LIMIT, ReasonCode.QUEUE_LIMIT)
     return is_cap and reason.outlook is Outlook.QUEUED
 
 

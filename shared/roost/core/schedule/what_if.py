@@ -273,7 +273,7 @@ class Trial:
             allocation = allocation_of(group.bundles[placed.index].amounts, placed.devices)
             labels = self.state.nodes.live[placed.node_id].empty.labels
             free = FreeResources.within(allocation, labels)
-            reservation = Reservation(placed.node_id, allocation, free, self.state.sequence)
+            reservation = Reservation(placed.node_id, allocation, free, *self.state.moment)
             self._count_bundle(group, placed.index, reservation, 1)
             places.append(Place(placed.node_id, allocation))
         return places

@@ -133,6 +133,9 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
         snapshot.back_offs.add(last=last, failures=each.failures, failed_ms=each.failed_ms)
     for group_id, instance_ids in state.earmarked_instances.items():
         snapshot.earmarked_instances.add(group_id=group_id, instance_ids=sorted(instance_ids))
+    for id, (cause, deadline_ms) in state.preemptions.items():
+        preemption = snapshot.preemptions.add(cause=cause, deadline_ms=deadline_ms)
+        setattr(preemption, "id" if isinstance(id, int) else "group_id", id)
     return snapshot
 
 
@@ -210,6 +213,8 @@ def _demand(demand: Demand, asks: AskIndexes) -> records.DemandRecord:
         passed_since_ms=demand.passed_since.time_ms,
         reasons=demand.reasons,
         share_key=_share_key(demand.share_key),
+        preemptible=demand.preemptible,
+        gave_way=demand.gave_way,
     )
     if isinstance(demand, LeaseDemand):
         record.ask = asks.setdefault(demand.ask, len(asks))
@@ -232,6 +237,7 @@ def _job(job: Job, asks: AskIndexes) -> records.JobRecord:
         ended_ms=job.ended_ms,
         deleted=job.deleted,
         lost_tries=job.lost_tries,
+        preemptions=job.preemptions,
         try_started=job.try_started,
         lost_lease_ids=job.lost_lease_ids,
     )
@@ -245,6 +251,7 @@ def _actor(actor: Actor, asks: AskIndexes) -> records.ActorRecord:
         state=actor.state,
         incarnation=actor.incarnation,
         restarts=actor.restarts,
+        preemptions=actor.preemptions,
         node_id=actor.node_id,
         cause=actor.cause,
         failure=actor.failure,
@@ -267,7 +274,9 @@ def _group(group: Group, asks: AskIndexes) -> records.GroupRecord:
     for index, each in group.placed.items():
         devices = device_shares(each.allocation)
         bundle = BundlePlaced(index=index, node_id=each.node_id, devices=devices)
-        record.placed.add(bundle=bundle, sequence=each.sequence, ending=each.ending)
+        record.placed.add(
+            bundle=bundle, sequence=each.sequence, started_ms=each.started_ms, ending=each.ending
+        )
     return record
 
 
@@ -288,6 +297,7 @@ def _lease(
         share_key=_share_key(lease.share_key),
         state=lease.state,
         lent=lease.lent,
+        started_ms=lease.started_ms,
         cause=lease.cause,
         preparing_since_ms=preparing.get(lease.id),
         awaited=awaited.get(lease.id),

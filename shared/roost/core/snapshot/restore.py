@@ -24,7 +24,7 @@ from roost.core.model.states import (
     LeaseState,
     NodeState,
 )
-from roost.core.state.cluster import BusyHold, State, Table
+from roost.core.state.cluster import BusyHold, Preemption, State, Table
 from roost.core.state.demands import (
     Actor,
     Ask,
@@ -84,6 +84,11 @@ def restore(snapshot: Snapshot) -> State:
     demands = _add_demands(state, snapshot)
     for lease in snapshot.leases:
         _add_lease(state, lease)
+    for warned in snapshot.preemptions:
+        preemption = Preemption(_copied(warned.cause), warned.deadline_ms)
+        state.preemptions[warned.id or warned.group_id] = preemption
+        if warned.group_id:
+            state.groups.live[warned.group_id].is_warned = True
     state.queue_allowances = queue_allowances(state)
     for demand in sorted(demands, key=rank):
         _index(state, demand)
@@ -133,6 +138,8 @@ def _index(state: State, demand: Demand) -> None:
     if isinstance(demand, Job):
         if home:
             home.drivers.add(demand.id)
+            if parent := state.jobs.live.get(demand.spec.parent_id):
+                parent.driver_ids.add(demand.id)
     elif demand.job_id:
         state.jobs.live[demand.job_id].owned.add(demand.id)
     if home and isinstance(demand, Actor):
@@ -147,6 +154,8 @@ def _index(state: State, demand: Demand) -> None:
         state.unready_actors.add(demand.id)
         if demand.early_crashes >= CRASHES_IN_A_LOOP:
             state.crashing_actors.add(demand.id)
+    if isinstance(demand, Group) and demand.preemptible:
+        state.preemptible.add(demand.id)
     if demand.reasons:
         state.explained.add(demand.id)
     if demand.unmet:
@@ -172,6 +181,7 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         share_key=_share_key(record.share_key, demand.share_key.job_id if demand else ""),
         state=LeaseState(record.state),
         lent=record.lent,
+        started_ms=record.started_ms,
         cause=copy_of(record.cause),
     )
     node, free = state.nodes.live[lease.node_id], state.resources_of(lease)
@@ -193,6 +203,8 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         demand.leases.add(lease.id)
         if not lease.bundle:
             state.holder_counts.add(node, demand, lease.allocation, 1)
+            if demand.preemptible:
+                state.preemptible.add(lease.id)
     if record.HasField("preparing_since_ms"):
         state.preparing[lease.id] = record.preparing_since_ms
     if record.HasField("awaited"):
@@ -221,7 +233,7 @@ def _placed_group(state: State, record: records.GroupRecord) -> Group:
         charge(allowances(state, group.accounts), allocation.amounts)
         state.usage.add(group.share_key, allocation.amounts)
         free = FreeResources.within(allocation, node.resources.labels)
-        group.placed[index] = Reservation(node.id, allocation, free, each.sequence)
+        group.placed[index] = Reservation(node.id, allocation, free, each.sequence, each.started_ms)
         group.placed[index].ending = each.ending
     return group
 
@@ -240,6 +252,7 @@ def _job(record: records.JobRecord, asks: Sequence[Ask]) -> Job:
         ended_ms=_optional(record, "ended_ms"),
         deleted=record.deleted,
         lost_tries=record.lost_tries,
+        preemptions=record.preemptions,
         try_started=record.try_started,
         lost_lease_ids=tuple(record.lost_lease_ids),
     )
@@ -253,6 +266,7 @@ def _actor(record: records.ActorRecord, asks: Sequence[Ask]) -> Actor:
         state=ActorState(record.state),
         incarnation=record.incarnation,
         restarts=record.restarts,
+        preemptions=record.preemptions,
         node_id=record.node_id,
         cause=copy_of(record.cause),
         failure=record.failure,
@@ -271,6 +285,8 @@ def _demand(record: records.DemandRecord) -> dict[str, Any]:
         "home_id": record.home_id,
         "share_key": _share_key(record.share_key, record.job_id),
         "priority": record.priority,
+        "preemptible": record.preemptible,
+        "gave_way": copy_of(record.gave_way),
         "age": record.age,
         "waiting_since_ms": record.waiting_since_ms,
         "passed_since": Moment(record.passed_since_sequence, record.passed_since_ms),

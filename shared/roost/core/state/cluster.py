@@ -6,7 +6,7 @@ it, apart from the caches and the leader's own notes, which are marked as such b
 
 from dataclasses import dataclass, field, replace
 from itertools import filterfalse, islice
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
 from roost.core.model.quantities import MEMORY
@@ -36,6 +36,7 @@ from roost.core.state.order import Shares, rank
 from roost.core.state.usage import ResourceUsage
 from roost.core.state.verdicts import Verdict
 from roost.core.state.waiting import WaitingIndex, insert_by_rank, remove_by_rank
+from roost.internal.causes_pb2 import Cause
 from roost.internal.types_pb2 import Awaited
 
 # How many ended records each table keeps. They answer late questions, and make a repeated call
@@ -128,6 +129,13 @@ class BusyHold:
         return replace(self, allocations=left) if left else None
 
 
+class Preemption(NamedTuple):
+    """The warning of a lease or a group: the cause with which it is to end, and when."""
+
+    cause: Cause
+    deadline_ms: int
+
+
 @dataclass
 class State:
     """The cluster as of one batch of the log. `sequence` is that batch's number."""
@@ -153,6 +161,8 @@ class State:
     # By lease id: since when its environment has been building, and what its process waits for.
     preparing: dict[int, int] = field(default_factory=dict)
     awaited: dict[int, Awaited] = field(default_factory=dict)
+    # By the id of a lease or a group that has been warned.
+    preemptions: dict[int | str, Preemption] = field(default_factory=dict)
 
     # Counters: the last age or order of joining, the last lease id, and the number of launches.
     last_ordinal: int = 0
@@ -178,6 +188,8 @@ class State:
     revoked: set[int] = field(default_factory=set)
     # Those of the unready actors that are in a crash loop.
     crashing_actors: set[str] = field(default_factory=set)
+    # The ids of the preemptible groups, and of such leases outside bundles that are not revoked.
+    preemptible: set[int | str] = field(default_factory=set)
     holder_counts: HolderCounts = field(default_factory=HolderCounts)
     usage: ResourceUsage = field(default_factory=ResourceUsage)
     # What each queue's limit leaves, by the queue's account.
@@ -284,6 +296,8 @@ class State:
             demand.waiting_since_ms, demand.passed_since = self.time_ms, self.moment
         if before and (now is None or now.ask != before.ask):
             self.drop_hold(demand.id)
+        if now is None:
+            demand.gave_way = None
         demand.queued = now
         if now:
             insert_by_rank(self.queues.setdefault(now.ask, []), demand)

@@ -105,6 +105,9 @@ class Demand:
     passed_since: Moment = field(default_factory=Moment)
     queued: Queued | None = None
     reasons: list[LoggedReason] = field(default_factory=list)
+    preemptible: bool = False
+    # Why it was preempted, until it is next served or no longer waits.
+    gave_way: Cause | None = None
 
     @property
     def unmet(self) -> int:
@@ -193,6 +196,8 @@ class Actor(LeaseDemand):
     state: ActorState = ActorState.PENDING
     incarnation: int = 0
     restarts: int = 0
+    # How many incarnations gave way. Those use no restart.
+    preemptions: int = 0
     node_id: str = ""
     # Why it died or last restarted, and the kind of error that its callers get.
     cause: Cause | None = None
@@ -236,9 +241,12 @@ class Job(LeaseDemand):
     used_node_ids: set[str] = field(default_factory=set)
     # What its cap leaves, if it has one.
     allowance: FreeResources | None = None
-    # These three are only for a job that has retries. A lost try is one that used a retry, and the
-    # next does not start before the leases that were revoked with it have ended.
+    # The ids of the live drivers that its command has started.
+    driver_ids: set[str] = field(default_factory=set)
+    # These four are only for a job that `may_run_again`. A lost try used a retry or gave way, and
+    # the next does not start before the leases that were revoked with it have ended.
     lost_tries: int = 0
+    preemptions: int = 0
     try_started: bool = False
     lost_lease_ids: tuple[int, ...] = ()
     ended_ms: int | None = None
@@ -246,9 +254,14 @@ class Job(LeaseDemand):
     deleted: bool = False
 
     @property
+    def may_run_again(self) -> bool:
+        """True if its command may have several tries, each of which the GCS must then start."""
+        return bool(self.spec.retries) or self.preemptible
+
+    @property
     def tries(self) -> int:
-        """How many times its command has been started. With no retries, its lease starts it."""
-        if not self.spec.retries:
+        """How many times its command has been started. If it has only one, its lease starts it."""
+        if not self.may_run_again:
             return 1 if self.spec.command and self.node_id else 0
         return self.lost_tries + 1 if self.try_started else self.lost_tries
 
@@ -268,8 +281,9 @@ class Reservation:
     node_id: str
     allocation: Allocation
     resources: FreeResources
-    # The number of the batch that placed it.
+    # The number and the time of the batch that placed it.
     sequence: int
+    started_ms: int
     leases: set[int] = field(default_factory=set)
     # True if its group was removed or has yielded, so that it is freed with its last lease.
     ending: bool = False
@@ -293,6 +307,8 @@ class Group(Demand):
     placed: dict[int, Reservation] = field(default_factory=dict)
     # The ids of the demands that name one of its bundles.
     members: set[str] = field(default_factory=set)
+    # True while it is warned that it must give way. Nothing new starts in it meanwhile.
+    is_warned: bool = False
 
     @property
     def unmet(self) -> int:
@@ -304,11 +320,13 @@ class Group(Demand):
 
     @property
     def unplaced(self) -> list[int]:
-        return [index for index in range(len(self.bundles)) if index not in self.placed]
+        """The positions of the bundles that it waits for: all, once it has given up the others."""
+        kept = () if self.has_ending_bundles else self.placed
+        return [index for index in range(len(self.bundles)) if index not in kept]
 
     @property
     def ask(self) -> GroupAsk:
-        if not self.placed:
+        if not self.placed or self.has_ending_bundles:
             return GroupAsk(self.bundles, self.strategy, (), self.accounts)
         kept = sorted(reservation.node_id for reservation in self.placed.values())
         bundles = tuple(self.bundles[index] for index in self.unplaced)
@@ -322,7 +340,7 @@ class Group(Demand):
     def usable(self, position: int) -> Reservation | None:
         """Return a bundle's reservation if it is placed and may take new leases."""
         reservation = self.placed.get(position)
-        return None if reservation is None or reservation.ending else reservation
+        return None if reservation is None or reservation.ending or self.is_warned else reservation
 
     def named(self, position: int) -> range:
         """Return the positions of the bundles that an ask for this position may use."""

@@ -123,6 +123,7 @@ class Lease:
     lent: bool = False
     # Why it was recalled, revoked or ended.
     cause: Cause | None = None
+    started_ms: int = 0
 
     @property
     def cpu(self) -> int:

@@ -64,7 +64,7 @@ class StateReader:
                     actor.state is ActorState.ALIVE and is_newer
                 )
                 if call.wait_actor.HasField("or_restarts"):
-                    is_due |= actor.restarts >= call.wait_actor.or_restarts
+                    is_due |= actor.restarts + actor.preemptions >= call.wait_actor.or_restarts
                 return self._actor(actor.id) if is_due else None
             case "find_actor":
                 answer = self._actor(self._named(Actor, call.find_actor))

@@ -34,7 +34,9 @@ def subject_of(event: Event) -> str:
     kind = event.WhichOneof("kind")
     if kind is None or not (key := _subject_key(kind)):
         return ""
-    return str(getattr(getattr(event, kind), key))
+    body = getattr(event, kind)
+    # A preemption names either a lease or a group.
+    return str(getattr(body, key) or getattr(body, "group_id", ""))
 
 
 @cache
@@ -104,6 +106,7 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "preference_dropped": _cause,
         "hold_started": lambda event: _node_ids(event.places) or "under its job's cap",
         "hold_ended": _cause,
+        "preemption_started": _cause,
         "actor_created": lambda spec: f"{spec.class_name} {Shape.from_proto(spec.shape)}",
         "actor_restarting": _cause,
         "actor_died": _cause,
@@ -130,5 +133,5 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "launches_deferred": lambda event: ", ".join(event.group_ids) or "none",
     },
     ignored="""actor_scheduled actor_unscheduled actor_started instance_earmarked instance_ended
-        job_deleted work_observed""",
+        job_deleted work_observed preemption_called_off""",
 )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
+from roost.core.explain.cause_words import cause_words
 from roost.core.fit.resources import Share
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import to_number
@@ -38,6 +39,8 @@ def add_holders(state: State, node: Node, shown: v1.Node, now_ms: int) -> None:
             id=group.id, kind=group.kind, name=group.name, job_id=group.job_id
         )
         _add_up(holder, reserved[group.id])
+        if group.preemptible:
+            _add_preemption(state, [group.id], holder)
         for leases in by_group.get(group.id, {}).values():
             _fill(state, holder.members.add(), leases, use)
         if use:
@@ -59,6 +62,8 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease], use: NodeUse | N
     # A revoked lease outlives its demand.
     if demand := state.lease_demand(id) or state.actors.past.get(id) or state.jobs.past.get(id):
         holder.name, holder.job_id = demand.name, demand.job_id
+        if demand.preemptible:
+            _add_preemption(state, [lease.id for lease in leases], holder)
     if heartbeat := state.leader_local.nodes.get(first.node_id):
         functions = set()
         for lease in leases:
@@ -71,6 +76,13 @@ def _fill(state: State, holder: v1.Holder, leases: list[Lease], use: NodeUse | N
             holder.name = listed(sorted(functions))
     if use:
         add_holder_use(use, leases, holder)
+
+
+def _add_preemption(state: State, ids: Sequence[int | str], holder: v1.Holder) -> None:
+    """Mark a holder as preemptible, and say why it must give way if any of these is warned."""
+    holder.preemptible = True
+    if preemption := next(filter(None, map(state.preemptions.get, ids)), None):
+        holder.preemption = cause_words(preemption.cause.behind)
 
 
 @lru_cache(maxsize=1024)

@@ -198,6 +198,8 @@ def job(job: Job, now_ms: int) -> v1.Job:
         age_s=_seconds(now_ms - job.created_ms),
         retries=job.spec.retries,
         tries=job.tries,
+        preemptible=job.spec.preemptible,
+        preemptions=job.preemptions,
         metadata=job.spec.metadata,
         queue=job.queue,
     )
@@ -211,6 +213,8 @@ def show_actor(actor: Actor, shown: v1.Actor) -> None:
     shown.id, shown.class_name, shown.name = actor.id, actor.spec.class_name, actor.spec.name
     shown.state, shown.job_id, shown.node_id = actor.state, actor.job_id, actor.node_id
     shown.restarts, shown.max_restarts = actor.restarts, actor.spec.max_restarts
+    if actor.preemptible:
+        shown.preemptible, shown.preemptions = True, actor.preemptions
     shown.detail, shown.namespace = cause_words(actor.cause), actor.spec.namespace
     if actor.state is ActorState.DEAD and is_failure(actor.cause):
         _show_failure(actor.cause, shown)
@@ -224,6 +228,7 @@ def show_group(group: Group, shown: v1.Group) -> v1.Group:
     """Fill `shown` with the group as the public API shows it, and return it."""
     shown.id, shown.name, shown.job_id = group.id, group.name, group.job_id
     shown.state, shown.strategy, shown.namespace = group.state, group.strategy, group.spec.namespace
+    shown.preemptible = group.preemptible
     if group.placed_ms is not None:
         shown.placed_after_s = _seconds(group.placed_ms - group.created_ms)
     for index, shape in enumerate(group.bundles):

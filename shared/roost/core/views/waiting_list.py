@@ -93,7 +93,12 @@ def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> 
             entry = _entry(reason, reason.since_ms or demand.waiting_since_ms, now_ms)
             entry.id, entry.kind = demand.id, Backlog.kind if reason.task_name else demand.kind
             entry.name, entry.count, entry.job_id = name, count, demand.job_id
-            if isinstance(demand, Job) and demand.lost_tries and demand.unmet:
+            if (
+                isinstance(demand, Job)
+                and demand.lost_tries
+                and demand.unmet
+                and not demand.gave_way
+            ):
                 entry.detail = f"{_next_try(demand)} {entry.detail}"
             entries.append(entry)
     return entries
@@ -101,7 +106,7 @@ def entries_of(demand: Demand, reasons: Sequence[LoggedReason], now_ms: int) -> 
 
 def _next_try(job: Job) -> str:
     """Return the sentence that says which try a job waits for, and why."""
-    which = f"try {job.lost_tries + 1:,} of {job.spec.retries + 1:,}"
+    which = f"try {job.lost_tries - job.preemptions + 1:,} of {job.spec.retries + 1:,}"
     return f"It waits for {which}, as {cause_words(job.cause)}."
 
 

@@ -224,6 +224,7 @@ class ActorClass(Generic[T]):
             needs_cpu_to_place=not self._holds_cpu,
             bundle=task_class.bundle if task_class.HasField("bundle") else None,
             priority=task_class.priority,
+            preemptible=task_class.preemptible,
             preference=task_class.preference if task_class.HasField("preference") else None,
             max_restarts=chosen.get("max_restarts", 0),
             payload=msgpack.encode(payload),

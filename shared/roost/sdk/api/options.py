@@ -161,6 +161,7 @@ _SCHEDULING_CHECKS: dict[str, Check] = {
     "label_selector": _of_type(dict),
     "fallback_strategy": _check_fallbacks,
     "priority": whole_number(-_INT32),
+    "preemptible": _of_type(bool),
     "scheduling_strategy": _check_strategy,
     "placement_group": _check_group,
     "placement_group_bundle_index": whole_number(ANY_BUNDLE),

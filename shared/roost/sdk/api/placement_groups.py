@@ -36,6 +36,9 @@ class PlacementGroup:
     `placement_group` makes one. Run work in it with `PlacementGroupSchedulingStrategy`.
     """
 
+    # It is known whenever the bundles are.
+    _preemptible = False
+
     def __init__(self, id: PlacementGroupID, *, _bundles: Sequence[Shape] | None = None) -> None:
         self.id = id
         self._known_bundles = _bundles
@@ -78,7 +81,8 @@ class PlacementGroup:
 
     def _bundles(self) -> Sequence[Shape]:
         if self._known_bundles is None:
-            self._known_bundles = _shapes(_read(self.id.hex()))
+            group = _read(self.id.hex())
+            self._preemptible, self._known_bundles = group.preemptible, _shapes(group)
         return self._known_bundles
 
     def __getstate__(self) -> object:
@@ -144,6 +148,7 @@ def placement_group(
     *,
     bundle_label_selector: list[dict[str, str]] | None = None,
     priority: int | None = None,
+    preemptible: bool | None = None,
     topology_strategy: object = None,
 ) -> PlacementGroup:
     """Ask for bundles of resources that are reserved together, and return the group.
@@ -151,6 +156,7 @@ def placement_group(
     This does not wait for the group to be placed: use its `ready` or `wait`. `strategy` is "PACK",
     which is the default, "SPREAD", "STRICT_PACK" or "STRICT_SPREAD". `bundle_label_selector` has
     one selector for each bundle. The group ends with its job, unless `lifetime` is "detached".
+    Roost may stop a `preemptible` group as a whole, with the work in it, and place it again later.
     """
     if topology_strategy:
         raise NotImplementedError(refusal("topology_strategy"))
@@ -161,10 +167,14 @@ def placement_group(
         raise TypeError(f"name must be a str, not {name!r}")
     if not isinstance(priority, Integral | None):
         raise TypeError(f"priority must be an int, not {priority!r}")
+    if not isinstance(preemptible, bool | None):
+        raise TypeError(f"preemptible must be a bool, not {preemptible!r}")
     spec = GroupSpec(
         name=name,
         strategy=Strategy.PACK if strategy is None else Strategy.parse(strategy),
     )
+    default = runtime.session().job.options.preemptible
+    spec.preemptible = default if preemptible is None else preemptible
     return create_group(spec, shapes, bool(lifetime), priority)
 
 
@@ -178,7 +188,7 @@ def create_group(
     spec.priority = session.job.options.priority if priority is None else priority
     spec.job_id = "" if detached else session.job.id
     session.group_calls.create(spec, request=(spec.strategy, *shapes))
-    return PlacementGroup(PlacementGroupID(spec.id), _bundles=shapes)
+    return _handle(spec, shapes)
 
 
 @public("roost.util.placement_group")
@@ -196,7 +206,7 @@ def get_placement_group(placement_group_name: str) -> PlacementGroup:
     session = runtime.session()
     name = Name(name=placement_group_name, namespace=session.job.namespace)
     group = session.call(Call(find_group=name)).group
-    return PlacementGroup(PlacementGroupID(group.id), _bundles=_shapes(group))
+    return _handle(group, _shapes(group))
 
 
 @public("roost.util.placement_group")
@@ -252,6 +262,12 @@ def _check_group(group: object) -> None:
 def _group_of(group_id: str) -> PlacementGroup:
     """Return a handle to the group. It is cached, so that its bundles are read only once."""
     return PlacementGroup(PlacementGroupID(group_id))
+
+
+def _handle(group: Group | GroupSpec, bundles: Sequence[Shape]) -> PlacementGroup:
+    handle = PlacementGroup(PlacementGroupID(group.id), _bundles=bundles)
+    handle._preemptible = group.preemptible
+    return handle
 
 
 def _read(group_id: str) -> Group:

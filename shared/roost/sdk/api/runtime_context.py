@@ -17,6 +17,10 @@ from roost.sdk.runtime_env import environments
 from roost.sdk.runtime_env.validation import RuntimeEnv
 
 
+class GiveWay(SystemExit):
+    """Raised by `give_way`, so that the caller's `finally` blocks run before its worker ends."""
+
+
 @public("roost.runtime_context")
 class RuntimeContext:
     """Tells the calling code where it runs. `get_runtime_context` returns one."""
@@ -107,6 +111,18 @@ class RuntimeContext:
             raise RuntimeError("is_canceled is available only inside a task or an actor")
         running = runtime.current()
         return bool(running and running.cancelled)
+
+    def is_preempted(self) -> bool:
+        """True while this task or actor is warned that Roost will stop it, and start it again."""
+        return runtime.process.is_preempted
+
+    def give_way(self) -> None:
+        """Stop this task or actor now if `is_preempted`, and otherwise do nothing.
+
+        Its resources are free at once. The running task or call starts again later.
+        """
+        if runtime.process.is_preempted:
+            raise GiveWay
 
     @property
     def job_id(self) -> ids.JobID:

@@ -73,15 +73,17 @@ def spec_of(options: Options, job_id: str, shape: Shape, to_place: Shape) -> Sch
     )
     if environment:
         task_class.environment = hashlib.sha256(msgpack.encode(environment)).hexdigest()[:32]
-    capture = False
+    capture, preemptible = False, runtime.session().job.options.preemptible
     strategy = _strategy_of(options)
     if strategy and isinstance(strategy.placement_group, PlacementGroup):
         group, index = strategy.placement_group, strategy.placement_group_bundle_index
         check_fits_group(node_pins.resolved(to_place), group._bundles(), index)
         task_class.bundle.group_id, task_class.bundle.index = group.id.hex(), index
+        preemptible = group._preemptible
         capture = strategy.placement_group_capture_child_tasks or False
         if strategy.placement_group_capture_child_tasks is None:
             capture = capturing_group_id() == group.id.hex()
+    task_class.preemptible = options.get("preemptible", preemptible)
     return SchedulingSpec(task_class.SerializeToString(deterministic=True), environment, capture)
 
 

@@ -35,6 +35,8 @@ class ProcessState:
     environment: p.Environment | None = None
     # The resources of this worker's lease.
     assigned: p.StartLease = field(default_factory=lambda: p.StartLease({}, {}, ""))
+    # True while that lease is warned that it must give way.
+    is_preempted: bool = False
     # Set in a worker that is an actor.
     actor: p.ConstructActor | None = None
     # The task that began last. A thread that a task starts inherits no context, and so sees this.

@@ -26,7 +26,8 @@ def ray_state_of(actor: Actor | p.ActorChanged) -> RayActorState:
         return RayActorState.ALIVE
     if actor.state == ActorState.DEAD:
         return RayActorState.DEAD
-    return RayActorState.RESTARTING if actor.restarts else RayActorState.PENDING_CREATION
+    has_run = actor.restarts or actor.preemptions
+    return RayActorState.RESTARTING if has_run else RayActorState.PENDING_CREATION
 
 
 def list_actors(actor_id: str = "") -> Sequence[Actor]:

@@ -22,7 +22,12 @@ from roost.exceptions import DriverConnectionError, RaySystemError
 from roost.internal.calls_pb2 import Call, EndJob
 from roost.internal.causes_pb2 import Cause
 from roost.local_cluster.supervisor_process import SupervisorOptions
-from roost.protocol.job_variables import JOB_ID_VARIABLE, JOB_PRIORITY_VARIABLE, JOB_TRY_VARIABLE
+from roost.protocol.job_variables import (
+    JOB_ID_VARIABLE,
+    JOB_PREEMPTIBLE_VARIABLE,
+    JOB_PRIORITY_VARIABLE,
+    JOB_TRY_VARIABLE,
+)
 from roost.protocol.wire import VERSIONS, printable
 from roost.sdk.api import node_pins, options
 from roost.sdk.api.plain_errors import plain_errors
@@ -145,6 +150,7 @@ def init(
     ignore_reinit_error: bool = False,
     fail_impossible: bool = False,
     priority: int | None = None,
+    preemptible: bool | None = None,
     max_resources: Mapping[str, float] | None = None,
     queue: str | None = None,
     include_dashboard: bool | None = None,
@@ -173,6 +179,7 @@ def init(
     - With `fail_impossible`, work that the cluster can never run raises ImpossibleError.
     - `priority` is the default for the job's work, and `max_resources` the most that it may use at
       once. `queue` names one of the cluster's queues, which all the job's work is then in.
+    - `preemptible` is the default for the job's work: Roost may stop it, and start it again later.
     - `include_dashboard` starts a dashboard with the cluster, and prints its link.
     - The logging arguments set up this process's logger named "ray".
 
@@ -184,7 +191,7 @@ def init(
     if config.runtime_env and not runtime_env:
         runtime_env = config.runtime_env
     given = {"namespace": namespace, "runtime_env": runtime_env, "priority": priority}
-    options.merged({}, given, options.ACTOR)
+    options.merged({}, given | {"preemptible": preemptible}, options.ACTOR)
     head = HeadOptions(
         num_cpus,
         num_gpus,
@@ -198,6 +205,8 @@ def init(
     )
     dashboard = DashboardOptions(include_dashboard, dashboard_host, dashboard_port)
     job = _job_options(log_to_driver in (None, True), bool(fail_impossible), priority, config)
+    is_submitted_so = os.environ.get(JOB_PREEMPTIBLE_VARIABLE) == "1"
+    job.preemptible = is_submitted_so if preemptible is None else preemptible
     hello = _hello(namespace, job, max_resources)
     hello.metadata, hello.queue = dict(config.metadata), _checked_queue(queue)
     if configure_logging:

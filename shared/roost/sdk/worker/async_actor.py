@@ -117,6 +117,9 @@ class AsyncActor:
         try:
             if not running.cancelled:
                 async with self._semaphores[task.concurrency_group]:
+                    if executor.kept.keeps(run):
+                        del self._begun[task.id]
+                        return
                     executor.enter(running)
                     began_s = time.perf_counter()
                     if all(key in run.values for key in task.inputs):

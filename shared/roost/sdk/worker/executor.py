@@ -29,6 +29,7 @@ from roost.sdk.worker.generator_runner import GeneratorRunner
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.output import OutputBoundary, flush_output, print_error
 from roost.sdk.worker.postponed import PostponedCalls
+from roost.sdk.worker.preemption import KeptCalls
 
 # The cause of an actor's death goes into the log, so its length is limited.
 _MAX_DETAIL_CHARACTERS = 8000
@@ -42,12 +43,18 @@ class TaskExecutor:
     """Runs this worker's calls. A threaded actor has several threads in it at once."""
 
     def __init__(
-        self, session: Session, actor: HostedActor, exits: WorkerExit, postponed: PostponedCalls
+        self,
+        session: Session,
+        actor: HostedActor,
+        exits: WorkerExit,
+        postponed: PostponedCalls,
+        kept: KeptCalls,
     ) -> None:
         self._session = session
         self._actor = actor
         self._exits = exits
         self._postponed = postponed
+        self.kept = kept
         self._pid = os.getpid()
         self.output = OutputBoundary(session)
         # The calls that have been received and have not finished, for a Cancel to find.
@@ -61,7 +68,7 @@ class TaskExecutor:
 
     def execute(self, run: p.Run, running: RunningTask) -> None:
         """Run a task or a plain actor's method on this thread, and answer it."""
-        if self._actor.is_exiting:
+        if self._actor.is_exiting or (process.actor and self.kept.keeps(run)):
             return
         began_s, result, error = time.perf_counter(), None, None
         self.enter(running)
@@ -107,6 +114,7 @@ class TaskExecutor:
             self.forget(running)
             self._session.send(p.InputLost(run.task.id))
             return
+        self.kept.on_stopped(run.task)
         self._postponed.add(run, lost)
         if running.cancelled:
             # The Cancel came before the call was set aside, and so woke nothing.
@@ -249,6 +257,8 @@ class TaskExecutor:
         # An actor whose clean-up has begun gives no more answers.
         if not self._actor.cleaning_up.locked():
             self._session.send(finished)
+        if process.actor:
+            self.kept.on_stopped(task)
         del alive, error
         if task.max_calls:
             self._call_counts[task.digest] += 1

@@ -15,6 +15,7 @@ from typing import NoReturn, cast
 
 from roost import protocol as p
 from roost.sdk.api.actors import ExitActor, exit_listeners
+from roost.sdk.api.runtime_context import GiveWay
 from roost.sdk.client import runtime
 from roost.sdk.client.blocking import CALL_THREADS
 from roost.sdk.client.runtime import RunningTask, process
@@ -68,7 +69,12 @@ class WorkerExit:
                 exit_code = 0
             if not isinstance(code, int | None):
                 print_error(str(code))
-            if process.actor and not (code or self._session.is_inherited):
+            if isinstance(request, GiveWay) and not self._session.is_inherited:
+                if process.actor:
+                    self._actor.shut_down(p.ExitKind.GAVE_WAY)
+                else:
+                    self._session.send(p.Exiting(p.ExitKind.GAVE_WAY))
+            elif process.actor and not (code or self._session.is_inherited):
                 by_exit_actor = isinstance(request, ExitActor)
                 self._actor.shut_down(
                     p.ExitKind.EXIT_ACTOR if by_exit_actor else p.ExitKind.SYS_EXIT

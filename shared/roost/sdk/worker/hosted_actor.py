@@ -57,7 +57,7 @@ class HostedActor:
         _clean_up(self.instance)
 
     def announce_exit(self, kind: p.ExitKind) -> None:
-        """Tell the host which function ended the actor, so that it is not restarted.
+        """Tell the host what ends the actor, which decides whether it starts again.
 
         From then on the host gives the process a limited time, in case its clean-up blocks.
         """

@@ -15,6 +15,7 @@ from typing import Any, NoReturn, cast
 from roost import protocol as p
 from roost.protocol import tickets
 from roost.sdk.api.actors import ExitActor
+from roost.sdk.api.runtime_context import GiveWay
 from roost.sdk.client.blocking import CALL_THREADS
 from roost.sdk.client.runtime import RunningTask, process
 from roost.sdk.client.session import Session
@@ -24,6 +25,7 @@ from roost.sdk.worker.executor import TaskExecutor
 from roost.sdk.worker.exits import WorkerExit
 from roost.sdk.worker.hosted_actor import HostedActor
 from roost.sdk.worker.postponed import PostponedCalls, Resume
+from roost.sdk.worker.preemption import KeptCalls
 from roost.sdk.worker.setup_hook import run_setup_hook
 from roost.sdk.worker.title import set_title
 
@@ -69,7 +71,8 @@ class Worker:
             session, self._actor, lambda: self._inbox.put(p.Exiting(p.ExitKind.EXIT_ACTOR))
         )
         self._postponed = PostponedCalls(session, self._inbox.put)
-        self._executor = TaskExecutor(session, self._actor, self.exits, self._postponed)
+        self._kept = KeptCalls(lambda: self._inbox.put(p.Preempt(process.is_preempted)))
+        self._executor = TaskExecutor(session, self._actor, self.exits, self._postponed, self._kept)
         self._unfinished = self._executor.unfinished
         # How a call is begun and cancelled. A threaded or async actor replaces these.
         self._begin: Callable[[p.Run, RunningTask], object] = self._executor.execute
@@ -78,7 +81,8 @@ class Worker:
     def receive(self, message: p.Message) -> None:
         """Queue a message for the main thread. This runs on the session's reader thread.
 
-        A Cancel, a Goodbye or an AskStacks is acted on at once, as the main thread may be busy.
+        A Cancel, a Goodbye, a Preempt or an AskStacks is acted on at once, as the main thread may
+        be busy.
         """
         if isinstance(message, p.Goodbye):
             os._exit(1)
@@ -90,6 +94,8 @@ class Worker:
             return
         if isinstance(message, p.Run):
             self._unfinished[message.task.id] = RunningTask(message.task)
+        elif isinstance(message, p.Preempt | p.StartLease):
+            process.is_preempted = isinstance(message, p.Preempt) and message.is_warned
         elif isinstance(message, p.AskStacks):
             own_stacks.answer(message)
             return
@@ -109,6 +115,8 @@ class Worker:
                 self._session.send(p.LeaseStarted())
             elif isinstance(message, p.ConstructActor):
                 self._construct(message)
+            elif isinstance(message, p.Preempt):
+                self._follow_preemption()
             elif isinstance(message, p.Exiting):
                 # `WorkerExit` queued it, so that this thread runs the actor's clean-up.
                 self.exits.exit(ExitActor())
@@ -117,6 +125,14 @@ class Worker:
                 self.exits.exit(ExitActor())
             # A task's arguments must not stay alive while the worker idles.
             del message
+
+    def _follow_preemption(self) -> None:
+        """End a preempted actor once no call runs, or begin the calls of one that may stay."""
+        if not process.is_preempted:
+            for run in self._kept.release():
+                self._begin_if_ours(run)
+        elif process.actor and not (self._kept.running or self._actor.is_exiting):
+            self.exits.exit(GiveWay())
 
     def _resume(self, resume: Resume) -> None:
         for run in self._postponed.take(resume):

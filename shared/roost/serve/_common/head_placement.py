@@ -35,6 +35,7 @@ def system_actor_options(name: str) -> dict[str, Any]:
     return head_options() | {
         "name": name,
         "lifetime": "detached",
+        "preemptible": False,
         "max_restarts": -1,
         "max_task_retries": -1,
         "max_concurrency": UNLIMITED_CONCURRENCY,

@@ -151,6 +151,7 @@ def _start_replica(built: BuiltApplication, name: ReplicaName) -> ActorHandle[An
         )
     replicas = with_spec_fields(_replica_class(name.deployment), fields).options(
         name=str(name),
+        preemptible=False,
         get_if_exists=True,
         lifetime="detached",
         max_concurrency=UNLIMITED_CONCURRENCY,

@@ -138,7 +138,7 @@ function describeJob(job, { status, nodes, holdings }) {
     ["Command", job.command.length > 0 && el("code", null, commandLine(job.command))],
     ["Node", !holdings.length && nodeLink(job.node_id, nodes)],
     ["Driver", job.driver_away && "away, and may yet reconnect"],
-    ["Tries", job.retries > 0 && `${job.tries} of ${job.retries + 1} used`],
+    ["Tries", job.retries > 0 && `${job.tries - (job.preemptions ?? 0)} of ${job.retries + 1} used`],
     lifetime(job, status),
   ];
   const [submitted, runs] = [job.command.length > 0, job.state === "RUNNING"];
