@@ -19,11 +19,12 @@ E2E += $(patsubst %,tests/integration/commands/test_%.py,up_and_down run_and_dem
 # Files start in order, so the short ones in tests/unit fill the end. xdist would put those with the
 # fewest tests last, which are the slowest.
 IN_ORDER := -n $(JOBS) --dist loadfile --no-loadscope-reorder
+INFRA ?= tests/infra
 BASELINE := protos/baseline.binpb
 
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/kubernetes/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-e2e test-recovery test-libraries test-infra kubernetes promtool simulate
+.PHONY: help demo test test-e2e test-recovery test-libraries test-infra promtool simulate
 .PHONY: simulate-raylet chaos bench bench-scale bench-parts lint protos lock redis chromium
 .NOTPARALLEL:
 
@@ -51,10 +52,7 @@ test-libraries: $(LIBRARIES)/.ray $(OTHER_WHEELS:%=$(LIBRARIES)/wheels/%) ## Tes
 
 test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, EC2 and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
-	$(BIN)/pytest -rs tests/infra $(ARGS)
-
-kubernetes: ## Install etcd, Kubernetes and Helm for test-infra, from conda-forge (700 MB)
-	@sh scripts/install-kubernetes.sh
+	$(BIN)/pytest -rfEs $(INFRA) $(ARGS)
 
 promtool: $(VENV)/.roost ## Install promtool for test-infra, from Debian's package
 	@sh scripts/install-promtool.sh

@@ -2,14 +2,18 @@
 
 import contextlib
 import json
+import re
+import subprocess
 
 from tests.support.waiting import wait_until
 
+NAMESPACE_PREFIX = "roost-test-"
 RBAC = "rbac.authorization.k8s.io"
 _VERSIONS = {
     "CustomResourceDefinition": "apiextensions.k8s.io/v1",
     "Deployment": "apps/v1",
     "Job": "batch/v1",
+    "NetworkPolicy": "networking.k8s.io/v1",
     "PodGroup": "scheduling.volcano.sh/v1beta1",
     "Role": f"{RBAC}/v1",
     "RoleBinding": f"{RBAC}/v1",
@@ -47,14 +51,26 @@ def ignoring(*statuses):
             raise
 
 
+def is_ready(pod):
+    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
+    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+
+
 class Api:
     """A client of one namespace, with an administrator's rights."""
 
     def __init__(self, control_plane, namespace, folder):
         self.control_plane, self.namespace, self._folder = control_plane, namespace, folder
-        self._session = control_plane.session(control_plane.admin_token)
-        self._nodes = []
-        self.kubeconfig = self._kubeconfig("administrator", control_plane.admin_token)
+        self._session, self._at_close = control_plane.session(), contextlib.ExitStack()
+        self.kubeconfig = control_plane.write_kubeconfig(folder / "kubeconfig", namespace)
+        self._kubectl = [
+            "kubectl",
+            f"--kubeconfig={self.kubeconfig}",
+            f"--cache-dir={folder.parent}/kubectl",
+        ]
+        # A pod that is bound to this node stays as it is, as no kubelet reports on it. Kubernetes
+        # deletes it once the name has been missing for 40 s, so each test has a name of its own.
+        self.lost_node = f"lost-{namespace}"
 
     def create(self, body):
         kind = body["kind"]
@@ -84,23 +100,62 @@ class Api:
         binding = {"metadata": {"name": pod}, "target": {"kind": "Node", "name": node}}
         self._call("POST", "Pod", pod, "binding", binding)
 
-    def add_node(self, name, capacity=None, labels=None, taints=()):
-        amounts = {"cpu": "64", "memory": "256Gi", "pods": "110"} | (capacity or {})
-        ready = [{"type": "Ready", "status": "True"}]
-        labels = {"kubernetes.io/hostname": name} | (labels or {})
-        self._nodes.append(name)
-        self.create(
-            {
-                "kind": "Node",
-                "metadata": {"name": name, "labels": labels},
-                "spec": {"taints": list(taints)},
-                "status": {"capacity": amounts, "allocatable": amounts, "conditions": ready},
-            }
-        )
+    def node(self):
+        """Return the name of a node that takes any pod."""
+        return next(n["metadata"]["name"] for n in self.list("Node") if not n["spec"].get("taints"))
+
+    def evict(self, pod):
+        eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": pod}}
+        self._call("POST", "Pod", pod, "eviction", eviction)
+
+    def kubectl(self, *words, timeout_s=120):
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True}
+        return subprocess.run([*self._kubectl, *words], timeout=timeout_s, **options)
+
+    def exec(self, pod, *command, **options):
+        """Run a command in a pod's first container."""
+        return self.kubectl("exec", "--quiet", pod, "--", *command, **options)
+
+    def log(self, pod):
+        return self.kubectl("logs", pod).stdout
+
+    def forward(self, target, port, local_port=""):
+        """Run `kubectl port-forward` until the test ends, and return the port on loopback."""
+        words = ("port-forward", "--address=127.0.0.1", target, f"{local_port}:{port}")
+        process = subprocess.Popen([*self._kubectl, *words], stdout=subprocess.PIPE, text=True)
+        self._at_close.enter_context(process)
+        self._at_close.callback(process.kill)
+        return int(re.search(r":(\d+) ->", process.stdout.readline())[1])
+
+    def serve(self, name, port, container, **spec):
+        """Run a server as a pod behind a Service, both of this name, and wait until it listens."""
+        probe = {"tcpSocket": {"port": port}, "periodSeconds": 1}
+        if spec.get("hostNetwork"):
+            probe["tcpSocket"]["host"] = "127.0.0.1"
+        security = {"runAsNonRoot": True, "runAsUser": 1000, "allowPrivilegeEscalation": False}
+        security |= {
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        own = {"name": name, "readinessProbe": probe, "securityContext": security}
+        metadata = {"name": name, "labels": {"server": name}}
+        spec |= {"containers": [own | container]}
+        self.create({"kind": "Pod", "metadata": metadata, "spec": spec})
+        service = {"selector": metadata["labels"], "ports": [{"port": port}]}
+        self.create({"kind": "Service", "metadata": metadata, "spec": service})
+        wait_until(lambda: is_ready(self.get("Pod", name)), timeout_s=120, interval_s=0.2)
+
+    def report(self):
+        """Return the pods, their events and the ends of their logs, for a test that has failed."""
+        commands = [("get", "pods"), ("get", "events", "--field-selector=type=Warning")]
+        for pod in self.list("Pod"):
+            name = pod["metadata"]["name"]
+            commands.append(("logs", name, "--all-containers", "--prefix", "--tail=15"))
+        return "".join(self.kubectl(*command).stdout for command in commands)
 
     def add_quota(self, name, hard):
         self.create({"kind": "ResourceQuota", "metadata": {"name": name}, "spec": {"hard": hard}})
-        wait_until(lambda: self.get("ResourceQuota", name)["status"].get("used"))
+        wait_until(lambda: self.get("ResourceQuota", name)["status"].get("used"), 60)
 
     def refuse_pods(self, unless):
         """Refuse pods that fail a CEL expression, as a webhook would.
@@ -115,8 +170,9 @@ class Api:
         }
         policy = {"matchConstraints": matches, "validations": [{"expression": unless}]}
         binding = {"policyName": self.namespace, "validationActions": ["Deny"]}
-        self.create({"kind": "ValidatingAdmissionPolicy", "spec": policy, **named})
-        self.create({"kind": "ValidatingAdmissionPolicyBinding", "spec": binding, **named})
+        for kind, spec in (("Policy", policy), ("PolicyBinding", binding)):
+            self.create({"kind": f"ValidatingAdmission{kind}", "spec": spec, **named})
+            self._at_close.callback(self.delete, f"ValidatingAdmission{kind}", self.namespace)
 
     def add_account(self, name, rules):
         """Create a service account with only these rules, and return its kubeconfig."""
@@ -143,7 +199,8 @@ class Api:
         return self._call("POST", "ServiceAccount", account, "token", {})["status"]["token"]
 
     def kubeconfig_of(self, account):
-        return self._kubeconfig(account, self.token_of(account))
+        path = self._folder / f"{account}.kubeconfig"
+        return self.control_plane.write_kubeconfig(path, self.namespace, self.token_of(account))
 
     def open_namespace(self):
         self.create({"kind": "Namespace", "metadata": {"name": self.namespace}})
@@ -151,19 +208,20 @@ class Api:
         wait_until(lambda: self.get("ServiceAccount", "default"), timeout_s=60)
         wait_until(lambda: self.get("ConfigMap", "kube-root-ca.crt"))
 
-    def clear_namespace(self):
-        """Delete this test's workloads and nodes, so that the next test starts with none."""
-        for kind in ("Deployment", "StatefulSet", "Job", "Pod"):
-            self.delete(kind, grace_s=0)
-        for name in self._nodes:
-            self.delete("Node", name)
+    def delete_namespace(self):
+        """Delete the namespace without waiting. Its pods go at once, to free the node."""
+        for kind in ("Deployment", "StatefulSet", "Job"):
+            self.delete(kind)
+        for pod in self.list("Pod"):
+            with ignoring(404):
+                if pod["metadata"].get("finalizers"):
+                    self.patch("Pod", pod["metadata"]["name"], {"metadata": {"finalizers": None}})
+        self.delete("Pod", grace_s=0)
+        self.delete("Namespace", self.namespace)
 
     def close(self):
+        self._at_close.close()
         self._session.close()
-
-    def _kubeconfig(self, user, token):
-        path = self._folder / f"{user}.kubeconfig"
-        return self.control_plane.write_kubeconfig(path, token, self.namespace)
 
     def _call(self, method, kind, name="", subresource="", body=None, **query):
         version = _VERSIONS.get(kind, "v1")

@@ -10,8 +10,9 @@ from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext
 from roost_autoscaler.providers.kubernetes import names
 from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
+from tests.infra.kubernetes.pods import unplaced
 from tests.infra.kubernetes.proxy import Proxy
-from tests.support.manifests import IDLE, group, manifest, spec_of
+from tests.support.manifests import manifest, spec_of
 from tests.support.provider_contract import listed
 from tests.support.waiting import wait_until
 
@@ -28,7 +29,7 @@ async def provider_of(api, tmp_path, monkeypatch):
             state_dir.store(TOKEN, SECRET_TOKEN)
             # These pods never get as far as a raylet.
             state_dir.store(ADDRESS, f"{LOOPBACK}:1")
-            spec = spec_of(file or manifest(group("w", container=IDLE)))
+            spec = spec_of(file or manifest(unplaced("w")))
             provider = KubernetesProvider(ProviderContext(state_dir, cluster, LOOPBACK), spec)
             stack.push_async_callback(provider.close)
             return provider
@@ -49,10 +50,9 @@ async def launch(provider, id="w-1"):
     return names.pod_name(provider.context.cluster_id, id)
 
 
-async def running(api, name):
-    await asyncio.to_thread(
-        wait_until, lambda: api.get("Pod", name)["status"]["phase"] == "Running"
-    )
+async def idling(api, name):
+    """Wait until a pod whose command is IDLE has set its traps."""
+    await asyncio.to_thread(wait_until, lambda: "idle" in api.log(name), 60, 0.3)
 
 
 async def seen(provider, presence, words, id="w-1"):

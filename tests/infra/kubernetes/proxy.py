@@ -6,6 +6,7 @@ import select
 import socket
 import socketserver
 import threading
+from urllib.parse import urlsplit
 
 
 class Proxy(socketserver.ThreadingTCPServer):
@@ -13,13 +14,18 @@ class Proxy(socketserver.ThreadingTCPServer):
 
     def __init__(self, api):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.target = ("127.0.0.1", api.control_plane.port)
+        server = urlsplit(api.control_plane.url)
+        self.target = (server.hostname, server.port or 443)
         # While it is down, every connection is closed.
         self.down = False
         self.connections, self.silenced = set(), set()
         config = json.loads(api.kubeconfig.read_text())
-        config["clusters"][0]["cluster"]["server"] = f"https://127.0.0.1:{self.server_address[1]}"
+        config["clusters"][0]["cluster"] |= {
+            "server": f"https://127.0.0.1:{self.server_address[1]}",
+            "tls-server-name": "kubernetes.default.svc",
+        }
         self.kubeconfig = api.kubeconfig.with_name("proxy.kubeconfig")
+        self.kubeconfig.touch(mode=0o600)
         self.kubeconfig.write_text(json.dumps(config))
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 

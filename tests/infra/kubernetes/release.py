@@ -1,4 +1,4 @@
-"""Renders the Helm chart, or installs it on the test's control plane."""
+"""Renders the Helm chart, or installs it in a test's namespace."""
 
 import json
 import shutil
@@ -8,17 +8,36 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from roost_supervisor.redis_server import find_program
-from tests.infra.kubernetes.control_plane import free_ports
+from tests.infra.kubernetes.api import NAMESPACE_PREFIX, is_ready
+from tests.infra.kubernetes.pods import IMAGE, required
 from tests.support.waiting import wait_until
 
 CHART = Path(__file__).parents[3] / "deploy" / "helm" / "roost"
 NAME = "roost"
-TIMEOUT_S = 120
+HEAD_PORT = 6380
+TIMEOUT_S = 180
+_GET = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1], None, 20).read().decode())"
 
 
 def default_manifest():
     return YAML(typ="safe").load(CHART / "files" / "cluster.yaml")
+
+
+def small_manifest(idle_s=1, image=IMAGE, **group):
+    """Return the chart's own manifest, on this image, with workers that request little."""
+    found = default_manifest()
+    spec = found["spec"]
+    spec["autoscalerOptions"] = {"idleTimeoutSeconds": idle_s}
+    (workers,) = spec["workerGroupSpecs"]
+    workers |= group
+    for each in (spec["headGroupSpec"], workers):
+        each["template"]["spec"]["containers"][0]["image"] = image
+    workers["template"]["spec"]["containers"][0]["resources"]["requests"] = {"cpu": "100m"}
+    return found
+
+
+def eventually(condition):
+    return wait_until(condition, TIMEOUT_S, 0.5)
 
 
 class Helm:
@@ -26,7 +45,7 @@ class Helm:
 
     def __init__(self, folder, kubeconfig=None):
         if (program := shutil.which("helm")) is None:
-            pytest.skip("helm is not on PATH. Run scripts/install-kubernetes.sh")
+            pytest.skip("helm is not on PATH")
         self._program, self._folder = program, folder
         self._env = {"HOME": str(folder), "KUBECONFIG": str(kubeconfig or folder / "none")}
 
@@ -58,28 +77,30 @@ class Helm:
 class Release:
     """The chart, installed in a namespace that enforces the restricted Pod Security Standard."""
 
-    def __init__(self, api, kubelet, folder):
-        (kubelet.programs / "redis-server").symlink_to(find_program())
-        self._api, self._kubelet, self.helm = api, kubelet, Helm(folder, api.kubeconfig)
-        # These two listen on every address, so their ports are this whole machine's.
-        self.port, self.dashboard_port = free_ports(2)
+    def __init__(self, api, folder):
+        self._api, self.helm = api, Helm(folder, api.kubeconfig)
+        self._redis_image = required("TEST_REDIS_IMAGE")
         restricted = {"pod-security.kubernetes.io/enforce": "restricted"}
         api.patch("Namespace", api.namespace, {"metadata": {"labels": restricted}})
-        api.add_node("node")
-        volume = {"capacity": {"storage": "8Gi"}, "accessModes": ["ReadWriteOnce"]}
-        volume |= {"hostPath": {"path": "/unused"}}
-        volume |= {"claimRef": {"namespace": api.namespace, "name": f"{NAME}-redis"}}
-        api.create(
-            {"kind": "PersistentVolume", "metadata": {"name": api.namespace}, "spec": volume}
-        )
+        # A cluster with no provisioner has few volumes, and keeps each for the claim that it had.
+        for volume in api.list("PersistentVolume"):
+            ours = (
+                volume["spec"].get("claimRef", {}).get("namespace", "").startswith(NAMESPACE_PREFIX)
+            )
+            kept = volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+            if ours and kept and volume["status"]["phase"] == "Released":
+                api.patch(
+                    "PersistentVolume", volume["metadata"]["name"], {"spec": {"claimRef": None}}
+                )
 
-    def attempt(self, manifest=None, **values):
+    def attempt(self, manifest, **values):
         """Install or upgrade the release, and return Helm's result even if it failed."""
-        values["head"] = {"port": self.port}
-        values["dashboard"] = {"port": self.dashboard_port}
+        repository, _, tag = IMAGE.rpartition(":")
+        values["image"] = {"repository": repository, "tag": tag}
+        values["redis"] = {"image": self._redis_image} | values.get("redis", {})
         return self.helm.run("upgrade", "--install", NAME, CHART, manifest=manifest, values=values)
 
-    def deploy(self, manifest=None, **values):
+    def deploy(self, manifest, **values):
         done = self.attempt(manifest, **values)
         assert done.returncode == 0, done.stderr
         return done.stdout
@@ -91,17 +112,17 @@ class Release:
         """Wait until `count` pods of the component pass their probes, and return their names."""
 
         def names():
-            found = [pod["metadata"]["name"] for pod in self.pods(component) if _is_ready(pod)]
+            found = [pod["metadata"]["name"] for pod in self.pods(component) if is_ready(pod)]
             return found if len(found) == count else None
 
-        return wait_until(names, TIMEOUT_S, 0.2)
+        return eventually(names)
 
     def workers(self):
         return self._api.list("Pod", labelSelector="roost.io/role=worker")
 
-    def exec(self, *command):
-        """Run a command in the head's container, as `kubectl exec` would."""
-        return self._kubelet.exec(self.ready("head")[0], *command)
+    def exec(self, *command, **options):
+        """Run a command in the head's container."""
+        return self._api.exec(self.ready("head")[0], *command, **options)
 
     def roost(self, *arguments):
         done = self.exec("roost", *arguments)
@@ -111,7 +132,6 @@ class Release:
     def json(self, command):
         return json.loads(self.roost(command, "--json"))
 
-
-def _is_ready(pod):
-    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", ())}
-    return conditions.get("Ready") == "True" and "deletionTimestamp" not in pod["metadata"]
+    def fetch(self, pod, path):
+        """Return the text that a pod gets from the applications' Service, or "" on an error."""
+        return self._api.exec(pod, "python", "-c", _GET, f"http://{NAME}-serve:8000{path}").stdout

@@ -37,6 +37,12 @@ def helm(tmp_path):
     return Helm(tmp_path)
 
 
+@pytest.fixture
+def no_pods(api):
+    """Keep a release's pods from being made, as their images are not to be pulled."""
+    api.add_quota("no-pods", {"pods": "0"})
+
+
 def head_of(objects):
     return objects["Deployment", f"{NAME}-head"]["spec"]["template"]
 
@@ -67,6 +73,7 @@ def test_it_is_for_this_version_of_roost():
         (f"a.{'long' * 12}", EVERYTHING),
     ],
 )
+@pytest.mark.usefixtures("no_pods")
 def test_the_api_takes_it_under_any_name(api, tmp_path, name, values):
     helm = Helm(tmp_path, api.kubeconfig)
     done = helm.run("install", name, CHART, "--no-hooks", values=values)
@@ -77,6 +84,7 @@ def test_the_api_takes_it_under_any_name(api, tmp_path, name, values):
             api.create(body)
 
 
+@pytest.mark.usefixtures("no_pods")
 def test_the_files_config_maps_are_installed_and_its_other_objects_named(api, tmp_path):
     def config_map(name, text):
         return {"kind": "ConfigMap", "metadata": {"name": name}, "data": {"a.py": text}}
@@ -86,6 +94,7 @@ def test_the_files_config_maps_are_installed_and_its_other_objects_named(api, tm
     for text in ("first\n", "{{ second }}"):
         items = [default_manifest(), queue, config_map("code", text), config_map("theirs", text)]
         words = ("upgrade", "--install", NAME, CHART, "--no-hooks")
+        words += ("--set=redis.persistence.storageClass=none",)
         done = helm.run(*words, manifest={"kind": "List", "items": items})
         assert "Queue team is not installed" in done.stdout, done.stderr
         found = [api.get("ConfigMap", name)["data"]["a.py"] for name in ("code", "theirs")]

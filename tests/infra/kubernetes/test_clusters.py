@@ -10,25 +10,46 @@ import pytest
 from roost.config.kuberay.volcano import GROUP_ANNOTATION
 from roost_autoscaler.providers.kubernetes import names, status
 from tests.infra.kubernetes.api import ignoring
+from tests.infra.kubernetes.pods import IDLE, IMAGE, group, required, unplaced
 from tests.infra.kubernetes.providers import proxy  # noqa: F401
-from tests.support.manifests import group, manifest
+from tests.support.manifests import manifest
 from tests.support.waiting import wait_until
 
 SOON_IDLE = {"idleTimeoutSeconds": 1}
 VOLCANO = {"labels": {"volcano.sh/queue-name": "team"}}
-TIMEOUT_S = 60
+TIMEOUT_S = 90
+# An image that is on no node, and is not to be pulled.
+ABSENT = {"image": "localhost/absent:1", "imagePullPolicy": "Never"}
+_BESIDE = {
+    "labelSelector": {"matchLabels": {"test": "capacity"}},
+    "topologyKey": "kubernetes.io/hostname",
+}
+# Such a pod is unschedulable until `add_capacity`.
+SCARCE = {
+    "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [_BESIDE]}}
+}
+
+pytestmark = pytest.mark.timeout(300)
 
 
 @pytest.fixture
-def up(api, kubelet, start_cluster):
+def up(api, start_cluster):
+    host = required("TEST_KUBERNETES_HOST")
+
     def up(file, kubeconfig=api.kubeconfig, unschedulable_timeout_s=600):
         env = {
             "KUBECONFIG": str(kubeconfig),
             "ROOST_UNSCHEDULABLE_PATIENCE_S": str(unschedulable_timeout_s),
         }
-        return start_cluster(file, "--host", "127.0.0.1", "--yes", env=env)
+        return start_cluster(file, "--host", host, "--yes", env=env)
 
     return up
+
+
+def add_capacity(api):
+    metadata = {"name": "capacity", "labels": {"test": "capacity"}}
+    containers = [{"name": "idle", "image": IMAGE} | IDLE]
+    api.create({"kind": "Pod", "metadata": metadata, "spec": {"containers": containers}})
 
 
 def submit(cluster, *options, command=("sleep", "600")):
@@ -46,7 +67,7 @@ def says(cluster, *phrases):
         return not unsaid
 
     try:
-        wait_until(all_said, TIMEOUT_S, interval_s=0.2)
+        wait_until(all_said, TIMEOUT_S, interval_s=0.5)
     except AssertionError:
         pytest.fail(f"never said {unsaid}, and last said {said[0]}")
 
@@ -61,11 +82,10 @@ def groups_of(api):
 
 
 def comes_true(condition):
-    return wait_until(condition, TIMEOUT_S, interval_s=0.1)
+    return wait_until(condition, TIMEOUT_S, interval_s=0.2)
 
 
 def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
-    api.add_node("node")
     container = {
         "env": [{"name": "FROM_TEMPLATE", "value": "a"}],
         "command": ["/bin/sh", "-c", "export FROM_SET_UP=b && ray start --block"],
@@ -87,26 +107,26 @@ def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
     comes_true(lambda: not api.list("Pod") and not api.list("Secret"))
 
 
-def test_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up):
-    api.add_node("node", {"google.com/tpu": "64"})
-    slices = group("tpu", limits={"google.com/tpu": "4"}, numOfHosts=4, maxReplicas=2)
+def test_replicas_of_several_hosts_come_and_go_whole(api, up):
+    chips = {"resources": json.dumps(json.dumps({"TPU": 4}))}
+    slices = group("tpu", rayStartParams=chips, numOfHosts=2, maxReplicas=2)
     cluster = up(manifest(slices, autoscalerOptions=SOON_IDLE))
     script = (
         "import roost, sys\nfrom roost.util import placement_group\nroost.init()\n"
-        "roost.get(placement_group([{'TPU': 4}] * 4).ready())\nprint('ready', flush=True)\n"
+        "roost.get(placement_group([{'TPU': 4}] * 2).ready())\nprint('ready', flush=True)\n"
         "sys.stdin.read()"
     )
     driver = cluster.spawn(sys.executable, "-c", script, stdin=-1)
     assert driver.stdout.readline() == "ready\n"
     pods = api.list("Pod")
-    assert sorted(names.label(pod, names.HOST_INDEX_LABEL) for pod in pods) == list("0123")
+    assert sorted(names.label(pod, names.HOST_INDEX_LABEL) for pod in pods) == ["0", "1"]
     assert len({names.label(pod, names.REPLICA_LABEL) for pod in pods}) == 1
     first = {pod["metadata"]["name"] for pod in pods}
-    kubelet.kill(min(first))
+    api.delete("Pod", min(first), grace_s=0)
 
     def replaced():
         now = {pod["metadata"]["name"] for pod in api.list("Pod")}
-        return len(now) == 4 and not now & first
+        return len(now) == 2 and not now & first
 
     comes_true(replaced)
     driver.stdin.close()
@@ -114,8 +134,8 @@ def test_replicas_of_several_hosts_come_and_go_whole(api, kubelet, up):
 
 
 def test_a_gang_waits_for_the_group_that_has_no_room(api, up):
-    cpus = group("cpu", replicas=10, minReplicas=4, maxReplicas=10)
-    gpus = group("gpu", limits={"nvidia.com/gpu": "1"}, minReplicas=4, maxReplicas=4)
+    cpus = unplaced("cpu", replicas=10, minReplicas=4, maxReplicas=10)
+    gpus = unplaced("gpu", limits={"nvidia.com/gpu": "1"}, minReplicas=4, maxReplicas=4)
     cluster = up(manifest(cpus, gpus, metadata=VOLCANO), unschedulable_timeout_s=0)
     comes_true(lambda: groups_of(api)["gpu"] == 4 and groups_of(api)["cpu"] >= 4)
     spec = api.get("PodGroup", "ray-demo-pg")["spec"]
@@ -133,7 +153,7 @@ def test_a_gang_waits_for_the_group_that_has_no_room(api, up):
 
 def test_scenarios_5_and_12_the_reservation_follows_apply_and_suspension_frees_it(api, up):
     def file(replicas, **fields):
-        workers = group("w", replicas=replicas)
+        workers = unplaced("w", replicas=replicas)
         return manifest(workers, metadata=VOLCANO, enableInTreeAutoscaling=False, **fields)
 
     def has(count):
@@ -159,27 +179,26 @@ def admit(api, queue_cpus):
         members = [pod for pod in pods if names.annotation(pod, GROUP_ANNOTATION) == name]
         gangs.append((any(map(status.is_bound, members)), name, spec, members))
     for _, name, spec, members in sorted(gangs, reverse=True):
-        queue_cpus -= int(spec.get("minResources", {}).get("cpu", 0))
+        queue_cpus -= float(spec.get("minResources", {}).get("cpu", 0))
         said = {"type": "Unschedulable", "status": str(queue_cpus < 0), "message": "queue is full"}
         api.patch("PodGroup", name, {"status": {"conditions": [said]}})
         if queue_cpus >= 0 and len(members) >= spec["minMember"]:
             for pod in members:
                 with ignoring(404, 409):
-                    api.bind(pod["metadata"]["name"], "node")
+                    api.bind(pod["metadata"]["name"], api.node())
 
 
 def test_a_second_job_runs_once_the_first_is_suspended(api, up):
     def file(name, **fields):
-        workers = group("w", cpu="3", minReplicas=1, maxReplicas=1)
+        workers = group("w", cpu="3", request="300m", minReplicas=1, maxReplicas=1)
         return manifest(workers, metadata=VOLCANO | {"name": name}, **fields)
 
     def admitting_until(condition):
-        comes_true(lambda: admit(api, queue_cpus=4) or condition())
+        comes_true(lambda: admit(api, queue_cpus=0.4) or condition())
 
     def is_queued(cluster):
         return "queue is full" in json.dumps(cluster.status())
 
-    api.add_node("node")
     first = up(file("first"))
     admitting_until(lambda: any(map(status.is_bound, api.list("Pod"))))
     second = up(file("second"))
@@ -194,7 +213,6 @@ def test_a_second_job_runs_once_the_first_is_suspended(api, up):
 
 
 def test_refused_launches_are_tried_again(api, up):
-    api.add_node("node")
     api.add_quota("team", {"pods": "0"})
     cluster = up(manifest(group("w")))
     job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true", cwd="/")
@@ -203,11 +221,9 @@ def test_refused_launches_are_tried_again(api, up):
     assert job.wait(100) == 0
 
 
-def test_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
-    api.add_node("node")
-    kubelet.unpullable.add("absent")
-    spot = group("spot", pod={"nodeSelector": {"capacity": "spot"}})
-    unbuilt = group("unbuilt", cpu="2", container={"image": "absent"})
+def test_types_that_cannot_start_give_way_to_one_that_can(api, up):
+    spot = group("spot", pod=SCARCE)
+    unbuilt = group("unbuilt", cpu="2", container=ABSENT)
     # Its pod holds still until the test has read why the others failed.
     gate = {"schedulingGates": [{"name": "test"}]}
     on_demand = group("on-demand", cpu="4", pod=gate, maxReplicas=1)
@@ -215,8 +231,8 @@ def test_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
     job = cluster.spawn_roost("submit", "--cpu", 1, "--", "true", cwd="/")
     comes_true(lambda: groups_of(api)["on-demand"])
     failures = json.dumps(cluster.status())
-    assert "didn't match Pod's node affinity/selector" in failures
-    assert "ImagePull" in failures
+    assert "didn't match pod affinity rules" in failures
+    assert "ErrImageNeverPull" in failures
 
     def ran():
         for pod in api.list("Pod", labelSelector=f"{names.GROUP_LABEL}=on-demand"):
@@ -227,7 +243,7 @@ def test_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
     comes_true(ran)
     assert job.returncode == 0
     # Spot is back, and is tried again for the next work that needs a node.
-    api.add_node("spot", labels={"capacity": "spot"})
+    add_capacity(api)
     filler = cluster.spawn_roost(
         "submit", "--cpu", 4, "--", "sh", "-c", "echo runs; sleep 600", cwd="/"
     )
@@ -236,25 +252,23 @@ def test_types_that_cannot_start_give_way_to_one_that_can(api, kubelet, up):
     assert "spot" in {node["type"] for node in cluster.status()["nodes"]}
 
 
-def test_why_has_the_words_of_an_unschedulable_pod_a_failed_pull_and_an_eviction(api, kubelet, up):
-    kubelet.unpullable.add("absent")
-    cluster = up(manifest(group("w", container={"image": "absent"})))
+def test_why_has_the_words_of_an_unschedulable_pod_a_failed_pull_and_an_eviction(api, up):
+    cluster = up(manifest(group("w", container=ABSENT, pod=SCARCE)))
     submit(cluster, "--cpu", 1)
-    says(cluster, "Unschedulable: no nodes available")
-    api.add_node("node")
-    says(cluster, "ImagePull")
-    kubelet.unpullable.clear()
-    apply(cluster, manifest(group("kept", maxReplicas=1)))
+    says(cluster, "Unschedulable: 0/")
+    add_capacity(api)
+    says(cluster, "ErrImageNeverPull")
+    hasty = SCARCE | {"terminationGracePeriodSeconds": 1}
+    apply(cluster, manifest(group("kept", pod=hasty, maxReplicas=1)))
     comes_true(lambda: any(node["type"] == "kept" for node in cluster.status()["nodes"]))
     submit(cluster, "--cpu", 1)
-    api.delete("Node", "node")
+    api.delete("Pod", "capacity", grace_s=0)
     (pod,) = api.list("Pod", labelSelector=f"{names.GROUP_LABEL}=kept")
-    kubelet.evict(pod["metadata"]["name"], "The node was low on resource: memory.")
-    says(cluster, "Evicted: The node was low on resource: memory")
+    api.evict(pod["metadata"]["name"])
+    says(cluster, "EvictionByEvictionAPI")
 
 
 def test_through_an_outage_of_the_api_work_goes_on_and_nothing_leaks(api, proxy, up):
-    api.add_node("node")
     workers = group("w", minReplicas=1), group("big", cpu="2")
     cluster = up(manifest(*workers, autoscalerOptions=SOON_IDLE), proxy.kubeconfig)
     assert cluster.roost("submit", "--cpu", 1, "--", "true", cwd="/").returncode == 0

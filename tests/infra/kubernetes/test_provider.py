@@ -1,8 +1,9 @@
-"""Tests the Kubernetes provider, against a real API server and scheduler."""
+"""Tests the Kubernetes provider, against a real API server, scheduler and kubelet."""
 
 # ruff: noqa: F811
 import asyncio
 import json
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -11,19 +12,21 @@ from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import credentials, names, pending
 from roost_autoscaler.providers.kubernetes import provider as provider_module
+from tests.infra.kubernetes.pods import IDLE, IMAGE, group, unplaced
 from tests.infra.kubernetes.providers import (  # noqa: F401
     SECRET_TOKEN,
     exited,
+    idling,
     launch,
     provider_of,
     proxy,
-    running,
     seen,
 )
-from tests.support.manifests import IDLE, group, manifest
+from tests.support.manifests import manifest
 from tests.support.provider_contract import ProviderContract, Rig, listed
 from tests.support.waiting import wait_until
 
+IDLING = manifest(group("w", container=IDLE))
 POD_VERBS = ["create", "get", "list", "watch", "delete"]
 
 
@@ -31,25 +34,24 @@ def rule(resource, verbs):
     return {"apiGroups": [""], "resources": [resource], "verbs": verbs}
 
 
-def add_event(api, pod, reason, message, second, type="Normal"):
+def add_event(api, pod, reason, message, second):
     about = {"kind": "Pod", "namespace": api.namespace, "name": pod}
     about["uid"] = api.get("Pod", pod)["metadata"]["uid"]
     event = {"kind": "Event", "metadata": {"generateName": "e-"}, "involvedObject": about}
-    said = {"reason": reason, "message": message, "type": type}
+    said = {"reason": reason, "message": message, "type": "Normal"}
     api.create(event | said | {"lastTimestamp": f"2100-01-01T00:00:{second:02}Z"})
 
 
 class TestContract(ProviderContract):
     @pytest.fixture
-    def rig(self, api, kubelet, provider_of):
+    def rig(self, api, provider_of):
         async def crash(instance_id):
-            await running(api, name := names.pod_name("ours", instance_id))
-            kubelet.kill(name)
+            await idling(api, name := names.pod_name("ours", instance_id))
+            api.exec(name, "sh", "-c", "kill -USR1 1")
 
-        api.add_node("node")
-        node_type = provider_of().spec.types["w"]
+        node_type = provider_of(IDLING).spec.types["w"]
         return Rig(
-            lambda name: provider_of(cluster=name), node_type, crash, lambda: len(api.list("Pod"))
+            lambda name: provider_of(IDLING, name), node_type, crash, lambda: len(api.list("Pod"))
         )
 
 
@@ -71,9 +73,7 @@ async def test_a_pod_has_its_templates_parts_and_no_secret(api, provider_of):
 
 
 async def test_a_terminating_pod_still_counts(api, provider_of):
-    api.add_node("node")
-    name = await launch(provider := provider_of())
-    wait_until(lambda: api.get("Pod", name)["spec"].get("nodeName"))
+    api.bind(name := await launch(provider := provider_of()), api.lost_node)
     await provider.terminate("w-1")
     assert api.get("Pod", name)["metadata"]["deletionTimestamp"]
     assert "w-1" in await provider_of().instances()
@@ -83,7 +83,7 @@ async def test_a_terminating_pod_still_counts(api, provider_of):
 
 async def test_a_pod_that_only_has_an_instances_name_is_left_alone(api, provider_of):
     name, provider = names.pod_name("ours", "w-1"), provider_of()
-    api.create({"kind": "Pod", "metadata": {"name": name}} | group("w")["template"])
+    api.create({"kind": "Pod", "metadata": {"name": name}} | unplaced("w")["template"])
     with pytest.raises(ProviderError, match="already exists"):
         await launch(provider)
     await provider.terminate("w-1")
@@ -103,13 +103,12 @@ async def test_pods_go_with_their_owner(api, provider_of, monkeypatch):
 async def test_an_unschedulable_pod_says_so_at_once_and_fails_after_the_timeout(
     api, provider_of, monkeypatch
 ):
-    api.add_node("small", {"cpu": "500m"})
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "600")
-    await launch(provider := provider_of())
-    await seen(provider, Presence.UP, "Unschedulable: 0/1 nodes are available: 1 Insufficient cpu")
+    await launch(provider := provider_of(manifest(group("w", cpu="9999", request="9999"))))
+    await seen(provider, Presence.UP, "Insufficient cpu")
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
     await provider.reserve()
-    await exited(provider, "1 Insufficient cpu")
+    await exited(provider, "Insufficient cpu")
 
 
 async def test_a_pod_waits_while_a_node_is_being_added_for_it(api, provider_of, monkeypatch):
@@ -124,13 +123,15 @@ async def test_a_pod_waits_while_a_node_is_being_added_for_it(api, provider_of, 
 
 async def test_a_volume_that_will_not_mount_is_named(api, provider_of, monkeypatch):
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
-    name = await launch(provider := provider_of(manifest(group("w", pod={"nodeName": "node"}))))
-    add_event(api, name, "FailedMount", 'configmap "code" not found', second=1, type="Warning")
-    await seen(provider, Presence.UP, 'FailedMount: configmap "code" not found')
+    monkeypatch.setattr(pending, "EVENTS_AGAIN_S", 0.5)
+    mount = {"volumeMounts": [{"name": "code", "mountPath": "/code"}]}
+    volume = {"volumes": [{"name": "code", "configMap": {"name": "code"}}]}
+    await launch(provider := provider_of(manifest(group("w", container=mount, pod=volume))))
+    found = await seen(provider, Presence.UP, 'configmap "code" not found')
+    assert found.detail.startswith("FailedMount: ")
 
 
-async def test_an_image_without_roost_says_so(api, kubelet, provider_of):
-    api.add_node("node")
+async def test_an_image_without_roost_says_so(api, provider_of):
     without = {"command": ["/bin/sh", "-c", "PATH=/nowhere"]}
     await launch(provider := provider_of(manifest(group("w", container=without))))
     await exited(
@@ -138,29 +139,30 @@ async def test_an_image_without_roost_says_so(api, kubelet, provider_of):
     )
 
 
-async def test_a_sidecar_does_not_hide_the_end_of_the_raylet(api, kubelet, provider_of):
-    api.add_node("node")
+async def test_a_sidecar_does_not_hide_the_end_of_the_raylet(api, provider_of):
     workers = group("w", container={"command": ["echo no disk >&2; exit 3"]})
-    workers["template"]["spec"]["containers"].append({"name": "logs", "image": "logs"} | IDLE)
+    workers["template"]["spec"]["containers"].append({"name": "logs", "image": IMAGE} | IDLE)
     await launch(provider := provider_of(manifest(workers)))
     await exited(provider, "container ray-worker exited with status 3: no disk")
 
 
-async def test_an_oom_kill_is_named(api, provider_of):
-    name = await launch(provider := provider_of(manifest(group("w", pod={"nodeName": "node"}))))
-    state = {"terminated": {"exitCode": 137, "reason": "OOMKilled"}}
-    container = {"name": "ray-worker", "state": state, "image": "roost", "imageID": ""}
-    status = {"phase": "Failed", "containerStatuses": [container]}
-    api.patch("Pod", name, {"status": status}, "status")
+async def test_an_oom_kill_is_named(provider_of):
+    greedy = {"command": ["sh", "-c", "exec python -c 'b\"x\" * 2**30'"]}
+    workers = group("w", container=greedy, limits={"memory": "128Mi"})
+    await launch(provider := provider_of(manifest(workers)))
     assert (await exited(provider, "OOMKilled")).evicted
 
 
-async def test_the_words_of_an_eviction_outlast_its_pod(api, kubelet, provider_of):
-    api.add_node("node")
-    await running(api, name := await launch(provider := provider_of()))
+async def test_a_pod_that_its_kubelet_turns_away_has_the_kubelets_words(api, provider_of):
+    workers = group("w", cpu="9999", request="9999", pod={"nodeName": api.node()})
+    await launch(provider := provider_of(manifest(workers)))
+    assert (await exited(provider, "OutOfcpu: ")).evicted
+
+
+async def test_the_words_of_an_eviction_outlast_its_pod(api, provider_of):
+    await idling(api, name := await launch(provider := provider_of(IDLING)))
     await provider.instances()
-    eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-    api._call("POST", "Pod", name, "eviction", eviction)
+    api.evict(name)
     await asyncio.to_thread(wait_until, lambda: not api.get("Pod", name))
     assert (await exited(provider, "EvictionByEvictionAPI")).evicted
     await provider.terminate("w-1")
@@ -238,8 +240,9 @@ async def test_a_service_account_needs_only_pods(api, provider_of, monkeypatch, 
     (tmp_path / "namespace").write_text(api.namespace)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT", tmp_path)
     monkeypatch.delenv("KUBECONFIG")
-    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
-    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(api.control_plane.port))
+    server = urlsplit(api.control_plane.url)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", server.hostname)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", str(server.port or 443))
     monkeypatch.setenv("ROOST_NODE_SECRET", "given")
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
     await (provider := provider_of()).check()
@@ -253,7 +256,7 @@ async def test_a_service_account_needs_only_pods(api, provider_of, monkeypatch, 
 async def test_a_token_that_is_refused_is_named_and_read_again(api, provider_of, monkeypatch):
     path = api.kubeconfig.with_name("expiring")
     monkeypatch.setenv("KUBECONFIG", str(path))
-    api.control_plane.write_kubeconfig(path, "expired", api.namespace)
+    api.control_plane.write_kubeconfig(path, api.namespace, "expired")
     with pytest.raises(ProviderError, match=r"\(401\).*Renew the credentials of context test"):
         await launch(provider := provider_of())
     path.write_text(api.kubeconfig.read_text())
@@ -262,7 +265,7 @@ async def test_a_token_that_is_refused_is_named_and_read_again(api, provider_of,
 
 async def test_pods_are_still_found_after_a_change_of_context(api, provider_of, monkeypatch):
     await launch(provider_of())
-    api.control_plane.write_kubeconfig(api.kubeconfig, api.control_plane.admin_token, "default")
+    api.control_plane.write_kubeconfig(api.kubeconfig, f"{api.namespace}-other")
     assert "w-1" in await provider_of().instances()
     monkeypatch.setenv("KUBECONFIG", str(api.kubeconfig.rename(api.kubeconfig.with_name("moved"))))
     assert "w-1" in await provider_of().instances()
@@ -287,7 +290,7 @@ async def test_check_finds_what_would_stop_every_launch(api, provider_of, file, 
 
 
 async def test_a_pod_that_is_stuck_terminating_says_how_to_free_it(api, provider_of, monkeypatch):
-    api.bind(name := await launch(provider := provider_of()), "lost")
+    api.bind(name := await launch(provider := provider_of()), api.lost_node)
     for _ in range(2):
         await provider.terminate("w-1")
     monkeypatch.setattr(provider_module, "STUCK_AFTER_S", -60)

@@ -8,13 +8,14 @@ import pytest
 from roost.core.autoscale.reconcile import Presence
 from roost_autoscaler.providers.interface import ProviderError
 from tests.infra.kubernetes.api import RBAC
+from tests.infra.kubernetes.pods import unplaced
 from tests.infra.kubernetes.providers import launch, provider_of, seen  # noqa: F401
 from tests.infra.kubernetes.release import NAME, Helm
-from tests.support.manifests import group, manifest
+from tests.support.manifests import manifest
 from tests.support.waiting import wait_until
 
 ACCOUNT = f"{NAME}-autoscaler"
-GANG = manifest(group("w"), metadata={"labels": {"volcano.sh/queue-name": "team"}})
+GANG = manifest(unplaced("w"), metadata={"labels": {"volcano.sh/queue-name": "team"}})
 VOLCANO = "scheduling.volcano.sh"
 
 
@@ -69,7 +70,7 @@ async def test_the_account_reads_the_events_that_explain_a_wait(
 ):
     monkeypatch.setenv("KUBECONFIG", str(api.kubeconfig_of(ACCOUNT)))
     provider = provider_of(GANG)
-    api.bind(name := await launch(provider), "node")
+    api.bind(name := await launch(provider), api.lost_node)
     pod = {"kind": "Pod", "namespace": api.namespace, "name": name}
     pod["uid"] = api.get("Pod", name)["metadata"]["uid"]
     event = {"type": "Warning", "reason": "FailedMount", "message": "no such claim"}

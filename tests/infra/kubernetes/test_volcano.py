@@ -11,8 +11,9 @@ from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import volcano
 from tests.infra.kubernetes.api import ignoring
+from tests.infra.kubernetes.pods import unplaced as group
 from tests.infra.kubernetes.providers import exited, launch, provider_of, seen  # noqa: F401
-from tests.support.manifests import group, manifest, spec_of
+from tests.support.manifests import manifest, spec_of
 from tests.support.provider_contract import listed
 from tests.support.waiting import wait_until
 
@@ -111,8 +112,8 @@ async def test_a_waiting_gang_says_what_it_lacks_and_outlasts_the_timeout(
     for id in pods:
         await seen(provider, Presence.UP, words, id)
     # Once the gang is met, a pod beyond its minimum is like any other.
-    api.bind(pods["w-1"], "node")
-    api.bind(pods["gpu-3"], "node")
+    api.bind(pods["w-1"], api.lost_node)
+    api.bind(pods["gpu-3"], api.lost_node)
     await exited(provider, "Unschedulable: no room", "w-2")
 
 
