@@ -159,6 +159,11 @@ class Cause(_message.Message):
         TYPE_SUSPENDED: Cause._Code.ValueType  # 118
         TYPE_CHANGED: Cause._Code.ValueType  # 119
         MAX_WORKERS_LOWERED: Cause._Code.ValueType  # 120
+        MAKES_ROOM_FOR_GUARANTEE: Cause._Code.ValueType  # 220
+        """Its place under max_workers is needed for `subject`, whose queue is below its guarantee."""
+        GUARANTEE_NOT_WAITING: Cause._Code.ValueType  # 221
+        """These two call off such a drain."""
+        TASKS_TOO_LONG: Cause._Code.ValueType  # 222
         SILENT: Cause._Code.ValueType  # 130
         """A node's death. `duration_ms`."""
         DISCONNECTED: Cause._Code.ValueType  # 131
@@ -313,6 +318,11 @@ class Cause(_message.Message):
     TYPE_SUSPENDED: Cause.Code.ValueType  # 118
     TYPE_CHANGED: Cause.Code.ValueType  # 119
     MAX_WORKERS_LOWERED: Cause.Code.ValueType  # 120
+    MAKES_ROOM_FOR_GUARANTEE: Cause.Code.ValueType  # 220
+    """Its place under max_workers is needed for `subject`, whose queue is below its guarantee."""
+    GUARANTEE_NOT_WAITING: Cause.Code.ValueType  # 221
+    """These two call off such a drain."""
+    TASKS_TOO_LONG: Cause.Code.ValueType  # 222
     SILENT: Cause.Code.ValueType  # 130
     """A node's death. `duration_ms`."""
     DISCONNECTED: Cause.Code.ValueType  # 131

@@ -110,6 +110,11 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.TYPE_SUSPENDED: "node type {c.node_type} is suspended",
     Cause.TYPE_CHANGED: "node type {c.node_type} has changed",
     Cause.MAX_WORKERS_LOWERED: "max_workers was lowered",
+    Cause.MAKES_ROOM_FOR_GUARANTEE: (
+        "its place under max_workers is needed for {subject}, whose queue is below its guarantee"
+    ),
+    Cause.GUARANTEE_NOT_WAITING: "no guarantee waits for its place any longer",
+    Cause.TASKS_TOO_LONG: "the tasks in the way of a guarantee did not end in time",
     Cause.SILENT: "it sent no report for {duration}",
     Cause.DISCONNECTED: "its connection closed, and it sent no more reports",
     Cause.UNREACHABLE: "it is unreachable: {subject} cannot reach it at {address}",

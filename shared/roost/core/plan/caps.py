@@ -15,9 +15,10 @@ from roost.core.model.labels import node_labels
 from roost.core.model.providers import PROVIDERS, ProviderTraits
 from roost.core.model.quantities import BYTE_RESOURCES, CPU, DEVICE_RESOURCES, MEMORY, ONE
 from roost.core.model.spec import ClusterSpec, NodeType
-from roost.core.model.states import InstanceState, NodeState
+from roost.core.model.states import DemandKind, InstanceState, NodeState
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance
+from roost.internal.causes_pb2 import Cause
 
 MIN_PENDING_LAUNCHES = 5
 _CPUS_PER_DEVICE = 1000
@@ -155,6 +156,13 @@ def stays(state: State, instance: Instance) -> bool:
     if instance.state is InstanceState.RUNNING:
         return state.nodes.live[instance.node_id].state is NodeState.ALIVE
     return instance.state is InstanceState.LAUNCHING
+
+
+def makes_room_for_group(cause: Cause | None) -> bool:
+    """True of a node or instance that leaves so that a guaranteed group can have its place."""
+    if cause is None or cause.code != Cause.MAKES_ROOM_FOR_GUARANTEE:
+        return False
+    return cause.subject.kind == DemandKind.GROUP
 
 
 def backed_off(state: State, name: str, now_ms: int) -> bool:

@@ -16,7 +16,14 @@ from roost.core.fit.resources import UNLIMITED, FreeResources
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NodeType
 from roost.core.model.states import InstanceState
-from roost.core.plan.caps import Headroom, LaunchRateLimit, backed_off, empty_resources, stays
+from roost.core.plan.caps import (
+    Headroom,
+    LaunchRateLimit,
+    backed_off,
+    empty_resources,
+    makes_room_for_group,
+    stays,
+)
 from roost.core.plan.device_nodes import DeviceNodeRule
 from roost.core.plan.earmarks import EarmarkReader, PlannedLaunch
 from roost.core.plan.inputs import PlanningInputs, nodes_kept_for
@@ -272,8 +279,16 @@ class Forecast:
         """Plan all the waiting demand with `planner`."""
         counts = [sum(queue.counts) for queue in self.queues]
         problem = self._problem(planned_nodes, headroom, self._available, self._requests(counts))
+        if self._awaits_places_for_group:
+            problem = problem._replace(budget=problem.budget._replace(nodes=0))
         planner = partial(plan_fairly, self.state, self.queues, self._planner)
         return _solve(planner, problem._replace(earmarked=earmarked), headroom)
+
+    @cached_property
+    def _awaits_places_for_group(self) -> bool:
+        """True while instances stop to make room for a group, which needs all their places."""
+        instances = self.state.instances.live.values()
+        return any(makes_room_for_group(x.cause) and not x.stop_failure for x in instances)
 
     def _plan(
         self,

@@ -5,8 +5,8 @@ It runs in the GCS leader, and acts only by emitting events on a `Turn`. It foll
 
 In each turn, `scheduler` serves waiting demand through `placer`, after `pins` has dealt with work
 whose node is gone. In each review, `review` clears a way for what still waits, with `recalls`,
-`starvation` (and its `clearing`) and `yields`. `endings` and `drains` end work and nodes, and
-`preemptions` stops preemptible work.
+`starvation` (and its `clearing`), `yields` and `guarantee_drains`. `endings` and `drains` end work
+and nodes, and `preemptions` stops preemptible work.
 `what_if` asks the scheduler and the planner about a cluster that differs from the real one,
 and `making_room` answers Serve with it.
 """

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from roost.core.fold.turn import Turn
 from roost.core.model.states import InstanceState
-from roost.core.plan.caps import Headroom
+from roost.core.plan.caps import Headroom, makes_room_for_group
 from roost.core.schedule.endings import end_node, stop_instance
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Instance, Node
@@ -71,8 +71,11 @@ def follow_drain(turn: Turn, node: Node, has_objects: bool) -> None:
         call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
     elif not node.in_use and not has_objects:
         state.leader_local.nodes[node.id].cleared = True
-        if all(_is_cleared(state, host) for host in _hosts(state, node)):
-            end_node(turn, node, node.cause)
+        together = _leaving_together(state, node)
+        if all(_is_cleared(state, host) for each in together for host in _hosts(state, each)):
+            for each in together:
+                if each.id in state.nodes.live:
+                    end_node(turn, each, each.cause)
 
 
 def call_off_drain(turn: Turn, node: Node, cause: Cause) -> None:
@@ -118,6 +121,16 @@ def _keeping_order(state: State, replica: Sequence[Instance]) -> tuple[bool, boo
     """Return a sort key that has replicas which run, are in use and do not drain first."""
     nodes = _nodes(state, replica)
     return len(nodes) < len(replica), not any(n.in_use for n in nodes), any(n.drain for n in nodes)
+
+
+def _leaving_together(state: State, node: Node) -> list[Node]:
+    """Return a node, with any others that make room for the same group.
+
+    If they left one by one, other work would take each place before the group could use them all.
+    """
+    if not makes_room_for_group(node.cause):
+        return [node]
+    return [each for each in state.nodes.live.values() if each.cause == node.cause]
 
 
 def _is_cleared(state: State, node: Node) -> bool:

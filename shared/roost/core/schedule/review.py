@@ -10,6 +10,11 @@ from typing import NamedTuple
 from roost.core.feasibility.evidence import ReasonsById
 from roost.core.fold.turn import Turn
 from roost.core.schedule.endings import yield_group
+from roost.core.schedule.guarantee_drains import (
+    GuaranteeDrains,
+    carry_out_drains,
+    plan_guarantee_drains,
+)
 from roost.core.schedule.recalls import RECALL_PAUSE_MS, recalls
 from roost.core.schedule.scheduler import schedule
 from roost.core.schedule.starvation import PassedOver, hold_events, hold_times
@@ -31,6 +36,7 @@ class ReviewActions(NamedTuple):
     yielding: Yielding | None
     # When the next review is due, even if no event comes.
     next_review_ms: int | None
+    drains: GuaranteeDrains = GuaranteeDrains()
 
 
 def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActions:
@@ -44,27 +50,31 @@ def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActio
     if recalled and state.has_rival_jobs:
         # The leases may run long tasks, and then more must be recalled for a share.
         times_ms.append(now_ms + RECALL_PAUSE_MS)
+    drains = plan_guarantee_drains(state, reasons, now_ms)
+    if drains.lapse_ms:
+        times_ms.append(drains.lapse_ms)
     yielding = next_yielding(state, reasons)
     if yielding and yielding.due_ms > now_ms:
         times_ms.append(yielding.due_ms)
         yielding = None
-    # New holds and yields change the reasons, and a full batch may have left recalls out.
-    if holds or yielding or len(recalled) == MAX_RECALLS:
-        return ReviewActions(recalled, holds, yielding, now_ms)
+    # New holds, yields and drains change the reasons, and a full batch may leave recalls out.
+    if holds or yielding or drains.cause or len(recalled) == MAX_RECALLS:
+        return ReviewActions(recalled, holds, yielding, now_ms, drains)
     next_review_ms = min((time_ms for time_ms in times_ms if time_ms > now_ms), default=None)
-    return ReviewActions(recalled, holds, None, next_review_ms)
+    return ReviewActions(recalled, holds, None, next_review_ms, drains)
 
 
 def carry_out(turn: Turn, actions: ReviewActions) -> None:
     """Emit the actions' events, and schedule again if they may have freed resources."""
     for event in (*actions.recalls, *actions.holds):
         turn.emit(event)
+    carry_out_drains(turn, actions.drains)
     if yielding := actions.yielding:
         for group in yielding.groups:
             # An earlier group's yield may have ended a detached actor that owned this one.
             if group.unmet:
                 cause = Cause(code=Cause.BLOCKED_EACH_OTHER, subject=yielding.to.as_subject())
                 yield_group(turn, group, cause)
-    if actions.holds or yielding:
+    if actions.holds or yielding or actions.drains.call_off:
         schedule(turn)
     turn.state.leader_local.review_ms = actions.next_review_ms

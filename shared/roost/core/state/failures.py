@@ -74,6 +74,7 @@ _ORDERLY = frozenset(
         Cause.TYPE_SUSPENDED,
         Cause.TYPE_CHANGED,
         Cause.MAX_WORKERS_LOWERED,
+        Cause.MAKES_ROOM_FOR_GUARANTEE,
     }
 )
 

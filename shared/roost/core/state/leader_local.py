@@ -56,6 +56,8 @@ class LeaderLocalState:
     autoscaler_ms: int = 0
     # When a review is due even if no event comes.
     review_ms: int | None = None
+    # When the drains that make room for a guarantee are called off, if they have not ended.
+    guarantee_drains_lapse_ms: int | None = None
     nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
     # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)

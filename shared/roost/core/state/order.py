@@ -16,6 +16,7 @@ from roost.core.fit.resources import UNLIMITED
 from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import GroupState
 from roost.core.state.demands import Ask, Backlog, Demand, Floor, Group, GroupAsk, Moment
+from roost.core.state.nodes import Lease
 from roost.core.state.usage import WHOLE, ResourceUsage, counted_cost
 
 _Cost = tuple[tuple[str, int], ...]
@@ -156,6 +157,15 @@ class Shares:
             if name in guaranteed
         )
         return max(min(lacking, default=0), 0)
+
+    def give_up_if_borrowed(self, lease: Lease) -> bool:
+        """Take a lease out of `usage`, unless its queue would be below a guarantee without it."""
+        key, amounts = lease.share_key, lease.amounts_in_use
+        guaranteed, held = self.spec.queue(key.queue).guaranteed, self.usage.by_queue.get(key.queue)
+        left = _of(held or {}, amounts, 1)
+        if is_borrowed := all(units >= guaranteed.get(name, 0) for name, units in left.items()):
+            self.usage.add(key, amounts, -1)
+        return is_borrowed
 
     def may_recall_from(self, demand: Demand, backlog: Backlog) -> bool:
         """True if a waiting demand goes before the next task that would reuse a backlog's lease.
