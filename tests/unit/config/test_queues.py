@@ -56,4 +56,23 @@ def test_a_bad_queue_is_refused_with_its_line(line, problem):
 def test_a_file_of_queues_has_them_under_the_same_key():
     assert Queues.read(b"queues: {a: }", "q.yaml").specs == (QueueSpec("a"),)
     with pytest.raises(Unreadable, match="queues is missing"):
-        Queues.read(b"a: {weight: 2}", "q.yaml")
+        Queues.read(b"a: 2", "q.yaml")
+    with pytest.raises(Unreadable, match=r"q.yaml:2: b looks like a queue"):
+        Queues.read(b"queues: {a: }\nb: {limit: {GPU: 2}}", "q.yaml")
+
+
+def test_guarantees_that_the_caps_allow_only_one_at_a_time_are_found():
+    def findings(tpus):
+        file = CLUSTER.replace("  small", "  tpu: {resources: {TPU: 4}}\n  small")
+        file += f"  a: {{guaranteed: {{GPU: 8}}}}\n  b: {{guaranteed: {{TPU: {tpus}}}}}"
+        return [each.message for each in read_clusters(file.encode(), "c.yaml").findings]
+
+    assert findings(tpus=4) == []
+    assert findings(tpus=5) == [
+        "8 of GPU and 5 of TPU are guaranteed, but no mix of workers has it all"
+    ]
+
+
+def test_a_limit_on_a_resource_that_no_node_has_is_found():
+    (finding,) = read("a: {limit: {A100: 2, memory: 8Gi}}").findings
+    assert finding.message == "queues.a.limit.A100 limits nothing, as no node type has A100"

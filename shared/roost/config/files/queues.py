@@ -11,13 +11,13 @@ from typing import Any, NamedTuple, Self
 from roost.config.amounts import amount_warnings, read_amounts
 from roost.config.documents import parse_document
 from roost.config.findings import Finding, warning
-from roost.config.keys import required
+from roost.config.keys import meant_resource, required
 from roost.config.launcher.cluster import read_milliseconds
 from roost.config.value import YamlValue
 from roost.core.model.phrases import listed
 from roost.core.model.quantities import format_amount, to_units
 from roost.core.model.spec import MAX_QUEUES, ClusterSpec, QueueSpec
-from roost.core.plan.caps import most_of
+from roost.core.plan.caps import could_offer, most_of
 
 _KEYS = ("guaranteed", "limit", "weight")
 # For each key under `preemption`, the field of the spec that it sets.
@@ -37,6 +37,11 @@ class Queues(NamedTuple):
         """Read a file that has only queues, under the same key as in a cluster file."""
         hint = "write `queues:`, and under it lines such as `prod: {weight: 2}`"
         document = parse_document(content, source, "queues", hint)
+        for key, value in document.entries().items():
+            # A queue that has lost its indent would be left out, with its guarantee and its limit.
+            inner = value.content if isinstance(value.content, dict) else {}
+            if key != "queues" and not value.anchored and not inner.keys().isdisjoint(_KEYS):
+                raise value.error(f"{key} looks like a queue: indent it under `queues:`")
         if document.entries().keys().isdisjoint(("queues", "preemption")):
             required(document, "queues")
         return cls.of(document)
@@ -57,11 +62,19 @@ class Queues(NamedTuple):
         for entry in self.section.entries().values():
             yield from amount_warnings(entry["guaranteed"])
             yield from amount_warnings(entry["limit"])
+            for name, value in entry["limit"].amounts().items():
+                if not (meant_resource(name) or _is_offered(spec, name)):
+                    message = f"{value.name} limits nothing, as no node type has {name}"
+                    yield warning(value, message, "Name the resource as the node types do.")
         guaranteed = Counter[str]()
         for queue in self.specs:
             guaranteed.update(queue.guaranteed)
+        # Those that the caps would allow, if they were the only ones.
+        possible = {}
         for name, units in guaranteed.items():
-            if units > (most := most_of(spec, name)):
+            if units <= (most := most_of(spec, name)):
+                possible[name] = units
+            else:
                 queues = [queue.name for queue in self.specs if name in queue.guaranteed]
                 message = (
                     f"{format_amount(name, units)} of {name} is guaranteed to {listed(queues)}, "
@@ -69,6 +82,16 @@ class Queues(NamedTuple):
                 )
                 fix = f"Guarantee less, or allow more workers that have {name}."
                 yield warning(self.section[queues[-1]]["guaranteed"][name], message, fix)
+        if len(possible) > 1 and not could_offer(spec, possible):
+            amounts = [
+                f"{format_amount(name, units)} of {name}" for name, units in possible.items()
+            ]
+            message = f"{listed(amounts)} are guaranteed, but no mix of workers has it all"
+            yield warning(self.section, message, "Guarantee less, or raise max_workers.")
+
+
+def _is_offered(spec: ClusterSpec, resource: str) -> bool:
+    return any(resource in each.expected_resources for each in spec.node_types)
 
 
 def _queue(name: str, entry: YamlValue) -> QueueSpec:

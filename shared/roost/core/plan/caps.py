@@ -4,7 +4,7 @@ The planner plans within these limits, and the GCS checks the autoscaler's propo
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Self
@@ -209,3 +209,18 @@ def most_of(spec: ClusterSpec, resource: str) -> int:
         nodes = min(spec.bounds[name].maximum - spec.bounds[name].minimum, max(nodes_left, 0))
         total, nodes_left = total + offers[name] * nodes, nodes_left - nodes
     return total
+
+
+def could_offer(spec: ClusterSpec, amounts: Mapping[str, int]) -> bool:
+    """True if the head and some mix of workers within the caps have all these amounts at once."""
+    from roost.core.plan.highs import LinearProgram
+
+    model, head = LinearProgram(), spec.types[spec.head_type].expected_resources
+    rows = {name: model.row(low=1 - head.get(name, 0) / units) for name, units in amounts.items()}
+    cap = model.row(high=spec.max_workers)
+    for each in spec.node_types:
+        bounds, offer = spec.bounds[each.name], each.expected_resources
+        parts = {row: min(offer.get(n, 0) * each.hosts / amounts[n], 1) for n, row in rows.items()}
+        own = model.row(bounds.minimum, bounds.maximum)
+        model.column(0, parts | {cap: each.hosts, own: each.hosts}, integer=True)
+    return model.solve() is not None

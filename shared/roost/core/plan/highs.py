@@ -1,4 +1,4 @@
-"""A thin wrapper of HiGHS, the solver of linear and integer programs. Only `solver` uses it.
+"""A thin wrapper of HiGHS, the solver of linear and integer programs.
 
 It runs on one thread, and its callers limit its work and never its time, so answers repeat.
 """
