@@ -77,6 +77,7 @@ class TimedCluster(SimulatedCluster):
     def __init__(self, spec: ClusterSpec, launch_ms: Mapping[str, int], entries: int) -> None:
         super().__init__(_TimedProvider(on_launch=self._launched))
         self.spec, self._launch_ms = spec, launch_ms
+        self.state.leader_local.announces_deaths = False
         self.follower = LogFollower(State(), 0)
         # How many times work has arrived, started or ended, and when anything last happened.
         self.work_events = 0
@@ -157,7 +158,7 @@ class TimedCluster(SimulatedCluster):
 
     def notify(self, raylet: VirtualRaylet, batch: NodeBatch) -> None:
         id = raylet.info.id
-        # The GCS waits for no answer to a grant, or to the death of another node.
+        # The GCS waits for no answer to a grant.
         if any(n.lease.state == LEASE_STATE_REVOKED or n.node.id == id for n in batch.notices):
             self.to_report[id] = None
         raylet.read(batch, self.now_ms)

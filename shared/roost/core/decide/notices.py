@@ -109,7 +109,7 @@ def _addressed(state: State, events: Sequence[tuple[_News, Any]]) -> Iterator[Ad
         elif news is _News.NODE:
             yield _node(state, body.id, everyone=False)
         elif news is _News.NODE_DEATH:
-            node_ids, death = _node(state, body.id, everyone=True)
+            node_ids, death = _node(state, body.id, everyone=state.leader_local.announces_deaths)
             was_cut_off = body.cause.code in (Cause.UNREACHABLE, Cause.CUT_OFF)
             if was_cut_off and (peer := state.nodes.get(body.cause.subject.id)):
                 death.node.cut_off_from = peer.info.address

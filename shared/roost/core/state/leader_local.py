@@ -66,6 +66,9 @@ class LeaderLocalState:
     # Until when the cluster counts as being stopped. Work that moved from an instance to the head
     # meanwhile would end again with the head, and so use a second restart.
     stopping_until_ms: int = 0
+    # False if no raylet has use for another's death, as in a simulation. Telling each would take
+    # time in proportion to the square of the nodes.
+    announces_deaths: bool = True
     # The ids of the job leases that their hosts have reported, and whose tries may have to start.
     ready_job_leases: set[int] = field(default_factory=set)
 
