@@ -90,6 +90,10 @@ def simulate(
     ],
     prices: Prices = None,
     queues: Queues = None,
+    queue: Annotated[
+        list[str] | None,
+        Option(metavar="JOB=QUEUE", help="Run the jobs that match JOB in this queue."),
+    ] = None,
     pick: Pick = None,
     everything: Annotated[bool, Option("--all", help="Cut no list short.")] = False,
     json: Json = False,
@@ -102,7 +106,7 @@ def simulate(
     from roost_cli.commands import simulate
 
     source = ClusterSource(file, prices, pick, queues)
-    simulate.simulate(source, workload, everything=everything, json=json)
+    simulate.simulate(source, workload, queue or [], everything=everything, json=json)
 
 
 @app.command(cls=PlainHelp, context_settings=PASS_THROUGH_ARGUMENTS)

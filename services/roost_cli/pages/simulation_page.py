@@ -11,6 +11,7 @@ from rich.text import Text
 from roost.config.cluster_config import ClusterConfig
 from roost.core.bill.spend import NOTHING, Spend
 from roost.core.model.phrases import counted
+from roost.core.model.spec import DEFAULT_QUEUE
 from roost.simulation.outcome import NeverRan, Outcome, Span, WaitSummary
 from roost_cli.output.display import (
     MAX_ROWS,
@@ -29,6 +30,7 @@ _BLOCKS, _ASCII_BLOCKS = " ▁▂▃▄▅▆▇█", " .:-=+*%#"
 _MAX_REASONS = 5
 _MAX_TYPES = 6
 _HOUR_MS = 3_600_000
+_WAIT_HEADINGS = ("MEAN WAIT", "95% WITHIN", "LONGEST")
 
 
 class SimulationPage:
@@ -49,6 +51,7 @@ class SimulationPage:
         yield from ("", self._picture())
         if outcome.runs or outcome.never_ran:
             yield from self._waits()
+        yield from self._queues()
         if outcome.bill.total != NOTHING:
             yield from self._bill()
         yield from self._never_ran()
@@ -111,7 +114,7 @@ class SimulationPage:
         waits, stops = self._outcome.waits_by_demand(), self._outcome.preemptions()
 
         def row(name: str, summary: WaitSummary, never_ran: int) -> list[str]:
-            times = [_time(ms) if summary.started else "" for ms in summary[1:]]
+            times = _wait_cells(summary)
             if stops:
                 times.append(f"{stops[name] if name in waits else stops.total():,}")
             return [name, f"{summary.started:,} of {summary.started + never_ran:,}", *times]
@@ -121,16 +124,23 @@ class SimulationPage:
         hidden = len(waits) - len(rows)
         if hidden:
             rows.append(row("(all)", self._outcome.waits(), never.total()))
-        headings = (
-            "DEMAND",
-            "STARTED",
-            "MEAN WAIT",
-            "95% WITHIN",
-            "LONGEST",
-            *(["GAVE WAY"] if stops else []),
-        )
+        headings = ("DEMAND", "STARTED", *_WAIT_HEADINGS, *(["GAVE WAY"] if stops else []))
         yield from ("", table(headings, rows, free=("DEMAND",)))
         yield from _more(hidden, "demand")
+
+    def _queues(self) -> Iterator[RenderableType]:
+        """Yield each queue's waits, with the real ones of the same jobs under them."""
+        waits = self._outcome.waits_by_queue()
+        if waits.keys() <= {DEFAULT_QUEUE}:
+            return
+        real = self._real.waits_by_queue() if self._real else {}
+        names, rows = sorted(waits)[: self._max_rows], []
+        for name in names:
+            for label, summary in ((name, waits[name]), ("  real", real.get(name))):
+                if summary:
+                    rows.append([label, f"{summary.started:,}", *_wait_cells(summary)])
+        yield from ("", table(("QUEUE", "STARTED", *_WAIT_HEADINGS), rows, free=("QUEUE",)))
+        yield from _more(len(waits) - len(names), "queue")
 
     def _bill(self) -> Iterator[RenderableType]:
         bill = self._outcome.bill
@@ -191,6 +201,10 @@ def _figures(outcome: Outcome) -> dict[str, str]:
         "longest wait": _time(waits.longest_ms),
         **{f"{name} in use": f"{use[name]:.0%}" for name in in_order(use)},
     }
+
+
+def _wait_cells(summary: WaitSummary) -> list[str]:
+    return [_time(ms) if summary.started else "" for ms in summary[1:]]
 
 
 def _strip(parts: Sequence[float], style: str) -> Text:

@@ -4,7 +4,7 @@ Times are milliseconds from the start.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
@@ -13,7 +13,7 @@ from roost.core.bill.meter import Meter
 from roost.core.bill.spend import Bill
 from roost.core.model.quantities import MEMORY
 from roost.core.model.shapes import Shape
-from roost.core.model.spec import UNKNOWN_MEMORY
+from roost.core.model.spec import DEFAULT_QUEUE, UNKNOWN_MEMORY
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Node
 from roost.internal.events_pb2 import Batch, LoggedReason
@@ -50,6 +50,7 @@ class WorkRun:
     # True if it ended because it gave way, and if it starts an earlier such run again.
     preempted: bool = False
     is_rerun: bool = False
+    queue: str = DEFAULT_QUEUE
 
 
 class NeverRan(NamedTuple):
@@ -61,6 +62,7 @@ class NeverRan(NamedTuple):
     # None if they still waited at the end.
     withdrawn_ms: int | None
     reason: LoggedReason
+    queue: str
 
 
 class WaitSummary(NamedTuple):
@@ -88,9 +90,15 @@ class Outcome:
         return _summary([run.start_ms - run.arrived_ms for run in self._first_runs()])
 
     def waits_by_demand(self) -> dict[str, WaitSummary]:
-        waits: dict[str, list[int]] = {each.demand: [] for each in self.never_ran}
+        return self._waits_by(lambda each: each.demand)
+
+    def waits_by_queue(self) -> dict[str, WaitSummary]:
+        return self._waits_by(lambda each: each.queue)
+
+    def _waits_by(self, name_of: Callable[[WorkRun | NeverRan], str]) -> dict[str, WaitSummary]:
+        waits: dict[str, list[int]] = {name_of(each): [] for each in self.never_ran}
         for run in self._first_runs():
-            waits.setdefault(run.demand, []).append(run.start_ms - run.arrived_ms)
+            waits.setdefault(name_of(run), []).append(run.start_ms - run.arrived_ms)
         return {name: _summary(each) for name, each in waits.items()}
 
     def preemptions(self) -> Counter[str]:

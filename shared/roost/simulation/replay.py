@@ -7,7 +7,7 @@ An actor, a job's command and a group are each followed as a backlog of one.
 """
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import NamedTuple
@@ -32,6 +32,8 @@ from roost.simulation.outcome import LogFollower, NeverRan, Outcome, WorkRun
 _LEASE_EVENTS = ("lease_granted", "lease_lent", "lease_revoked", "lease_ended")
 _DEMAND_EVENTS = ("backlog_", "actor_", "job_", "group_", "reason_")
 
+_Mover = Callable[[WorkloadJob], WorkloadJob]
+
 
 class Recording(NamedTuple):
     """The work in a log, and what really became of it."""
@@ -44,9 +46,13 @@ class Recording(NamedTuple):
     has_requests: bool
 
 
-def read_recording(source: LogSource) -> Recording:
-    """Return the work of a whole log. What ran at its start arrives at time 0."""
-    return _LogReader(source).recording()
+def read_recording(source: LogSource, moved: _Mover = lambda job: job) -> Recording:
+    """Return the work of a whole log. What ran at its start arrives at time 0.
+
+    `moved` gives each job the queue that it is to run in. Its real waits count for that queue too,
+    so that the two runs can be compared.
+    """
+    return _LogReader(source, moved).recording()
 
 
 @dataclass(eq=False)
@@ -79,8 +85,8 @@ class _Followed:
 class _LogReader:
     """Folds a log, and follows each demand that takes resources from nodes."""
 
-    def __init__(self, source: LogSource) -> None:
-        self._source, self._start_ms = source, source.first_ms
+    def __init__(self, source: LogSource, moved: _Mover) -> None:
+        self._source, self._start_ms, self._moved = source, source.first_ms, moved
         self._state = source.start(self._start_ms)
         self._follower = LogFollower(self._state, self._start_ms)
         self._live: dict[str, _Followed] = {}
@@ -136,7 +142,7 @@ class _LogReader:
         if followed is None:
             if demand is None or not _takes_from_nodes(demand):
                 return
-            followed = self._live[id] = _Followed(demand, self._job_of(demand))
+            followed = self._live[id] = _Followed(demand, self._moved(self._job_of(demand)))
             followed.lent.update(demand.leases if isinstance(demand, LeaseDemand) else ())
             self._all.append(followed)
         if demand and demand.reasons:
@@ -195,7 +201,14 @@ class _LogReader:
 
     def _give_up(self, followed: _Followed, times: int, withdrawn_ms: int | None) -> None:
         for burst, some in self._take(followed, times):
-            never = NeverRan(burst.work.name, some, burst.at_ms, withdrawn_ms, followed.reason)
+            never = NeverRan(
+                burst.work.name,
+                some,
+                burst.at_ms,
+                withdrawn_ms,
+                followed.reason,
+                followed.job.queue,
+            )
             burst.never_ran.append(never)
 
     def _start(self, followed: _Followed, burst: _Burst) -> None:
@@ -207,6 +220,8 @@ class _LogReader:
                 WorkRun(work.name, shape, burst.at_ms, self._now_ms, bundle=index)
                 for index, shape in enumerate(work.bundles)
             ]
+        for run in runs:
+            run.queue = followed.job.queue
         burst.started.append(runs)
         followed.running.append(runs)
         self._runs += runs

@@ -302,6 +302,8 @@ class _WorkloadRun(TimedCluster):
     ) -> int | None:
         """Note the start of a stopped task or group or else the next, and return when it ends."""
         self.note_work()
+        for run in runs:
+            run.queue = progress.entry.job.queue
         self._runs += runs
         if len(self._runs) > MAX_TIMED_RUNS:
             raise InvalidInput(f"a simulation starts at most {MAX_TIMED_RUNS:,} tasks and bundles")
@@ -359,7 +361,7 @@ class _WorkloadRun(TimedCluster):
     def _refused(self, progress: _Progress, times: int, words: str) -> None:
         entry = progress.entry
         reason = LoggedReason(code=REFUSED, outlook=Outlook.NEVER, detail=words)
-        self._never_ran.append(NeverRan(entry.work.name, times, entry.at_ms, self.now_ms, reason))
+        self._never_ran.append(_never_ran(entry, times, self.now_ms, reason))
         self._finished(progress, times)
 
     def _tasks_changed(self, id: str) -> None:
@@ -405,10 +407,13 @@ class _WorkloadRun(TimedCluster):
                 brief = explainer.explain(found) if is_never else found.logged(Wording(""))
                 reason = explainer.explain(found) if in_full else brief
                 self._last_reasons[key] = brief
-            entry = progress.entry
-            self._never_ran.append(
-                NeverRan(entry.work.name, times, entry.at_ms, withdrawn_ms, reason)
-            )
+            self._never_ran.append(_never_ran(progress.entry, times, withdrawn_ms, reason))
+
+
+def _never_ran(
+    entry: TimedEntry, times: int, withdrawn_ms: int | None, reason: LoggedReason
+) -> NeverRan:
+    return NeverRan(entry.work.name, times, entry.at_ms, withdrawn_ms, reason, entry.job.queue)
 
 
 def _devices(shares: Sequence[types.DeviceShare]) -> list[tuple[str, int]]:

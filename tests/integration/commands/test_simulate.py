@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+from tests.support.sample_history import VirtualLog, cluster_of
+
 ROOT = Path(__file__).parents[3]
 CLUSTER = {
     "head_node_type": "head",
@@ -52,3 +54,27 @@ def test_an_export_is_shown_beside_its_replay(sandbox):
     assert answer["end_s"] == answer["real"]["end_s"] > 0
     assert answer["real"]["waits"]["started"] > 0
     assert "REAL  SIMULATED" in sandbox.roost("simulate", *files).stdout
+
+
+def test_a_replay_puts_jobs_in_queues_that_the_real_cluster_lacked(sandbox):
+    real = cluster_of(gpu={"resources": {"GPU": 2}, "max_workers": 1})
+    for job in ("etl", "train-1"):
+        real.tasks(f"of-{job}", {"GPU": 1}, count=4, takes=10, job=job)
+    real.wait(60)
+    log = VirtualLog(real)
+    log.first_ms = real.now_ms - 60_000
+    cluster = sandbox.write("c.yaml", CLUSTER | {"queues": {"prod": {"guaranteed": {"GPU": 2}}}})
+    command = "simulate", cluster, log.export(sandbox.folder / "log"), "--queue"
+    answer = json.loads(sandbox.roost(*command, "train*=prod", "--json").stdout)
+    # Two at a time from the launch at 7 s, where they really ran one at a time from 10 s.
+    assert answer["waits_by_queue"]["prod"]["longest_s"] == 17
+    assert answer["real"]["waits_by_queue"]["prod"]["longest_s"] == 40
+    rows = [line.split()[:2] for line in sandbox.roost(*command, "etl=prod").stdout.splitlines()]
+    assert rows[rows.index(["prod", "4"]) + 1] == ["real", "4"]
+    for option, words in (
+        ("trian=prod", "no job matches trian: the jobs are etl and train-1"),
+        ("etl=pord", "there is no queue pord: the cluster has default and prod"),
+        ("prod", "--queue takes JOB=QUEUE"),
+    ):
+        done = sandbox.roost(*command, option)
+        assert (done.returncode, words in done.stderr) == (2, True), done.stderr

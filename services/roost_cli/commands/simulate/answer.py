@@ -23,6 +23,7 @@ def _totals(outcome: Outcome) -> dict[str, object]:
         "jobs": [{"name": payer.name, **_spend(spend)} for payer, spend in bill.by_job().items()],
         "use": outcome.use(),
         "waits": _waits(outcome.waits()),
+        "waits_by_queue": {name: _waits(each) for name, each in outcome.waits_by_queue().items()},
         "never_ran": list(map(_never_ran, outcome.never_ran)),
         "nodes": [
             {

@@ -118,7 +118,9 @@ def read_timed_workload(content: bytes, source: str, queues: Collection[str]) ->
             )
         )
     jobs = {
-        job: WorkloadJob(job.name or _DEFAULT_JOB, job.queue or named.get(job.name, DEFAULT_QUEUE))
+        job: WorkloadJob(
+            job.name or job.queue or _DEFAULT_JOB, job.queue or named.get(job.name, DEFAULT_QUEUE)
+        )
         for job in {entry.job for entry in entries}
     }
     return TimedWorkload([e._replace(job=jobs[e.job]) for e in entries], _in_order(findings))
