@@ -38,6 +38,9 @@ class KubeContext(NamedTuple):
 async def load(pinned: KubeContext | None) -> tuple[Configuration, KubeContext]:
     """Load the credentials of the pinned context, or else of the environment's."""
     configuration, named = Configuration(), os.environ.get("KUBECONFIG")
+    # From 3.13, Python refuses a CA with no key identifiers, as older EKS clusters have. kubectl
+    # takes one. The chain and the server's name are still checked.
+    configuration.disable_strict_ssl_verification = True
     has_kubeconfig = named or (pinned and pinned.kubeconfig)
     if not has_kubeconfig and "KUBERNETES_SERVICE_HOST" in os.environ:
         return configuration, _load_service_account(configuration)

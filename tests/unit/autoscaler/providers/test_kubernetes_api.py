@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import ssl
 
 import pytest
 from aiohttp import web
@@ -12,14 +13,15 @@ from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.kubernetes import watch
 from roost_autoscaler.providers.kubernetes.api import PODS, KubernetesApi
+from tests.support.certificates import Authority
 
 
-def kubeconfig(server, user):
+def kubeconfig(server, user, **cluster):
     return json.dumps(
         {
             "current-context": "c",
             "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
-            "clusters": [{"name": "c", "cluster": {"server": server}}],
+            "clusters": [{"name": "c", "cluster": {"server": server} | cluster}],
             "users": [{"name": "u"} | user],
         }
     )
@@ -101,3 +103,37 @@ async def test_a_watch_resumes_from_its_bookmark(api, tmp_path, monkeypatch):
         assert await pods.pods() == []
         assert [await versions.get(), await versions.get()] == ["7", "9"]
         await pods.close()
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+async def test_a_ca_that_kubectl_takes_is_taken_by_a_strict_python(
+    api, tmp_path, monkeypatch, trusted
+):
+    def as_from_python_3_13(**options):
+        context = create(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    async def answer(_):
+        return web.json_response({"items": [], "metadata": {"resourceVersion": "7"}})
+
+    # Like an older EKS cluster's, this CA lacks an extension that strict checking requires.
+    issued = Authority(tmp_path).issue("api")
+    if not trusted:
+        Authority(tmp_path)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(issued.cert, issued.key)
+    create = ssl.create_default_context
+    monkeypatch.setattr(ssl, "create_default_context", as_from_python_3_13)
+    application = web.Application()
+    application.router.add_get("/api/v1/namespaces/default/pods", answer)
+    server = Server(application, host=LOOPBACK)
+    await server.start_server(ssl=tls)
+    async with server:
+        url, ca = f"https://{LOOPBACK}:{server.port}", {"certificate-authority": str(issued.ca)}
+        (tmp_path / "config").write_text(kubeconfig(url, {"user": {"token": "t"}}, **ca))
+        if trusted:
+            assert await api.list_all(PODS) == ([], "7")
+        else:
+            with pytest.raises(ProviderError, match="CERTIFICATE_VERIFY_FAILED"):
+                await api.list_all(PODS)
