@@ -14,7 +14,12 @@ from roost.core.autoscale.reconcile import Presence, Sighting
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes.api import EVENTS, KubernetesApi
 from roost_autoscaler.providers.kubernetes.names import Json
-from roost_autoscaler.providers.kubernetes.status import condition, describe, is_bound, pull_trouble
+from roost_autoscaler.providers.kubernetes.status import (
+    condition,
+    describe,
+    is_bound,
+    retried_failure,
+)
 
 EVENTS_AGAIN_S = 5.0
 # Some releases of Volcano give "Undetermined" to a pod for which its queue has no capacity.
@@ -99,7 +104,7 @@ def _sighting(pod: Json, overdue: bool, events: list[Json], growing: bool) -> Si
         # A warning may be about a volume that will not mount. The launch's timeout bounds the wait.
         warnings = [e for e in events if e.get("type") == "Warning" and not _is_scheduling(e)]
         return Sighting(
-            Presence.UP, pull_trouble(pod) or describe(warnings[-1] if warnings else {})
+            Presence.UP, retried_failure(pod) or describe(warnings[-1] if warnings else {})
         )
     if not (not_scheduled := _not_scheduled(pod)):
         scheduler = pod["spec"].get("schedulerName")

@@ -17,6 +17,8 @@ _CANNOT_START = {
         "Correct the group's pod template, or create what it refers to",
     ),
 }
+_MAX_OUTPUT_CHARS = 600
+_OOM_KILLED, _SIGKILL_EXIT_CODE = "OOMKilled", 137
 _PULL_FAILED, _PULL_BACKS_OFF = "ErrImagePull", "ImagePullBackOff"
 # The kubelet gives one code to every failed pull, so only its text shows that a retry may work.
 _TRANSIENT_PULL_ERROR = re.compile(
@@ -64,7 +66,8 @@ def disruption(pod: Json) -> str:
         return describe(status)
     if target := condition(pod, "DisruptionTarget", "True"):
         return describe(target)
-    if _raylet_state(pod).get("terminated", {}).get("reason") == "OOMKilled":
+    # A pod that is being deleted gets SIGKILL at the end of its grace period.
+    if _ran_out_of_memory(_raylet_state(pod).get("terminated", {})) and not is_terminating(pod):
         return "OOMKilled: it ran out of memory. Raise the group's memory limit"
     return ""
 
@@ -79,12 +82,15 @@ def failure(pod: Json) -> str:
     if ended or is_finished(pod):
         if disrupted := disruption(pod):
             return disrupted
+        for container in pod["status"].get("initContainerStatuses", ()):
+            end = container.get("state", {}).get("terminated", {})
+            if end.get("exitCode") and not _is_sidecar(pod, container["name"]):
+                return _init_exit_message(container["name"], end)
         if ended:
-            return _exit_message(annotation(pod, CONTAINER_ANNOTATION), ended)
-        for container in _containers(pod):
-            end = container.get("state", {}).get("terminated")
-            if end and end.get("exitCode"):
-                return _exit_message(container["name"], end)
+            output = summarize_failure(str(ended.get("message") or ""))
+            return _exit_message(
+                f"container {annotation(pod, CONTAINER_ANNOTATION)}", ended, output
+            )
         return f"its phase is {_phase(pod)}"
     if _phase(pod) != "Pending":
         return ""
@@ -95,10 +101,15 @@ def failure(pod: Json) -> str:
     return ""
 
 
-def pull_trouble(pod: Json) -> str:
-    """Describe a failed image pull that the kubelet is left to retry, or return ""."""
-    states = (each.get("state", {}).get("waiting", {}) for each in _containers(pod))
-    return next((describe(waiting) for waiting in states if _pull_may_yet_work(waiting)), "")
+def retried_failure(pod: Json) -> str:
+    """Describe a failed pull or a crashed sidecar that the kubelet will try again, or return ""."""
+    for container in _containers(pod):
+        if _pull_may_yet_work(waiting := container.get("state", {}).get("waiting", {})):
+            return describe(waiting)
+        end = container.get("lastState", {}).get("terminated")
+        if end and not container.get("started"):
+            return _init_exit_message(container["name"], end)
+    return ""
 
 
 def _pull_may_yet_work(waiting: Json) -> bool:
@@ -111,14 +122,32 @@ def _pull_may_yet_work(waiting: Json) -> bool:
     return reason in (_PULL_FAILED, _PULL_BACKS_OFF) and bool(_TRANSIENT_PULL_ERROR.search(cause))
 
 
-def _exit_message(container: str, end: Json) -> str:
-    """Describe a container's exit. The message in `end` is the end of the container's log."""
-    text = f"container {container} exited with status {end.get('exitCode')}"
-    if (reason := end.get("reason")) not in (None, "Error", "Completed"):
+def _ran_out_of_memory(end: Json) -> bool:
+    """True if a container ended because the kernel killed it for memory.
+
+    The reason alone is not enough: a runtime gives it if any of the container's processes was ever
+    killed so, such as a job on a worker that went on running.
+    """
+    return (end.get("reason"), end.get("exitCode")) == (_OOM_KILLED, _SIGKILL_EXIT_CODE)
+
+
+def _is_sidecar(pod: Json, name: str) -> bool:
+    """True for an init container that runs beside the others, and is stopped after them."""
+    specs = pod["spec"].get("initContainers", ())
+    return any(each["name"] == name and each.get("restartPolicy") == "Always" for each in specs)
+
+
+def _init_exit_message(name: str, end: Json) -> str:
+    """Describe an init container's exit. Its message is the end of a log of any form."""
+    lines = filter(None, map(str.strip, str(end.get("message") or "").splitlines()))
+    return _exit_message(f"init container {name}", end, " / ".join(lines)[-_MAX_OUTPUT_CHARS:])
+
+
+def _exit_message(container: str, end: Json, output: str) -> str:
+    text, reason = f"{container} exited with status {end.get('exitCode')}", end.get("reason")
+    if _ran_out_of_memory(end) or reason not in (None, "Error", "Completed", _OOM_KILLED):
         text += f" ({reason})"
-    if summary := summarize_failure(str(end.get("message") or "")):
-        text += f": {summary}"
-    return text
+    return f"{text}: {output}" if output else text
 
 
 def _phase(pod: Json) -> str:

@@ -9,7 +9,7 @@ from roost.core.model.spec import NO_FILE
 from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.interface import ProviderContext, ProviderError
 from roost_autoscaler.providers.kubernetes import provider as provider_module
-from roost_autoscaler.providers.kubernetes import status
+from roost_autoscaler.providers.kubernetes import names, status
 from roost_autoscaler.providers.kubernetes.pending import PendingPods
 from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
 
@@ -74,6 +74,25 @@ async def test_a_pull_that_may_yet_work_is_waited_for_and_named(reason, message)
 )
 def test_a_pull_that_cannot_work_fails_at_once(reason, message):
     assert "Check the image's name" in status.failure(pulling(reason, message))
+
+
+@pytest.mark.parametrize(
+    ("code", "deleted", "words"),
+    [
+        (137, False, "OOMKilled: it ran out of memory. Raise the group's memory limit"),
+        (137, True, "container ray exited with status 137 (OOMKilled): no head"),
+        (1, False, "container ray exited with status 1: no head"),
+        (0, False, "container ray exited with status 0: no head"),
+    ],
+)
+def test_an_earlier_kill_for_memory_is_not_why_a_raylet_has_ended(code, deleted, words):
+    end = {"reason": "OOMKilled", "exitCode": code, "message": "error: no head"}
+    metadata = {"annotations": {names.CONTAINER_ANNOTATION: "ray"}}
+    metadata |= {"deletionTimestamp": "2001-01-01T00:00:00Z"} if deleted else {}
+    containers = [{"name": "ray", "state": {"terminated": end}}]
+    pod = {"metadata": metadata, "spec": {}, "status": {"containerStatuses": containers}}
+    assert status.failure(pod) == words
+    assert bool(status.disruption(pod)) == words.startswith("OOMKilled")
 
 
 @pytest.mark.parametrize("year", [2001, 2999])
