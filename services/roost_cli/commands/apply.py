@@ -3,8 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from roost.config.kuberay.protection import require_protection
 from roost.core.model.phrases import listed
 from roost.local_cluster import stored_cluster
+from roost.rpc.tls import Tls
 from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications, entrypoints
@@ -23,6 +25,9 @@ def apply(source: ClusterSource, *, json: bool) -> None:
     loaded = cluster_file.load_to_run(source)
     spec, client = loaded.cluster().spec, ControlClient.find()
     state_dir, before = StateDir.current(), client.status()
+    if before.provider == spec.provider:
+        # The cluster has answered, so it has TLS if this command has.
+        require_protection(spec, tls=Tls.current() is not None, network_policy=False)
     # The provider is checked only where the cluster was started. Anywhere else, its credentials
     # and the head's network are out of reach.
     if stored_cluster.exists(state_dir) and state_dir.stored(ADDRESS) == client.address:

@@ -8,6 +8,7 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
+from roost.config.kuberay.protection import needs_tls, require_protection
 from roost.config.kuberay.volcano import gang_metadata_of
 from roost.core.model.states import NodeState
 from roost.local_cluster import services
@@ -52,6 +53,8 @@ def up(
     loaded, state_dir = cluster_file.load_to_run(source), StateDir.current()
     lifecycle.check_started_by_up(state_dir)
     spec = cluster_file.startable(loaded, rehearse)
+    tls = tls or needs_tls(spec)
+    require_protection(spec, tls=tls, network_policy=False)
     lifecycle.check_none_runs(state_dir)
     preflight.check_before_launch(spec, host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():

@@ -35,11 +35,15 @@ _RETRY_TIMEOUT_S = 240.0
 T = TypeVar("T")
 
 
-async def check(source: ClusterSource, installed: ClusterSource, namespace: str) -> None:
+async def check(
+    source: ClusterSource, installed: ClusterSource, namespace: str, tls: bool, network_policy: bool
+) -> None:
     """Raise if the file cannot run in this release, or cannot replace the installed one.
 
-    It needs no cluster, so an upgrade can mend a broken one.
+    `tls` and `network_policy` say whether the release has them. This needs no cluster, so an
+    upgrade can mend a broken one.
     """
+    from roost.config.kuberay.protection import require_protection
     from roost.core.decide.calls import changed_spec
     from roost_cli.inputs import cluster_file
 
@@ -57,6 +61,7 @@ async def check(source: ClusterSource, installed: ClusterSource, namespace: str)
             f"the manifest is for the namespace {named}, and the release is in {namespace}: "
             f"remove metadata.namespace, or install with --namespace {named}"
         )
+    require_protection(spec, tls=tls, network_policy=network_policy)
     try:
         running = cluster_file.load(installed).cluster().spec
     except InvalidInput:
@@ -182,8 +187,12 @@ def main() -> None:
     for name in ("folder", "installed_folder"):
         step.add_argument(name, type=Path)
     step.add_argument("namespace")
+    for flag in ("--tls", "--network-policy"):
+        step.add_argument(flag, action="store_true")
     step.set_defaults(
-        run=lambda o: check(_source(o.folder), _source(o.installed_folder), o.namespace)
+        run=lambda o: check(
+            _source(o.folder), _source(o.installed_folder), o.namespace, o.tls, o.network_policy
+        )
     )
     step = steps.add_parser("apply")
     step.add_argument("folder", type=Path)

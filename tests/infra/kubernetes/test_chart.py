@@ -207,6 +207,81 @@ def test_workers_on_the_hosts_network_are_not_shut_out_of_redis(helm):
     )
 
 
+def with_policy(**policy):
+    manifest = default_manifest()
+    manifest["spec"]["networkPolicy"] = policy
+    return manifest
+
+
+def rules_for(objects, labels, direction):
+    """Return the rules of every policy that limits a pod in one direction, or None if none does."""
+    found = None
+    for (kind, _), policy in objects.items():
+        if kind != "NetworkPolicy" or direction not in policy["spec"]["policyTypes"]:
+            continue
+        selector = policy["spec"]["podSelector"]
+        left_out = any(
+            labels.get(e["key"]) in e["values"] for e in selector.get("matchExpressions", ())
+        )
+        if selector["matchLabels"].items() <= labels.items() and not left_out:
+            found = (found or []) + policy["spec"][direction.lower()]
+    return found
+
+
+@pytest.mark.parametrize("mode", [None, "DenyAll", "DenyAllIngress", "DenyAllEgress"])
+def test_a_network_policy_lets_through_only_the_clusters_traffic_and_its_rules(helm, mode):
+    def rules(port):
+        return dict.fromkeys(("ingressRules", "egressRules"), ({"ports": [{"port": port}]},))
+
+    def opened(labels, direction):
+        if (found := rules_for(objects, labels, direction)) is None:
+            return "all"
+        own = [rule for rule in found if rule.keys() & {"from", "to"}]
+        assert own
+        assert all(rule.get("from", rule.get("to")) == peers_of_redis(objects) for rule in own)
+        return [rule["ports"][0]["port"] for rule in found if rule not in own]
+
+    def service(name):
+        return objects["StatefulSet" if name == "redis" else "Deployment", f"{NAME}-{name}"]
+
+    def worker(group):
+        id = variables(objects, "autoscaler")["ROOST_CLUSTER_ID"]["value"]
+        return {names.CLUSTER_LABEL: id, names.ROLE_LABEL: names.WORKER, names.GROUP_LABEL: group}
+
+    groups = [{"groupName": "gpu"} | rules(3)]
+    objects = helm.render(
+        with_policy(mode=mode, head=rules(1), worker=rules(2), workerGroups=groups)
+    )
+    pods = {"cpu": worker("cpu"), "gpu": worker("gpu")}
+    for name in ("head", "dashboard", "gcs", "autoscaler", "redis"):
+        pods[name] = service(name)["spec"]["template"]["metadata"]["labels"]
+    egress = {"head": [1], "cpu": [2], "gpu": [3]}
+    ingress = egress | {"dashboard": [1], "gcs": [], "autoscaler": [], "redis": []}
+    ingress = {"redis": []} if mode == "DenyAllEgress" else ingress
+    egress = {} if mode == "DenyAllIngress" else egress
+    for direction, limited in (("Ingress", ingress), ("Egress", egress)):
+        found = {name: opened(labels, direction) for name, labels in pods.items()}
+        assert found == dict.fromkeys(pods, "all") | limited
+
+
+def test_a_network_policy_that_could_not_hold_is_refused(helm):
+    manifest = with_policy()
+    head_template(manifest)["spec"]["hostNetwork"] = True
+    assert "cannot hold" in helm.run("template", NAME, CHART, manifest=manifest).stderr
+
+
+@pytest.mark.parametrize("tls", [True, False])
+def test_the_check_passes_a_manifest_only_with_the_protection_that_it_asks_for(helm, sandbox, tls):
+    manifest = with_policy()
+    manifest["spec"]["tlsOptions"] = {"enabled": True}
+    sandbox.write("cluster.yaml", manifest)
+    job = helm.render(manifest, tls={"enabled": tls})["Job", f"{NAME}-check"]
+    arguments = job["spec"]["template"]["spec"]["containers"][0]["args"]
+    step = (sys.executable, "-m", "roost_cli.containers.helm", "check")
+    done = sandbox.run(*step, sandbox.folder, "absent", *arguments)
+    assert (done.returncode, "asks for TLS" in done.stderr) == ((0, False) if tls else (2, True))
+
+
 def in_a_job(cluster):
     job = {"kind": "RayJob", "spec": {"entrypoint": "true", "rayClusterSpec": cluster["spec"]}}
     return json.dumps(cluster | job).encode()

@@ -107,6 +107,42 @@ def test_demand_makes_a_pod_the_work_runs_and_the_pod_goes(api, up):
     comes_true(lambda: not api.list("Pod") and not api.list("Secret"))
 
 
+def test_a_worker_that_outlived_a_kill_for_memory_leaves_as_any_other(api, up):
+    # With its own monitor off, the raylet leaves the kill to the kernel.
+    unwatched = {"env": [{"name": "ROOST_MEMORY_THRESHOLD", "value": "1"}]}
+
+    def file(**counts):
+        workers = group("w", unwatched, limits={"memory": "512Mi"}, **counts)
+        return manifest(workers, autoscalerOptions=SOON_IDLE)
+
+    def end():
+        return api.get("Pod", name)["status"]["containerStatuses"][0]["state"].get("terminated")
+
+    cluster = up(file(minReplicas=1))
+    (name,) = (pod["metadata"]["name"] for pod in api.list("Pod"))
+    if api.exec(name, "test", "-e", "/sys/fs/cgroup/cgroup.controllers").returncode == 0:
+        pytest.skip("with cgroup v2, the kernel kills the whole container")
+    # This keeps the pod's last state for the autoscaler and the test to see.
+    api.patch("Pod", name, {"metadata": {"finalizers": ["roost.io/test"]}})
+    greedy = cluster.roost("submit", "--cpu", 1, "--", "python", "-c", "b'x' * 2**30", cwd="/")
+    assert greedy.returncode == 137, greedy.stderr
+    apply(cluster, file())
+    ended = comes_true(end)
+    assert (ended["reason"], ended["exitCode"]) == ("OOMKilled", 0)
+    assert not status.disruption(api.get("Pod", name))
+    api.patch("Pod", name, {"metadata": {"finalizers": None}})
+    comes_true(lambda: not api.list("Pod"))
+    assert "OOMKilled" not in json.dumps(cluster.status())
+
+
+def test_a_manifest_that_asks_for_tls_gets_it(up):
+    cluster = up(manifest(group("w"), tlsOptions={"enabled": True}))
+    done = cluster.roost("submit", "--cpu", 1, "--", "printenv", "ROOST_TLS_CA", cwd="/")
+    assert (done.returncode, done.stdout.strip().endswith("ca.pem")) == (0, True), done.stderr
+    restricted = cluster.write("next.yaml", manifest(group("w"), networkPolicy={}))
+    assert "only Roost's Helm chart applies" in cluster.roost("apply", restricted).stderr
+
+
 def test_replicas_of_several_hosts_come_and_go_whole(api, up):
     chips = {"resources": json.dumps(json.dumps({"TPU": 4}))}
     slices = group("tpu", rayStartParams=chips, numOfHosts=2, maxReplicas=2)

@@ -3,6 +3,7 @@
 # ruff: noqa: F811
 import asyncio
 import json
+import random
 from urllib.parse import urlsplit
 
 import pytest
@@ -27,6 +28,14 @@ from tests.support.provider_contract import ProviderContract, Rig, listed
 from tests.support.waiting import wait_until
 
 IDLING = manifest(group("w", container=IDLE))
+REGISTRY = """
+import http.server, sys
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.send_error(429 if "busy" in self.path else 404)
+    do_HEAD = do_GET
+http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler).serve_forever()
+"""
 POD_VERBS = ["create", "get", "list", "watch", "delete"]
 
 
@@ -111,14 +120,85 @@ async def test_an_unschedulable_pod_says_so_at_once_and_fails_after_the_timeout(
     await exited(provider, "Insufficient cpu")
 
 
-async def test_a_pod_waits_while_a_node_is_being_added_for_it(api, provider_of, monkeypatch):
+async def test_pods_wait_while_a_node_is_being_added_for_one_of_them(api, provider_of, monkeypatch):
     monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
     monkeypatch.setattr(pending, "EVENTS_AGAIN_S", 0.1)
     name = await launch(provider := provider_of())
     add_event(api, name, "TriggeredScaleUp", "pod triggered scale-up", second=1)
     await seen(provider, Presence.UP, "TriggeredScaleUp: pod triggered scale-up")
+    # The Cluster Autoscaler says nothing of a later pod that fits the same node.
+    await launch(provider, "w-2")
+    await seen(provider, Presence.UP, "Unschedulable", "w-2")
     add_event(api, name, "NotTriggerScaleUp", "1 max node group size reached", second=2)
     await exited(provider, "max node group size reached")
+    await exited(provider, "Unschedulable", "w-2")
+
+
+async def test_a_pull_fails_the_launch_only_if_it_cannot_work(api, provider_of):
+    # The node's own loopback is the one place that a runtime pulls from without TLS.
+    port = random.randrange(20_000, 30_000)
+    registry = {"image": IMAGE, "command": ["python", "-c", REGISTRY, str(port)]}
+    beside = {"nodeName": api.node()}
+    api.serve("registry", port, registry, hostNetwork=True, **beside)
+    groups = [
+        group(name, {"image": f"127.0.0.1:{port}/{name}:1"}, pod=beside)
+        for name in ("busy", "absent")
+    ]
+    provider = provider_of(manifest(*groups))
+    for id in ("busy-1", "absent-2"):
+        await launch(provider, id)
+    await exited(provider, "not found. Check the image's name", "absent-2")
+    await seen(provider, Presence.UP, "429 Too Many Requests", "busy-1")
+
+
+async def test_a_failed_init_container_has_its_output_shown(provider_of):
+    script = """echo fetching the model; echo '{"error": "no such bucket"}' >&2; exit 4"""
+    first = [{"name": "fetch", "image": IMAGE, "command": ["sh", "-c", script]}]
+    await launch(provider := provider_of(manifest(group("w", pod={"initContainers": first}))))
+    found = await exited(provider, "init container fetch exited with status 4: ")
+    assert "fetching the model" in found.detail
+    assert "no such bucket" in found.detail
+
+
+async def test_a_sidecar_that_keeps_the_raylet_from_starting_has_its_output_shown(provider_of):
+    sidecar = {"name": "proxy", "image": IMAGE, "command": ["sh", "-c", "echo no key; exit 5"]}
+    sidecar |= {"restartPolicy": "Always", "startupProbe": {"tcpSocket": {"port": 1}}}
+    await launch(provider := provider_of(manifest(group("w", pod={"initContainers": [sidecar]}))))
+    await seen(provider, Presence.UP, "init container proxy exited with status 5: no key")
+
+
+@pytest.mark.parametrize("owner", ["", "v1/ConfigMap/kube-root-ca.crt"])
+async def test_kubectl_drains_a_worker_without_force(api, provider_of, monkeypatch, owner):
+    monkeypatch.setenv("ROOST_NODE_OWNER", owner)
+    workers = group("w", IDLE, pod={"nodeName": api.node()}, labels={"test": api.namespace})
+    name = await launch(provider_of(manifest(workers)))
+    options = ("--dry-run=client", "--delete-emptydir-data", f"--pod-selector=test={api.namespace}")
+    done = api.kubectl("drain", api.node(), *options)
+    assert (done.returncode, name in done.stdout) == (0, True), done.stdout + done.stderr
+
+
+async def test_a_pod_waits_for_the_scheduler_of_its_queue(api, provider_of, monkeypatch):
+    monkeypatch.setenv("ROOST_UNSCHEDULABLE_PATIENCE_S", "0")
+    labels, annotations = {"yunikorn.apache.org/queue": "root.a"}, {"yunikorn.apache.org/x": "a b"}
+    metadata = {"labels": labels, "annotations": annotations}
+    name = await launch(provider := provider_of(manifest(group("w"), metadata=metadata)))
+    await seen(provider, Presence.UP, "scheduler yunikorn has not looked at its pod")
+    found = api.get("Pod", name)["metadata"]
+    assert all(found[part].items() >= given.items() for part, given in metadata.items())
+
+
+@pytest.mark.parametrize(
+    ("asked", "words"),
+    [({"tlsOptions": {"enabled": True}}, "asks for TLS"), ({"networkPolicy": {}}, "Helm chart")],
+)
+async def test_no_pod_is_made_with_less_protection_than_was_asked(
+    api, provider_of, monkeypatch, asked, words
+):
+    provider = provider_of(manifest(unplaced("w"), **asked))
+    monkeypatch.setenv("ROOST_HOME", str(provider.context.state_dir.path))
+    with pytest.raises(ProviderError, match=words):
+        await launch(provider)
+    assert api.list("Pod") == []
 
 
 async def test_a_volume_that_will_not_mount_is_named(api, provider_of, monkeypatch):

@@ -162,7 +162,14 @@ def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, r
     assert release.helm.run("uninstall", NAME).returncode == 0
     eventually(lambda: not api.list("Pod", labelSelector="!server"))
 
-    release.deploy(manifest(maxReplicas=7), **values)
+    restricted = manifest(maxReplicas=7, minReplicas=1)
+    restricted["spec"]["networkPolicy"] = {
+        "mode": "DenyAllIngress",
+        "workerGroups": [{"groupName": "cpu"}],
+    }
+    release.deploy(restricted, **values)
+    assert len(api.list("NetworkPolicy")) == 5
+    eventually(release.workers)
     status = release.json("status")
     assert ([group["name"] for group in status["groups"]], status["max_workers"]) == (["kept"], 7)
 

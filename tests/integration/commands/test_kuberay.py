@@ -30,3 +30,9 @@ def test_helm_values_start_a_cluster_and_change_it(start_cluster):
     assert "(no limit)" in shown
     assert "0 or more" in shown
     wait_until(lambda: "workergroup" in [node["type"] for node in cluster.status()["nodes"]])
+
+
+def test_up_refuses_a_network_policy_that_it_cannot_make(sandbox):
+    file = sandbox.write("c.yaml", dump(ray_cluster(workers(), networkPolicy={})))
+    done = sandbox.roost("up", file, "--host", "127.0.0.1", "--yes")
+    assert (done.returncode, "only Roost's Helm chart applies" in done.stderr) == (2, True)

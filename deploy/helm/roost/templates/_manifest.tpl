@@ -70,6 +70,7 @@ binaryData: {{- include "roost.files" (first .) | nindent 2 }}
 {{- if and (not $found) (has $.Values.pick (list "" $name (toString $number))) -}}
 {{- $found = dict "name" $name "labels" ($object.metadata).labels "head" $spec.headGroupSpec.template -}}
 {{- $_ := set $found "kind" $object.kind -}}
+{{- $_ := set $found "networkPolicy" $spec.networkPolicy -}}
 {{- if eq (toString $object.kind) "RayService" -}}
 {{- $http := ($object.spec.serveConfigV2 | default "" | toString | fromYaml).http_options -}}
 {{- $_ := set $found "servePort" (($http).port | default 8000) -}}

@@ -25,6 +25,15 @@
 {{ .Values.autoscaler.serviceAccount | default (printf "%s-autoscaler" (include "roost.name" .)) }}
 {{- end }}
 
+{{/* The peers, for a NetworkPolicy, that are the chart's pods and the workers. */}}
+{{- define "roost.ownPods" -}}
+- podSelector:
+    matchLabels: {{- omit (include "roost.selector" (list $ "any") | fromYaml) "app.kubernetes.io/component" | toYaml | nindent 6 }}
+- podSelector:
+    matchLabels:
+      roost.io/cluster: {{ include "roost.clusterId" . | quote }}
+{{- end }}
+
 {{/* These three take (list $ COMPONENT). */}}
 {{- define "roost.selector" -}}
 app.kubernetes.io/name: roost

@@ -24,6 +24,9 @@ spec:
             - {name: ROOST_ADDRESS, value: "{{ $name }}-head:{{ .Values.head.port }}"}
             - {name: ROOST_NODE_SECRET, value: {{ include "roost.secret" . | quote }}}
             - {name: ROOST_NODE_OWNER, value: v1/ConfigMap/{{ $name }}-cluster}
+            {{- if kindIs "map" (include "roost.manifest" . | fromJson).networkPolicy }}
+            - {name: ROOST_NODE_NETWORK_POLICY, value: applied}
+            {{- end }}
             {{- if not .Values.keepImages }}
             - {name: ROOST_NODE_IMAGE, value: {{ include "roost.image" . | quote }}}
             - {name: ROOST_NODE_IMAGE_PULL_POLICY, value: {{ .Values.image.pullPolicy }}}

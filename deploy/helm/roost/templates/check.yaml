@@ -25,7 +25,14 @@ spec:
         - name: check
           {{- include "roost.container" . | nindent 10 }}
           command: [python, -m, roost_cli.containers.helm, check, /etc/roost/new, /etc/roost/installed]
-          args: [{{ quote .Release.Namespace }}]
+          args:
+            - {{ quote .Release.Namespace }}
+            {{- if .Values.tls.enabled }}
+            - --tls
+            {{- end }}
+            {{- if kindIs "map" (include "roost.manifest" . | fromJson).networkPolicy }}
+            - --network-policy
+            {{- end }}
           resources: {{- toYaml .Values.steps.resources | nindent 12 }}
           volumeMounts:
             - {name: new, mountPath: /etc/roost/new, readOnly: true}

@@ -12,12 +12,7 @@ spec:
     - ports:
         - port: redis
       from:
-        - podSelector:
-            matchLabels: {{- omit (include "roost.selector" $redis | fromYaml) "app.kubernetes.io/component" | toYaml | nindent 14 }}
-        # The workers.
-        - podSelector:
-            matchLabels:
-              roost.io/cluster: {{ include "roost.clusterId" . | quote }}
+        {{- include "roost.ownPods" . | nindent 8 }}
         {{- with $policy.from }}
         {{- toYaml . | nindent 8 }}
         {{- end }}

@@ -29,6 +29,8 @@ class Options(NamedTuple):
     secret: str = ""
     # The Kubernetes owner reference for every object. Its uid may still have to be looked up.
     owner: Json | None = None
+    # True if NetworkPolicies for the manifest's networkPolicy are in place.
+    network_policy: bool = False
     # How long a pod may stay unschedulable, with no node on its way, before its launch fails.
     unschedulable_timeout_s: float = _UNSCHEDULABLE_TIMEOUT_S
 
@@ -40,6 +42,7 @@ def read_options() -> Options:
         pull_secrets=tuple(_text("ROOST_NODE_PULL_SECRETS").replace(",", " ").split()),
         secret=_text("ROOST_NODE_SECRET"),
         owner=_owner(_text(OWNER_VARIABLE)),
+        network_policy=_text("ROOST_NODE_NETWORK_POLICY") == "applied",
         unschedulable_timeout_s=_timeout_s(_text(_TIMEOUT_VARIABLE)),
     )
 

@@ -18,13 +18,18 @@ _GRACE_VARIABLE = "ROOST_PREEMPTION_GRACE"
 _EXIT_MARGIN_S = 5
 # A raylet refuses a longer drain than this.
 _MAX_DRAIN_S = 86_400
+# These disown a pod that names them as its controller and does not match their selector.
+_POD_CONTROLLERS = ("DaemonSet", "Job", "ReplicaSet", "ReplicationController", "StatefulSet")
 
 
 def metadata_of(name: str, cluster_id: str, options: Options) -> Json:
     """Return the metadata that every Kubernetes object of a cluster has."""
     metadata: Json = {"name": name, "labels": {names.CLUSTER_LABEL: names.label_value(cluster_id)}}
-    if options.owner:
-        metadata["ownerReferences"] = [options.owner]
+    if owner := options.owner:
+        # `kubectl drain` refuses a node that has a pod with no controller.
+        metadata["ownerReferences"] = [
+            owner | {"controller": owner["kind"] not in _POD_CONTROLLERS}
+        ]
     return metadata
 
 
@@ -57,7 +62,9 @@ def _build(
         # On the host's network, ClusterFirst means the Kubernetes node's resolver, which does not
         # know the head's Service.
         spec["dnsPolicy"] = "ClusterFirstWithHostNet"
-    container["terminationMessagePolicy"] = "FallbackToLogsOnError"
+    # A failed pod is deleted with its logs, so its status must hold the end of them.
+    for each in (container, *(spec.get("initContainers") or ())):
+        each["terminationMessagePolicy"] = "FallbackToLogsOnError"
     start_raylet(spec, join_config.arguments(launch))
     _set_image(spec, options, launch.node_type.name)
     _mount_secrets(spec, join_config, options.secret or names.secret_name(cluster_id))

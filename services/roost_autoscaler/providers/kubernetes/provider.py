@@ -7,9 +7,12 @@ from collections import Counter
 from collections.abc import Collection
 from http import HTTPStatus
 
+from roost.config.kuberay.protection import require_protection
 from roost.config.kuberay.volcano import GROUP_ANNOTATION, GangMetadata, gang_metadata_of
 from roost.core.autoscale.reconcile import Presence, Sighting
+from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import ClusterSpec
+from roost.rpc.tls import Tls
 from roost.state_dir.folder import TOKEN
 from roost_autoscaler.providers.interface import (
     LaunchRequest,
@@ -18,7 +21,7 @@ from roost_autoscaler.providers.interface import (
     ProviderError,
 )
 from roost_autoscaler.providers.join_config import JoinConfig, load_join_config
-from roost_autoscaler.providers.kubernetes import credentials, names, status, volcano
+from roost_autoscaler.providers.kubernetes import credentials, names, schedulers, status, volcano
 from roost_autoscaler.providers.kubernetes.api import (
     PODS,
     SECRETS,
@@ -58,6 +61,8 @@ class KubernetesProvider(Provider):
         self._pending = PendingPods(self._api)
         self._pod_group = volcano.PodGroup(self._api, context.cluster_id)
         self._options = Options()
+        # A reference to the Secret that `reserve` has made. It owns pods that have no other owner.
+        self._own_secret: Json | None = None
         # The pods that the PodGroup leaves out, by node type. None until `reserve` has applied it.
         self._non_members: Counter[str] | None = None
         # An eviction deletes its pod, so its sighting is kept here. It stays listed until it has
@@ -131,6 +136,7 @@ class KubernetesProvider(Provider):
     async def reserve(self) -> None:
         credentials.pin(self.context, await self._api.kube_context())
         await self._read_options()
+        self._require_protection()
         await self._apply_pod_group()
         if not self._options.secret:
             await self._apply_secret(await load_join_config(self.context.state_dir))
@@ -151,10 +157,23 @@ class KubernetesProvider(Provider):
         return gang_metadata_of(self.spec)
 
     def _pod(self, launch: LaunchRequest, join_config: JoinConfig) -> Json:
-        pod = build_pod(launch, self.context.cluster_id, join_config, self._options)
+        options = self._options._replace(owner=self._options.owner or self._own_secret)
+        pod = build_pod(launch, self.context.cluster_id, join_config, options)
+        schedulers.assign(pod, self.spec)
         if gang := self._gang_metadata:
             volcano.join(pod, gang, launch.node_type.name)
         return pod
+
+    def _require_protection(self) -> None:
+        """Raise if pods would run with less than the manifest asks for.
+
+        The commands refuse such a manifest sooner, but a spec may also come by the gRPC API.
+        """
+        tls, network_policy = Tls.current() is not None, self._options.network_policy
+        try:
+            require_protection(self.spec, tls=tls, network_policy=network_policy)
+        except InvalidInput as error:
+            raise ProviderError(str(error)) from None
 
     async def _find(self, instance_id: str) -> Json | None:
         """Ask the API, and not the watch, for an instance's pod."""
@@ -196,7 +215,10 @@ class KubernetesProvider(Provider):
                 file: base64.b64encode(data).decode() for file, data in join_config.secrets.items()
             },
         }
-        await self._api.apply(SECRETS, secret, dry_run)
+        made = (await self._api.apply(SECRETS, secret, dry_run))["metadata"]
+        if not dry_run:
+            identity = {"name": made["name"], "uid": made["uid"]}
+            self._own_secret = {"apiVersion": "v1", "kind": "Secret"} | identity
 
     async def _apply_pod_group(self, dry_run: bool = False) -> None:
         """Create or update the PodGroup, or remove it if the cluster does not use Volcano."""

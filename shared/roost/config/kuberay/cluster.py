@@ -19,6 +19,7 @@ from roost.config.kuberay.installs import command_installs
 from roost.config.kuberay.node_resources import read_node_resources
 from roost.config.kuberay.pod_group import pod_group_findings
 from roost.config.kuberay.pods import pod_findings
+from roost.config.kuberay.protection import protection_findings, protection_settings
 from roost.config.kuberay.unsupported import unsupported_findings
 from roost.config.kuberay.versions import version_findings
 from roost.config.value import YamlValue
@@ -30,10 +31,10 @@ from roost.core.model.spelling import closest
 
 CLUSTER_KEYS = (
     *("headGroupSpec", "workerGroupSpecs", "enableInTreeAutoscaling", "autoscalerOptions"),
-    *("rayVersion", "suspend"),
+    *("rayVersion", "suspend", "networkPolicy", "tlsOptions"),
     # These have no bearing on what is scheduled where.
     *("authOptions", "gcsFaultToleranceOptions", "headServiceAnnotations", "historyServerOptions"),
-    *("managedBy", "networkPolicy", "tlsOptions", "upgradeStrategy"),
+    *("managedBy", "upgradeStrategy"),
 )
 _CLUSTER_KEYS_WITHOUT_EFFECT = {
     **dict.fromkeys(
@@ -78,12 +79,13 @@ def read_cluster_spec(
         node_types.append(node_type(group, resources, suspended, idle_timeout_ms))
         findings += [*found, *group_findings(group, autoscaling), *command_installs(group)]
         findings += pod_findings(group.pod, group.title)
-    spec = _spec(manifest["metadata"], section, node_types)
+    spec = _spec(manifest["metadata"], section, groups, node_types)
     findings += [
         *unused_keys(section, CLUSTER_KEYS, _CLUSTER_KEYS_WITHOUT_EFFECT),
         *_option_findings(options, groups, autoscaling, autoscaler_v2),
         *version_findings(section["rayVersion"], groups),
         *pod_group_findings(manifest["metadata"], section, groups, spec),
+        *protection_findings(section, groups),
         *unsupported_findings(manifest, section, groups, spec),
     ]
     gang = gang_of(spec, {group.name: group.pod.effective_requests for group in groups}, submitter)
@@ -107,7 +109,9 @@ def _groups(section: YamlValue) -> tuple[list[NodeGroup], list[Finding]]:
     return list(groups.values()), findings
 
 
-def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -> ClusterSpec:
+def _spec(
+    metadata: YamlValue, section: YamlValue, groups: list[NodeGroup], node_types: list[NodeType]
+) -> ClusterSpec:
     """Return the spec of a RayCluster, given the node types that were read from its groups."""
     options = section["autoscalerOptions"]
     annotations = metadata["annotations"].entries()
@@ -115,6 +119,7 @@ def _spec(metadata: YamlValue, section: YamlValue, node_types: list[NodeType]) -
         "namespace": metadata["namespace"].text(),
         "labels": metadata["labels"].plain() or {},
         "annotations": {k: v.plain() for k, v in annotations.items() if k != _LAST_APPLIED},
+        **protection_settings(section, groups),
     }
     with section["workerGroupSpecs"].locating_errors():
         return ClusterSpec(

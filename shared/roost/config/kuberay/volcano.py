@@ -36,7 +36,7 @@ def gang_metadata_of(spec: ClusterSpec) -> GangMetadata | None:
     if spec.provider != KUBERNETES_PROVIDER:
         return None
     settings = spec.provider_settings
-    labels = _as_text(settings.get("labels"))
+    labels = as_text(settings.get("labels"))
     passed_on = {key: labels[key] for key in (QUEUE_LABEL, PRIORITY_LABEL) if labels.get(key)}
     if SCHEDULER_LABEL in labels:
         asked = labels[SCHEDULER_LABEL] == SCHEDULER
@@ -45,7 +45,7 @@ def gang_metadata_of(spec: ClusterSpec) -> GangMetadata | None:
         asked = bool(passed_on or (workers and all(map(_names_volcano, workers))))
     if not asked:
         return None
-    return GangMetadata(spec.name, passed_on, _as_text(settings.get("annotations")))
+    return GangMetadata(spec.name, passed_on, as_text(settings.get("annotations")))
 
 
 def _names_volcano(node_type: NodeType) -> bool:
@@ -55,13 +55,13 @@ def _names_volcano(node_type: NodeType) -> bool:
         return False
     with contextlib.suppress(InvalidInput, AttributeError):
         template = template_of(node_type)
-        annotations = _as_text((template.get("metadata") or {}).get("annotations"))
+        annotations = as_text((template.get("metadata") or {}).get("annotations"))
         has_own_group = any(key.startswith(_VOLCANO_ANNOTATIONS) for key in annotations)
         return template["spec"].get("schedulerName") == SCHEDULER and not has_own_group
     return False
 
 
-def _as_text(entries: object) -> dict[str, str]:
+def as_text(entries: object) -> dict[str, str]:
     """Return labels or annotations with every value as a string, as Kubernetes requires.
 
     YAML reads an unquoted `true` or `1` as a boolean or a number.

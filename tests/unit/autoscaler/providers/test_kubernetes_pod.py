@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from roost.config.kuberay.volcano import gang_metadata_of
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
-from roost_autoscaler.providers.kubernetes import names, volcano
+from roost_autoscaler.providers.kubernetes import names, schedulers, volcano
 from roost_autoscaler.providers.kubernetes.options import Options, read_options
 from roost_autoscaler.providers.kubernetes.pod import build_pod
 from roost_raylet.command_line import preemption_grace_s
@@ -127,7 +127,9 @@ def test_only_what_needs_ray_is_dropped():
     assert mixed["lifecycle"] == {"preStop": runs("true && save")}
     first = [{"name": "wait", "args": ["ray health-check"]}, {"name": "fetch", "args": ["git"]}]
     pod = pod_of(manifest(group("w", pod={"initContainers": first})))
-    assert pod["spec"]["initContainers"] == first[1:]
+    assert pod["spec"]["initContainers"] == [
+        first[1] | {"terminationMessagePolicy": "FallbackToLogsOnError"}
+    ]
 
 
 def test_shared_memory_is_added_unless_the_template_has_it():
@@ -215,3 +217,38 @@ def test_templates_ask_for_a_gang_if_all_name_volcano_and_arrange_nothing_themse
     for key in ("scheduling.k8s.io/group-name", "scheduling.volcano.sh/queue-name"):
         second["template"]["metadata"] = {"annotations": {key: "mine"}}
         assert not asks(first, second)
+
+
+@pytest.mark.parametrize(
+    ("labels", "scheduler", "more"),
+    [
+        ({}, None, {}),
+        ({"kueue.x-k8s.io/queue-name": "a", "kueue.x-k8s.io/priority-class": "b"}, None, {}),
+        ({"kai.scheduler/queue": "a"}, "kai-scheduler", {}),
+        ({"yunikorn.apache.org/app-id": "b"}, "yunikorn", {"applicationId": "b"}),
+        ({"yunikorn.apache.org/queue": "root.a"}, "yunikorn", {"queue": "root.a"}),
+        ({"scheduling.x-k8s.io/pod-group": "a"}, "scheduler-plugins-scheduler", {}),
+    ],
+)
+def test_a_pod_gets_the_manifests_queue_and_that_queues_scheduler(labels, scheduler, more):
+    file = manifest(group("w"), metadata={"labels": labels | {"other": "label"}})
+    schedulers.assign(pod := pod_of(file), spec_of(file))
+    passed = {k: v for k, v in pod["metadata"]["labels"].items() if not k.startswith("roost.io/")}
+    assert (passed, pod["spec"].get("schedulerName")) == (labels | more, scheduler)
+
+
+@pytest.mark.parametrize(
+    ("named", "scheduler"),
+    [("scheduler-plugins", "scheduler-plugins-scheduler"), ("ours", "ours"), ("default", None)],
+)
+def test_a_scheduler_that_the_manifest_names_comes_before_that_of_its_queue(named, scheduler):
+    labels = {"ray.io/scheduler-name": named, "kai.scheduler/queue": "a"}
+    file = manifest(group("w"), metadata={"labels": labels})
+    schedulers.assign(pod := pod_of(file), spec_of(file))
+    assert pod["spec"].get("schedulerName") == scheduler
+
+
+@pytest.mark.parametrize(("kind", "controls"), [("Deployment", True), ("StatefulSet", False)])
+def test_an_owner_is_a_pods_controller_unless_it_would_disown_the_pod(kind, controls):
+    pod = pod_of(manifest(group("w")), owner={"kind": kind})
+    assert pod["metadata"]["ownerReferences"] == [{"kind": kind, "controller": controls}]

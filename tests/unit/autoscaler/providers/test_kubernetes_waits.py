@@ -8,8 +8,8 @@ from roost.core.autoscale.reconcile import Presence
 from roost.core.model.spec import NO_FILE
 from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.interface import ProviderContext, ProviderError
-from roost_autoscaler.providers.kubernetes import provider as provider_module
 from roost_autoscaler.providers.kubernetes import names, status
+from roost_autoscaler.providers.kubernetes import provider as provider_module
 from roost_autoscaler.providers.kubernetes.pending import PendingPods
 from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
 

@@ -15,9 +15,8 @@ KUEUE, KAI = "kueue.x-k8s.io/queue-name", "kai.scheduler/queue"
 YUNIKORN, SCHEDULER = "yunikorn.apache.org/queue", "ray.io/scheduler-name"
 
 
-def labelled(labels, pod_labels=None, scheduler=None):
-    pod = {"schedulerName": scheduler} if scheduler else {}
-    groups = [group(pod=pod), workers(pod=pod)]
+def labelled(labels, pod_labels=None):
+    groups = [group(), workers()]
     for each in groups:
         each["template"]["metadata"] = {"labels": pod_labels or {}}
     spec = cluster_spec(groups[1], head=groups[0], autoscaling=False)
@@ -28,19 +27,15 @@ def with_variable(name, value, **keys):
     return Read(ray_cluster(workers(ray={"env": [{"name": name, "value": value}]}, **keys)))
 
 
-@pytest.mark.parametrize(
-    ("key", "scheduler"), [(KUEUE, None), (KAI, "kai-scheduler"), (YUNIKORN, "yunikorn")]
-)
-def test_a_queue_is_bypassed_until_every_pod_names_it(key, scheduler):
-    labels = {key: "team"}
-    labelled(labels).says(f"warning | {key}: team | ...bypass...queue team...For Roost only")
-    labelled(labels, labels, scheduler).says()
+def test_kueue_needs_its_integration_for_pods_unless_the_templates_rely_on_it_already():
+    labels = {KUEUE: "team"}
+    labelled(labels).says(f"warning | {KUEUE}: team | ...bypass...queue team...plain pods")
+    labelled(labels, labels).says()
 
 
-def test_another_scheduler_is_named_once():
-    labelled({SCHEDULER: "scheduler-plugins"}).says("would bypass scheduler-plugins")
-    labelled({SCHEDULER: "yunikorn", YUNIKORN: "a"}).says("bypass the YuniKorn queue")
-    labelled({SCHEDULER: "yunikorn"}, scheduler="yunikorn").says()
+@pytest.mark.parametrize("labels", [{KAI: "a"}, {YUNIKORN: "a"}, {SCHEDULER: "scheduler-plugins"}])
+def test_what_reaches_the_pods_draws_no_warning(labels):
+    labelled(labels).says()
 
 
 def test_a_gang_needs_volcano():
@@ -55,15 +50,19 @@ def test_a_jobs_queue_and_its_manager_count_too():
 
 
 def test_tls_is_named_only_where_it_is_on():
-    Read(ray_cluster(tlsOptions={"enabled": True})).says("enabled: true | ...no effect...--tls")
+    Read(ray_cluster(tlsOptions={"enabled": True})).says("enabled: true | ...its own TLS")
     Read(ray_cluster(tlsOptions={"enabled": False})).says()
-    with_variable("RAY_USE_TLS", "1").says("RAY_USE_TLS has no effect")
+    with_variable("RAY_USE_TLS", "1").says("its own TLS")
     with_variable("RAY_USE_TLS", "0").says()
 
 
 @pytest.mark.parametrize("policy", [{}, {"mode": "DenyAllEgress"}])
 def test_a_network_policy_is_named(policy):
-    Read(ray_cluster(networkPolicy=policy)).says("makes no NetworkPolicy")
+    Read(ray_cluster(networkPolicy=policy)).says("only by its Helm chart")
+
+
+def test_a_network_policy_has_a_known_mode():
+    Read(ray_cluster(networkPolicy={"mode": "Deny"})).says("Helm chart", "Write one of DenyAll")
 
 
 def test_a_store_size_is_lost_until_the_raylet_is_given_it():
