@@ -15,12 +15,15 @@ What it checks:
   launch passes a cap, and the provider runs nothing that the log does not count. Everything has a
   live owner. What was acknowledged exists once, and ends only with a cause. No node in use is ended
   as idle. A job with retries has just that many, and each try ends whole before the next starts.
+- At each preemption (`preemption`): the victim is preemptible and has run for long enough, the
+  waiter has a right to it, and its queue keeps its guarantee. Nothing gives way unwarned.
 - At a restart and at the end: the live state equals what the log gives, and what its snapshot
   gives.
 - Now and then (`promise`): nothing waits that fits, unless a cap or a hold excuses it. Reasons are
   confirmed by brute force (`capacity`), and are what the log says.
 - At rest: nothing is held, coming or waiting on a launch, and no allowed launch would serve what is
-  BUSY. The GCS and the raylets agree on every lease and backlog.
+  BUSY. No choice of up to three victims would serve a guarantee or a higher priority. The GCS and
+  the raylets agree on every lease and backlog.
 - At the end: the cluster is at its minimum, and no instance, lease or index entry is left.
 
 Its limits:

@@ -70,7 +70,11 @@ def node_offer(node, leases=(), groups=()):
 
 
 def fits_now(state, request):
-    return request.fits(_offers(state, request, state.leases.values(), state.groups.live.values()))
+    return fits_beside(state, request, state.leases.values(), state.groups.live.values())
+
+
+def fits_beside(state, request, leases, groups):
+    return request.fits(_offers(state, request, leases, groups))
 
 
 def fits_bundle(state, demand, leases):

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from roost.core.state.demands import Group
 from roost.core.views.status import everything
-from tests.simulator import capacity
+from tests.simulator import capacity, preemption
 from tests.simulator.capacity import Copies, Request
 from tests.support import brute_force
 
@@ -31,6 +31,8 @@ def check(cluster, at_rest):
     for id, its in waiting.items():
         demand, ahead = state.demand(id), 0
         judge.check_it_cannot_run(demand, its[0])
+        if at_rest and state.preemptible and not _bundle(demand):
+            preemption.check_none_would_serve(state, demand)
         for entry in its:
             if confirm := getattr(judge, entry.reason.lower(), None):
                 assert confirm(demand, ahead), f"{id} is not {entry.reason}: {entry.detail}"
@@ -64,11 +66,13 @@ class _Judge:
         state, request = self.state, Request.of(demand)
         if _bundle(demand):
             fits = capacity.fits_bundle(state, demand, self.holders[0])
+            fits = fits and not self._is_in_a_warned_group(demand)
         else:
             excused = (
                 self._held_for(demand)
                 or self._is_capped(demand, 1)
                 or _is_releasing_bundles(demand)
+                or demand.id in state.preemptions
             )
             fits = not excused and capacity.fits_now(state, request)
             possible = first.outlook == "never" or capacity.fits_ever(state, request)
@@ -93,6 +97,24 @@ class _Judge:
         """
         request = Request.of(demand)
         return not (self.at_rest and capacity.fits_by_growing(self.state, request, *self.holders))
+
+    def preempting(self, demand, ahead):
+        """True if it fits, and is under its caps, once the work that is leaving has gone."""
+        staying = preemption.staying(self.state)
+        return not self.at_rest and preemption.runs_beside(self.state, demand, *staying)
+
+    def guarantee_blocked(self, demand, ahead):
+        return self.busy(demand, ahead) and preemption.is_blocked(self.state, demand)
+
+    def gave_way(self, demand, ahead):
+        """True if it is work that may be stopped, and one of the waits for other work is true."""
+        waits = [self.busy, self.held_for_other, self.job_limit, self.queue_limit]
+        if _bundle(demand):
+            waits = [self.bundle_full, self.waiting_for_group, self._is_in_a_warned_group]
+        return demand.preemptible and any(confirm(demand, ahead) for confirm in waits)
+
+    def _is_in_a_warned_group(self, demand, ahead=0):
+        return _bundle(demand).group_id in self.state.preemptions
 
     def job_limit(self, demand, ahead):
         return self._is_at_a_cap(capacity.job_shortfall, demand, ahead)
@@ -201,7 +223,8 @@ class _Judge:
             coming = any(state.instances.live[i].state == "LAUNCHING" for i in instance_ids)
             ids += [id] if coming or id in state.deferred else []
         others = (state.demand(id) for id in ids if id != demand.id)
-        return [
+        nominated = [state.demand(id) for id in state.nominations]
+        return nominated + [
             other
             for other in others
             if other.unmet and (other.priority >= demand.priority or other.queue != demand.queue)
@@ -234,6 +257,8 @@ def check_nothing_is_left(cluster):
     assert not (everything(state) or state.leases or state.queues or state.earmarked_instances)
     assert not (state.busy_hold or state.awaited or state.preparing or state.deferred)
     assert not (state.usage.by_job or state.waiting.by_job or state.waiting.by_ask)
+    assert not (state.preemptible or state.preemptible_by_class)
+    assert not (state.preemptions or state.nominations)
     assert not (state.explained or state.verdicts or state.names)
     assert all(node.resources == node.empty for node in state.nodes.live.values())
     assert cluster.provider.launched.keys() == state.instances.live.keys(), "an instance leaked"

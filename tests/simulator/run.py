@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 from collections import Counter
+from dataclasses import replace
 from random import Random
 
 from roost.core.model.errors import Refused
@@ -29,6 +30,8 @@ _CHOICES_EVERY = 5
 _WITH_QUEUES = (2, 3, 5)
 # The seeds with this remainder, divided by 7, have actors with a limit for each node.
 _WITH_REPLICAS = 4
+# The seeds with these remainders, divided by 8, have preemptible work.
+_WITH_PREEMPTION = (2, 3, 6)
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
@@ -55,12 +58,17 @@ class _Run:
         # Only a cap above 5 lets the rate limit put launches off.
         most_workers = random.choice([4] * 5 + [9]) - self.by_hand
         spec = draw_spec(random, draw_head(random), most_workers)
+        with_preemption = seed % 8 in _WITH_PREEMPTION
+        if with_preemption:
+            grace_ms, least_ms = random.choice([0, 3000, 10_000]), random.choice([0, 1000, 10_000])
+            spec = replace(spec, preemption_grace_ms=grace_ms, min_runtime_ms=least_ms)
         queues_random = Random(-seed) if seed % 8 in _WITH_QUEUES else None
         self.cluster = FaultyCluster(spec, random, trace, queues_random)
         self.workload = Workload(
             self.cluster,
             with_choices=seed % _CHOICES_EVERY == 0,
             with_replicas=seed % 7 == _WITH_REPLICAS,
+            with_preemption=with_preemption,
         )
         self.faults = Faults(self.cluster)
         self.confirmed = Counter()
@@ -96,6 +104,8 @@ class _Run:
                     getattr(self.workload, random.choices(*work)[0])()
             if cluster.queues_random and cluster.queues_random.random() < 0.08:
                 self.workload.change_queues()
+            with contextlib.suppress(Refused):
+                self.workload.contend()
             if random.random() < fault_rate:
                 (fault,) = random.choices(*faults)
                 if (struck := getattr(self.faults, fault)()) is not None:
@@ -131,14 +141,15 @@ class _Run:
                 continue
             timers = self._timers_ms()
             review_ms = cluster.state.leader_local.review_ms
-            if review_ms and (fruitless < _FRUITLESS_REVIEWS or cluster.state.busy_hold):
+            is_watching = cluster.state.busy_hold or cluster.state.preemptible
+            if review_ms and (fruitless < _FRUITLESS_REVIEWS or is_watching):
                 # Reviews come ever further apart, as a hold's timeout grows with its demand's wait.
                 timers.append(max(review_ms, cluster.now_ms + 1000 * 4**fruitless))
             if not timers:
                 safety.check_levels_agree(cluster)
                 self._check_promise(at_rest=True)
                 return
-            if cluster.state.busy_hold and not fruitless:
+            if (cluster.state.busy_hold or cluster.state.nominations) and not fruitless:
                 self._check_promise(at_rest=False)
             fruitless += 1
             cluster.now_ms = max(min(timers), cluster.now_ms + 250)
@@ -149,6 +160,7 @@ class _Run:
         state, provider = cluster.state, cluster.provider
         times = [time for raylet in cluster.raylets.values() for time in raylet.timers_ms()]
         times += [due_ms for due_ms, _ in cluster.in_flight]
+        times += [each.deadline_ms for each in state.preemptions.values()]
         times += [
             at + provider.start_ms
             for id, (_, at) in provider.launched.items()

@@ -7,7 +7,7 @@ from roost.core.model.quantities import CPU, ONE
 from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.reports_pb2 import LEASE_PHASE_EXITED
-from tests.simulator import capacity
+from tests.simulator import capacity, preemption
 
 _CREATIONS = {"start_job": "jobs", "create_actor": "actors", "create_group": "groups"}
 
@@ -32,6 +32,9 @@ class Ledger:
         self.requeued = set()
         # By job: the leases of the actors that ended with its last try.
         self.ending_leases = {}
+        # By job: how many of its lost tries gave way, which use no retry.
+        self.free_tries = Counter()
+        self.warnings = preemption.Warnings()
 
     def asked(self, call):
         self.doomed.update([call.kill_actor.id, call.remove_group, call.end_job.id])
@@ -45,6 +48,7 @@ class Ledger:
     def check(self, cluster, events):
         state = cluster.state
         self.requeued = {e.job_requeued.id for e in events if e.job_requeued.lost_try}
+        self.warnings.check(state, events, cluster.now_ms)
         for event in events:
             kind = event.WhichOneof("kind")
             body = getattr(event, kind)
@@ -70,17 +74,20 @@ class Ledger:
             job = state.jobs[body.job_id]
             self.tries[job.id] += 1
             assert body.try_number == self.tries[job.id] == self.lost_tries[job.id] + 1
-            assert body.try_number <= job.spec.retries + 1, f"{job.id} was tried too often"
+            counted = body.try_number - self.free_tries[job.id]
+            assert counted <= job.spec.retries + 1, f"{job.id} was tried too often"
             left = self.ending_leases.pop(job.id, set()) & state.leases.keys()
             assert not left, f"{job.id} began while the leases {left} of its last try were left"
         elif kind == "job_requeued":
             if self.tries[body.id] > self.lost_tries[body.id]:
                 self.lost_tries[body.id] += 1
+                self.free_tries[body.id] += body.cause.code == Cause.GAVE_WAY
                 self._check_try_is_over(state, state.jobs[body.id], events)
         elif kind == "job_ended" and body.cause.code == Cause.NODE_GONE:
             assert not state.jobs[body.id].spec.retries, f"{body.id} failed with retries left"
         elif kind == "job_ended" and body.cause.code == Cause.RETRIES_USED_UP:
-            assert self.tries[body.id] == state.jobs[body.id].spec.retries + 1, "retries were left"
+            counted = self.tries[body.id] - self.free_tries[body.id]
+            assert counted == state.jobs[body.id].spec.retries + 1, "retries were left"
 
     def _check_try_is_over(self, state, job, events):
         """Check that nothing of a lost try is left, and note the leases that are still ending."""

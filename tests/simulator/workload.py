@@ -92,12 +92,14 @@ class Workload:
         ("join", 0.5),
     )
 
-    def __init__(self, cluster, with_choices, with_replicas):
+    def __init__(self, cluster, with_choices, with_replicas, with_preemption):
         """`with_choices` adds fallbacks, soft labels, and labels that must exist or be missing.
 
         `with_replicas` makes most actors come in sets, of which a node takes only so many.
+        `with_preemption` makes most work preemptible, and adds work that contends for room.
         """
         self._with_replicas = with_replicas
+        self._with_preemption = with_preemption
         self.cluster, self.random = cluster, cluster.random
         self._with_choices = with_choices
         self._numbers = count(1)
@@ -195,6 +197,16 @@ class Workload:
             bundles = [{"CPU": 2}] * 2
             self._do("group", self._name("g"), bundles=bundles, strategy="SPREAD", job=self._job())
 
+    def contend(self):
+        """Now and then, fill the cluster with work, or add small work that may need its room."""
+        if self._with_preemption and self.random.random() < 0.4:
+            needs = self.random.choice([{"CPU": 1}, {"CPU": 1}, {"CPU": 2}, {"CPU": 1, "GPU": 1}])
+            plain = {"needs": needs, "where": None, "choices": []}
+            if self.random.random() < 0.5:
+                self.tasks(**plain, count=4, takes=FOR_EVER_S, priority=-1)
+            else:
+                self.actor(**plain)
+
     def request(self):
         self._do("request", self._needs(), count=self.random.randint(0, 6), job=self._job())
 
@@ -242,6 +254,8 @@ class Workload:
         self._do("join", self._name("n"), resources={"CPU": 2 * ONE, "GPU": ONE})
 
     def _do(self, verb, subject, **options):
+        if self._with_preemption and verb in ("tasks", "actor", "group", "submit"):
+            options["preemptible"] = self.random.random() < 0.7
         shown = " ".join(f"{key}={value}" for key, value in options.items() if value)
         self.cluster.say(f"$ {verb} {subject} {shown}")
         getattr(self.cluster, verb)(subject, **options)

@@ -316,6 +316,11 @@ class Narrator:
             victim, words, detail, others, repeat_key=detail, repeat_words="was told to give way"
         )
 
+    def _nominations_set(self, event: events.NominationsSet) -> Iterator[Narration]:
+        if nodes := self._nodes(place for each in event.nominations for place in each.places):
+            words = f"gets what preempted work leaves on {_titles(nodes)}"
+            yield StoryLine(self.subjects[event.id], words, "", nodes, minor=True, repeat_key=words)
+
     def _actor_created(self, spec: types.ActorSpec) -> Iterator[Narration]:
         actor = self.subjects[spec.id]
         actor.waiting_since_ms = self._now_ms
@@ -488,6 +493,7 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "preference_dropped": Narrator._preference_dropped,
         "hold_started": Narrator._hold_started,
         "hold_ended": Narrator._hold_ended,
+        "nominations_set": Narrator._nominations_set,
         "preemption_started": Narrator._preemption_changed,
         "preemption_called_off": Narrator._preemption_changed,
         "actor_created": Narrator._actor_created,

@@ -65,7 +65,7 @@ KEPT = {
         lease_recalled lease_revoked lease_ended lease_preparing lease_blocked instance_launched
         instance_earmarked instance_stopping instance_stop_failed instance_ended type_backed_off
         launches_deferred instance_delayed try_started job_requeued actor_unscheduled job_deleted
-        job_failed work_observed preemption_started preemption_called_off""",
+        job_failed work_observed preemption_started preemption_called_off nominations_set""",
     "Subject": "id",
     "Ended": "id cause",
     "AutoscalerChanged": "up",
@@ -81,6 +81,8 @@ KEPT = {
     "ReasonChanged": "id reasons",
     "LoggedReason": "code outlook count outside_queue task_name since_ms",
     "PreemptionChanged": "id group_id cause deadline_ms",
+    "NominationsSet": "id nominations",
+    "NominatedPlaces": "places for_guarantee",
     "HoldStarted": "id places",
     "HoldEnded": "id cause lapsed",
     "ActorStopped": "id cause failure crashed_early restart_at_ms",
@@ -98,7 +100,7 @@ KEPT = {
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
-        earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions""",
+        earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions nominations""",
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices counts",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",

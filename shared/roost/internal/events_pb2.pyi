@@ -163,6 +163,7 @@ class Event(_message.Message):
     INSTANCE_DELAYED_FIELD_NUMBER: _builtins.int
     PREEMPTION_STARTED_FIELD_NUMBER: _builtins.int
     PREEMPTION_CALLED_OFF_FIELD_NUMBER: _builtins.int
+    NOMINATIONS_SET_FIELD_NUMBER: _builtins.int
     trigger_id: _builtins.str
     """The id of the node, job or other subject whose report or call led to this."""
     @_builtins.property
@@ -275,6 +276,8 @@ class Event(_message.Message):
     def preemption_started(self) -> Global___PreemptionChanged: ...
     @_builtins.property
     def preemption_called_off(self) -> Global___PreemptionChanged: ...
+    @_builtins.property
+    def nominations_set(self) -> Global___NominationsSet: ...
     def __init__(
         self,
         *,
@@ -330,12 +333,13 @@ class Event(_message.Message):
         instance_delayed: Global___Ended | None = ...,
         preemption_started: Global___PreemptionChanged | None = ...,
         preemption_called_off: Global___PreemptionChanged | None = ...,
+        nominations_set: Global___NominationsSet | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed", "preemption_started", "preemption_called_off"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed", "preemption_started", "preemption_called_off", "nominations_set"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -932,6 +936,59 @@ class PreemptionChanged(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PreemptionChanged: _TypeAlias = PreemptionChanged  # noqa: Y015
+
+@_typing.final
+class NominationsSet(_message.Message):
+    """The places that victims leave for a waiting demand. They replace its earlier ones."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NOMINATIONS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    @_builtins.property
+    def nominations(self) -> _containers.RepeatedCompositeFieldContainer[Global___NominatedPlaces]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        nominations: _abc.Iterable[Global___NominatedPlaces] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "nominations", b"nominations"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NominationsSet: _TypeAlias = NominationsSet  # noqa: Y015
+
+@_typing.final
+class NominatedPlaces(_message.Message):
+    """Where one lease, or each unplaced bundle of a group, is to go."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PLACES_FIELD_NUMBER: _builtins.int
+    FOR_GUARANTEE_FIELD_NUMBER: _builtins.int
+    for_guarantee: _builtins.bool
+    """False if only its priority lets the demand preempt."""
+    @_builtins.property
+    def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___BundlePlaced]:
+        """Their indexes are not set."""
+
+    def __init__(
+        self,
+        *,
+        places: _abc.Iterable[Global___BundlePlaced] | None = ...,
+        for_guarantee: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["for_guarantee", b"for_guarantee", "places", b"places"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NominatedPlaces: _TypeAlias = NominatedPlaces  # noqa: Y015
 
 @_typing.final
 class ActorStopped(_message.Message):

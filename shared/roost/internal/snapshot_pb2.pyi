@@ -58,6 +58,7 @@ class Snapshot(_message.Message):
     BUSY_HOLD_FIELD_NUMBER: _builtins.int
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    NOMINATIONS_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
@@ -100,6 +101,8 @@ class Snapshot(_message.Message):
     def busy_hold(self) -> Global___BusyHoldRecord: ...
     @_builtins.property
     def preemptions(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.PreemptionChanged]: ...
+    @_builtins.property
+    def nominations(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.NominationsSet]: ...
     def __init__(
         self,
         *,
@@ -127,10 +130,11 @@ class Snapshot(_message.Message):
         busy_hold: Global___BusyHoldRecord | None = ...,
         clock_offset_ms: _builtins.int = ...,
         preemptions: _abc.Iterable[_events_pb2.PreemptionChanged] | None = ...,
+        nominations: _abc.Iterable[_events_pb2.NominationsSet] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "nominations", b"nominations", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -242,7 +242,7 @@ class TimedCluster(SimulatedCluster):
     def _review(self) -> None:
         """Let the leader recall leases and hold resources, if anything waits."""
         state = self.state
-        if not state.queues and not state.explained:
+        if not (state.queues or state.explained or state.preemptions):
             state.leader_local.review_ms = None
         elif not self.review_due and not review_is_due(state, self.now_ms):
             return

@@ -129,6 +129,10 @@ def write_log(folder):
     cluster.warn("victim", stays=True)
     cluster.warn("victim")
     cluster.wait(11)
+    cluster.join("small", to_amounts({"seat": 1}))
+    cluster.actor("seated", {"seat": 1}, preemptible=True)
+    cluster.actor("urgent", {"seat": 1}, priority=1)
+    cluster.wait(12)
 
     stored = b""
     for batch in cluster.log:

@@ -76,3 +76,9 @@ def test_guarantees_that_the_caps_allow_only_one_at_a_time_are_found():
 def test_a_limit_on_a_resource_that_no_node_has_is_found():
     (finding,) = read("a: {limit: {A100: 2, memory: 8Gi}}").findings
     assert finding.message == "queues.a.limit.A100 limits nothing, as no node type has A100"
+
+
+def test_the_times_of_preemption_reach_the_spec():
+    (cluster,), findings = read("a: {}\npreemption: {grace_s: 0.5, min_runtime_s: 0}")
+    spec = ClusterSpec.from_proto(cluster.spec.to_proto())
+    assert (findings, spec.preemption_grace_ms, spec.min_runtime_ms) == ([], 500, 0)

@@ -239,3 +239,11 @@ def test_a_replay_starts_from_a_snapshot_and_keeps_what_never_ran():
     assert ("huge", 1, None, "NO_NODE_TYPE") in never_ran(recording.real)
     outcome = replay(recording, cluster(resources={"CPU": 64}, max_workers=3))
     assert {each.demand for each in outcome.runs} == {"huge", "ring"}
+
+
+@pytest.mark.parametrize(("resumes", "end_s"), [(False, 262), (True, 200)])
+def test_preempted_work_runs_again_after_the_work_that_it_gave_way_to(resumes, end_s):
+    low = {"name": "low", "duration_s": 150, "preemptible": True, "resumes": resumes}
+    high = {"name": "high", "at_s": 50, "duration_s": 50, "priority": 1}
+    outcome = run(cluster(min_workers=1), low, high)
+    assert runs(outcome) == [("low", 0, 62), ("high", 62, 112), ("low", 112, end_s)]

@@ -15,10 +15,11 @@ from roost.core.explain.deadlock import deadlock
 from roost.core.explain.drains import DrainWords
 from roost.core.explain.impossible import impossible
 from roost.core.explain.limits import LimitWords, behind_other_queues
-from roost.core.explain.preemption import after_giving_way
+from roost.core.explain.preemption import after_giving_way, guarantee_blocked, victims_leaving
 from roost.core.feasibility.evidence import (
     BehindOtherQueues,
     BehindRunningCall,
+    BlockedGuarantee,
     BuildingEnvironment,
     BundleInUse,
     BundleLacksLabels,
@@ -36,6 +37,7 @@ from roost.core.feasibility.evidence import (
     OverQueueLimit,
     ProvedImpossible,
     StoreIsFull,
+    VictimsLeaving,
     WaitReason,
 )
 from roost.core.model.memo import memoized
@@ -82,6 +84,10 @@ class Explainer:
                 return behind_other_queues(state, evidence, self._foreseen(ReasonCode.BUSY, busy))
             case GaveWay(cause, now):
                 return after_giving_way(cause, self.wording(now) if now else None)
+            case VictimsLeaving(demand):
+                return victims_leaving(state, demand, now_ms)
+            case BlockedGuarantee(plain):
+                return guarantee_blocked(state, evidence, self.wording(plain))
             case InDeadlock(detector, demand):
                 return deadlock(detector, demand)
             case InCallCycle(cycles, lease_id):

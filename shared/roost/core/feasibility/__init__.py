@@ -5,6 +5,7 @@ here makes words or emits events, and the only part of the state that it changes
 
 Start at `reasons`, which asks the others in turn: `impossible` for what can never run (with
 `empty_cluster` and `spec_search`), `forecast_reader` and `held` for what the planner foresees,
-and `deadlocks`, `call_cycles` and `blockers` for work that waits for other work. `evidence` has
-the types. `task_waits` picks the reason of a single task, and `waits` counts the logged reasons.
+and `deadlocks`, `call_cycles` and `blockers` for work that waits for other work. `preemption`
+adds what preemption has to say. `evidence` has the types.
+`task_waits` picks the reason of a single task, and `waits` counts the logged reasons.
 """

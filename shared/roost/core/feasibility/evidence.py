@@ -37,7 +37,9 @@ class WaitReason(NamedTuple):
     def plain(self) -> "WaitReason":
         """The reason as it would be with no mention of preemption. Policy goes by this."""
         evidence = self.evidence
-        return evidence.reason if isinstance(evidence, GaveWay) and evidence.reason else self
+        if isinstance(evidence, GaveWay | BlockedGuarantee) and evidence.reason:
+            return evidence.reason.plain
+        return self
 
     def logged(self, words: Wording) -> LoggedReason:
         """Return the reason as the log and the API have it, with words in place of evidence."""
@@ -83,7 +85,7 @@ class HeldForOthers:
     ask: Ask | GroupAsk
     # The groups that those nodes are earmarked for.
     groups: list[Group]
-    # The demand that has the hold, if the hold is in the way.
+    # The demand that has the hold or a nomination, if one is in the way.
     claimant: Demand | None
 
 
@@ -118,6 +120,26 @@ class GaveWay:
 
     cause: Cause
     reason: WaitReason | None
+
+
+@dataclass(eq=False, slots=True)
+class VictimsLeaving:
+    """The demand has nominations, whose places it gets once the victims there have gone."""
+
+    demand: Demand
+
+
+@dataclass(eq=False, slots=True)
+class BlockedGuarantee:
+    """A queue's guarantee covers the ask, which would fit if this borrowed work could be stopped.
+
+    `reason` is its BUSY.
+    """
+
+    reason: WaitReason
+    ask: Ask | GroupAsk
+    queue: str
+    blockers: list[Lease | Group]
 
 
 @dataclass(eq=False, slots=True)
@@ -212,6 +234,8 @@ Evidence = (
     | OverQueueLimit
     | BehindOtherQueues
     | GaveWay
+    | VictimsLeaving
+    | BlockedGuarantee
     | InDeadlock
     | InCallCycle
     | GroupNotPlaced

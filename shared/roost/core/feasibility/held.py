@@ -1,7 +1,7 @@
 """Finds the demand that waits only because free resources are kept for others (HELD_FOR_OTHER).
 
-Resources are kept in two ways: a node is earmarked for a group whose other nodes are starting, or
-a demand that other work has passed for too long has a hold.
+Resources are kept in three ways: a node is earmarked for a group whose other nodes are starting, a
+demand that other work has passed for too long has a hold, or victims leave for a demand.
 """
 
 from functools import cached_property
@@ -25,7 +25,8 @@ class HeldCheck:
 
     def on_queue(self, queue: DemandQueue) -> HeldForOthers | None:
         """Return the demands whose earmarks or hold alone keep a queue from fitting, if any do."""
-        if not (self._inputs.earmarked or self._inputs.held.allocations):
+        held = self._inputs.held
+        if not (self._inputs.earmarked or held.allocations or held.nominated):
             return None
         fitting = self._fit_index.fitting_any(queue.ask.shapes)
         groups = self._groups_earmarked_on(fitting) if isinstance(queue.ask, Ask) else []
@@ -34,13 +35,18 @@ class HeldCheck:
 
     def _claimant_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
         held, ask = self._inputs.held, queue.ask
-        if not (held.claimant and fitting & self._held_nodes and held.binds(queue.demands[0])):
+        claimant = held.claimant
+        if not (claimant and fitting & self._held_nodes and held.binds(queue.demands[0])):
+            on_fitting = (self._nodes[at].id for at in positions(fitting & self._nominated_nodes))
+            ids = (id for node_id in on_fitting for id, _ in held.nominated[node_id])
+            claimant = self._forecast.state.demand(next(ids, ""))
+        if claimant is None:
             return None
         if not isinstance(ask, Ask):
             nodes = [self._nodes[at] for at in positions(fitting)]
             if not isinstance(search_on(ask, nodes, [node.resources for node in nodes]), Placed):
                 return None
-        return held.claimant
+        return claimant
 
     @memoized
     def _groups_earmarked_on(self, mask: int) -> list[Group]:
@@ -56,7 +62,8 @@ class HeldCheck:
         """The nodes on which something is kept. If a group waits, all: it may need others too."""
         state, inputs = self._forecast.state, self._inputs
         if all(isinstance(queue.ask, Ask) for queue in self._forecast.queues):
-            return open_nodes(state, inputs.earmarked.keys() | inputs.held.allocations.keys())
+            held = inputs.held
+            return open_nodes(state, {*inputs.earmarked, *held.allocations, *held.nominated})
         return open_nodes(state, state.nodes.live)
 
     @cached_property
@@ -66,3 +73,7 @@ class HeldCheck:
     @cached_property
     def _held_nodes(self) -> int:
         return mask_of(node.id in self._inputs.held.allocations for node in self._nodes)
+
+    @cached_property
+    def _nominated_nodes(self) -> int:
+        return mask_of(node.id in self._inputs.held.nominated for node in self._nodes)

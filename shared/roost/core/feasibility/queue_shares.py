@@ -21,7 +21,7 @@ def share_reasons(forecast: Forecast, reasons: ReasonsById) -> ReasonsById:
     for planned in forecast.queues:
         ask, by_queue = planned.ask, dict[str, list[str]]()
         for demand in planned.demands:
-            if any(map(_finds_no_room, reasons[demand.id])):
+            if any(map(finds_no_room, reasons[demand.id])):
                 by_queue.setdefault(demand.queue, []).append(demand.id)
         for queue, ids in by_queue.items():
             standing = shares.standing(queue, shares.guaranteed_for(queue, ask))
@@ -39,7 +39,7 @@ def share_reasons(forecast: Forecast, reasons: ReasonsById) -> ReasonsById:
     return found
 
 
-def _finds_no_room(reason: WaitReason) -> bool:
+def finds_no_room(reason: WaitReason) -> bool:
     busy = reason.evidence
     return reason.code is ReasonCode.BUSY and isinstance(busy, Foreseen) and not busy.planned
 
@@ -55,7 +55,7 @@ def _reworded(ids: list[str], reasons: ReasonsById, queue: str, others: list[str
     """Turn these demands' BUSY into QUEUE_SHARE. Those that shared a list of reasons still do."""
 
     def changed(reason: WaitReason) -> WaitReason:
-        if not (_finds_no_room(reason) and isinstance(reason.evidence, Foreseen)):
+        if not (finds_no_room(reason) and isinstance(reason.evidence, Foreseen)):
             return reason
         evidence = BehindOtherQueues(reason.evidence, queue, others)
         return reason._replace(code=ReasonCode.QUEUE_SHARE, evidence=evidence)

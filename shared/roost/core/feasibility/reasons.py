@@ -27,6 +27,7 @@ from roost.core.feasibility.evidence import (
 )
 from roost.core.feasibility.forecast_reader import ForecastReader
 from roost.core.feasibility.impossible import ImpossibilityCheck
+from roost.core.feasibility.preemption import blocked_guarantees, gave_way, preempting
 from roost.core.feasibility.queue_shares import share_reasons
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
@@ -55,7 +56,8 @@ def wait_reasons(state: State, now_ms: int) -> ReasonsById:
     elif state.queues:
         forecast, reasons = forecast_reasons(state, now_ms)
         reasons |= share_reasons(forecast, reasons)
-        reasons |= _gave_way(state, reasons)
+        reasons |= blocked_guarantees(state, reasons)
+        reasons |= gave_way(state, reasons)
         reasons |= _inside_groups(state, reasons)
         if stuck := _deadlocks(state, reasons):
             # Work inside a group takes its outlook from the group's, which may just have changed.
@@ -84,7 +86,9 @@ def forecast_reasons(
     for queue in inputs.queues:
         if verdict := check.on_ask(queue.ask):
             proof = ProvedImpossible(queue.ask, verdict)
-            reasons |= {demand.id: [_never(proof, demand.unmet)] for demand in queue.demands}
+            reasons |= {
+                demand.id: [_never(proof, state.unnominated(demand))] for demand in queue.demands
+            }
         else:
             possible.append(queue)
     forecast = Forecast(state, now_ms, inputs._replace(queues=possible), planner)
@@ -92,7 +96,7 @@ def forecast_reasons(
         reasons |= ForecastReader(forecast).reasons()
     if allowed:
         _add_limits(state, allowed, reasons)
-    return forecast, reasons
+    return forecast, reasons | preempting(state, reasons)
 
 
 def loop_reasons(state: State) -> ReasonsById:
@@ -163,22 +167,9 @@ def _add_limits(state: State, allowed: dict[str, Allowed], reasons: ReasonsById)
             of_queue = WaitReason(ReasonCode.QUEUE_LIMIT, outlook, 0, evidence)
         for demand in demands:
             times, by_its_queue = allowed[demand.id]
-            if excess := demand.unmet - times:
+            if excess := state.unnominated(demand) - times:
                 capped = (of_queue if by_its_queue or is_too_low else of_job)._replace(times=excess)
                 reasons[demand.id] = [*reasons.get(demand.id, ()), capped]
-
-
-def _gave_way(state: State, reasons: ReasonsById) -> ReasonsById:
-    """Return new reasons for preempted demand. Only a wait for other work changes its code."""
-    found: ReasonsById = {}
-    for queue in state.queues.values():
-        for demand in queue:
-            if demand.gave_way and demand.id in reasons:
-                first, *rest = reasons[demand.id]
-                code = ReasonCode.GAVE_WAY if first.outlook is Outlook.QUEUED else first.code
-                evidence = GaveWay(demand.gave_way, first)
-                found[demand.id] = [first._replace(code=code, evidence=evidence), *rest]
-    return found
 
 
 def _deadlocks(state: State, reasons: ReasonsById) -> ReasonsById:
@@ -191,7 +182,7 @@ def _deadlocks(state: State, reasons: ReasonsById) -> ReasonsById:
     found: ReasonsById = {}
     for ask, queue in state.queues.items():
         if ask in detector.asks and firsts[ask].code is not ReasonCode.WAITING_FOR_GROUP:
-            for demand in queue:
+            for demand in (each for each in queue if each.id not in state.nominations):
                 stuck = InDeadlock(detector, demand)
                 found[demand.id] = [
                     WaitReason(ReasonCode.DEADLOCK, Outlook.STUCK, demand.unmet, stuck)

@@ -363,9 +363,9 @@ def group_created(state: State, spec: types.GroupSpec) -> None:
     )
     if spec.name:
         state.names[group.kind, spec.namespace, spec.name] = group.id
-    if spec.preemptible:
-        state.preemptible.add(group.id)
     _start(state, group)
+    if spec.preemptible:
+        state.note_preemptible(group.id, group, True)
 
 
 @applies
@@ -374,7 +374,7 @@ def group_removed(state: State, event: events.Ended) -> None:
     if group.members:
         raise InvariantError(f"{group.title} was removed before its members were ended")
     group.state, group.is_warned = GroupState.REMOVED, False
-    state.preemptible.discard(group.id)
+    state.note_preemptible(group.id, group, False)
     state.preemptions.pop(group.id, None)
     for reservation in group.placed.values():
         reservation.ending = True

@@ -19,7 +19,7 @@ from roost.core.state.demands import Actor, Backlog, BundleKey, Group, Job, Leas
 from roost.core.state.failures import is_failure
 from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import Lease
-from roost.core.state.placement import allocation_of
+from roost.core.state.placement import allocation_of, nomination_of
 from roost.core.state.usage import Amounts
 from roost.internal import events_pb2 as events
 from roost.internal import types_pb2 as types
@@ -92,7 +92,7 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     else:
         state.holder_counts.add(node, demand, allocation, 1)
         if demand.preemptible:
-            state.preemptible.add(lease.id)
+            state.note_preemptible(lease.id, demand, True)
     node.leases.add(lease.id)
     use_changed(state, node)
     demand.leases.add(lease.id)
@@ -100,6 +100,8 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     if (hold := state.busy_hold) and hold.demand_id == demand.id:
         state.retry_what_is_held()
         state.busy_hold = hold.after_grant(node.id, allocation)
+    if demand.id in state.nominations:
+        _use_nomination(state, demand, lease)
     state.jobs.live[demand.job_id].used_node_ids.add(node.id)
     if isinstance(demand, Actor):
         demand.state, demand.node_id = ActorState.STARTING, node.id
@@ -201,6 +203,14 @@ def preemption_called_off(state: State, event: events.PreemptionChanged) -> None
 
 
 @applies
+def nominations_set(state: State, event: events.NominationsSet) -> None:
+    demand = state.demand(event.id)
+    if demand is None or len(event.nominations) > demand.unmet:
+        raise InvariantError(f"nominations for {event.id}, which does not wait for so much")
+    state.set_nominations(demand, [nomination_of(demand.ask, each) for each in event.nominations])
+
+
+@applies
 def lease_recalled(state: State, event: events.LeaseChanged) -> None:
     lease = state.leases[event.id]
     lease.state, lease.cause = LeaseState.RECALLED, copy_of(event.cause)
@@ -240,16 +250,27 @@ def lease_ended(state: State, event: events.LeaseChanged) -> None:
             (failed.add if is_failure(actor.cause) else failed.discard)(actor.id)
 
 
+def _use_nomination(state: State, demand: LeaseDemand, lease: Lease) -> None:
+    """Drop the nomination whose place a new lease has taken, if there is one."""
+    nominations = state.nominations[demand.id]
+    for at, nomination in enumerate(nominations):
+        ((node_id, allocation),) = nomination.places
+        if (node_id, allocation.shares) == (lease.node_id, lease.allocation.shares):
+            state.set_nominations(demand, nominations[:at] + nominations[at + 1 :])
+            return
+
+
 def _detach(state: State, lease: Lease, new_state: LeaseState, cause: Cause | None) -> None:
     """Take a revoked or ended lease from its demand, which may then wait for another."""
     lease.state, lease.cause = new_state, cause
     state.preparing.pop(lease.id, None)
     state.awaited.pop(lease.id, None)
-    state.preemptible.discard(lease.id)
     preemption = state.preemptions.pop(lease.id, None)
     if demand := state.lease_demand(lease.demand_id):
         if lease.id in demand.leases and not lease.bundle:
             state.holder_counts.add(state.nodes.live[lease.node_id], demand, lease.allocation, -1)
+        if demand.preemptible:
+            state.note_preemptible(lease.id, demand, False)
         demand.leases.discard(lease.id)
         state.requeue(demand)
         if preemption and isinstance(demand, Backlog) and demand.unmet:

@@ -38,7 +38,9 @@ class ReasonCode(StrEnum):
     QUEUE_LIMIT = "QUEUE_LIMIT"
     QUEUE_SHARE = "QUEUE_SHARE"
     GAVE_WAY = "GAVE_WAY"
+    GUARANTEE_BLOCKED = "GUARANTEE_BLOCKED"
     BEHIND_CALL = "BEHIND_CALL"
+    PREEMPTING = "PREEMPTING"
     PLANNING = "PLANNING"
     RATE_LIMITED = "RATE_LIMITED"
     NODE_LAUNCHING = "NODE_LAUNCHING"
@@ -74,9 +76,11 @@ _OUTLOOKS = {
     ReasonCode.QUEUE_LIMIT: Outlook.QUEUED,
     ReasonCode.QUEUE_SHARE: Outlook.QUEUED,
     ReasonCode.GAVE_WAY: Outlook.QUEUED,
+    ReasonCode.GUARANTEE_BLOCKED: Outlook.QUEUED,
     ReasonCode.BEHIND_CALL: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_GROUP: Outlook.QUEUED,
     ReasonCode.WAITING_FOR_INPUT: Outlook.QUEUED,
+    ReasonCode.PREEMPTING: Outlook.COMING,
     ReasonCode.PLANNING: Outlook.COMING,
     ReasonCode.RATE_LIMITED: Outlook.COMING,
     ReasonCode.NODE_LAUNCHING: Outlook.COMING,

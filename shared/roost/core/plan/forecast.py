@@ -96,7 +96,9 @@ class Forecast:
     def unused_replicas(self) -> list[list[Instance]]:
         """The replicas that no work uses, names or is planned on. A minimum may need them."""
         assigned = {planned.id for planned in self.now.plan.planned_nodes if planned.assignments}
-        assigned.update(self.inputs.earmarked, self.inputs.held.allocations)
+        assigned.update(
+            self.inputs.earmarked, self.inputs.held.allocations, self.inputs.held.nominated
+        )
         for ask in self.state.queues:
             assigned.update(node.id for node in nodes_kept_for(self.state, ask))
         unused = {

@@ -51,6 +51,9 @@ class PlanningInputs(NamedTuple):
 def planning_inputs(state: State, within_caps: Mapping[str, int]) -> PlanningInputs:
     """Return the inputs for a state. `within_caps` says how much of each capped demand to plan."""
     planned_nodes = running_and_starting(state)
+    # What victims leave for needs no plan.
+    nominees = filter(None, map(state.demand, state.nominations))
+    within_caps = {**{each.id: state.unnominated(each) for each in nominees}, **within_caps}
     earmarked = _subtract_earmarked(state, within_caps, planned_nodes)
     held = HeldCapacity(state)
     # If a launch could serve the claimant, it is planned like any other demand, and its hold ends.
@@ -59,6 +62,10 @@ def planning_inputs(state: State, within_caps: Mapping[str, int]) -> PlanningInp
             if planned.id in held.allocations:
                 free = held.left_of(planned.resources, planned.id)
                 planned_nodes[at] = planned._replace(resources=free)
+    for at, planned in enumerate(planned_nodes if held.nominated else ()):
+        if planned.id in held.nominated:
+            free = held.left_of_nominated(planned.resources, planned.id)
+            planned_nodes[at] = planned._replace(resources=free)
     queues = _demand_queues(state, earmarked, within_caps)
     return PlanningInputs(queues, planned_nodes, earmarked, held)
 

@@ -36,11 +36,12 @@ def within_caps(state: State, possible: Callable[[Ask | GroupAsk], bool]) -> dic
     left = {id: allowance.copy() for id, allowance in allowances(state, accounts).items()}
     waiting = in_order(state.waiting, state.shares, asks) if asks else []
     held, counts = HeldCapacity(state), {}
+    held.charge_nominated(left)
     assignable_left = _assignable_under_caps(state, asks)
     waiting.sort(key=lambda pair: job_limit_order(held.binds(pair[1]), pair[1] is held.claimant))
     for ask, demand in waiting:
         remaining = {id: left[id] for id in ask.accounts if id in left}
-        times = min(demand.unmet, times_allowed(remaining, ask))
+        times = min(state.unnominated(demand), times_allowed(remaining, ask))
         of_jobs = {id: each for id, each in remaining.items() if not queue_of(id)}
         counts[demand.id] = Allowed(times, times < times_allowed(of_jobs, ask))
         # What no node can take uses none of the cap, so it must not stop a launch for the rest.

@@ -6,7 +6,7 @@ It runs in the GCS leader, and acts only by emitting events on a `Turn`. It foll
 In each turn, `scheduler` serves waiting demand through `placer`, after `pins` has dealt with work
 whose node is gone. In each review, `review` clears a way for what still waits, with `recalls`,
 `starvation` (and its `clearing`), `yields` and `guarantee_drains`. `endings` and `drains` end work
-and nodes, and `preemptions` stops preemptible work.
+and nodes, and `preemptions` stops the work that `reclaims` and its `victim_search` choose.
 `what_if` asks the scheduler and the planner about a cluster that differs from the real one,
 and `making_room` answers Serve with it.
 """

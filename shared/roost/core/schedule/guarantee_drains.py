@@ -22,6 +22,7 @@ from roost.core.schedule.drains import call_off_drain, start_drain
 from roost.core.schedule.endings import stop_instance
 from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, Backlog, Demand, Group, GroupAsk
+from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Instance, Lease, Node
 from roost.core.state.order import Shares
 from roost.core.state.placement import open_nodes
@@ -103,7 +104,9 @@ def _claims(state: State, reasons: ReasonsById) -> list[_Claim]:
     ]
     busy: list[_Claim] = []
     for demand in sorted(waiting, key=state.shares.position):
-        for reason in reasons[demand.id]:
+        if nominations := state.nominations.get(demand.id):
+            shares.usage.add(demand.share_key, counted_cost(demand.ask), len(nominations))
+        for reason in (each.plain for each in reasons[demand.id]):
             if not isinstance(foreseen := reason.evidence, Foreseen):
                 continue
             if foreseen.planned or reason.outlook is Outlook.COMING:
@@ -147,6 +150,7 @@ def _replicas_to_give_up(state: State, claim: _Claim) -> list[list[Instance]]:
     plan = plan_greedily(Problem(nodes, budget, requests, device_rule=forecast.device_rule))
     needed = new_nodes(plan.planned_nodes).total() - places
     useful = {each.id for each in plan.planned_nodes if each.assignments}
+    useful.update(HeldCapacity(state).nominated)
     shares, chosen = Shares(state.spec, state.usage.copy()), []
     for replica in _candidates(state, claim, useful) if needed > 0 else ():
         name, leases = replica[0].node_type.name, _leases_on(state, replica)

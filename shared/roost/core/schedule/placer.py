@@ -5,16 +5,18 @@ is earmarked or held for others.
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from roost.core.fit.group_search import Candidate, Placed, search
-from roost.core.fit.resources import Allocation, FreeResources, fit
+from roost.core.fit.resources import Allocation, FreeResources, copies, fit
 from roost.core.fold.turn import Turn
 from roost.core.model.shapes import Strategy
+from roost.core.state.cluster import Nomination, Place, State
 from roost.core.state.demands import BundleKey, Demand, Group, LeaseDemand
 from roost.core.state.earmarked_nodes import EarmarkedNode, subtract_earmarks
 from roost.core.state.holds import HeldCapacity
+from roost.core.state.job_limits import allows
 from roost.core.state.nodes import Node
 from roost.core.state.order import (
     is_more_urgent,
@@ -65,6 +67,22 @@ class Placer:
             else:
                 self.grant(demand, target)
 
+    def serve_nominated(self, demand: Demand, nomination: Nomination) -> bool:
+        """Give a demand just its nominated places, if they are free. True if it got them."""
+        places = nomination.places
+        if not (allows(self.state, demand.ask) and are_free(self.state, places)):
+            return False
+        if isinstance(demand, LeaseDemand):
+            ((node_id, allocation),) = places
+            free = self.state.nodes.live[node_id].resources
+            # The shape may have a limit for each node, which no place keeps.
+            if not copies(free, demand.ask.to_place):
+                return False
+            self._grant(demand, Target(node_id, free), allocation)
+        elif isinstance(demand, Group):
+            self._reserve(demand, places)
+        return True
+
     def _grant(self, demand: LeaseDemand, target: Target, allocation: Allocation) -> None:
         event = Event()
         granted = event.lease_granted
@@ -83,7 +101,7 @@ class Placer:
         ask, state = group.ask, self.state
         kept = Counter(ask.kept) if ask.kept else {}
         # These nodes cannot stand in for others with the same free resources.
-        distinct = *kept, *self.earmarked, *self.held.allocations
+        distinct = *kept, *self.earmarked, *self.held.allocations, *self.held.nominated
         samples = state.node_index.samples(
             state.nodes.live, ask.bundles, len(ask.bundles), distinct
         )
@@ -94,15 +112,18 @@ class Placer:
         found = search(ask.bundles, ask.strategy, candidates)
         if not isinstance(found, Placed):
             return False
+        self._reserve(group, (Place(samples[at][0].id, taken) for at, taken in found.locations))
+        return True
+
+    def _reserve(self, group: Group, places: Iterable[Place]) -> None:
         event = Event()
         event.group_placed.id = group.id
-        for index, location in zip(group.unplaced, found.locations, strict=True):
+        for index, (node_id, allocation) in zip(group.unplaced, places, strict=True):
             placed = event.group_placed.bundles.add()
-            placed.index, placed.node_id = index, samples[location.node][0].id
-            if location.allocation.shares:
-                placed.devices.extend(device_shares(location.allocation))
+            placed.index, placed.node_id = index, node_id
+            if allocation.shares:
+                placed.devices.extend(device_shares(allocation))
         self.turn.emit(event)
-        return True
 
     def _free_for(self, demand: Demand, node_id: str) -> FreeResources:
         """Return a node's free resources, less what is earmarked or held against this demand."""
@@ -119,4 +140,15 @@ class Placer:
                 subtract_earmarks(free, binding)
         if node_id in self.held.allocations and self.held.binds(demand):
             free = self.held.left_of(free, node_id)
-        return free
+        return self.held.left_of_nominated(free, node_id) if self.state.nominations else free
+
+
+def are_free(state: State, places: Iterable[Place]) -> bool:
+    """True if all of these places are free at once."""
+    left: dict[str, FreeResources] = {}
+    for node_id, allocation in places:
+        if node_id not in left:
+            left[node_id] = state.nodes.live[node_id].resources.copy()
+        if left[node_id].take_what_is_free(allocation):
+            return False
+    return True

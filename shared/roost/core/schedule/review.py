@@ -1,7 +1,7 @@
 """The policy half of a review: clears a way for what still waits after the scheduler's pass.
 
-It recalls leases, starts and ends the hold, and has groups that block each other yield, all by the
-codes of the reasons. Planning changes nothing, so a fault in it leaves the state as it was.
+It recalls leases, starts and ends the hold, preempts, and has groups that block each other yield,
+all by the codes of the reasons. Planning changes nothing, so a fault in it leaves the state whole.
 """
 
 from itertools import islice
@@ -16,6 +16,7 @@ from roost.core.schedule.guarantee_drains import (
     plan_guarantee_drains,
 )
 from roost.core.schedule.recalls import RECALL_PAUSE_MS, recalls
+from roost.core.schedule.reclaims import Reclaims, carry_out_reclaims, plan_reclaims
 from roost.core.schedule.scheduler import schedule
 from roost.core.schedule.starvation import PassedOver, hold_events, hold_times
 from roost.core.schedule.yields import Yielding, next_yielding
@@ -32,6 +33,7 @@ class ReviewActions(NamedTuple):
 
     recalls: list[Event]
     holds: list[Event]
+    reclaims: Reclaims
     # The groups that must give up their bundles at once, if any.
     yielding: Yielding | None
     # When the next review is due, even if no event comes.
@@ -42,7 +44,7 @@ class ReviewActions(NamedTuple):
 def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActions:
     """Work out the recalls, holds and yielding that the reasons call for, and the next review."""
     if state.leader_local.withholds_grants(now_ms):
-        return ReviewActions([], [], None, None)
+        return ReviewActions([], [], Reclaims(), None, None)
     starving = PassedOver(state, reasons)
     holds = list(hold_events(state, reasons, starving, now_ms))
     recalled = list(islice(recalls(state, reasons, starving.demands, now_ms), MAX_RECALLS))
@@ -50,24 +52,36 @@ def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActio
     if recalled and state.has_rival_jobs:
         # The leases may run long tasks, and then more must be recalled for a share.
         times_ms.append(now_ms + RECALL_PAUSE_MS)
+    reclaims = plan_reclaims(state, reasons, now_ms)
+    times_ms += reclaims.times_ms
     drains = plan_guarantee_drains(state, reasons, now_ms)
+    if drains.start and reclaims.changes_anything:
+        drains = GuaranteeDrains()
     if drains.lapse_ms:
         times_ms.append(drains.lapse_ms)
-    yielding = next_yielding(state, reasons)
+    # A preemption may serve or stop the very groups that block each other.
+    yielding = None if reclaims.changes_anything else next_yielding(state, reasons)
     if yielding and yielding.due_ms > now_ms:
         times_ms.append(yielding.due_ms)
         yielding = None
-    # New holds, yields and drains change the reasons, and a full batch may leave recalls out.
-    if holds or yielding or drains.cause or len(recalled) == MAX_RECALLS:
-        return ReviewActions(recalled, holds, yielding, now_ms, drains)
+    # Each of these changes the reasons, and a full batch may have left recalls out.
+    if (
+        holds
+        or yielding
+        or drains.cause
+        or reclaims.changes_anything
+        or len(recalled) == MAX_RECALLS
+    ):
+        return ReviewActions(recalled, holds, reclaims, yielding, now_ms, drains)
     next_review_ms = min((time_ms for time_ms in times_ms if time_ms > now_ms), default=None)
-    return ReviewActions(recalled, holds, None, next_review_ms, drains)
+    return ReviewActions(recalled, holds, reclaims, None, next_review_ms, drains)
 
 
 def carry_out(turn: Turn, actions: ReviewActions) -> None:
     """Emit the actions' events, and schedule again if they may have freed resources."""
     for event in (*actions.recalls, *actions.holds):
         turn.emit(event)
+    carry_out_reclaims(turn, actions.reclaims)
     carry_out_drains(turn, actions.drains)
     if yielding := actions.yielding:
         for group in yielding.groups:
@@ -75,6 +89,6 @@ def carry_out(turn: Turn, actions: ReviewActions) -> None:
             if group.unmet:
                 cause = Cause(code=Cause.BLOCKED_EACH_OTHER, subject=yielding.to.as_subject())
                 yield_group(turn, group, cause)
-    if actions.holds or yielding or actions.drains.call_off:
+    if actions.holds or yielding or actions.drains.call_off or actions.reclaims.changes_anything:
         schedule(turn)
     turn.state.leader_local.review_ms = actions.next_review_ms

@@ -33,6 +33,8 @@ def schedule(turn: Turn) -> None:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
     # Placing a group opens its bundles and ends its earmarks, which calls for another round.
     while True:
+        if state.nominations:
+            _honour_nominations(turn)
         dirty, earmarked = state.dirty, current_earmarks(state)
         pairs = {(id, earmark.group.id) for id, each in earmarked.items() for earmark in each}
         # An earmark can lapse with no event, which frees its node for other work.
@@ -157,6 +159,19 @@ class Round:
         node, any_of = self.state.nodes.live[target.node_id], ask.to_place.any_of
         choice = any_of.rank(node.empty.labels) if any_of else 0
         return (choice, node.spread_leases, node.last_spread) if ask.spread else (choice,)
+
+
+def _honour_nominations(turn: Turn) -> None:
+    """Serve the demands whose victims have left, before any other."""
+    state, placer = turn.state, Placer(turn, {})
+    nodes, accounts = state.dirty.nodes, state.dirty.accounts
+    if not (nodes or accounts):
+        return
+    for demand in filter(None, list(map(state.demand, state.nominations))):
+        has_more_cap = not accounts.isdisjoint(demand.ask.accounts)
+        for nomination in state.nominations[demand.id]:
+            if has_more_cap or any(place.node_id in nodes for place in nomination.places):
+                placer.serve_nominated(demand, nomination)
 
 
 def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:

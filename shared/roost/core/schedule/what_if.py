@@ -12,7 +12,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
 
-from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.fit.resources import FreeResources
 from roost.core.fold.leases import granted_lease
 from roost.core.fold.turn import Turn
 from roost.core.model.labels import node_labels
@@ -25,7 +25,7 @@ from roost.core.plan.problem import DemandQueue, Origin, Planner, new_nodes
 from roost.core.schedule.pins import obstacle_to
 from roost.core.schedule.placer import Placer
 from roost.core.schedule.scheduler import Round
-from roost.core.state.cluster import DirtySet, State
+from roost.core.state.cluster import DirtySet, Nomination, Place, State
 from roost.core.state.demands import (
     Ask,
     BundleKey,
@@ -41,16 +41,10 @@ from roost.core.state.job_limits import allowances, allowances_after, charge, ti
 from roost.core.state.nodes import Drain, Lease, Node
 from roost.core.state.placement import allocation_of
 from roost.core.state.usage import Amounts, cost_of
+from roost.core.state.victims import places_of
 from roost.core.state.waiting import ServiceOrder
 from roost.internal import events_pb2 as events
 from roost.internal.types_pb2 import NodeInfo
-
-
-class Place(NamedTuple):
-    """Where one lease or one bundle would go."""
-
-    node_id: str
-    allocation: Allocation
 
 
 class _RemovedBundle(NamedTuple):
@@ -118,6 +112,9 @@ class Trial:
 
     def fits(self, demand: Demand) -> bool:
         """True if the scheduler would grant a demand one more lease, or place it if a group."""
+        nominations = self.state.nominations.get(demand.id, ())
+        if any(self._decision_in(demand, each) for each in nominations):
+            return True
         return self._decision_on(self._as_served(demand)) is not None
 
     def place(self, demand: Demand) -> list[Place]:
@@ -126,6 +123,8 @@ class Trial:
         Return the place of its lease or of each unplaced bundle, or [] if it does not fit. The
         demand need not be waiting.
         """
+        if places := self._serve_a_nomination(demand):
+            return places
         demand = self._as_served(demand)
         if (event := self._decision_on(demand)) is None:
             return []
@@ -137,6 +136,21 @@ class Trial:
             return [place]
         self._drop_hold_of(demand)
         return self._reserve(self.state.groups.live[demand.id], event.group_placed)
+
+    def set_aside_holds(self) -> None:
+        """Keep nothing for any demand: there is no hold, and no nomination."""
+        self._own(self.state, "busy_hold", "nominations")
+        self.state.busy_hold, self.state.nominations = None, {}
+
+    def place_nominated(self, demand: Demand, nomination: Nomination) -> bool:
+        """Serve a demand in just its nominated places. False if it cannot be."""
+        if (event := self._decision_in(demand, nomination)) is None:
+            return False
+        if isinstance(demand, LeaseDemand):
+            self._grant(demand, event.lease_granted)
+        else:
+            self._reserve(self.state.groups.live[demand.id], event.group_placed)
+        return True
 
     def serve_ahead_of(self, demand: Demand) -> None:
         """Serve what fits of the waiting work that goes before a demand in the order of service."""
@@ -209,6 +223,13 @@ class Trial:
             for lease in leases:
                 self._count_lease(lease, 1)
 
+    def removed_places(self, what: Lease | Group) -> list[Place] | None:
+        """Return what a lease or group would take again if put back. None if it is not removed."""
+        if isinstance(what, Lease):
+            return places_of(what) if what.id in self._removed_leases else None
+        removed = [each.reservation for each in self._removed_bundles.get(what.id, ())]
+        return [Place(each.node_id, each.allocation) for each in removed] or None
+
     def add_replica(self, node_type: NodeType) -> None:
         """Add an empty node of a type, or one for each of its hosts."""
         state, resources = self.state, node_type.expected_resources
@@ -256,6 +277,21 @@ class Trial:
         turn = _UnloggedTurn(state, state.time_ms)
         Round(Placer(turn, current_earmarks(state)), DirtySet(asks={demand.ask})).serve(demand)
         return turn.events[0] if turn.events else None
+
+    def _decision_in(self, demand: Demand, nomination: Nomination) -> events.Event | None:
+        """Return the event that would serve a demand in its nominated places, or None."""
+        turn = _UnloggedTurn(self.state, self.state.time_ms)
+        return turn.events[0] if Placer(turn, {}).serve_nominated(demand, nomination) else None
+
+    def _serve_a_nomination(self, demand: Demand) -> list[Place]:
+        """Use up the first of a demand's nominations whose places are free, and return those."""
+        nominations = self.state.nominations.get(demand.id, [])
+        for at, nomination in enumerate(nominations):
+            if self.place_nominated(demand, nomination):
+                self._own(self.state, "nominations")
+                self.state.nominations[demand.id] = nominations[:at] + nominations[at + 1 :]
+                return list(nomination.places)
+        return []
 
     def _grant(self, demand: LeaseDemand, event: events.LeaseGranted) -> Place:
         state, lease = self.state, granted_lease(self.state, demand, event)

@@ -26,7 +26,7 @@ from roost.core.state.demands import (
     ShareKey,
 )
 from roost.core.state.nodes import Instance, Lease, Node
-from roost.core.state.placement import device_shares
+from roost.core.state.placement import device_shares, nominations_set
 from roost.internal import snapshot_pb2 as records
 from roost.internal.events_pb2 import BundlePlaced, TypeBackedOff
 from roost.internal.snapshot_pb2 import Snapshot
@@ -136,6 +136,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
     for id, (cause, deadline_ms) in state.preemptions.items():
         preemption = snapshot.preemptions.add(cause=cause, deadline_ms=deadline_ms)
         setattr(preemption, "id" if isinstance(id, int) else "group_id", id)
+    snapshot.nominations.extend(nominations_set(*each) for each in state.nominations.items())
     return snapshot
 
 

@@ -47,7 +47,7 @@ from roost.core.state.nodes import BackOff, Drain, Instance, Lease, Node
 from roost.core.state.order import (
     rank,
 )
-from roost.core.state.placement import allocation_of
+from roost.core.state.placement import allocation_of, nomination_of
 from roost.internal import snapshot_pb2 as records
 from roost.internal.snapshot_pb2 import Snapshot
 from roost.internal.types_pb2 import BundleRef
@@ -92,6 +92,10 @@ def restore(snapshot: Snapshot) -> State:
     state.queue_allowances = queue_allowances(state)
     for demand in sorted(demands, key=rank):
         _index(state, demand)
+    for stored in snapshot.nominations:
+        if nominee := state.demand(stored.id):
+            nominations = [nomination_of(nominee.ask, each) for each in stored.nominations]
+            state.set_nominations(nominee, nominations)
     # The scheduler has yet to look at this state, so every queue is dirty.
     state.dirty.asks.update(state.queues)
     state.dirty.departures = True
@@ -155,7 +159,7 @@ def _index(state: State, demand: Demand) -> None:
         if demand.early_crashes >= CRASHES_IN_A_LOOP:
             state.crashing_actors.add(demand.id)
     if isinstance(demand, Group) and demand.preemptible:
-        state.preemptible.add(demand.id)
+        state.note_preemptible(demand.id, demand, True)
     if demand.reasons:
         state.explained.add(demand.id)
     if demand.unmet:
@@ -204,7 +208,7 @@ def _add_lease(state: State, record: records.LeaseRecord) -> None:
         if not lease.bundle:
             state.holder_counts.add(node, demand, lease.allocation, 1)
             if demand.preemptible:
-                state.preemptible.add(lease.id)
+                state.note_preemptible(lease.id, demand, True)
     if record.HasField("preparing_since_ms"):
         state.preparing[lease.id] = record.preparing_since_ms
     if record.HasField("awaited"):

@@ -136,6 +136,23 @@ class Preemption(NamedTuple):
     deadline_ms: int
 
 
+class Place(NamedTuple):
+    """Where one lease or one bundle goes."""
+
+    node_id: str
+    allocation: Allocation
+
+
+class Nomination(NamedTuple):
+    """The place of one lease, or of each bundle of a group, which victims leave for a demand.
+
+    What is free there is kept from all other work.
+    """
+
+    places: tuple[Place, ...]
+    for_guarantee: bool
+
+
 @dataclass
 class State:
     """The cluster as of one batch of the log. `sequence` is that batch's number."""
@@ -164,6 +181,9 @@ class State:
     # By the id of a lease or a group that has been warned.
     preemptions: dict[int | str, Preemption] = field(default_factory=dict)
 
+    # By the id of a waiting demand: at most one for each lease that it lacks.
+    nominations: dict[str, list[Nomination]] = field(default_factory=dict)
+
     # Counters: the last age or order of joining, the last lease id, and the number of launches.
     last_ordinal: int = 0
     last_lease: int = 0
@@ -190,6 +210,8 @@ class State:
     crashing_actors: set[str] = field(default_factory=set)
     # The ids of the preemptible groups, and of such leases outside bundles that are not revoked.
     preemptible: set[int | str] = field(default_factory=set)
+    # The same ids, by queue and priority.
+    preemptible_by_class: dict[tuple[str, int], set[int | str]] = field(default_factory=dict)
     holder_counts: HolderCounts = field(default_factory=HolderCounts)
     usage: ResourceUsage = field(default_factory=ResourceUsage)
     # What each queue's limit leaves, by the queue's account.
@@ -283,10 +305,34 @@ class State:
             self.retry_what_is_held()
             self.busy_hold = None
 
+    def note_preemptible(self, id: int | str, demand: Demand, is_there: bool) -> None:
+        """Enter a preemptible demand's lease or group in the indexes, or take it out."""
+        key = demand.queue, demand.priority
+        for ids in (self.preemptible, self.preemptible_by_class.setdefault(key, set())):
+            (ids.add if is_there else ids.discard)(id)
+        if not self.preemptible_by_class[key]:
+            del self.preemptible_by_class[key]
+
+    def unnominated(self, demand: Demand) -> int:
+        """Return how much of a demand waits with no victims leaving for it."""
+        return demand.unmet - len(self.nominations.get(demand.id, ()))
+
+    def set_nominations(self, demand: Demand, nominations: list[Nomination]) -> None:
+        """Replace a demand's nominations, and have the scheduler look at their nodes and caps."""
+        for each in (*self.nominations.pop(demand.id, ()), *nominations):
+            self.dirty.nodes.update(place.node_id for place in each.places)
+        self.dirty.accounts.update(demand.ask.accounts)
+        if nominations:
+            self.nominations[demand.id] = nominations
+
     def requeue(self, demand: Demand) -> None:
         """Update the queues for a demand whose wait, ask or rank may have changed."""
         before = demand.queued
         now = Queued(demand.ask, rank(demand)) if demand.unmet else None
+        if nominations := self.nominations.get(demand.id):
+            kept = demand.unmet if before and now and before.ask == now.ask else 0
+            if kept < len(nominations):
+                self.set_nominations(demand, nominations[:kept])
         if before == now:
             return
         if before:

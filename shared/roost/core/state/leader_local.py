@@ -58,6 +58,8 @@ class LeaderLocalState:
     review_ms: int | None = None
     # When the drains that make room for a guarantee are called off, if they have not ended.
     guarantee_drains_lapse_ms: int | None = None
+    # No search for victims is made before this time, as the last was long.
+    victim_search_ms: int = 0
     nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
     # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)

@@ -5,14 +5,15 @@ within a queue, priority; then jobs by dominant share; then `Rank`, the part tha
 `state.waiting` walks the waiting demand in that order for the scheduler and the planner.
 
 The other functions are the places where policy departs from it: earmarks, the hold for a demand
-that was passed, and recalls of task leases. Nothing else in the core reads a demand's priority,
-depth or share to decide an order.
+that was passed, recalls of task leases, and preemption. Nothing else in the core reads a demand's
+priority, depth or share to decide an order.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from roost.core.fit.resources import UNLIMITED
+from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import GroupState
 from roost.core.state.demands import Ask, Backlog, Demand, Floor, Group, GroupAsk, Moment
@@ -66,6 +67,11 @@ def urgency(demand: Demand) -> int:
 def is_more_urgent(demand: Demand, other: Demand) -> bool:
     """True if a demand may take what is earmarked or held for the other."""
     return urgency(demand) > urgency(other) and demand.queue == other.queue
+
+
+def may_preempt_class(demand: Demand, for_guarantee: bool, queue: str, priority: int) -> bool:
+    """True if a demand may preempt work of this queue and priority, as far as those decide it."""
+    return urgency(demand) > priority if queue == demand.queue else for_guarantee
 
 
 def is_ordered_by_share(demand: Demand, other: Demand) -> bool:
@@ -166,6 +172,29 @@ class Shares:
         if is_borrowed := all(units >= guaranteed.get(name, 0) for name, units in left.items()):
             self.usage.add(key, amounts, -1)
         return is_borrowed
+
+    def is_within_guarantee(self, queue: str, ask: Ask | GroupAsk) -> bool:
+        """True if a queue's guarantee covers an ask, which may then preempt other queues' work.
+
+        It must cover each device too, or a guarantee of CPUs would be a claim to all GPUs.
+        """
+        guaranteed, cost = self.spec.queue(queue).guaranteed, dict(counted_cost(ask))
+        held = self.usage.by_queue.get(queue, {})
+        claimed = cost.keys() & {*guaranteed, *DEVICE_RESOURCES}
+        return bool(claimed) and all(
+            held.get(name, 0) + cost[name] <= guaranteed.get(name, 0) for name in claimed
+        )
+
+    def has_borrowed(self, queue: str, amounts: Mapping[str, int]) -> bool:
+        """True if a queue could lose these amounts to another's guarantee, and keep its own.
+
+        None of its resources may fall below their guarantee. It may already have too little of
+        some, if it keeps enough of another: the victims could then not preempt in their turn.
+        """
+        guaranteed, held = self.spec.queue(queue).guaranteed, self.usage.by_queue.get(queue, {})
+        names = amounts.keys() & guaranteed.keys()
+        met = [name for name in names if held.get(name, 0) >= guaranteed[name]]
+        return not names or (bool(met) and all(held[n] - amounts[n] >= guaranteed[n] for n in met))
 
     def may_recall_from(self, demand: Demand, backlog: Backlog) -> bool:
         """True if a waiting demand goes before the next task that would reuse a backlog's lease.

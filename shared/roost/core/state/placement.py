@@ -7,9 +7,10 @@ from roost.core.fit.group_search import Candidate, Placed, Unplaced, search
 from roost.core.fit.resources import Allocation, FreeResources, Share
 from roost.core.model.shapes import Strategy
 from roost.core.model.states import NodeState
-from roost.core.state.cluster import State
+from roost.core.state.cluster import Nomination, Place, State
 from roost.core.state.demands import Ask, GroupAsk
 from roost.core.state.nodes import Node
+from roost.internal.events_pb2 import NominatedPlaces, NominationsSet
 from roost.internal.types_pb2 import DeviceShare
 
 
@@ -45,3 +46,22 @@ def allocation_of(
     """Return the allocation that the log stored as amounts and device shares."""
     shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
     return Allocation(tuple(amounts), shares, tuple(counts))
+
+
+def nominations_set(demand_id: str, nominations: Iterable[Nomination]) -> NominationsSet:
+    """Return a demand's nominations as the log stores them."""
+    stored = NominationsSet(id=demand_id)
+    for each in nominations:
+        places = stored.nominations.add(for_guarantee=each.for_guarantee).places
+        for node_id, allocation in each.places:
+            places.add(node_id=node_id, devices=device_shares(allocation))
+    return stored
+
+
+def nomination_of(ask: Ask | GroupAsk, stored: NominatedPlaces) -> Nomination:
+    """Return the nomination that the log stored for a demand with this ask."""
+    places = (
+        Place(place.node_id, allocation_of(shape.amounts, place.devices, shape.counts()))
+        for place, shape in zip(stored.places, ask.shapes, strict=True)
+    )
+    return Nomination(tuple(places), stored.for_guarantee)

@@ -4,11 +4,13 @@ A *victim* is a lease outside any bundle, or a whole group. Preemption and conso
 victims, and `schedule.preemptions` stops them.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 
-from roost.core.state.cluster import State
+from roost.core.state.cluster import Place, State
 from roost.core.state.demands import Demand, Group, Job, LeaseDemand
 from roost.core.state.nodes import Lease
+from roost.core.state.order import may_preempt_class
 
 Victim = Lease | Group
 
@@ -53,6 +55,54 @@ def running_within(state: State, victim: Victim) -> Iterator[Demand]:
         elif isinstance(each, Group) and each.placed:
             yield each
             yield from running_within(state, each)
+
+
+def candidates_for(state: State, demand: Demand, for_guarantee: bool) -> list[Victim]:
+    """Return the preemptible work that a demand has a right to, each taken by itself.
+
+    Some of it may be leaving already, or be protected by other work or by its short running time.
+    """
+    shares, found = state.shares, []
+    wanted = {name for shape in set(demand.ask.shapes) for name, _ in shape.amounts}
+    for (queue, priority), ids in state.preemptible_by_class.items():
+        if not may_preempt_class(demand, for_guarantee, queue, priority):
+            continue
+        for victim in (victim_with(state, id) for id in ids):
+            if wanted.isdisjoint(held_by(victim)):
+                continue
+            if queue == demand.queue or shares.has_borrowed(queue, lost_with(state, victim)):
+                found.append(victim)
+    return found
+
+
+def places_of(victim: Victim) -> list[Place]:
+    """Return what a victim frees on each node."""
+    if isinstance(victim, Group):
+        return [Place(each.node_id, each.allocation) for each in victim.placed.values()]
+    return [Place(victim.node_id, victim.allocation._replace(amounts=victim.amounts_in_use))]
+
+
+def held_by(victim: Victim) -> dict[str, int]:
+    if isinstance(victim, Lease):
+        return dict(victim.amounts_in_use)
+    total = Counter[str]()
+    for each in victim.placed.values():
+        total.update(dict(each.allocation.amounts))
+    return total
+
+
+def lost_with(state: State, victim: Victim) -> dict[str, int]:
+    """Return what a victim's queue loses with it. For a job's command, that is the whole job."""
+    if victim.kind != Job.kind:
+        return held_by(victim)
+    total = Counter(held_by(victim))
+    for each in running_within(state, victim):
+        if isinstance(each, Group):
+            total.update(held_by(each))
+        elif isinstance(each, LeaseDemand) and not each.ask.bundle:
+            for id in each.leases:
+                total.update(held_by(state.leases[id]))
+    return total
 
 
 def leases_inside(group: Group) -> list[int]:

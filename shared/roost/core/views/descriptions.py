@@ -83,6 +83,10 @@ def _node_ids(places: Iterable[events.BundlePlaced]) -> str:
     return ", ".join(dict.fromkeys(place.node_id for place in places))
 
 
+def _nominated(event: events.NominationsSet) -> str:
+    return _node_ids(place for each in event.nominations for place in each.places) or "none"
+
+
 # By kind of event: from its body to the words that follow the kind's name.
 _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
     {
@@ -107,6 +111,7 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "hold_started": lambda event: _node_ids(event.places) or "under its job's cap",
         "hold_ended": _cause,
         "preemption_started": _cause,
+        "nominations_set": _nominated,
         "actor_created": lambda spec: f"{spec.class_name} {Shape.from_proto(spec.shape)}",
         "actor_restarting": _cause,
         "actor_died": _cause,

@@ -52,7 +52,8 @@ def snapshots():
         state, busy = State(), []
         for batch in simulated_log(seed):
             apply_batch(state, batch)
-            if state.leases and state.queues:
+            # A trial keeps the nominations that a real drain, or a grant elsewhere, would end.
+            if state.leases and state.queues and not state.nominations:
                 busy.append(capture(state))
         found += Random(seed).sample(busy, min(len(busy), MOMENTS_PER_SEED))
     return found

@@ -1,0 +1,29 @@
+"""Tests that preemptible work which ignores its warning is stopped, and starts again."""
+
+import roost
+from tests.support.driving import Caller, call, cluster_of, driving, until_exists
+from tests.support.waiting import wait_until
+
+FILE = cluster_of({"CPU": 2}) | {"preemption": {"grace_s": 0.1, "min_runtime_s": 0}}
+
+
+def blocks_once(path):
+    if not path.exists():
+        path.touch()
+        until_exists(path.with_name("never"))
+    return "again"
+
+
+def test_work_that_stays_is_stopped_at_the_deadline(start_cluster, tmp_path):
+    paths = tmp_path / "task", tmp_path / "call"
+    with driving(start_cluster(FILE), preemptible=True):
+        actor = Caller.options(num_cpus=1).remote()
+        kept = actor.call.remote(bytes, 10**6)
+        task = call.options(num_cpus=1, max_retries=0).remote(blocks_once, paths[0])
+        running = actor.call.remote(blocks_once, paths[1])
+        wait_until(lambda: all(path.exists() for path in paths))
+        urgent = Caller.options(num_cpus=2, priority=1, preemptible=False).remote()
+        roost.get(urgent.call.remote(int))
+        assert len(roost.get(kept)) == 10**6
+        roost.kill(urgent)
+        assert roost.get([task, running]) == ["again"] * 2
