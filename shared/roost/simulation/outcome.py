@@ -150,15 +150,16 @@ class Outcome:
 
 
 class LogFollower:
-    """Folds a log into its bill and its nodes' stays. `start_ms` is the date that counts as 0."""
+    """Keeps the bill and the nodes' stays of a state. `start_ms` is the date that counts as 0."""
 
     def __init__(self, state: State, start_ms: int) -> None:
         self.state, self._start_ms = state, start_ms
         self._meter = Meter(state, start_ms)
         self._nodes = {id: self._stay(node, 0) for id, node in state.nodes.live.items()}
 
-    def apply(self, batch: Batch) -> None:
-        self._meter.apply(batch)
+    def note(self, batch: Batch) -> None:
+        """Take in the batch that was last applied to the state."""
+        self._meter.note(batch)
         time_ms = max(batch.time_ms - self._start_ms, 0)
         for event in batch.events:
             kind = event.WhichOneof("kind")

@@ -13,6 +13,7 @@ from statistics import median_low
 from typing import NamedTuple
 
 from roost.core.bill.payers import payer_of
+from roost.core.fold import apply_batch
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, MEMORY
 from roost.core.model.shapes import Shape
@@ -116,7 +117,8 @@ class _LogReader:
     def _apply(self, batch: Batch) -> None:
         """Fold a batch, and follow the demands that it names."""
         state = self._state
-        self._follower.apply(batch)
+        apply_batch(state, batch)
+        self._follower.note(batch)
         self._now_ms = max(batch.time_ms - self._start_ms, self._now_ms)
         cut_short: dict[str, bool] = {}
         for event in batch.events:

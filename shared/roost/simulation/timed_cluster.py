@@ -16,7 +16,6 @@ from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.plan.caps import Headroom
 from roost.core.plan.planner import plan_cheapest
-from roost.core.state.cluster import State
 from roost.core.state.demands import Ask, GroupAsk
 from roost.internal.events_pb2 import Batch
 from roost.internal.notices_pb2 import LEASE_STATE_REVOKED, NodeBatch
@@ -78,7 +77,7 @@ class TimedCluster(SimulatedCluster):
         super().__init__(_TimedProvider(on_launch=self._launched))
         self.spec, self._launch_ms = spec, launch_ms
         self.state.leader_local.announces_deaths = False
-        self.follower = LogFollower(State(), 0)
+        self.follower = LogFollower(self.state, 0)
         # How many times work has arrived, started or ended, and when anything last happened.
         self.work_events = 0
         self.last_change_ms = 0
@@ -134,7 +133,7 @@ class TimedCluster(SimulatedCluster):
             self._run_instant()
 
     def append(self, batch: Batch) -> None:
-        self.follower.apply(batch)
+        self.follower.note(batch)
         for event in batch.events:
             kind = event.WhichOneof("kind")
             if kind not in _QUIET_EVENTS:

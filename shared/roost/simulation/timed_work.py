@@ -199,9 +199,13 @@ class _WorkloadRun(TimedCluster):
         for id, times in refused:
             self._refused(self._progress[id], times, raylet.tasks[id].refusal)
             self._tasks_changed(id)
-        # Which tasks have begun matters only to work that waits.
-        if raylet is self._head and self._head.changed and self.state.queues:
+
+    def review(self) -> None:
+        # Which tasks have begun matters only to a review, so the head has not said so yet.
+        if self._head.changed:
             self.to_report[HEAD_ID] = None
+            self.settle()
+        super().review()
 
     def _arrive(self, due: list[_Progress]) -> None:
         """Submit some entries in one turn, so that earlier ones are older."""

@@ -65,6 +65,8 @@ def _add_purposes(proposal: Proposal, forecast: Forecast, awaited: set[str]) -> 
     instances = forecast.state.instances.live
     open_to_change = {nodes.id for nodes in planned if nodes.origin is Origin.STARTING} - awaited
     for nodes in planned:
+        if nodes.origin is Origin.RUNNING and not nodes.assignments:
+            continue
         for planned_launch in writer.planned_launches(nodes):
             if nodes.origin is Origin.NEW:
                 wanted.append(planned_launch)

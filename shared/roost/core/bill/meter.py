@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from roost.core.bill.payers import Payer, payer_of
 from roost.core.bill.spend import NOTHING, WHOLE_NODE, Bill, BillLine, Spend
-from roost.core.fold import apply, open_stored_batch
+from roost.core.fold import apply_batch
 from roost.core.model.causes import has_code
 from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.quantities import GPU
@@ -60,7 +60,7 @@ class _Machine(NamedTuple):
 class Meter:
     """The bill from a date onwards, which by default is that of the state's last batch.
 
-    It takes the state over: only `apply` may change that afterwards.
+    Each later batch must go through `apply`, or through `note` if the caller folds the state.
     """
 
     def __init__(self, state: State, since_ms: int | None = None) -> None:
@@ -86,9 +86,12 @@ class Meter:
 
     def apply(self, batch: events.Batch) -> None:
         """Fold the next batch of the log, and charge for what it changes from its date."""
-        open_stored_batch(self.state, batch)
+        apply_batch(self.state, batch)
+        self.note(batch)
+
+    def note(self, batch: events.Batch) -> None:
+        """Charge for the batch that was last applied to the state."""
         for event in batch.events:
-            apply(self.state, event)
             if handler := _HANDLERS.get(kind := event.WhichOneof("kind") or ""):
                 handler(self, getattr(event, kind))
         self._split_touched(batch.time_ms)
@@ -132,9 +135,12 @@ class Meter:
         self._release(BundleKey(bundle.group_id, bundle.index))
 
     def _reserve(self, bundle: BundleKey) -> None:
-        reserved, group = self.state.reservation(bundle), self.state.groups[bundle.group_id]
-        holder = self._holder(group.id, group.share_key)
-        self._hold(bundle, _Holding(reserved.node_id, holder, reserved.allocation.amounts))
+        self._release(bundle)
+        group = self.state.groups[bundle.group_id]
+        # The batch that placed it may have freed it too.
+        if reserved := group.placed.get(bundle.position):
+            holder = self._holder(group.id, group.share_key)
+            self._hold(bundle, _Holding(reserved.node_id, holder, reserved.allocation.amounts))
 
     def _holder(self, demand_id: str, key: ShareKey) -> _Holder:
         return payer_of(self.state, demand_id, key.job_id), key.queue
@@ -159,7 +165,7 @@ class Meter:
             del held[holder]
         if not held:
             del self._held[node_id]
-        self._touched[_Machine.of(self.state.nodes.live[node_id])] = None
+        self._touched[_Machine.of(self.state.nodes[node_id])] = None
 
     def _split_touched(self, date_ms: int) -> None:
         """Replace the rates of each machine that was touched, from a date onwards."""
@@ -262,7 +268,7 @@ def _split(
     yield (None, ""), idle_share, idle_gpus
 
 
-# By kind of event: what to note once it has been applied.
+# By kind of event: what to note once its whole batch has been applied.
 _HANDLERS: dict[str, Callable[[Meter, Any], None]] = for_every_kind(
     {
         "spec_applied": Meter._touch_all,

@@ -21,7 +21,7 @@ from roost.core.model.states import LeaseState
 from roost.core.plan.in_isolation import assign_in_isolation
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk
+from roost.core.state.demands import Ask, Backlog, BundleKey, Demand, GroupAsk, ShareKey
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import (
     allowances,
@@ -31,7 +31,7 @@ from roost.core.state.job_limits import (
     times_allowed,
 )
 from roost.core.state.nodes import Lease, Node
-from roost.core.state.order import is_ordered_by_share
+from roost.core.state.order import ServicePosition, is_ordered_by_share, rank_of_next_task
 from roost.core.state.placement import open_nodes
 from roost.core.state.usage import cost_of
 from roost.internal.causes_pb2 import Cause
@@ -60,11 +60,10 @@ def recalls(
     """
     claims = _Claims(state, reasons, passed_over, now_ms)
     draining = {id for id, node in state.nodes.live.items() if node.drain}
-    claimed = {
-        backlog.id: claims.on(backlog) for backlog in state.backlogs.values() if backlog.leases
-    }
-    suspect = (state.backlogs[id] for id, of_backlog in claimed.items() if of_backlog or draining)
     granted = LeaseState.GRANTED
+    holders = {lease.demand_id for lease in state.leases.values() if lease.state is granted}
+    claimed = {id: claims.on(backlog) for id, backlog in state.backlogs.items() if id in holders}
+    suspect = (state.backlogs[id] for id, of_backlog in claimed.items() if of_backlog or draining)
     for id in sorted(id for backlog in suspect for id in backlog.leases):
         if (lease := state.leases[id]).state is not granted:
             continue
@@ -89,13 +88,18 @@ class _Rivals:
         self._positions = [each for each, _, _ in ordered]
         self._index = ShapeIndex([ask.shapes[0] for ask, _ in self._singles])
         self._fitting: dict[tuple[str | BundleKey, Allocation], int] = {}
+        # A job's backlogs with one ask and priority differ only in their ranks.
+        self._positions_of_alike: dict[tuple[ShareKey, Ask, int], ServicePosition] = {}
 
     def ahead_of(self, backlog: Backlog) -> int:
         """Return a bitmask of the rivals that may outrank this backlog.
 
         It can over-include, so callers check again.
         """
-        position = self._state.shares.position_of_next_task(backlog)
+        key = backlog.share_key, backlog.ask, backlog.priority
+        if (alike := self._positions_of_alike.get(key)) is None:
+            alike = self._positions_of_alike[key] = self._state.shares.position(backlog)
+        position = *alike[:-1], rank_of_next_task(backlog)
         return (1 << bisect_left(self._positions, position)) - 1
 
     def with_use_for(self, lease: Lease, among: int) -> list[_Rival]:

@@ -126,10 +126,6 @@ class Shares:
         job_share = self.usage.job_share(demand.share_key)
         return ServicePosition(standing, -urgency(demand), job_share, rank(demand))
 
-    def position_of_next_task(self, backlog: Backlog) -> ServicePosition:
-        """Return the position of the next task that would reuse one of a backlog's leases."""
-        return self.position(backlog)._replace(rank=_rank_of_next_task(backlog))
-
     def guaranteed_for(self, queue: str, ask: Ask | GroupAsk) -> tuple[str, ...]:
         """Return the resources of an ask that a queue has a guarantee of."""
         guaranteed = self.spec.queue(queue).guaranteed
@@ -210,7 +206,7 @@ class Shares:
         # Age alone takes no last lease from one class for another that has some. Both must run.
         if len(backlog.leases) == 1 and isinstance(demand, Backlog) and demand.leases:
             return demand.depth > backlog.depth
-        return rank(demand) < _rank_of_next_task(backlog)
+        return rank(demand) < rank_of_next_task(backlog)
 
     def is_owed_by(self, demand: Demand, holder: Demand) -> bool:
         """True if by their shares a demand would go first even if `holder` gave up its cost."""
@@ -302,6 +298,10 @@ def _of(held: Mapping[str, int], cost: _Cost, times: int = 0) -> dict[str, int]:
     return {name: max(held.get(name, 0) - units * times, 0) for name, units in cost}
 
 
-def _rank_of_next_task(backlog: Backlog) -> Rank:
-    """If the backlog waits for no further lease, its next task is younger than any demand."""
-    return rank(backlog) if backlog.queued else rank(backlog)._replace(age=UNLIMITED)
+def rank_of_next_task(backlog: Backlog) -> Rank:
+    """Return the rank of the next task that would reuse one of a backlog's leases.
+
+    If the backlog waits for no further lease, that task is younger than any demand.
+    """
+    own = rank(backlog)
+    return own if backlog.queued else Rank(*own[:-1], UNLIMITED)
