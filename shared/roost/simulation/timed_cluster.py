@@ -56,7 +56,7 @@ class Phase(IntEnum):
 
 @dataclass
 class _TimedProvider(VirtualProvider):
-    """A provider that tells of each launch."""
+    """A provider that calls `on_launch` for each launch."""
 
     on_launch: Callable[[str, NodeType], None] = lambda *_: None
 

@@ -164,7 +164,7 @@ class Shares:
         """Take a lease out of `usage`, unless its queue would be below a guarantee without it."""
         key, amounts = lease.share_key, lease.amounts_in_use
         guaranteed, held = self.spec.queue(key.queue).guaranteed, self.usage.by_queue.get(key.queue)
-        left = _of(held or {}, amounts, 1)
+        left = _held_of(held or {}, amounts, 1)
         if is_borrowed := all(units >= guaranteed.get(name, 0) for name, units in left.items()):
             self.usage.add(key, amounts, -1)
         return is_borrowed
@@ -200,7 +200,7 @@ class Shares:
         if is_more_urgent(backlog, demand):
             return False
         cost = counted_cost(backlog.ask)
-        mine, theirs = self._contest(demand, backlog, cost)
+        mine, theirs = self._positions_without(demand, backlog, cost)
         if mine != theirs:
             return mine < theirs
         # Age alone takes no last lease from one class for another that has some. Both must run.
@@ -212,7 +212,7 @@ class Shares:
         """True if by their shares a demand would go first even if `holder` gave up its cost."""
         if not is_ordered_by_share(demand, holder):
             return False
-        mine, theirs = self._contest(demand, holder, counted_cost(demand.ask))
+        mine, theirs = self._positions_without(demand, holder, counted_cost(demand.ask))
         # Between queues, only the standing counts.
         return mine < theirs if demand.queue == holder.queue else mine[0] < theirs[0]
 
@@ -245,7 +245,7 @@ class Shares:
             return False
         if claimant.queue == holder.queue:
             held = [self.usage.by_job.get(each.share_key, {}) for each in (claimant, holder)]
-            mine, theirs = (self.usage.dominant_share(_of(each, cost)) for each in held)
+            mine, theirs = (self.usage.dominant_share(_held_of(each, cost)) for each in held)
             return isinstance(claimant, Backlog) or mine < theirs
         own, other = self._standing_in(claimant, cost), self._standing_in(holder, cost)
         if not own.has_its_guarantee:
@@ -255,7 +255,7 @@ class Shares:
         # Tasks give back what they get, so each class may have a turn.
         return isinstance(claimant, Backlog) or own < other
 
-    def _contest(
+    def _positions_without(
         self, demand: Demand, holder: Demand, cost: _Cost
     ) -> tuple[tuple[QueueStanding, int, int], tuple[QueueStanding, int, int]]:
         """Return the positions of both, less their ranks, once `holder` has given up `cost`.
@@ -272,18 +272,23 @@ class Shares:
             )
         else:
             held = usage.by_queue.get(queue, {})
-            held = {**held, **_of(held, cost, 1)}
+            held = {**held, **_held_of(held, cost, 1)}
             mine, theirs = (self.standing(queue, each, held) for each in guaranteed)
         own_share = their_share = 0
         if demand.share_key != holder.share_key:
             own_share = usage.job_share(demand.share_key)
-            their_share = usage.dominant_share(_of(usage.by_job.get(holder.share_key, {}), cost, 1))
+            their_share = usage.dominant_share(
+                _held_of(usage.by_job.get(holder.share_key, {}), cost, 1)
+            )
         return (mine, -urgency(demand), own_share), (theirs, -urgency(holder), their_share)
 
     def _standing_in(self, demand: Demand, cost: _Cost, times: int = 0) -> QueueStanding:
         """Return the standing of a demand's queue in the resources of `cost`, less `times` that."""
         held = self.usage.by_queue.get(demand.queue, {})
-        left, guaranteed = _of(held, cost, times), self.guaranteed_for(demand.queue, demand.ask)
+        left, guaranteed = (
+            _held_of(held, cost, times),
+            self.guaranteed_for(demand.queue, demand.ask),
+        )
         if isinstance(demand, Group):
             # A placed group asks for nothing more, so its bundles say what it has.
             guaranteed = self.guaranteed_for(
@@ -293,7 +298,7 @@ class Shares:
         return self.standing(demand.queue, (), left) if standing.has_its_guarantee else standing
 
 
-def _of(held: Mapping[str, int], cost: _Cost, times: int = 0) -> dict[str, int]:
+def _held_of(held: Mapping[str, int], cost: _Cost, times: int = 0) -> dict[str, int]:
     """Return what is held of the resources of `cost`, once `times` that cost has been given up."""
     return {name: max(held.get(name, 0) - units * times, 0) for name, units in cost}
 

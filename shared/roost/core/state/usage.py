@@ -12,7 +12,7 @@ from typing import TypeVar
 from roost.core.model.quantities import ONE
 from roost.core.state.demands import Ask, GroupAsk, ShareKey
 
-# The share of one who holds all of some resource. Shares are integers, so that ties are exact.
+# The share of a job or queue that holds all of a resource. Integers make ties exact.
 WHOLE = 10**12
 
 Amounts = Iterable[tuple[str, int]]

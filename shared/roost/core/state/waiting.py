@@ -126,7 +126,10 @@ class WaitingIndex:
 
 
 class _Contenders:
-    """Demands of one queue for which it has the same standing. Shares may only grow meanwhile."""
+    """The demands of one queue that use the same guaranteed resources, and so have one standing.
+
+    While it is in use, the jobs' shares may only grow.
+    """
 
     def __init__(self, usage: ResourceUsage) -> None:
         self._usage = usage
@@ -169,8 +172,8 @@ class _Contenders:
 class ServiceOrder:
     """Hands out the demands with some asks in the order of service, as the shares grow.
 
-    The caller tells it of each that was served. Otherwise that ask is given up for that queue, as
-    what is behind it there could not be served either.
+    The caller must call `served` for each demand that it serves. If it does not, no more demands
+    with that ask come from that queue, as they could not be served either.
     """
 
     def __init__(self, index: WaitingIndex, shares: Shares, asks: Iterable[_AnyAsk]) -> None:
