@@ -99,8 +99,10 @@ KEPT = {
     "TypeBackedOff": "node_type cause retry_at_ms avoid_until_ms",
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
-        launch_sequence asks nodes instances jobs actors groups backlogs floors leases back_offs
-        earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions nominations""",
+        launch_sequence usual_shapes asks nodes instances jobs actors groups backlogs floors leases
+        back_offs earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions
+        nominations""",
+    "UsualShapesRecord": "counts recent due_in",
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices counts",
     "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",

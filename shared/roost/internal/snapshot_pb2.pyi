@@ -59,6 +59,7 @@ class Snapshot(_message.Message):
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     NOMINATIONS_FIELD_NUMBER: _builtins.int
+    USUAL_SHAPES_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
     time_ms: _builtins.int
@@ -103,6 +104,8 @@ class Snapshot(_message.Message):
     def preemptions(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.PreemptionChanged]: ...
     @_builtins.property
     def nominations(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.NominationsSet]: ...
+    @_builtins.property
+    def usual_shapes(self) -> Global___UsualShapesRecord: ...
     def __init__(
         self,
         *,
@@ -131,14 +134,44 @@ class Snapshot(_message.Message):
         clock_offset_ms: _builtins.int = ...,
         preemptions: _abc.Iterable[_events_pb2.PreemptionChanged] | None = ...,
         nominations: _abc.Iterable[_events_pb2.NominationsSet] | None = ...,
+        usual_shapes: Global___UsualShapesRecord | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec", "usual_shapes", b"usual_shapes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "nominations", b"nominations", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "nominations", b"nominations", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms", "usual_shapes", b"usual_shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Snapshot: _TypeAlias = Snapshot  # noqa: Y015
+
+@_typing.final
+class UsualShapesRecord(_message.Message):
+    """The shapes with devices that were asked for lately."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COUNTS_FIELD_NUMBER: _builtins.int
+    RECENT_FIELD_NUMBER: _builtins.int
+    DUE_IN_FIELD_NUMBER: _builtins.int
+    due_in: _builtins.int
+    @_builtins.property
+    def counts(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ShapeCount]: ...
+    @_builtins.property
+    def recent(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.ShapeCount]: ...
+    def __init__(
+        self,
+        *,
+        counts: _abc.Iterable[_types_pb2.ShapeCount] | None = ...,
+        recent: _abc.Iterable[_types_pb2.ShapeCount] | None = ...,
+        due_in: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["counts", b"counts", "due_in", b"due_in", "recent", b"recent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UsualShapesRecord: _TypeAlias = UsualShapesRecord  # noqa: Y015
 
 @_typing.final
 class AskRecord(_message.Message):

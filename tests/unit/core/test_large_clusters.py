@@ -3,12 +3,14 @@
 import random
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from roost.core.decide import decide
 from roost.core.fit.group_search import Placed
-from roost.core.fit.resources import copies
+from roost.core.fit.resources import copies, fit
+from roost.core.fit.worth import STEP, DeviceWorth
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import ONE
 from roost.core.model.shapes import Shape, Strategy
@@ -18,6 +20,7 @@ from roost.core.state.demands import GroupAsk
 from roost.core.state.placement import open_nodes, search_on
 from roost.internal.calls_pb2 import Call
 from roost.internal.types_pb2 import ActorSpec, GroupSpec, NodeInfo
+from tests.virtual.bare_cluster import BareCluster
 from tests.virtual.cluster import VirtualCluster
 from tests.virtual.raylet import Raylet
 
@@ -66,6 +69,18 @@ def test_a_placement_costs_no_more_among_ten_times_the_nodes(call):
     assert not large.state.queues
 
 
+@pytest.mark.parametrize("new_shape", [False, True], ids=["usual shape", "new shape"])
+def test_a_placement_costs_no_more_among_ten_times_the_unequal_gpu_nodes(new_shape):
+    def cost(nodes):
+        cluster = BareCluster(({"CPU": 8 + n / 100, "GPU": 2}, {}) for n in range(nodes))
+        for _ in range(45):
+            cluster.place(Shape.parse({"CPU": 1, "GPU": 0.5}))
+        return calls_made(cluster, actor("new", CPU=1 + new_shape, GPU=0.5))
+
+    # A new shape costs a call for each class, to list them. Only a bounded number are scored.
+    assert cost(1500) <= (3 if new_shape else 1.5) * cost(150)
+
+
 @pytest.mark.parametrize("blocks", [False, True], ids=["heartbeat", "one lease blocks"])
 def test_a_report_costs_no_more_with_ten_times_the_leases(blocks):
     def cost(cpus):
@@ -83,6 +98,28 @@ def random_shape(rng, ids):
     return Shape.parse(needs, rng.choice(selectors))
 
 
+def in_order(state, nodes, shapes):
+    """Return nodes best first, with each loss worked out afresh from what `fit` would leave."""
+    table = DeviceWorth("GPU", state.usual_shapes.counts)
+    leading = Shape(next((each for each in shapes if each.uses_devices), shapes[0]).amounts)
+
+    def worth(free):
+        devices = list(free.devices["GPU"].values())
+        gaps, whole = sum(table.gaps[units // STEP] for units in devices), devices.count(ONE)
+        return table.of(gaps, whole, whole == len(devices), free.amounts["CPU"], 0)
+
+    def loss(node):
+        free, left = node.resources, node.resources.copy()
+        if not free.devices or not copies(free, leading):
+            return (2 * bool(free.devices),)
+        left.take(fit(free, leading))
+        appeal = table.appeal(node.empty)
+        lost = appeal * (worth(free) - worth(left)) + free.amounts["GPU"] / 1000
+        return 1, round(lost), free.amounts["CPU"], sorted(free.devices["GPU"].values()), appeal
+
+    return sorted(nodes, key=lambda node: (node.preference(shapes[0]), loss(node), node.order))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_the_index_gives_what_trying_every_node_would(seed):
     rng, cluster = random.Random(seed), VirtualCluster(NO_FILE)
@@ -93,18 +130,19 @@ def test_the_index_gives_what_trying_every_node_would(seed):
     for step in range(40):
         nodes = open_nodes(state, state.nodes.live)
         shape = random_shape(rng, ids)
-        in_order = sorted(nodes, key=lambda node: node.preference(shape))
-        expected = [node.id for node in in_order if copies(node.resources, shape)]
-        assert [node.id for node in state.node_index.fitting(state.nodes.live, shape)] == expected
+        expected = [x.id for x in in_order(state, nodes, [shape]) if copies(x.resources, shape)]
+        assert [node.id for node in state.node_index.fitting(state, shape)] == expected
 
         others = rng.choices([shape, random_shape(rng, ids)], k=rng.randrange(4))
         ask = GroupAsk((shape, *others), rng.choice(list(Strategy)))
-        found = search_on(ask, in_order, [node.resources for node in in_order])
+        before = [replace(node, resources=node.resources.copy()) for node in nodes]
         cluster.group(f"g{step}", ask.bundles, ask.strategy)
+        nodes = in_order(state, before, ask.bundles)
+        found = search_on(ask, nodes, [node.resources for node in nodes])
         placed = state.groups.live[f"g{step}"].placed
         locations = found.locations if isinstance(found, Placed) else []
         assert [(each.node_id, each.allocation) for each in placed.values()] == [
-            (in_order[location.node].id, location.allocation) for location in locations
+            (nodes[location.node].id, location.allocation) for location in locations
         ]
         if not placed or rng.random() < 0.3:
             cluster.remove(rng.choice(list(state.groups.live)) if placed else f"g{step}")

@@ -64,6 +64,12 @@ def _pin_softly(demand: LeaseDemand, preference: types.Preference) -> None:
         )
 
 
+def _note_shape(state: State, demand: LeaseDemand, times: int) -> None:
+    """Count requests among the usual shapes. Those inside a group were counted with it."""
+    if not demand.ask.bundle:
+        state.usual_shapes.note(demand.ask.to_run, times)
+
+
 @applies
 def job_started(state: State, spec: types.JobSpec) -> None:
     """Add a job. One with a command waits for a lease, and any other runs at once."""
@@ -95,6 +101,7 @@ def job_started(state: State, spec: types.JobSpec) -> None:
         state.nodes.live[spec.home_id].drivers.add(job.id)
         if parent:
             parent.driver_ids.add(job.id)
+    state.usual_shapes.note(shape)
     state.requeue(job)
 
 
@@ -192,6 +199,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
     # oldest demand, and go first.
     if not backlog.queued:
         backlog.age = state.next_ordinal()
+    _note_shape(state, backlog, event.wanted - backlog.wanted)
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
     backlog.functions = functions_of(event.functions)
     state.requeue(backlog)
@@ -263,6 +271,7 @@ def actor_created(state: State, spec: types.ActorSpec) -> None:
         waiting_since_ms=state.time_ms,
     )
     _pin_softly(actor, spec.preference)
+    _note_shape(state, actor, 1)
     state.unready_actors.add(actor.id)
     state.nodes.live[spec.home_id].actors.add(actor.id)
     if spec.name:
@@ -363,6 +372,7 @@ def group_created(state: State, spec: types.GroupSpec) -> None:
     )
     if spec.name:
         state.names[group.kind, spec.namespace, spec.name] = group.id
+    state.usual_shapes.note_group(group.bundles, group.strategy is Strategy.STRICT_PACK)
     _start(state, group)
     if spec.preemptible:
         state.note_preemptible(group.id, group, True)

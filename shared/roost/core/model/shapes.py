@@ -19,7 +19,14 @@ from roost.core.model.labels import (
     parse_selector,
     pinned_nodes,
 )
-from roost.core.model.quantities import CPU, ONE, checked_amounts, format_amounts, to_amounts
+from roost.core.model.quantities import (
+    CPU,
+    DEVICE_RESOURCES,
+    ONE,
+    checked_amounts,
+    format_amounts,
+    to_amounts,
+)
 from roost.internal import types_pb2
 
 MAX_BUNDLES = 10_000
@@ -104,6 +111,13 @@ class Shape(NamedTuple):
         later = map(parse_selector, selectors)
         return self._replace(selector=()).with_choices([self.requirements(), *later])
 
+    def by_choice(self) -> list["Shape"]:
+        """Return this shape held to each of its choices, best first, or else just this shape."""
+        if not (any_of := self.any_of):
+            return [self]
+        selectors = (sorted({*self.selector[:-1], *choice}) for choice in any_of.choices)
+        return [self._replace(selector=tuple(selector)) for selector in selectors]
+
     def requirements(self) -> list[Requirement]:
         """Return the requirements of its selector, and those of each choice."""
         plain = [each for each in self.selector if isinstance(each, Requirement)]
@@ -111,6 +125,10 @@ class Shape(NamedTuple):
 
     def amount(self, name: str) -> int:
         return next((units for key, units in self.amounts if key == name), 0)
+
+    @property
+    def uses_devices(self) -> bool:
+        return not DEVICE_RESOURCES.isdisjoint(dict(self.amounts))
 
     @property
     def named_nodes(self) -> tuple[str, ...]:

@@ -94,13 +94,13 @@ def _subtract_earmarked(
 
 
 def running_and_starting(state: State) -> list[PlannedNodes]:
-    """Return the alive nodes in the scheduler's order of preference, then the starting ones.
+    """Return the alive nodes by tier and then by age, and after them the starting ones.
 
     Most of their resources are the state's own objects, so they are valid only until it changes.
     """
     alive, running, soon = NodeState.ALIVE, Origin.RUNNING, _free_soon(state)
     nodes = [node for node in state.nodes.live.values() if node.state is alive]
-    nodes.sort(key=lambda node: node.preference(_NOTHING))
+    nodes.sort(key=lambda node: (node.preference(_NOTHING), node.order))
     planned_nodes = [
         PlannedNodes(running, node.info.node_type, soon.get(node.id, node.resources), node.id)
         for node in nodes

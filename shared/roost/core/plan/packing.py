@@ -58,7 +58,7 @@ def _can_buy(budget: LaunchBudget, replicas: list[int]) -> bool:
 
 
 def _uses_devices(ask: Ask | GroupAsk) -> bool:
-    return any(name in DEVICE_RESOURCES for shape in set(ask.shapes) for name, _ in shape.amounts)
+    return any(shape.uses_devices for shape in set(ask.shapes))
 
 
 def plan_greedily(problem: Problem) -> Plan:

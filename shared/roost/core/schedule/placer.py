@@ -102,10 +102,7 @@ class Placer:
         kept = Counter(ask.kept) if ask.kept else {}
         # These nodes cannot stand in for others with the same free resources.
         distinct = *kept, *self.earmarked, *self.held.allocations, *self.held.nominated
-        samples = state.node_index.samples(
-            state.nodes.live, ask.bundles, len(ask.bundles), distinct
-        )
-        samples.sort(key=lambda sample: sample[0].preference(ask.bundles[0]))
+        samples = state.node_index.samples(state, ask.bundles, distinct)
         candidates = [
             Candidate(self._free_for(group, n.id), kept.get(n.id, 0), k) for n, k in samples
         ]

@@ -6,9 +6,9 @@ nodes and groups that the fold has since put in `state.dirty`.
 
 from bisect import insort
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import islice
 
 from roost.core.fit.resources import copies
 from roost.core.fold.turn import Turn
@@ -52,6 +52,13 @@ class _Targets:
 
     def __init__(self, known: Iterable[Target] = (), later: Iterable[Target] = ()) -> None:
         self.known, self._later = deque(known), iter(later)
+        # If the first is a node with devices: for how many more leases it is sure to be the best,
+        # as long as the cluster's last lease is `last_lease`. Any other may have changed that.
+        self.run_left: int | None = None
+        self.last_lease = 0
+
+    def is_stale(self, last_lease: int) -> bool:
+        return self.run_left is not None and not (self.run_left and self.last_lease == last_lease)
 
     def first(self) -> Target | None:
         if not self.known:
@@ -70,6 +77,8 @@ class Round:
         self.freed = open_nodes(self.state, dirty.nodes)
         # By ask, and by queue if something is earmarked or held, as that may bind only some queues.
         self.targets: dict[tuple[Ask, str], _Targets] = {}
+        # By the same keys: the ids of the nodes that have refused.
+        self.refused: dict[tuple[Ask, str], list[str]] = {}
 
     def run(self) -> None:
         """Serve demands in order, then earmarked groups and those exempt from the hold."""
@@ -94,7 +103,7 @@ class Round:
         # The same goes for the demand with the hold, and for what the work in its way waits for.
         for demand in sorted(self.placer.held.exempt.values(), key=self.state.shares.position):
             if demand.unmet and self._worth_trying(demand.ask):
-                self.targets.clear()
+                self.targets, self.refused = {}, {}
                 while demand.unmet and self.serve(demand):
                     pass
 
@@ -114,17 +123,33 @@ class Round:
             return isinstance(demand, Group) and self.placer.place_group(demand)
         ask = demand.ask
         key = ask, demand.queue if self.placer.earmarked or self.placer.held.claimant else ""
-        if (targets := self.targets.get(key)) is None:
-            targets = self.targets[key] = self._targets_for(ask)
+        targets = self.targets.get(key)
+        # A run is worth measuring only if this ask is being served several times in a row.
+        in_a_row = targets is not None and targets.last_lease == self.state.last_lease
+        if targets is None or targets.is_stale(self.state.last_lease):
+            targets = self.targets[key] = self._targets_for(ask, self.refused.get(key, ()))
         while target := targets.first():
+            if target.resources.devices and not (targets.run_left or ask.spread or ask.bundle):
+                targets.run_left = self._run_length(demand, target) if in_a_row else 1
             if self.placer.grant(demand, target):
                 if ask.spread:
                     insort(targets.known, targets.known.popleft(), key=partial(self._order, ask))
+                elif targets.run_left:
+                    targets.run_left -= 1
+                    targets.last_lease = self.state.last_lease
                 return True
-            targets.known.popleft()
+            targets.run_left = None
+            self.refused.setdefault(key, []).append(targets.known.popleft().node_id)
         return False
 
-    def _targets_for(self, ask: Ask) -> _Targets:
+    def _run_length(self, demand: LeaseDemand, target: Target) -> int:
+        """Return how many leases of a demand's ask may go to the best node with no new search."""
+        state, ask = self.state, demand.ask
+        wanted = max(demand.unmet, len(state.queues.get(ask, ())))
+        node = state.nodes.live[target.node_id]
+        return state.node_index.run_length(state, node, ask.to_place, wanted)
+
+    def _targets_for(self, ask: Ask, refused: Sequence[str]) -> _Targets:
         """Return the bundles that the ask names, or else the nodes where it may fit."""
         if ask.bundle:
             group = self.state.groups.live[ask.bundle.group_id]
@@ -138,12 +163,20 @@ class Round:
             return _Targets(bundles)
         index, live = self.state.node_index, self.state.nodes.live
         among = EVERY_NODE if ask in self.dirty.asks else self._freed_mask
-        preferred = among & index.named(live, [ask.preferred_node_id])
-        nodes = index.fitting(live, ask.to_place, among & ~preferred)
-        if preferred:
-            nodes = chain(index.fitting(live, ask.to_place, preferred), nodes)
-        targets = (Target(node.id, node.resources) for node in nodes)
-        if ask.spread or ask.to_place.any_of:
+        if refused:
+            among &= ~index.named(live, refused)
+        masks = [among]
+        if ask.preferred_node_id:
+            preferred = among & index.named(live, [ask.preferred_node_id])
+            masks = [preferred, among & ~preferred]
+        shapes = [ask.to_place] if ask.spread else ask.to_place.by_choice()
+        targets = (
+            Target(node.id, node.resources)
+            for shape in shapes
+            for mask in masks
+            for node in index.fitting(self.state, shape, mask)
+        )
+        if ask.spread:
             return _Targets(sorted(targets, key=partial(self._order, ask)))
         return _Targets(later=targets)
 

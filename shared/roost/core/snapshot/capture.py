@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 from google.protobuf.message import Message
 
 from roost.core.fit.resources import Allocation
+from roost.core.model.shapes import Shape
 from roost.core.state.cluster import BusyHold, State, Table
 from roost.core.state.demands import (
     Actor,
@@ -111,6 +112,11 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
         groups=(_group(group, asks) for group in _all(state.groups)),
         deferred_groups=sorted(state.deferred),
         busy_hold=_busy_hold(state.busy_hold) if state.busy_hold else None,
+        usual_shapes=records.UsualShapesRecord(
+            counts=_shape_counts(state.usual_shapes.counts.items()),
+            recent=_shape_counts(state.usual_shapes.recent.items()),
+            due_in=state.usual_shapes.due_in,
+        ),
     )
     for backlog in state.backlogs.values():
         snapshot.backlogs.add(
@@ -121,8 +127,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
             functions=[FunctionCount(name=name, count=n) for name, n in backlog.functions],
         )
     for floor in state.floors.values():
-        shapes = [ShapeCount(shape=shape.to_proto(), count=count) for shape, count in floor.shapes]
-        snapshot.floors.add(demand=_demand(floor, asks), shapes=shapes)
+        snapshot.floors.add(demand=_demand(floor, asks), shapes=_shape_counts(floor.shapes))
     for name, each in state.back_offs.items():
         last = TypeBackedOff(
             node_type=name,
@@ -143,6 +148,10 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
 def _all(table: Table[T]) -> Iterator[T]:
     yield from table.live.values()
     yield from table.past.values()
+
+
+def _shape_counts(counts: Iterable[tuple[Shape, int]]) -> list[ShapeCount]:
+    return [ShapeCount(shape=shape.to_proto(), count=count) for shape, count in counts]
 
 
 def _ask(ask: Ask) -> records.AskRecord:

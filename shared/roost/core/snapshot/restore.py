@@ -4,6 +4,7 @@ A snapshot has only the records. The free resources, the queues and the other in
 again here, to be just what the fold would have made them.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from copy import copy
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.fit.usual_shapes import UsualShapes
 from roost.core.model.causes import copy_of
 from roost.core.model.crash_loops import CRASHES_IN_A_LOOP
 from roost.core.model.quantities import CPU
@@ -50,7 +52,7 @@ from roost.core.state.order import (
 from roost.core.state.placement import allocation_of, nomination_of
 from roost.internal import snapshot_pb2 as records
 from roost.internal.snapshot_pb2 import Snapshot
-from roost.internal.types_pb2 import BundleRef
+from roost.internal.types_pb2 import BundleRef, ShapeCount
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
@@ -74,6 +76,11 @@ def restore(snapshot: Snapshot) -> State:
         },
         deferred=frozenset(snapshot.deferred_groups),
         busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
+        usual_shapes=UsualShapes(
+            dict(_shape_counts(snapshot.usual_shapes.counts)),
+            Counter(dict(_shape_counts(snapshot.usual_shapes.recent))),
+            snapshot.usual_shapes.due_in,
+        ),
     )
     for node in map(_node, snapshot.nodes):
         if _add(state.nodes, node.id, node, node.state is not NodeState.DEAD):
@@ -131,9 +138,13 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
             functions=functions_of(each.functions),
         )
     for floor in snapshot.floors:
-        shapes = tuple((Shape.from_proto(s.shape), s.count) for s in floor.shapes)
+        shapes = _shape_counts(floor.shapes)
         state.floors[floor.demand.id] = Floor(**_demand(floor.demand), shapes=shapes)
     return [*demands, *state.backlogs.values(), *state.floors.values()]
+
+
+def _shape_counts(counts: Sequence[ShapeCount]) -> tuple[tuple[Shape, int], ...]:
+    return tuple((Shape.from_proto(each.shape), each.count) for each in counts)
 
 
 def _index(state: State, demand: Demand) -> None:

@@ -9,6 +9,7 @@ from itertools import filterfalse, islice
 from typing import Generic, NamedTuple, TypeVar
 
 from roost.core.fit.resources import Allocation, FreeResources
+from roost.core.fit.usual_shapes import UsualShapes
 from roost.core.model.quantities import MEMORY
 from roost.core.model.spec import NO_FILE, ClusterSpec, NodeType
 from roost.core.state.demands import (
@@ -180,6 +181,7 @@ class State:
     awaited: dict[int, Awaited] = field(default_factory=dict)
     # By the id of a lease or a group that has been warned.
     preemptions: dict[int | str, Preemption] = field(default_factory=dict)
+    usual_shapes: UsualShapes = field(default_factory=UsualShapes)
 
     # By the id of a waiting demand: at most one for each lease that it lacks.
     nominations: dict[str, list[Nomination]] = field(default_factory=dict)

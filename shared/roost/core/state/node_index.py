@@ -1,24 +1,49 @@
-"""An index of which alive nodes are worth trying for a shape, so that placing need not try all.
+"""Which alive nodes are worth trying for a shape, and in what order, so that few need be tried.
 
-It only narrows the search: it remembers each *refusal* by the fit function until that node changes.
-A set of nodes is a mask, an integer with one bit for each, and the bits are in the order of
-joining. The fold notes which nodes have changed, and the index catches up when it is next asked.
+Nodes go by tier (`Node.preference`). In a tier, those with devices go by the shape's loss on them
+(`fit/ranking.py`), and equal nodes go oldest first.
+
+The index only narrows the search: it remembers each *refusal* by the fit function until that node
+changes. A set of nodes is a mask, an integer with one bit for each, and the bits are in the order
+of joining. The fold notes which nodes have changed, and the index catches up when it is next asked.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Protocol
 
 from roost.core.fit.index import ids_in
+from roost.core.fit.ranking import LossRanking
 from roost.core.fit.resources import copies
+from roost.core.fit.usual_shapes import UsualShapes
 from roost.core.model.shapes import Shape
+from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import NodeState
 from roost.core.state.nodes import Node
 
 EVERY_NODE = -1
 # How many refusals are remembered. Each costs a step whenever a node has changed.
 _REFUSALS_KEPT = 256
+_LONGEST_RUN = 64
 
 Live = Mapping[str, Node]
+
+
+class _NodeTable(Protocol):
+    """The state's table of nodes."""
+
+    @property
+    def live(self) -> Live: ...
+
+
+class IndexedState(Protocol):
+    """What the order of nodes depends on, of the `State` that has the index."""
+
+    spec: ClusterSpec
+    usual_shapes: UsualShapes
+
+    @property
+    def nodes(self) -> _NodeTable: ...
 
 
 class NodeIndex:
@@ -32,8 +57,16 @@ class NodeIndex:
         self._nodes: list[Node] = []
         self._bits: dict[str, int] = {}
         self._changed: set[str] = set()
-        # Alive nodes, in sets that any shape prefers equally, apart from their order of joining.
+        # Alive nodes, in sets that have the same kinds of device, and all or none could leave.
         self._by_preference = _Partition()
+        # The nodes with devices. Those in `_unranked` have changed since the ranking saw them.
+        self._with_devices = self._unranked = 0
+        self._ranking = LossRanking({})
+        # Those of them that are alive and were launched, by node type. `_kept` has the types that
+        # are not above their minimum in `_kept_under`, which is None if it is out of date.
+        self._launched = _Partition()
+        self._kept = 0
+        self._kept_under: ClusterSpec | None = None
         # Alive nodes, in sets with the same labels and free resources. Only groups need these, so
         # the nodes in `_unfiled` are not filed until one asks.
         self._alike = _Partition()
@@ -52,55 +85,116 @@ class NodeIndex:
         self._catch_up(live)
         return sum({self._bits.get(id, 0) for id in ids})
 
-    def fitting(self, live: Live, shape: Shape, among: int = EVERY_NODE) -> Iterator[Node]:
-        """Return the nodes that a shape fits, in the order that `Node.preference` has now.
+    def fitting(self, state: IndexedState, shape: Shape, among: int = EVERY_NODE) -> Iterator[Node]:
+        """Return the nodes that a shape fits, best first.
 
         Each is checked only when the iterator reaches it, so the caller may grant leases meanwhile.
         """
+        live = state.nodes.live
         self._catch_up(live)
         if pins := shape.named_nodes:
             among &= self.named(live, pins)
         among &= ~self._refusals.get(shape, 0)
         for name, _ in shape.amounts:
             among &= ~self._refusals.get(name, 0)
-        tiers: dict[tuple[bool, bool], int] = {}
-        for part in self._by_preference.parts.values():
-            if part := part & among:
-                tier = self._first(part).preference(shape)[:2]
-                tiers[tier] = tiers.get(tier, 0) | part
-        return (
-            node
-            for _, nodes in sorted(tiers.items())
-            for node in self._each(nodes)
-            if self._may_take(node, shape)
+        masks: Iterable[int] = self._tiers(state, shape, among)
+        if self._with_devices:
+            masks = (nodes for tier in masks for nodes in self._by_loss(state, shape, tier))
+        return (x for nodes in masks for x in self._each(nodes) if self._may_take(x, shape))
+
+    def run_length(self, state: IndexedState, node: Node, shape: Shape, wanted: int) -> int:
+        """Return for how many copies of a shape in a row the best node is sure to stay the best.
+
+        The node has devices. It is at least 1, and spares a burst of leases a search for each.
+        """
+        if wanted < 2 or (most := min(wanted, copies(node.resources, shape), _LONGEST_RUN)) < 2:
+            return 1
+        bit = self.named(state.nodes.live, [node.id])
+        return self._ranked(state, bit).run_length(
+            bit.bit_length() - 1, node.resources, shape, most
         )
 
     def samples(
-        self, live: Live, shapes: Collection[Shape], most: int, special: Iterable[str]
+        self, state: IndexedState, shapes: Sequence[Shape], special: Iterable[str]
     ) -> list[tuple[Node, int]]:
-        """Return alive nodes that could take one of the shapes, and how many each stands for.
+        """Return alive nodes that could take one of a group's shapes, and how many each stands for.
 
-        Of nodes that are alike it gives the first `most`. The `special` nodes, and those that a
+        They go by the first shape's tiers, and then by the loss of the first shape with a device.
+        Of nodes that are alike it gives one for each shape. The `special` nodes, and those that a
         selector names, are each given for themselves, whether or not a shape fits.
         """
         key = frozenset(shapes)
-        apart = self.named(live, (*special, *ids_in(key)))
-        open_nodes = sum(self._by_preference.parts.values())
-        found = [(node, 1) for node in self._each(open_nodes & apart)]
-        left = open_nodes & ~apart & ~self._refusals.get(key, 0)
+        apart = self.named(state.nodes.live, (*special, *ids_in(key)))
+        left = sum(self._by_preference.parts.values()) & (apart | ~self._refusals.get(key, 0))
         for node in self._each(left & self._unfiled):
             self._alike.put(node.id, self._bits[node.id], _likeness(node))
         self._unfiled &= ~left
-        while left:
-            first = self._first(left)
-            alike = self._alike.part_of(first.id) & left
-            left ^= alike
-            if any(copies(first.resources, shape) for shape in key):
+        leading = next((shape for shape in shapes if shape.uses_devices), shapes[0])
+        found: list[tuple[Node, int]] = []
+        for tier in self._tiers(state, shapes[0], left):
+            # Nodes that are too small for the leading shape may still take another.
+            for nodes in filter(None, chain(self._by_loss(state, leading, tier), [tier])):
+                nodes &= left
+                left ^= nodes
+                equal = [(node, 1) for node in self._each(nodes & apart)]
+                equal += self._sample(nodes & ~apart, key, len(shapes))
+                found += sorted(equal, key=lambda sample: sample[0].order)
+        return found
+
+    def _sample(self, nodes: int, shapes: frozenset[Shape], most: int) -> list[tuple[Node, int]]:
+        """Return the first `most` of each set of alike nodes that one of the shapes fits."""
+        found = []
+        while nodes:
+            first = self._first(nodes)
+            alike = self._alike.part_of(first.id) & nodes
+            nodes ^= alike
+            if any(copies(first.resources, shape) for shape in shapes):
                 others = list(islice(self._each(alike), 1, most))
                 found += [(first, alike.bit_count() - len(others)), *((n, 1) for n in others)]
             else:
-                self._refuse(key, alike)
+                self._refuse(shapes, alike)
         return found
+
+    def _tiers(self, state: IndexedState, shape: Shape, among: int) -> list[int]:
+        """Return the masks of the alive nodes in each tier, best first."""
+        if self._kept_under is not state.spec:
+            self._kept_under, parts = state.spec, self._launched.parts
+            sizes = ((parts.get(name, 0), x.minimum) for name, x in state.spec.bounds.items())
+            self._kept = sum(nodes for nodes, minimum in sizes if nodes.bit_count() <= minimum)
+        tiers: dict[tuple[bool, bool], int] = {}
+        for part in self._by_preference.parts.values():
+            part &= among
+            while part:
+                kept = part & self._kept
+                nodes = kept or part
+                tier = self._first(nodes).preference(shape, bool(kept))
+                tiers[tier], part = tiers.get(tier, 0) | nodes, part ^ nodes
+        return [tiers[tier] for tier in sorted(tiers)]
+
+    def _by_loss(self, state: IndexedState, shape: Shape, nodes: int) -> Iterator[int]:
+        """Yield masks of equally good nodes, best first. Some that are too small are left out.
+
+        The first is usually all that is wanted, so the others are found a few at a time.
+        """
+        left = nodes & self._with_devices if shape.amounts else 0
+        yield nodes ^ left
+        if left.bit_count() < 2:
+            yield left
+            return
+        most = 1
+        while left and (best := self._ranked(state, left).best(shape, left, most)):
+            left, most = left ^ sum(best), most * 8
+            yield from best
+
+    def _ranked(self, state: IndexedState, nodes: int) -> LossRanking:
+        """Return the ranking, which is then up to date for these nodes."""
+        self._catch_up(state.nodes.live)
+        if self._ranking.counts is not state.usual_shapes.counts:
+            self._ranking, self._unranked = LossRanking(state.usual_shapes.counts), EVERY_NODE
+        for node in self._each(nodes & self._unranked):
+            self._ranking.file(self._bits[node.id].bit_length() - 1, node.resources, node.empty)
+        self._unranked &= ~nodes
+        return self._ranking
 
     def _may_take(self, node: Node, shape: Shape) -> bool:
         """True if a shape fits a node. A refusal is remembered."""
@@ -129,22 +223,32 @@ class NodeIndex:
         for node in sorted(joined, key=lambda node: node.order):
             self._bits[node.id] = 1 << len(self._nodes)
             self._nodes.append(node)
+            if node.empty.devices:
+                self._with_devices |= self._bits[node.id]
         changed = 0
         for id in self._changed:
             bit, found = self._bits.get(id, 0), live.get(id)
             changed |= bit
             if found and found.state is NodeState.ALIVE:
                 self._by_preference.put(id, bit, (tuple(found.empty.devices), found.could_leave))
+                if found.empty.devices and found.info.instance_id:
+                    self._note_launched(id, bit, found.info.node_type)
             else:
+                self._note_launched(id, bit, None)
                 self._by_preference.put(id, bit, None)
                 self._alike.put(id, bit, None)
             if found is None:
                 self._bits.pop(id, None)
         self._changed.clear()
         self._unfiled |= changed
+        self._unranked |= changed
         self._refusals = {
             key: still for key, nodes in self._refusals.items() if (still := nodes & ~changed)
         }
+
+    def _note_launched(self, id: str, bit: int, node_type: str | None) -> None:
+        if self._launched.put(id, bit, node_type):
+            self._kept_under = None
 
     def _first(self, nodes: int) -> Node:
         return self._nodes[(nodes & -nodes).bit_length() - 1]
@@ -165,10 +269,10 @@ class _Partition:
     def part_of(self, id: str) -> int:
         return self.parts[self._keys[id]]
 
-    def put(self, id: str, bit: int, key: Hashable) -> None:
-        """Move a node to the part with this key, or with None out of every part."""
+    def put(self, id: str, bit: int, key: Hashable) -> bool:
+        """Move a node to the part with this key, or with None out of all. True if it moved."""
         if (old := self._keys.get(id)) == key:
-            return
+            return False
         if old is not None:
             del self._keys[id]
             self.parts[old] ^= bit
@@ -177,6 +281,7 @@ class _Partition:
         if key is not None:
             self._keys[id] = key
             self.parts[key] = self.parts.get(key, 0) | bit
+        return True
 
 
 def _least(resource: str) -> Shape:

@@ -89,15 +89,15 @@ class Node:
         """Return how much of a resource leases and bundles have, without any CPU overdraft."""
         return self.empty.amounts[resource] - max(self.resources.amounts[resource], 0)
 
-    def preference(self, shape: Shape) -> tuple[bool, bool, int]:
-        """Return the sort key by which nodes are tried for a shape, lowest first.
+    def preference(self, shape: Shape, kept: bool = False) -> tuple[bool, bool]:
+        """Return the node's *tier* for a shape. Lower tiers are tried first: see `node_index`.
 
         Devices are left to work that uses them, and idle nodes are left idle so that they can
-        leave.
+        leave, unless they are `kept` for their type's minimum.
         """
         devices = self.empty.devices if shape.amounts else None
         wastes_devices = bool(devices and any(not shape.amount(name) for name in devices))
-        return wastes_devices, self.could_leave, self.order
+        return wastes_devices, self.could_leave and not kept
 
 
 @dataclass(slots=True)
