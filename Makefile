@@ -50,7 +50,7 @@ test-libraries: $(LIBRARIES)/.ray $(OTHER_WHEELS:%=$(LIBRARIES)/wheels/%) ## Tes
 	$(LIBRARIES)/bin/python -m compileall -q shared services
 	$(IN_LIBRARIES) pytest -rfEs -n 2 --timeout 400 tests/libraries $(ARGS)
 
-test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, EC2 and the alerts; it says what it skips
+test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, the clouds and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rfEs $(INFRA) $(ARGS)
 

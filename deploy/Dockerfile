@@ -11,7 +11,7 @@ USER root
 COPY requirements.lock /opt/roost/
 RUN python -m pip install --only-binary :all: -r /opt/roost/requirements.lock
 
-# Roost's extras, separated by commas: aws, docker, kubernetes, serve.
+# Roost's extras, separated by commas: aws, docker, gcp, kubernetes, serve.
 ARG ROOST_EXTRAS=""
 COPY pyproject.toml requirements-dev.lock deploy/install_extras.py /opt/roost/
 RUN python /opt/roost/install_extras.py "${ROOST_EXTRAS}"

@@ -19,9 +19,13 @@ def pytest_configure():
         if not name.endswith("_IMAGE"):
             del os.environ[name]
     # No test may use their cloud or Kubernetes credentials either.
-    for name in [name for name in os.environ if name.startswith(("AWS_", "KUBERNETES_"))]:
+    prefixes = ("AWS_", "KUBERNETES_", "GOOGLE_", "GCLOUD_", "GCE_", "CLOUDSDK_")
+    for name in [name for name in os.environ if name.startswith(prefixes)]:
         del os.environ[name]
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    # Google's libraries would otherwise look for a metadata service, and for gcloud's login.
+    os.environ |= {"NO_GCE_CHECK": "true", "CLOUDSDK_CONFIG": os.devnull}
+    os.environ |= dict.fromkeys(("GCE_METADATA_HOST", "GCE_METADATA_IP"), "127.0.0.1:1")
     for name in ("AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "BOTO_CONFIG", "KUBECONFIG"):
         os.environ[name] = os.devnull
 

@@ -9,6 +9,7 @@ from roost.core.autoscale.reconcile import Sighting
 from roost.core.model.providers import (
     AWS_PROVIDER,
     DOCKER_PROVIDER,
+    GCP_PROVIDER,
     KUBERNETES_PROVIDER,
     PROCESS_PROVIDER,
     PROVIDERS,
@@ -29,6 +30,7 @@ _CLASSES = {
     DOCKER_PROVIDER: ("docker.provider", "DockerProvider"),
     KUBERNETES_PROVIDER: ("kubernetes.provider", "KubernetesProvider"),
     AWS_PROVIDER: ("ec2.provider", "Ec2Provider"),
+    GCP_PROVIDER: ("gce.provider", "GceProvider"),
 }
 
 

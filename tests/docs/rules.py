@@ -15,7 +15,7 @@ _KINDS = (
 )
 # What would leave the test's sandbox: other tools, and addresses that the test did not set up.
 _REACHES_OUT = re.compile(
-    r"(^|[|&;(] *)(aws|docker|git|helm|kubectl|make|pip|prometheus|sudo) "
+    r"(^|[|&;(] *)(aws|docker|gcloud|git|helm|kubectl|make|pip|prometheus|sudo) "
     r"|--host\b|--ray\b|--yes\b|ROOST_REDIS_URL=|python (-m )?tests\b"
     r"|(\d+\.\d+\.\d+\.\d+|localhost):(?!8000\b)\d"
 )

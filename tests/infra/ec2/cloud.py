@@ -16,7 +16,15 @@ from moto.moto_server.werkzeug_app import create_backend_app
 from werkzeug import Request, Response
 from werkzeug.serving import make_server
 
-from tests.infra.ec2.constants import IMAGE, OTHER_ACCOUNT, OTHER_KEY, REGION, SOLD_OUT, ZONES
+from tests.infra.ec2.constants import (
+    IMAGE,
+    NOT_SHARED,
+    OTHER_ACCOUNT,
+    OTHER_KEY,
+    REGION,
+    SOLD_OUT,
+    ZONES,
+)
 
 KEYS = {"AWS_ACCESS_KEY_ID": "made-up", "AWS_SECRET_ACCESS_KEY": "made-up-secret"}
 _STATUSES = {SOLD_OUT: 500, "InternalError": 500, "RequestLimitExceeded": 503, "AuthFailure": 401}
@@ -37,7 +45,7 @@ class Fault:
 def refusal(code, message):
     error = f"<Code>{code}</Code><Message>{escape(message)}</Message>"
     body = f"<Response><Errors><Error>{error}</Error></Errors><RequestID>1</RequestID></Response>"
-    return Response(body, _STATUSES.get(code, 400))
+    return Response(body, 400 if message.startswith(NOT_SHARED) else _STATUSES.get(code, 400))
 
 
 def account_of(request):
@@ -78,6 +86,7 @@ class Cloud:
             # How many of the next launches succeed but lose their answer.
             self.answers_to_lose = 0
             self.page_size = None
+            self.zone_down = None
             self.before_answering = lambda form: None
             self.consoles = defaultdict(str)
             self._tokens = {}
@@ -114,6 +123,10 @@ class Cloud:
                 instance.stop() if stop else instance.terminate()
                 instance.state_reason = StateReason(f"{code}: {message}", code)
 
+    def power_off(self, ec2_id, machine):
+        self.consoles[ec2_id] = machine.console
+        self.end(ec2_id, "Client.InstanceInitiatedShutdown", "Instance shut down")
+
     def _serve(self, environ, start_response):
         request = Request(environ)
         request.get_data()
@@ -129,6 +142,8 @@ class Cloud:
             if fault.times and fault.action == action and fault.where.items() <= form.items():
                 fault.times -= 1
                 return refusal(fault.code, fault.message)
+        if self._needs_zone_that_is_down(form):
+            return refusal("InternalError", "An internal error has occurred")
         if action == "GetCallerIdentity":
             result = f"<{action}Result><Account>{account_of(request)}</Account></{action}Result>"
             return Response(f"<Answer>{result}</Answer>")
@@ -146,6 +161,20 @@ class Cloud:
         if action == "TerminateInstances" and self.boot:
             self.boot.pull_the_plug(form["InstanceId.1"])
         return response
+
+    def _needs_zone_that_is_down(self, form):
+        """True for a call on a machine or subnet in that zone, and for a list that has no ids."""
+        if not self.zone_down:
+            return False
+        ids = [value for key, value in form.items() if key.startswith("InstanceId.")]
+        there = {
+            each.id
+            for each in self._backend.all_instances()
+            if each.placement.zone == self.zone_down
+        }
+        there.add(self.subnets[ZONES.index(self.zone_down)])
+        is_whole_list = form["Action"] == "DescribeInstances" and not ids
+        return is_whole_list or not there.isdisjoint([*ids, form.get("SubnetId")])
 
     def _run(self, request, form):
         """Answer RunInstances, idempotently by its client token.

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.infra.ec2.boot import Boot
+from tests.support.cloud_machine import Boot
 from tests.support.sandbox import Cluster
 
 
@@ -30,6 +30,9 @@ def cloud(shared_cloud, monkeypatch):
 
 @pytest.fixture
 def cluster(cloud):
-    with contextlib.closing(Boot(cloud)) as cloud.boot, contextlib.closing(Cluster()) as cluster:
+    with (
+        contextlib.closing(Boot(cloud.power_off)) as cloud.boot,
+        contextlib.closing(Cluster()) as cluster,
+    ):
         yield cluster
         print(cluster.logs())

@@ -6,21 +6,12 @@ import subprocess
 
 import pytest
 
-from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually
+from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually, failing
 from tests.infra.ec2.constants import SOLD_OUT, ZONES
 
 SPOT = MACHINE | {"InstanceMarketOptions": {"MarketType": "spot"}}
 
 pytestmark = pytest.mark.timeout(300)
-
-
-def failing(cluster):
-    """Return what `roost why` says, if that is a failed launch."""
-
-    def entries():
-        return [e for e in cluster.json("why")["waiting"] if e["reason"] == "LAUNCH_FAILING"]
-
-    return eventually(entries)[0]["detail"]
 
 
 def test_a_job_gets_an_instance_which_goes_when_idle_and_down_ends_the_rest(cloud, cluster):

@@ -1,12 +1,17 @@
 """Tests that no EC2 instance is left running unnoticed, whatever happens to the head."""
 
-import contextlib
 import signal
 
-import psutil
 import pytest
 
-from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually
+from tests.infra.ec2.clusters import (
+    MACHINE,
+    TIMEOUT_S,
+    UP,
+    cluster_file,
+    eventually,
+    signal_the_head,
+)
 from tests.infra.ec2.constants import OTHER_ACCOUNT, OTHER_KEY
 
 NO_KEYS = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}
@@ -18,13 +23,6 @@ def one_worker(node_config=MACHINE, **settings):
     file = cluster_file({"w": {"node_config": node_config, "min_workers": 1}})
     file["provider"] |= settings
     return file
-
-
-def signal_the_head(cluster, number):
-    """Signal the head's processes, the oldest first, so that the supervisor restarts none."""
-    for process in sorted(cluster.processes(), key=psutil.Process.create_time):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
 
 
 def start_up(cloud, cluster):

@@ -10,9 +10,10 @@ import pytest
 from roost.config.files.cluster import read_cluster
 from roost.core.autoscale.reconcile import Presence
 from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
+from roost_autoscaler.providers.cloud import calls
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
-from tests.infra.ec2.constants import IMAGE, REGION, SOLD_OUT, ZONES
-from tests.support.ec2_machine import scripts_of
+from tests.infra.ec2.constants import IMAGE, NOT_SHARED, REGION, SOLD_OUT, ZONES
+from tests.support.cloud_machine import scripts_of
 from tests.support.provider_contract import ProviderContract, Rig
 
 _NO_BOTO3 = "boto3 is missing: pip install '.[dev]'"
@@ -24,7 +25,7 @@ SECRET = "the-token-of-this-cluster"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(ec2_api, "FIRST_PAUSE_S", 0.001)
+    monkeypatch.setattr(calls, "FIRST_PAUSE_S", 0.001)
     monkeypatch.setattr(ec2, "LIST_GAP_S", 0)
     monkeypatch.setattr(ec2, "SETTLE_S", 0)
 
@@ -305,6 +306,53 @@ class TestListingAndEnding:
         assert "w-1" in await provider.instances()
 
 
+class TestAZoneThatIsDown:
+    @pytest.fixture
+    async def provider(self, cloud, new):
+        """Give a provider with w-1 in the first zone, which is down, and w-2 in the second."""
+        await launch(provider := new(), "w-1")
+        cloud.fail("RunInstances", SOLD_OUT, times=1)
+        await launch(provider, "w-2")
+        await provider.instances()
+        cloud.zone_down = ZONES[0]
+        return provider
+
+    async def test_the_other_zones_go_on(self, cloud, provider):
+        assert (await provider.instances()).keys() == {"w-1", "w-2"}
+        await launch(provider, "w-3")
+        await provider.terminate("w-2")
+        assert "InternalError" in await refusal(provider.terminate("w-1"))
+        assert (await provider.instances()).keys() == {"w-1", "w-3"}
+        assert len(cloud.alive()) == 2
+
+    async def test_a_launch_that_gets_no_answer_there_sends_the_next_elsewhere(self, cloud, new):
+        provider, cloud.zone_down = new(), ZONES[0]
+        assert await provider.instances() == {}
+        await refusal(launch(provider, "w-1"))
+        await launch(provider, "w-2")
+        assert [each.placement.zone for each in cloud.alive()] == [ZONES[1]]
+
+    async def test_a_stop_ends_what_it_can_and_does_not_claim_success(self, cloud, new, provider):
+        assert "not every zone" in await refusal(new().release())
+        assert [each.placement.zone for each in cloud.alive()] == [ZONES[0]]
+        cloud.zone_down = None
+        await new().release()
+        assert cloud.alive() == []
+
+    async def test_an_id_that_ec2_does_not_know_hides_no_other(self, cloud, new, provider):
+        await launch(provider, "w-3")
+        cloud.fail(
+            "DescribeInstances",
+            "InvalidInstanceID.NotFound",
+            **{"InstanceId.2": cloud.alive()[2].id},
+        )
+        assert (await new().instances()).keys() == {"w-2", "w-3"}
+
+    async def test_a_region_that_is_down_is_not_taken_for_empty(self, cloud, provider):
+        cloud.fail("DescribeSubnets", "InternalError")
+        assert "DescribeInstances failed" in await refusal(provider.instances())
+
+
 class TestCheck:
     async def test_it_launches_nothing_and_passes_while_sold_out(self, cloud, new):
         cloud.fail("RunInstances", SOLD_OUT, SubnetId=cloud.subnets[0])
@@ -339,12 +387,17 @@ class TestCheck:
             ("DescribeInstances", "RequestExpired", "Renew"),
             ("DescribeInstances", "AuthFailure", "Renew"),
             ("RunInstances", "UnauthorizedOperation", "IAM policy"),
+            ("RunInstances", "AuthFailure.ServiceLinkedRoleCreationNotPermitted", "spot.amazon"),
         ],
     )
     async def test_a_refusal(self, cloud, new, action, code, fix):
         cloud.fail(action, code, f"No. Encoded authorization failure message: {'x' * 900}")
         said = await refusal(new().check())
         assert f"ec2:{action} failed with {code}: No. " in said and fix in said
+
+    async def test_an_image_that_is_not_shared_is_not_blamed_on_the_credentials(self, cloud, new):
+        cloud.fail("RunInstances", "AuthFailure", f"{NOT_SHARED}: [{IMAGE}]")
+        assert "that are shared with it" in await refusal(new().check())
 
     @pytest.mark.parametrize(
         ("variable", "value", "cause"),

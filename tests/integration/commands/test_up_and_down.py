@@ -136,8 +136,8 @@ def test_up_says_why_its_workers_did_not_start(sandbox):
 
 
 def test_another_provider_needs_local(sandbox):
-    file = sandbox.write("c.yaml", HEAD_ONLY + "\nprovider: {type: gcp}\nmin_workers: 1")
-    assert_refused(sandbox.roost("up", file), 2, "gcp", "--local", "roost raylet --address")
+    file = sandbox.write("c.yaml", HEAD_ONLY + "\nprovider: {type: azure}\nmin_workers: 1")
+    assert_refused(sandbox.roost("up", file), 2, "azure", "--local", "roost raylet --address")
     done = sandbox.roost("up", file, "--local")
     assert done.returncode == 0
     assert "c.yaml:3: min_workers has no effect" in done.stderr

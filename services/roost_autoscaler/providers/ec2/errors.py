@@ -1,50 +1,22 @@
-"""Turns botocore's exceptions into `Ec2Error`: a kind to branch on, and a fix for the user."""
+"""Turns botocore's exceptions into `CloudError`: a kind to branch on, and a fix for the user."""
 
 import re
-from enum import Enum, auto
 
 from botocore import exceptions
 from botocore.parsers import ResponseParserError
 
-from roost_autoscaler.providers.interface import ProviderError
-
-
-class ErrorKind(Enum):
-    """What an error means for the caller, and so whether it retries, moves on or fails."""
-
-    # The subnet or zone has no capacity, and another may.
-    NO_CAPACITY = auto()
-    THROTTLED = auto()
-    # The request may or may not have had its effect.
-    UNANSWERED = auto()
-    # One part of EC2 has given out an id that another has not heard of yet.
-    NOT_YET_KNOWN = auto()
-    # An earlier request had this client token, and cannot be repeated.
-    TOKEN_SPENT = auto()
-    DRY_RUN_PASSED = auto()
-    CREDENTIALS = auto()
-    REFUSED = auto()
-
-
-class Ec2Error(ProviderError):
-    """A failed call to AWS. `problem` is its message without the fix."""
-
-    def __init__(self, kind: ErrorKind, problem: str, fix: str) -> None:
-        super().__init__(f"{problem}. {fix}")
-        self.kind, self.problem = kind, problem
-
+from roost_autoscaler.providers.cloud.errors import CONFIG_FIX, CloudError, ErrorKind, quoted
 
 NO_IMAGE_FIX = "Set node_config.ImageId to a Linux image with cloud-init"
 NO_REGION_FIX = "Set provider.region, as in us-west-2"
 CAPACITY_FIX = "Add subnets in other zones, or another node type that can hold the work"
 
-_MAX_QUOTED_CHARS = 400
 _CREDENTIALS_FIX = (
     "Give the head a role, or set AWS_PROFILE, or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
 )
 _RENEW_FIX = "Renew or correct the head's AWS credentials, and check its clock"
 _NETWORK_FIX = "Check provider.region, the head's network and proxy, and AWS_ENDPOINT_URL if set"
-_CONFIG_FIX = "Correct the type's node_config"
+_NOT_SHARED_FIX = "Use an image and snapshots that this account owns, or that are shared with it"
 # The kind and fix for EC2's error codes. The first pattern that matches the whole code wins.
 _BY_CODE = (
     ("DryRunOperation", ErrorKind.DRY_RUN_PASSED, ""),
@@ -65,8 +37,14 @@ _BY_CODE = (
         ErrorKind.REFUSED,
         "Raise the account's quota for this region in Service Quotas, or lower max_workers",
     ),
-    ("Idempotent.*", ErrorKind.TOKEN_SPENT, "The next launch has another client token"),
-    (r"InvalidInstanceID\.NotFound", ErrorKind.NOT_YET_KNOWN, "It is ended once EC2 lists it"),
+    ("Idempotent.*", ErrorKind.ALREADY_USED, "The next launch has another client token"),
+    (r"InvalidInstanceID\.NotFound", ErrorKind.NOT_READY, "It is ended once EC2 lists it"),
+    (
+        r"AuthFailure\.ServiceLinkedRoleCreationNotPermitted",
+        ErrorKind.REFUSED,
+        "Have an administrator run `aws iam create-service-linked-role --aws-service-name "
+        "spot.amazonaws.com`, once for the account",
+    ),
     (
         "AuthFailure|ExpiredToken.*|RequestExpired|InvalidClientTokenId|SignatureDoesNotMatch",
         ErrorKind.CREDENTIALS,
@@ -109,7 +87,7 @@ _BY_CLASS = (
         ErrorKind.UNANSWERED,
         _NETWORK_FIX,
     ),
-    ((exceptions.ParamValidationError,), ErrorKind.REFUSED, _CONFIG_FIX),
+    ((exceptions.ParamValidationError,), ErrorKind.REFUSED, CONFIG_FIX),
     ((exceptions.InvalidRegionError,), ErrorKind.REFUSED, NO_REGION_FIX),
 )
 # What is cut from messages: an encoded message, a list of every parameter, or a proxy's page that
@@ -119,39 +97,41 @@ _NOISE = re.compile(
     re.DOTALL,
 )
 
-_URL_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 # This error has no class or code of its own, so it is matched by its text. The rest of that text is
 # never shown, as it quotes the header, which holds a session token or a signature.
 _BAD_HEADER = "Invalid header value"
 
 
-def explain(action: str, error: Exception) -> Ec2Error:
+def explain(action: str, error: Exception) -> CloudError:
     """Classify an exception from `action`, which is named as in an IAM policy: ec2:RunInstances."""
     if isinstance(error, exceptions.ClientError):
         details = error.response.get("Error", {})
         code = details.get("Code", "")
         problem = f"{action} failed with {code}: {_brief(details.get('Message') or '')}"
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        # Bad credentials have the same code, and the status 401.
+        if (code, status) == ("AuthFailure", 400):
+            return CloudError(ErrorKind.REFUSED, problem, _NOT_SHARED_FIX)
         for pattern, kind, fix in _BY_CODE:
             if re.fullmatch(pattern, code):
-                return Ec2Error(kind, problem, fix)
-        if error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0) >= 500:
-            return Ec2Error(
+                return CloudError(kind, problem, fix)
+        if status >= 500:
+            return CloudError(
                 ErrorKind.UNANSWERED, problem, "If it lasts, see the AWS Health Dashboard"
             )
-        return Ec2Error(ErrorKind.REFUSED, problem, _CONFIG_FIX)
+        return CloudError(ErrorKind.REFUSED, problem, CONFIG_FIX)
     if _BAD_HEADER in str(error):
         problem = f"cannot call {action}: the AWS credentials have a line break in them"
-        return Ec2Error(
+        return CloudError(
             ErrorKind.CREDENTIALS, problem, "Remove it, as from a file saved on Windows"
         )
-    problem = f"cannot call {action}: {_brief(_URL_PASSWORD.sub('', str(error)))}"
+    problem = f"cannot call {action}: {_brief(str(error))}"
     for classes, kind, fix in _BY_CLASS:
         if isinstance(error, classes):
-            return Ec2Error(kind, problem, fix)
+            return CloudError(kind, problem, fix)
     # The rest come from finding credentials: single sign-on, a helper program, a config file.
-    return Ec2Error(ErrorKind.CREDENTIALS, problem, _RENEW_FIX)
+    return CloudError(ErrorKind.CREDENTIALS, problem, _RENEW_FIX)
 
 
 def _brief(message: str) -> str:
-    """Shorten a message, so that the fix after it is not cut off in the log."""
-    return " ".join(_NOISE.sub("", message).split())[:_MAX_QUOTED_CHARS].rstrip(".")
+    return quoted(_NOISE.sub("", message))

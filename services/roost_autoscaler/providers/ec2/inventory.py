@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from roost.core.autoscale.reconcile import Presence, Sighting
-from roost_autoscaler.providers.ec2.api import Json
+from roost_autoscaler.providers.cloud.boot_script import BOOTING, UNKNOWN_FAILURE
+from roost_autoscaler.providers.cloud.calls import Json
 from roost_autoscaler.providers.ec2.request import INSTANCE_TAG
 
 # How long a record is kept after EC2 last showed its machine, or after it was terminated here.
@@ -55,6 +56,10 @@ class MachineRecord:
         return str(self.described["InstanceId"])
 
     @property
+    def zone(self) -> str:
+        return str(self.described.get("Placement", {}).get("AvailabilityZone", ""))
+
+    @property
     def is_up(self) -> bool:
         return self.described["State"]["Name"] in ("pending", "running")
 
@@ -72,10 +77,10 @@ class MachineRecord:
         """Whether the machine is up, and otherwise why it ended."""
         state = self.described["State"]["Name"]
         if self.is_up:
-            doing = ", and is booting or running its set-up commands" if state == "running" else ""
+            doing = f", and {BOOTING}" if state == "running" else ""
             return Sighting(Presence.UP, f"{self.ec2_id} is {state}{doing}")
         if self.powered_off:
-            summary = self.boot_failure or "a set-up command failed, or the raylet exited"
+            summary = self.boot_failure or UNKNOWN_FAILURE
             return Sighting(
                 Presence.EXITED,
                 f"{self.ec2_id} powered itself off: {summary}. For its output, "
@@ -105,8 +110,13 @@ class Inventory:
         record = MachineRecord(instance_id, described, subnet_id, now_s)
         self._records.setdefault(record.ec2_id, record).subnet_id = subnet_id
 
-    def update(self, listed: Iterable[Json], now_s: float) -> None:
-        """Merge in a list from EC2, and drop the records that are older than `LIST_LAG_S`."""
+    def update(self, listed: Iterable[Json], now_s: float, unknown: Iterable[str] = ()) -> None:
+        """Merge in a list from EC2, and drop the records that are older than `LIST_LAG_S`.
+
+        `unknown` are the machines that the list could not cover, whose records are kept.
+        """
+        for ec2_id in self._records.keys() & unknown:
+            self._records[ec2_id].seen_s = now_s
         for described in listed:
             ec2_id = described["InstanceId"]
             if ec2_id not in self._records and not is_over(described):

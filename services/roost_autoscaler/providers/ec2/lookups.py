@@ -1,6 +1,8 @@
 """Asks EC2 for what a node_config only refers to: its launch template, and its subnets."""
 
-from roost_autoscaler.providers.ec2.api import Ec2Api, Json, filters
+from roost_autoscaler.providers.cloud.calls import Json
+from roost_autoscaler.providers.cloud.capacity import zone_list
+from roost_autoscaler.providers.ec2.api import Ec2Api, filters
 from roost_autoscaler.providers.ec2.request import MachineConfig
 from roost_autoscaler.providers.interface import ProviderError
 
@@ -58,6 +60,4 @@ async def _candidates(api: Ec2Api, machine: MachineConfig) -> tuple[list[Json], 
 def _zones(machine: MachineConfig, settings: Json) -> list[str]:
     """Return the zones that the node_config or else the provider names. Empty means any zone."""
     own = (machine.get("Placement") or {}).get("AvailabilityZone")
-    zones = own or settings.get("availability_zone") or []
-    entries = zones if isinstance(zones, list) else str(zones).split(",")
-    return [zone for word in entries if (zone := str(word).strip())]
+    return zone_list(own or settings.get("availability_zone"))

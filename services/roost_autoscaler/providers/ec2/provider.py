@@ -3,19 +3,25 @@
 import asyncio
 import contextlib
 import hashlib
-import math
 import time
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import structlog
 
-from roost.config.launcher.aws import give_up_after_s, split_node_config
+from roost.config.launcher.setup import split_node_config
 from roost.core.autoscale.reconcile import Sighting
 from roost.core.model.spec import ClusterSpec
-from roost.state_dir.folder import TOKEN
-from roost_autoscaler.providers.ec2.api import PAGE_SIZE, Ec2Api, Json, filters
-from roost_autoscaler.providers.ec2.errors import CAPACITY_FIX, Ec2Error, ErrorKind
+from roost_autoscaler.providers.cloud.boot_script import (
+    TRIAL_JOIN_CONFIG,
+    boot_failure,
+    boot_script,
+)
+from roost_autoscaler.providers.cloud.calls import LIST_GAP_S, Json
+from roost_autoscaler.providers.cloud.capacity import CapacityHistory
+from roost_autoscaler.providers.cloud.errors import CloudError, ErrorKind
+from roost_autoscaler.providers.ec2.api import Ec2Api
+from roost_autoscaler.providers.ec2.errors import CAPACITY_FIX
 from roost_autoscaler.providers.ec2.inventory import (
     LIST_LAG_S,
     Inventory,
@@ -23,6 +29,7 @@ from roost_autoscaler.providers.ec2.inventory import (
     is_over,
     tags_of,
 )
+from roost_autoscaler.providers.ec2.listing import MachineLister
 from roost_autoscaler.providers.ec2.lookups import find_machine, find_subnets
 from roost_autoscaler.providers.ec2.request import (
     CLUSTER_TAG,
@@ -31,7 +38,7 @@ from roost_autoscaler.providers.ec2.request import (
     in_subnet,
     run_parameters,
 )
-from roost_autoscaler.providers.ec2.user_data import PowerOffTimeouts, boot_failure, user_data
+from roost_autoscaler.providers.ec2.user_data import HOOKS, user_data
 from roost_autoscaler.providers.interface import (
     LaunchRequest,
     Provider,
@@ -41,20 +48,14 @@ from roost_autoscaler.providers.interface import (
 from roost_autoscaler.providers.join_config import JoinConfig, load_join_config
 from roost_autoscaler.providers.launch_locations import LaunchLocations
 
-# The least time between two lists, however often the log wakes the autoscaler.
-LIST_GAP_S = 1.0
 # How long `release` waits for EC2 to list a launch from the cluster's last moments.
 SETTLE_S = 3.0
-# For this long, a subnet that had no capacity for a node type is that type's last choice.
-SOLD_OUT_S = 300.0
 # A client token is already spent only if the cluster lost its log and so reuses instance ids, or if
 # a machine came and went unseen.
 MAX_SPENT_TOKENS = 10
 
 _CONSOLE_TIMEOUT_S = 5.0
 _ACCOUNT_FIX = "Set AWS_PROFILE, or the key variables, to credentials of that account"
-# A placeholder for dry runs, as a cluster that is only being checked has no head yet.
-_TRIAL_JOIN_CONFIG = JoinConfig("head:1", {TOKEN.file: b"none"})
 
 log = structlog.get_logger()
 
@@ -81,12 +82,12 @@ class Ec2Provider(Provider):
         super().__init__(context, spec)
         self._api = Ec2Api(self.settings.get("region"))
         self._inventory = Inventory()
+        self._lister = MachineLister(self._api, context)
         self._locations = LaunchLocations(context)
         # The AWS account that owned the machines of the last list. Empty if that had none.
         self._account = ""
         self._list_at_s = 0.0
-        # When each pair of node type and subnet last had no capacity.
-        self._sold_out_s: dict[tuple[str, str], float] = {}
+        self._capacity = CapacityHistory()
 
     async def instances(self) -> dict[str, Sighting]:
         """List the instances, end any that was launched twice, and read why any powered off."""
@@ -112,7 +113,7 @@ class Ec2Provider(Provider):
         if id in self._inventory.chosen():
             return
         options = await self._launch_options(launch, await load_join_config(self.context.state_dir))
-        options.sort(key=lambda option: self._last_sold_out_s(type_name, option.subnet_id))
+        options.sort(key=lambda option: self._capacity.rank(type_name, option.subnet_id))
         # Any machines that this instance still has were accepted by EC2 and then sold out.
         sold_out = {each.subnet_id: each for each in self._inventory.of(id)}
         problems = []
@@ -123,12 +124,15 @@ class Ec2Provider(Provider):
                 try:
                     await self._run_instance(id, option)
                     return
-                except Ec2Error as error:
+                except CloudError as error:
+                    if error.kind is ErrorKind.UNANSWERED:
+                        # Its zone may be down, so the next launch starts with another.
+                        self._capacity.record_failure(type_name, option.subnet_id)
                     # After any other error, the next subnet would fail too or make a duplicate.
                     if error.kind is not ErrorKind.NO_CAPACITY or len(options) == 1:
                         raise
                     problems.append(error.problem)
-            self._sold_out_s[type_name, option.subnet_id] = time.monotonic()
+            self._capacity.record_failure(type_name, option.subnet_id)
         tried = f" (no room in any of {len(options)} subnets)" if len(options) > 1 else ""
         raise ProviderError(f"{problems[-1]}{tried}. {CAPACITY_FIX}")
 
@@ -142,7 +146,7 @@ class Ec2Provider(Provider):
             if self.spec.bounds[name].maximum:
                 try:
                     launch = LaunchRequest("check-0", node_type, "check-0")
-                    await self._dry_run(await self._launch_options(launch, _TRIAL_JOIN_CONFIG))
+                    await self._dry_run(await self._launch_options(launch, TRIAL_JOIN_CONFIG))
                 except ProviderError as error:
                     raise ProviderError(f"node type {name}: {error}") from None
 
@@ -151,6 +155,7 @@ class Ec2Provider(Provider):
         listed = await self._list()
         for record in self._inventory.records():
             await self._terminate_machines([record], listed)
+        self._lister.forget_all()
         await self._clear_account()
 
     async def close(self) -> None:
@@ -171,12 +176,12 @@ class Ec2Provider(Provider):
         self._locations.clear(_location(account), _ACCOUNT_FIX)
 
     async def _list(self, instance_id: str = "") -> set[str]:
-        """Update the inventory from EC2, and return the EC2 ids of the machines with our tags."""
+        """Update the inventory from EC2, and return the EC2 ids of the machines with our tags.
+
+        A machine in a zone that is down is taken to have them still.
+        """
         wanted = self._tags(instance_id) if instance_id else {CLUSTER_TAG: self.context.cluster_id}
-        parameters = filters({f"tag:{key}": value for key, value in wanted.items()})
-        reservations = await self._api.list_all(
-            "DescribeInstances", "Reservations", parameters | {"MaxResults": PAGE_SIZE}
-        )
+        reservations, unknown = await self._lister.find(wanted)
         ours: list[tuple[str, Json]] = []
         for reservation in reservations:
             for described in reservation["Instances"]:
@@ -187,8 +192,9 @@ class Ec2Provider(Provider):
         self._account = ours[0][0] if ours else ""
         if not all(is_over(described) for _, described in ours):
             self._locations.record(_location(self._account))
-        self._inventory.update((described for _, described in ours), time.monotonic())
-        return {described["InstanceId"] for _, described in ours}
+        self._inventory.update((described for _, described in ours), time.monotonic(), unknown)
+        self._lister.remember(self._inventory.records())
+        return {described["InstanceId"] for _, described in ours} | unknown
 
     async def _terminate_machines(self, records: Iterable[MachineRecord], listed: set[str]) -> None:
         """Terminate machines. Nothing else in this provider does.
@@ -212,14 +218,12 @@ class Ec2Provider(Provider):
         """Return one way to launch the instance for each subnet, in order of preference."""
         config, setup = split_node_config(launch.node_type.node_config_json)
         machine = await find_machine(self._api, checked(config))
-        timeouts = PowerOffTimeouts(
-            math.ceil(self.spec.launch_timeout_ms / 1000), give_up_after_s(self.settings)
-        )
+        script = boot_script(launch, join_config, setup, self.spec, HOOKS)
         parameters = run_parameters(
             machine,
             self._tags(launch.instance_id),
             f"roost-{self.spec.name[:100]}-{launch.instance_id}",
-            user_data(launch, join_config, setup, timeouts, machine.own_user_data),
+            user_data(script, machine.own_user_data),
         )
         subnets = await find_subnets(self._api, machine, self.settings)
         return [_LaunchOption(id, in_subnet(machine, parameters, id)) for id in subnets]
@@ -234,8 +238,8 @@ class Ec2Provider(Provider):
             token = {"ClientToken": hashlib.sha256(key.encode()).hexdigest()}
             try:
                 answer = await self._api.call("RunInstances", option.parameters | token)
-            except Ec2Error as error:
-                if error.kind is not ErrorKind.TOKEN_SPENT:
+            except CloudError as error:
+                if error.kind is not ErrorKind.ALREADY_USED:
                     raise
                 # The token's machine is either terminated, or was launched before a parameter
                 # changed.
@@ -247,6 +251,7 @@ class Ec2Provider(Provider):
             described = answer["Instances"][0]
             if not is_over(described) and not self._inventory.was_ended(described["InstanceId"]):
                 self._inventory.add(instance_id, described, time.monotonic(), option.subnet_id)
+                self._lister.remember(self._inventory.records())
                 return
         raise ProviderError(
             f"{MAX_SPENT_TOKENS} instances named {instance_id} have come and gone. Check that no "
@@ -258,7 +263,7 @@ class Ec2Provider(Provider):
         for option in options:
             try:
                 await self._api.call("RunInstances", option.parameters | {"DryRun": True})
-            except Ec2Error as error:
+            except CloudError as error:
                 if error.kind is ErrorKind.DRY_RUN_PASSED:
                     return
                 if error.kind is not ErrorKind.NO_CAPACITY:
@@ -278,14 +283,6 @@ class Ec2Provider(Provider):
                     answer = await self._api.call("GetConsoleOutput", parameters, retry=False)
                 record.boot_failure = boot_failure(answer.get("Output") or "")
                 return
-
-    def _last_sold_out_s(self, type_name: str, subnet_id: str) -> float:
-        """Return when a subnet last sold out of a type, as the key by which subnets are sorted.
-
-        It is -inf for all that have not sold out lately, so that those keep their order.
-        """
-        at_s = self._sold_out_s.get((type_name, subnet_id), -math.inf)
-        return at_s if time.monotonic() < at_s + SOLD_OUT_S else -math.inf
 
     def _tags(self, instance_id: str) -> dict[str, str]:
         return {CLUSTER_TAG: self.context.cluster_id, INSTANCE_TAG: instance_id}

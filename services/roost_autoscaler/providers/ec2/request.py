@@ -6,7 +6,7 @@ The EC2 provider calls these functions. None of them calls AWS.
 import base64
 from typing import Any, NamedTuple
 
-from roost_autoscaler.providers.ec2.api import Json
+from roost_autoscaler.providers.cloud.calls import Json
 from roost_autoscaler.providers.ec2.errors import NO_IMAGE_FIX
 from roost_autoscaler.providers.interface import ProviderError
 

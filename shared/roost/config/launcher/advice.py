@@ -8,7 +8,7 @@ from roost.config.keys import ONLY_FOR_ROOST, misspelt_keys, unused_keys
 from roost.config.launcher.forms import LEGACY_KEYS, LauncherForm
 from roost.config.machines import CATALOGUES
 from roost.config.value import YamlValue
-from roost.core.model.providers import AWS_PROVIDER, PROVIDERS
+from roost.core.model.providers import PROVIDERS
 from roost.core.model.quantities import CPU, GPU, MEMORY
 
 _CLUSTER_KEYS = (
@@ -74,7 +74,7 @@ def advice(document: YamlValue, form: LauncherForm, provider: str) -> Iterator[F
         sections[f"every new {name} node"] = declared.entry
     for nodes, section in sections.items():
         # A file for a provider that Roost lacks is run by Ray, which does set machines up.
-        if provider in PROVIDERS and provider != AWS_PROVIDER:
+        if provider in PROVIDERS and not PROVIDERS[provider].sets_up_machines:
             yield from _ignored_setup(section, provider)
         else:
             for key in _SETUP_KEYS:

@@ -6,18 +6,20 @@ from collections.abc import Mapping
 
 from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.findings import Finding, error_finding, warning
-from roost.config.launcher import aws
+from roost.config.launcher import aws, gcp, setup
 from roost.config.launcher.advice import advice
 from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
 from roost.config.value import YamlValue
-from roost.core.model.providers import AWS_PROVIDER, PROCESS_PROVIDER
+from roost.core.model.providers import AWS_PROVIDER, GCP_PROVIDER, PROCESS_PROVIDER
 from roost.core.model.quantities import MEMORY, to_units
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
 _MAX_SETTING = 10**9
 # Ray's own name for nodes that are local processes.
 _PROVIDER_ALIASES = {"fake_multinode": PROCESS_PROVIDER}
+# For each cloud: the keys of a node_config that hold text, and its warnings.
+_CLOUDS = {AWS_PROVIDER: (aws.TEXT_KEYS, aws.advice), GCP_PROVIDER: (gcp.TEXT_KEYS, gcp.advice)}
 
 
 def read(document: YamlValue) -> FileReading:
@@ -35,20 +37,25 @@ def read(document: YamlValue) -> FileReading:
     form = form_of(document, written_provider)
     provider_name = _PROVIDER_ALIASES.get(written_provider, written_provider)
     findings = [*form.findings, *advice(document, form, provider_name)]
+    text_keys, cloud_advice = _CLOUDS.get(provider_name, ((), None))
     configs = {
-        name: aws.node_config(document, each)
-        if written_provider == AWS_PROVIDER
+        name: setup.node_config(document, each, text_keys)
+        if cloud_advice
         else _plain(each.node_config)
         for name, each in form.types.items()
     }
     node_types = tuple(_node_type(name, form, configs[name], findings) for name in form.types)
-    settings = _plain(provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY)
-    if written_provider == AWS_PROVIDER:
-        settings |= aws.roost_settings(provider)
+    # The settings are written to the log, so credentials are left out.
+    settings = _plain(
+        provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY, gcp.CREDENTIALS_KEY
+    )
+    if cloud_advice:
+        settings |= setup.roost_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
-        findings += aws.advice(document, workers)
-    elif (give_up := provider[aws.GIVE_UP_KEY]).given:
-        findings.append(warning(give_up, f"{give_up.name} has no effect but on EC2", "Remove it."))
+        findings += [*setup.advice(document, workers), *cloud_advice(document, workers)]
+    elif (give_up := provider[setup.GIVE_UP_KEY]).given:
+        message = f"{give_up.name} has no effect but on EC2 and Compute Engine"
+        findings.append(warning(give_up, message, "Remove it."))
     spec = ClusterSpec(
         name=document["cluster_name"].text("default"),
         head_type=form.head,

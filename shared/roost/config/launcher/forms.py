@@ -19,6 +19,11 @@ LOCAL_TYPE = "local.cluster.node"
 LEGACY_KEYS = ("head_node", "worker_nodes")
 
 _LEGACY_TYPES = ("ray-legacy-head-node-type", "ray-legacy-worker-node-type")
+_GCP_IMAGE = "projects/deeplearning-platform-release/global/images/family/common-cpu"
+_GCP_DEFAULT = {
+    "machineType": "n1-standard-2",
+    "disks": [{"boot": True, "initializeParams": {"diskSizeGb": 50, "sourceImage": _GCP_IMAGE}}],
+}
 # For each provider: the names of Ray's default head and worker types, and the entry of both.
 _DEFAULTS: dict[str, tuple[str, str, Mapping[str, object]]] = {
     "aws": (
@@ -29,7 +34,7 @@ _DEFAULTS: dict[str, tuple[str, str, Mapping[str, object]]] = {
     "gcp": (
         "ray_head_default",
         "ray_worker_small",
-        {"node_config": {"machineType": "n1-standard-2"}},
+        {"node_config": _GCP_DEFAULT | {"scheduling": {"preemptible": True}}},
     ),
     "azure": (
         "ray.head.default",
@@ -185,4 +190,6 @@ def _as_if_written(location: YamlValue, content: object) -> YamlValue:
         return replace(
             location, content={k: _as_if_written(location, v) for k, v in content.items()}
         )
+    if isinstance(content, list):
+        return replace(location, content=[_as_if_written(location, each) for each in content])
     return replace(location, content=str(content))

@@ -6,6 +6,7 @@ PROCESS_PROVIDER = "process"
 DOCKER_PROVIDER = "docker"
 KUBERNETES_PROVIDER = "kubernetes"
 AWS_PROVIDER = "aws"
+GCP_PROVIDER = "gcp"
 
 
 class ProviderTraits(NamedTuple):
@@ -19,6 +20,8 @@ class ProviderTraits(NamedTuple):
     locating: tuple[str, ...] = ()
     # True if its minimum may be a gang, of which no node starts until all have been launched.
     gangs: bool = False
+    # True if it runs a launcher file's set-up commands on its instances.
+    sets_up_machines: bool = False
 
 
 PROVIDERS = {
@@ -27,7 +30,10 @@ PROVIDERS = {
     KUBERNETES_PROVIDER: ProviderTraits(
         "kubernetes", remote=True, locating=("namespace",), gangs=True
     ),
-    AWS_PROVIDER: ProviderTraits("aws", remote=True, locating=("region",)),
+    AWS_PROVIDER: ProviderTraits("aws", remote=True, locating=("region",), sets_up_machines=True),
+    GCP_PROVIDER: ProviderTraits(
+        "gcp", remote=True, locating=("project_id",), sets_up_machines=True
+    ),
 }
 
 

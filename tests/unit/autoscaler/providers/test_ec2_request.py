@@ -3,7 +3,7 @@
 import pytest
 
 from roost.config.files.cluster import read_clusters
-from roost.config.launcher.aws import give_up_after_s, split_node_config
+from roost.config.launcher.setup import give_up_after_s, split_node_config
 from roost.core.model.errors import InvalidInput
 from roost_autoscaler.providers.ec2.inventory import LIST_LAG_S, Inventory
 from roost_autoscaler.providers.ec2.request import (

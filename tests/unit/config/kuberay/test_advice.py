@@ -22,7 +22,7 @@ SLICE = {
 }
 
 
-@pytest.mark.parametrize("name", ["cluster.yaml", "aws.yaml", "rayservice.yaml"])
+@pytest.mark.parametrize("name", ["cluster.yaml", "aws.yaml", "gcp.yaml", "rayservice.yaml"])
 def test_renaming_any_misspelt_key_as_advised_restores_the_file(name):
     text, renamed = (EXAMPLES / name).read_text(), 0
     for key in re.finditer(r"^[ -]*(\w{5,}):", text, re.MULTILINE):

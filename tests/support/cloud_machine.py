@@ -1,7 +1,7 @@
-"""Stands in for an EC2 instance and its cloud-init: runs user data as a process on this machine.
+"""Stands in for a machine of EC2 or Compute Engine: runs its scripts as processes on this one.
 
 The scripts' PATH is one folder. It has a few harmless tools, a `poweroff` that only leaves a mark,
-and a `curl` that can reach nothing but this instance's metadata service, on loopback.
+and a `curl` that can reach nothing but this machine's metadata service, on loopback.
 """
 
 import contextlib
@@ -11,8 +11,10 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import psutil
 
@@ -20,8 +22,9 @@ from tests.support.waiting import wait_until
 
 # Every process of a machine inherits it, whatever group it moves to.
 _MARK = "TEST_MACHINE"
-_TOOLS = ("base64", "bash", "id", "mktemp", "timeout")
+_TOOLS = "base64 bash cat chmod cut grep id mkdir rm sed tail tee timeout".split()  # noqa: SIM905
 _SESSION = "a-session"
+_GCE = "/computeMetadata/v1/instance/"
 
 
 def scripts_of(user_data):
@@ -39,13 +42,17 @@ def scripts_of(user_data):
 
 
 class Machine:
-    """One instance, which starts to run its user data at once.
+    """One machine, which starts to run its user data or startup script at once.
 
-    `python` is the shell command that stands in for its python3.
+    `python` is the shell command that stands in for its python3. `gce_metadata` is what Compute
+    Engine's metadata service has, by path, and gains the guest attributes that are written.
     """
 
-    def __init__(self, folder, user_data, python=f'exec {sys.executable} "$@"'):
+    def __init__(self, folder, user_data, python=f'exec {sys.executable} "$@"', gce_metadata=()):
         self.folder, self.spot_notice = folder, False
+        self.gce_metadata = dict(gce_metadata)
+        # The path and credentials of each DELETE that was meant for Compute Engine's API.
+        self.deletions = []
         self._metadata = HTTPServer(("127.0.0.1", 0), self._metadata_handler())
         threading.Thread(target=self._metadata.serve_forever, args=[0.02], daemon=True).start()
         self._install(python)
@@ -53,13 +60,19 @@ class Machine:
         for number, script in enumerate(scripts_of(user_data)):
             files.append(folder / f"script-{number}")
             files[-1].write_bytes(script)
-        service = f"http://127.0.0.1:{self._metadata.server_port}"
-        own = {"PATH": folder / "bin", "HOME": folder, "TMPDIR": folder, _MARK: folder}
-        with (folder / "console").open("wb") as console:
-            self.process = subprocess.Popen(
-                [folder / "bin/bash", "-c", 'for script; do bash "$script"; done', "-", *files],
-                env=own | {"AWS_EC2_METADATA_SERVICE_ENDPOINT": service},
-                cwd=folder,
+        service = f"127.0.0.1:{self._metadata.server_port}"
+        self._env = {"PATH": folder / "bin", "HOME": folder, "TMPDIR": folder, _MARK: folder}
+        self._env["AWS_EC2_METADATA_SERVICE_ENDPOINT"] = f"http://{service}"
+        self._env["GCE_METADATA_HOST"] = service
+        self.process = self.spawn('for script; do bash "$script"; done', *files)
+
+    def spawn(self, script, *arguments):
+        """Start a script as the machine's root would, with its output on the console."""
+        with (self.folder / "console").open("ab") as console:
+            return subprocess.Popen(
+                [self.folder / "bin/bash", "-c", script, "-", *arguments],
+                env=self._env,
+                cwd=self.folder,
                 stdin=subprocess.DEVNULL,
                 stdout=console,
                 stderr=console,
@@ -103,6 +116,8 @@ class Machine:
             tools / "runuser": 'echo "$2" >"$HOME/user"; shift 3; exec "$@"',
             tools / "loginctl": 'echo "$@" >"$HOME/logind"',
             tools / "chown": ":",
+            tools / "useradd": 'echo "$@" >"$HOME/useradd"',
+            tools / "usermod": 'echo "$@" >>"$HOME/usermod"',
             tools / "sleep": f"exec {shutil.which('sleep')} 0.2",
             tools / "curl": f'exec {shutil.which("curl") or "curl-is-missing"} {only_here} "$@"',
             users_tools / "python3": python,
@@ -118,13 +133,30 @@ class Machine:
     def _metadata_handler(machine):
         class Handler(BaseHTTPRequestHandler):
             def do_PUT(self):
+                if key := self._gce_key():
+                    size = int(self.headers["Content-Length"])
+                    machine.gce_metadata[key] = self.rfile.read(size).decode()
+                    return self._reply(True, "")
                 asked = self.headers["X-aws-ec2-metadata-token-ttl-seconds"]
-                self._reply(self.path == "/latest/api/token" and asked, _SESSION)
+                return self._reply(self.path == "/latest/api/token" and asked, _SESSION)
 
             def do_GET(self):
+                if key := self._gce_key():
+                    values = machine.gce_metadata | {"preempted": str(machine.spot_notice).upper()}
+                    return self._reply(key in values, values.get(key, ""))
                 allowed = self.headers["X-aws-ec2-metadata-token"] == _SESSION
                 known = self.path == "/latest/meta-data/spot/instance-action"
-                self._reply(allowed and known and machine.spot_notice, '{"action": "terminate"}')
+                return self._reply(
+                    allowed and known and machine.spot_notice, '{"action": "terminate"}'
+                )
+
+            def do_DELETE(self):
+                machine.deletions.append((self.path, self.headers["Authorization"]))
+                self._reply(True, "{}")
+
+            def _gce_key(self):
+                is_gce = self.headers["Metadata-Flavor"] == "Google" and self.path.startswith(_GCE)
+                return is_gce and self.path.removeprefix(_GCE)
 
             def _reply(self, found, text):
                 self.send_response(200 if found else 404)
@@ -135,3 +167,38 @@ class Machine:
                 pass
 
         return Handler
+
+
+class Boot:
+    """The machines of one test. `on_power_off` gets the id of one that turned itself off."""
+
+    def __init__(self, on_power_off):
+        self._on_power_off, self.machines = on_power_off, {}
+        # Short, for the path of a raylet's unix socket.
+        self._folder = Path(tempfile.mkdtemp(prefix="vm-"))
+        self._watchers = []
+
+    def start(self, id, user_data, **options):
+        self.machines[id] = Machine(self._folder / str(len(self.machines)), user_data, **options)
+        self._watchers.append(threading.Thread(target=self._watch, args=[id]))
+        self._watchers[-1].start()
+
+    def pull_the_plug(self, id):
+        if machine := self.machines.get(id):
+            machine.pull_the_plug()
+
+    def close(self):
+        for id, machine in list(self.machines.items()):
+            self.pull_the_plug(id)
+            # pytest shows this only when the test has failed.
+            print(f"--- console of {id}\n{machine.console[-2000:]}")
+        for watcher in self._watchers:
+            watcher.join()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _watch(self, id):
+        machine = self.machines[id]
+        machine.process.wait()
+        if machine.powered_off:
+            machine.pull_the_plug()
+            self._on_power_off(id, machine)

@@ -1,22 +1,19 @@
-# cloud-init runs this as root, after the variables that user_data.py puts before it.
+# A machine runs this as root. Before it come the variables of boot_script.py, and three functions
+# of the cloud's own: prepare_machine, spot_notice_has_come and before_power_off.
 
-# However this ends, the machine goes off, which terminates the instance and its bill.
-trap 'poweroff || poweroff --force' EXIT
+# Not in /tmp, which is swept of old files.
+folder=${TMPDIR:-/var/lib}/roost-node
+rm -rf "$folder" "$folder".*
+
+# However this ends, the machine goes off, and so does its bill.
+trap 'rm -f "$folder.running"; before_power_off; poweroff || poweroff --force' EXIT
 
 stop() {
     echo "roost stopped: $1"
     exit 1
 }
 
-spot_notice_has_come() {
-    local service=${AWS_EC2_METADATA_SERVICE_ENDPOINT:-http://169.254.169.254} session
-    local ask=(curl --silent --fail --noproxy '*' --max-time 2)
-    session=$("${ask[@]}" -X PUT -H 'X-aws-ec2-metadata-token-ttl-seconds: 60' \
-        "$service/latest/api/token") &&
-        "${ask[@]}" -H "X-aws-ec2-metadata-token: $session" \
-            "$service/latest/meta-data/spot/instance-action" >/dev/null
-}
-
+prepare_machine
 user=${user:-$(id -un ubuntu 2>/dev/null || id -un)}
 id "$user" >/dev/null || stop "the image has no user $user, whom auth.ssh_user names"
 # Or logind would empty the raylet's shared memory whenever this user logs out of ssh.
@@ -36,8 +33,7 @@ done
 "${as_user[@]}" "cd; python3 -P -c 'import roost_raylet'" </dev/null ||
     stop "Roost is not installed for the python3 of $user: install it in the image or setup_commands"
 
-# Not in /tmp, which is swept of old files.
-folder=$(mktemp -d "${TMPDIR:-/var/lib}/roost.XXXXXX") || stop "cannot make a folder for the secrets"
+mkdir -m 700 "$folder" || stop "cannot make a folder for the secrets"
 for index in "${!secret_names[@]}"; do
     # printf is part of the shell, so no command line holds the secret.
     (umask 077 && printf %s "${secrets[index]}" | base64 -d >"$folder/${secret_names[index]}") ||
@@ -46,10 +42,11 @@ done
 chown -R "$user" "$folder"
 
 (
-    until [[ -s $folder/pid ]] && spot_notice_has_come; do sleep 5; done
+    until [[ -s $folder/pid ]] && spot_notice_has_come; do sleep 2; done
     kill -TERM "$(<"$folder/pid")"
 ) &
 
+: >"$folder.running"
 echo "roost is starting the raylet"
 # It is signalled by its own pid, as runuser would kill it 2 s after a SIGTERM.
 start='cd; ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard; echo $$ >"$0"; exec env "$@"'
