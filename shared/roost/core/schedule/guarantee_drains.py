@@ -1,14 +1,14 @@
 """Frees places under the cluster-wide cap, for a guarantee that needs nodes of another type.
 
-A recall returns borrowed resources only on the nodes that exist. If those cannot serve the
+Recalls and preemption free resources only on the nodes that exist. If those cannot serve the
 guarantee, some that run only borrowed tasks are drained, and the autoscaler launches what the
 guarantee needs in their place. No task is stopped. A review calls this, for one claim at a time.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from roost.core.feasibility.evidence import Foreseen, ReasonsById
+from roost.core.fit.resources import FreeResources
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import has_code
 from roost.core.model.reasons import Outlook, ReasonCode
@@ -27,6 +27,7 @@ from roost.core.state.nodes import Instance, Lease, Node
 from roost.core.state.order import Shares
 from roost.core.state.placement import open_nodes
 from roost.core.state.usage import counted_cost
+from roost.core.state.victims import may_preempt
 from roost.internal.causes_pb2 import Cause
 
 # The tasks in the way may never end. So the drains lapse after this long, or after as long as the
@@ -138,7 +139,7 @@ def _replicas_to_give_up(state: State, claim: _Claim) -> list[list[Instance]]:
     budget, places = headroom.launch_budget(types), headroom.nodes_left()
     if not types or places < 0 or (places and not is_group):
         return []
-    free = free_without(state, _borrowed(state), ())
+    free = _free_once_reclaimed(state)
     nodes = [
         PlannedNodes(
             Origin.RUNNING, node.info.node_type, free.get(node.id, node.resources), node.id
@@ -164,10 +165,22 @@ def _replicas_to_give_up(state: State, claim: _Claim) -> list[list[Instance]]:
     return [] if is_group and needed > 0 else chosen
 
 
-def _borrowed(state: State) -> Iterator[Lease]:
-    """Yield task leases that their queues could all give up, and keep their guarantees."""
+def _free_once_reclaimed(state: State) -> dict[str, FreeResources]:
+    """Return, by node id, what would be free after all possible recalls and preemptions."""
     shares = Shares(state.spec, state.usage.copy())
-    return (x for x in state.leases.values() if _is_for_tasks(x) and shares.give_up_if_borrowed(x))
+    leases = (
+        lease
+        for lease in state.leases.values()
+        if _is_for_tasks(lease) or (lease.id in state.preemptible and may_preempt(state, lease))
+    )
+    groups = (
+        group
+        for group in state.groups.live.values()
+        if group.id in state.preemptible and may_preempt(state, group)
+    )
+    borrowed = filter(shares.give_up_if_borrowed, groups)
+    bundles = (each for group in borrowed for each in group.placed.values())
+    return free_without(state, filter(shares.give_up_if_borrowed, leases), bundles)
 
 
 def _is_for_tasks(lease: Lease) -> bool:

@@ -160,9 +160,13 @@ class Shares:
         )
         return max(min(lacking, default=0), 0)
 
-    def give_up_if_borrowed(self, lease: Lease) -> bool:
-        """Take a lease out of `usage`, unless its queue would be below a guarantee without it."""
-        key, amounts = lease.share_key, lease.amounts_in_use
+    def give_up_if_borrowed(self, work: Lease | Group) -> bool:
+        """Take work out of `usage`, unless its queue would be below a guarantee without it."""
+        key = work.share_key
+        if isinstance(work, Lease):
+            amounts = work.amounts_in_use
+        else:
+            amounts = counted_cost(GroupAsk(work.bundles, work.strategy))
         guaranteed, held = self.spec.queue(key.queue).guaranteed, self.usage.by_queue.get(key.queue)
         left = _held_of(held or {}, amounts, 1)
         if is_borrowed := all(units >= guaranteed.get(name, 0) for name, units in left.items()):
