@@ -16,7 +16,8 @@ What it checks:
 - Every error is one that a fault explains (`excuses`). So no value is freed while it can be
   reached, and a lost result that may be made again is. No node or job ends without a cause.
 - What a driver referred to when its owner left survives any later crash of another node.
-- No call runs more often than its retries allow, and a call that nobody waits for runs too.
+- No call runs more often than its retries allow, and a call that nobody waits for runs too. Work
+  that gives way to a warning uses no retry or restart.
 - An actor runs one caller's calls in their order. A stream's items come once and in order.
 - Calls about groups that were sent ahead take effect in order, and before the tasks behind them.
 - A call that has not reached a worker, and a lost result, has a reason. Work is called stuck only

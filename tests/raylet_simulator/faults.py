@@ -93,6 +93,15 @@ class Faults:
             return worker.name
         return None
 
+    def warn_work(self):
+        """Warn a preemptible lease, and perhaps call that off. Its seeds have this on a timer."""
+        gcs, world = self._cluster.gcs, self._world
+        if (id := self._any(sorted(gcs.state.preemptible))) and gcs.warn(id, world.pick(0, 50)):
+            world.note("faults", "warn_work", id)
+            self._cluster.ledger.disturbed_s = world.now_s
+            if world.chance(0.3):
+                world.loop.call_later(world.pick(0.001, 0.02), gcs.spare, id)
+
     def kill_driver(self):
         if driver := self._any([each for each in self._cluster.drivers if not each.loop.is_killed]):
             driver.die()

@@ -7,6 +7,7 @@ another, as they do through Redis and gRPC.
 import asyncio
 import itertools
 from collections import deque
+from dataclasses import replace
 
 from roost.core.decide import Decision, Tick, decide, review, review_is_due
 from roost.core.decide.deadlines import HEARTBEAT_TIMEOUT_MS
@@ -15,7 +16,9 @@ from roost.core.fold.turn import Turn
 from roost.core.model.errors import Refused
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.schedule.drains import call_off_drain
+from roost.core.schedule.preemptions import call_off, preempt
 from roost.core.state.cluster import State
+from roost.core.state.victims import may_preempt
 from roost.core.views.answers import StateReader
 from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Call
@@ -106,6 +109,24 @@ class Gcs:
         if not self._is_away and (node := self.state.nodes.live.get(node_id)):
             turn = Turn(self.state, self.now_ms)
             call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
+            self._publish([], Decision(turn.events, *notices_for(self.state, turn.events), {}))
+
+    def warn(self, lease_id, grace_ms):
+        """Preempt a lease as a review would, and return whether it could be."""
+        state = self.state
+        if self._is_away or not may_preempt(state, state.leases[lease_id]):
+            return False
+        turn = Turn(state, self.now_ms)
+        state.spec = replace(state.spec, preemption_grace_ms=grace_ms)
+        preempt(turn, state.leases[lease_id], Cause(code=Cause.FOR_PRIORITY))
+        self._publish([], Decision(turn.events, *notices_for(state, turn.events), {}))
+        self.world.loop.call_later(grace_ms / 1000, self._wake)
+        return True
+
+    def spare(self, lease_id):
+        if not self._is_away and lease_id in self.state.preemptions:
+            turn = Turn(self.state, self.now_ms)
+            call_off(turn, self.state.leases[lease_id])
             self._publish([], Decision(turn.events, *notices_for(self.state, turn.events), {}))
 
     def fail_over(self, duration_s):

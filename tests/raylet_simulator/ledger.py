@@ -44,6 +44,8 @@ class CallRecord:
         self.number = self.nodes_gone_before = self.losses_before = 0
         # The tries that workers have begun, and those that got as far as the call's own code.
         self.tries = self.runs = 0
+        # How many of its runs may have given way, which uses no retry.
+        self.free_runs = 0
         # The tries that ended with their worker, and of those the ones that ended with their node.
         self.tries_cut_short = self.tries_lost_with_node = 0
         self.has_raised = self.has_lacked_an_input = False
@@ -96,6 +98,8 @@ class Ledger:
         self.evicting = set()
         # The crashes of workers that had yet to begin anything. Each may cost some call a try.
         self.unseen_crashes = 0
+        # The ids of the nodes on which some lease was warned.
+        self.warned_nodes = set()
         # By object: the nodes that wrote a blob for it, and those that passed it on to others.
         self.writers = defaultdict(set)
         self.carriers = defaultdict(set)
@@ -192,7 +196,8 @@ class Ledger:
         call.runs += 1
         self.world.say(f"{worker.name} on {worker.home} begins run {call.runs} of {call}")
         retries = call.task.retries
-        assert retries < 0 or call.runs <= retries + 1, f"{call} ran more often than it may"
+        counted = call.runs - call.free_runs
+        assert retries < 0 or counted <= retries + 1, f"{call} ran more often than it may"
         if call.runs > 1:
             self.world.note("states", "call_ran_again", call)
             for actor in self.actors.values():
@@ -260,7 +265,16 @@ class Ledger:
     def on_worker_exit(self, worker):
         self.waits.pop(worker, None)
         self.disturbed_s = self.world.now_s
-        if worker.call:
+        # A worker may crash just as its lease is stopped, before the warning has reached it.
+        if worker.call and worker.machine.node_id in self.warned_nodes:
+            worker.call.free_runs += 1
+        if (
+            worker.call
+            and worker.was_warned
+            and not (worker.has_crashed or worker.machine.loop.is_killed)
+        ):
+            worker.call.tries -= 1
+        elif worker.call:
             worker.call.tries_cut_short += 1
             worker.call.tries_lost_with_node += worker.machine.loop.is_killed
 
@@ -293,6 +307,11 @@ class Ledger:
         for event in decision.events:
             if event.HasField("actor_created"):
                 self._on_actor_created(event.actor_created)
+            elif event.HasField("preemption_started"):
+                self.warned_nodes.update(decision.notices)
+            elif event.actor_restarting.cause.code == Cause.GAVE_WAY:
+                self.world.note("states", "actor_gave_way", event.actor_restarting.id)
+                self._actors_by_demand[event.actor_restarting.id].free_starts += 1
             elif event.HasField("actor_unscheduled"):
                 self.world.note("states", "actor_unscheduled", event.actor_unscheduled.id)
                 self._actors_by_demand[event.actor_unscheduled.id].free_starts += 1

@@ -186,6 +186,7 @@ class Program:
             home_id=p.id_of(process.home),
             class_name="Actor",
             max_restarts=world.pick(0, 1, -1, -1),
+            preemptible=self.style.is_preemptible,
             payload=msgpack.encode(p.ActorPayload(holder, b"")),
             preference=self.style.preference(),
         )
@@ -267,7 +268,10 @@ class Program:
     def _task_class(self):
         job_id = self.process.welcome.job.id
         task_class = types.TaskClass(
-            job_id=job_id, shape=_ONE_CPU, preference=self.style.preference()
+            job_id=job_id,
+            shape=_ONE_CPU,
+            preference=self.style.preference(),
+            preemptible=self.style.is_preemptible,
         )
         return task_class.SerializeToString()
 

@@ -68,6 +68,9 @@ async def _run_programs(cluster):
         cluster.drivers.append(driver)
         driver.loop.start(driver.run(style.scale * world.pick(4, 8, 8, 12) // count))
     faults = Faults(cluster)
+    if style.is_preemptible:
+        for _ in range(6):
+            world.loop.call_later(world.random.random() * world.pick(0.1, 0.5), faults.warn_work)
     await faults.strike(style.scale * (world.pick(0, 0, 1, 1, 2) + (style.theme == "links")))
     await _wait_for(cluster, [driver.paused for driver in cluster.drivers])
     if world.chance(0.5) or style.theme in ("lineage", "handover"):

@@ -49,6 +49,8 @@ _FAULTS = {
 }
 _DEPARTURES = ("drain", "drain_and_call_off", "drain_by_deadline", "preempt")
 _LARGE_RATE = 0.04
+# In the seeds with this remainder, divided by 7, tasks and actors are preemptible.
+_WITH_PREEMPTION = 3
 # By theme: the factors on those weights. Seeds take the themes in turn.
 THEMES = {
     "mixed": {},
@@ -67,6 +69,7 @@ class Style:
         self._cluster = cluster
         self._world = world = cluster.world
         self.theme = list(THEMES)[world.seed % len(THEMES)]
+        self.is_preemptible = world.seed % 7 == _WITH_PREEMPTION
         # A few seeds have this many times the work and the faults.
         self.scale = 3 if world.chance(_LARGE_RATE) else 1
         self.steps = self._skewed(_STEPS | _STEPS_THAT_WAIT)

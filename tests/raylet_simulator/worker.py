@@ -38,6 +38,9 @@ class Worker(Process):
         self.actor = None
         self.tasks_finished = 0
         self.lends_cpu = True
+        # Whether it has been sent a warning, even one that it has yet to read.
+        self.was_warned = False
+        self.has_crashed = False
         # The actor that it has been sent, even if it has yet to read that.
         self._actor_sent = None
         self._socket = socket
@@ -72,6 +75,7 @@ class Worker(Process):
 
     def crash(self):
         """Die by a fault, which an actor's callers may then be told of."""
+        self.has_crashed = True
         if self._actor_sent:
             self.ledger.on_actor_crash(self, self._actor_sent)
         if self.actor:
@@ -85,6 +89,9 @@ class Worker(Process):
             self.welcome = message
         elif type(message) is p.Goodbye:
             raise AssertionError(f"{self.name} was dismissed: {message.detail}")
+        elif type(message) is p.Preempt:
+            if self.world.chance(0.5):
+                self.loop.call_later(self.world.pick(0, 0.005), self._give_way)
         elif type(message) is p.Cancel:
             self._cancelled.add(message.id)
             if self._is_interruptible and self.call.task.id == message.id:
@@ -103,6 +110,13 @@ class Worker(Process):
             if lost == object_id:
                 self._inbox.put(key)
 
+    def _give_way(self):
+        """Leave early. Only a task's own code does so, and so a worker that runs none stays."""
+        if self.actor or self._is_interruptible:
+            self.world.note("states", "gave_way_early", self.name)
+            self.send(p.Exiting(p.ExitKind.GAVE_WAY))
+            self.die(0)
+
     def _on_data(self, data):
         if not data:
             self.loop.call_soon(self.die, 1)
@@ -111,6 +125,8 @@ class Worker(Process):
         for message in messages:
             if type(message) is p.Run:
                 self.ledger.on_sent_to_worker(self.machine.ref, self.ledger.calls[message.task.id])
+            elif type(message) in (p.Preempt, p.StartLease):
+                self.was_warned = type(message) is p.Preempt
             elif type(message) is p.ConstructActor:
                 self._actor_sent = self.ledger.actors[message.constructor.task.id]
         self.loop.call_at(max(self._started_s, self.world.now_s + 5e-5), self.receive, messages)

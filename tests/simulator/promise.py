@@ -110,7 +110,7 @@ class _Judge:
         """True if it is work that may be stopped, and one of the waits for other work is true."""
         waits = [self.busy, self.held_for_other, self.job_limit, self.queue_limit]
         if _bundle(demand):
-            waits = [self.bundle_full, self.waiting_for_group, self._is_in_a_warned_group]
+            waits = [self._is_in_a_warned_group, self.bundle_full, self.waiting_for_group]
         return demand.preemptible and any(confirm(demand, ahead) for confirm in waits)
 
     def _is_in_a_warned_group(self, demand, ahead=0):

@@ -15,7 +15,7 @@ from roost.core.fit import resources
 from roost.core.fold import leases, nodes
 from roost.core.model.states import InstanceState, LeaseState
 from roost.core.plan import caps
-from roost.core.schedule import endings
+from roost.core.schedule import endings, reclaims
 from roost.core.schedule.endings import end_lease
 from roost.core.state.demands import Actor
 from tests.simulator import cluster
@@ -126,14 +126,24 @@ def a_lost_try_may_start_a_driver(patch):
     patch.setattr(calls, "check_not_lost", lambda *arguments: None)
 
 
-@caught_by("passed its limit")
+@caught_by("passed its limit", first_seed=37)
 def a_limit_is_not_applied_to_work_that_was_there(patch):
     patch.setattr(nodes, "in_queue", lambda state, accounts, queue: ())
 
 
-@caught_by("has too many of")
+@caught_by("has too many of", first_seed=39)
 def a_limit_for_each_node_counts_nothing_that_runs(patch):
     patch.setattr(resources, "left_under_limit", lambda free, shape: shape.per_node)
+
+
+@caught_by("was stopped after", first_seed=43)
+def a_victim_has_no_minimum_running_time(patch):
+    patch.setattr(reclaims, "protected_until_ms", lambda state, victim: 0)
+
+
+@caught_by("could preempt", first_seed=14)
+def nothing_is_ever_preempted(patch):
+    patch.setattr(reclaims, "_waiters", lambda state, reasons: [])
 
 
 @pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)

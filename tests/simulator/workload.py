@@ -204,6 +204,11 @@ class Workload:
             plain = {"needs": needs, "where": None, "choices": []}
             if self.random.random() < 0.5:
                 self.tasks(**plain, count=4, takes=FOR_EVER_S, priority=-1)
+            elif queue := self._pick(
+                q.name for q in self.cluster.state.spec.queues if q.guaranteed
+            ):
+                self._do("job", job := self._name("j"), queue=queue)
+                self.actor(**plain, job=job)
             else:
                 self.actor(**plain)
 

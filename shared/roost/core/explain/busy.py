@@ -35,9 +35,10 @@ def held_for_others(held: HeldForOthers, now_ms: int) -> Wording:
     if held.claimant:
         waited = duration(now_ms - held.claimant.waiting_since_ms)
         titles.add(f"{held.claimant.title}, which has waited for {waited}")
+    other_fix = "" if held.is_nominated else ", or give this a higher priority"
     return Wording(
         f"{needs(held.ask)} The room for it is held for {listed(sorted(titles))}.",
-        "Wait for that work to end, or give this a higher priority.",
+        f"Wait for that work to end{other_fix}.",
     )
 
 

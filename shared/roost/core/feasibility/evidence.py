@@ -87,6 +87,8 @@ class HeldForOthers:
     groups: list[Group]
     # The demand that has the hold or a nomination, if one is in the way.
     claimant: Demand | None
+    # Whether victims leave for the claimant. No priority gets past that.
+    is_nominated: bool
 
 
 @dataclass(eq=False, slots=True)

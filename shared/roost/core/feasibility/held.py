@@ -31,7 +31,9 @@ class HeldCheck:
         fitting = self._fit_index.fitting_any(queue.ask.shapes)
         groups = self._groups_earmarked_on(fitting) if isinstance(queue.ask, Ask) else []
         claimant = self._claimant_in_the_way(queue, fitting)
-        return HeldForOthers(queue.ask, groups, claimant) if groups or claimant else None
+        is_nominated = bool(claimant and claimant.id in self._forecast.state.nominations)
+        found = HeldForOthers(queue.ask, groups, claimant, is_nominated)
+        return found if groups or claimant else None
 
     def _claimant_in_the_way(self, queue: DemandQueue, fitting: int) -> Demand | None:
         held, ask = self._inputs.held, queue.ask

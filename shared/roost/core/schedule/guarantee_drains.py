@@ -1,8 +1,9 @@
 """Frees places under the cluster-wide cap, for a guarantee that needs nodes of another type.
 
 Recalls and preemption free resources only on the nodes that exist. If those cannot serve the
-guarantee, some that run only borrowed tasks are drained, and the autoscaler launches what the
-guarantee needs in their place. No task is stopped. A review calls this, for one claim at a time.
+guarantee, some that run only borrowed tasks or preemptible actors are drained, and the autoscaler
+launches what the guarantee needs in their place. Work is stopped only once all that is left there
+is preemptible. A review calls this, for one claim at a time.
 """
 
 from typing import NamedTuple
@@ -20,14 +21,16 @@ from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request, new_nodes
 from roost.core.schedule.drains import call_off_drain, start_drain
 from roost.core.schedule.endings import stop_instance
+from roost.core.schedule.preemptions import call_off, preempt
+from roost.core.schedule.reclaims import PREEMPT_AFTER_MS
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Backlog, Demand, Group, GroupAsk
+from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, GroupAsk
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Instance, Lease, Node
 from roost.core.state.order import Shares
 from roost.core.state.placement import open_nodes
 from roost.core.state.usage import counted_cost
-from roost.core.state.victims import may_preempt
+from roost.core.state.victims import may_preempt, protected_until_ms
 from roost.internal.causes_pb2 import Cause
 
 # The tasks in the way may never end. So the drains lapse after this long, or after as long as the
@@ -42,6 +45,9 @@ class GuaranteeDrains(NamedTuple):
     start: tuple[list[Instance], ...] = ()
     call_off: tuple[Node, ...] = ()
     lapse_ms: int | None = None
+    # The work on the draining nodes that is to be warned, and when.
+    victims: tuple[Lease, ...] = ()
+    warn_ms: int | None = None
 
 
 class _Claim(NamedTuple):
@@ -61,6 +67,14 @@ def plan_guarantee_drains(state: State, reasons: ReasonsById, now_ms: int) -> Gu
     nodes = [node for node in state.nodes.live.values() if _is_ours(node.cause)]
     if any(node.in_use for node in nodes):
         lapse_ms = state.leader_local.guarantee_drains_lapse_ms or now_ms + MIN_DRAIN_TIMEOUT_MS
+        ids = {node.cause.subject.id for node in nodes if node.cause}
+        demand = next((each.demand for each in claims if each.demand.id in ids), None)
+        if demand and (victims := _victims_on(state, nodes, demand)) is not None:
+            warn_ms = max(
+                demand.passed_since.time_ms + PREEMPT_AFTER_MS,
+                max((protected_until_ms(state, each) for each in victims), default=0),
+            )
+            return GuaranteeDrains(lapse_ms=lapse_ms, victims=victims, warn_ms=warn_ms)
         if claims and now_ms < lapse_ms:
             return GuaranteeDrains(lapse_ms=lapse_ms)
         code = Cause.TASKS_TOO_LONG if claims else Cause.GUARANTEE_NOT_WAITING
@@ -77,9 +91,17 @@ def plan_guarantee_drains(state: State, reasons: ReasonsById, now_ms: int) -> Gu
 
 def carry_out_drains(turn: Turn, drains: GuaranteeDrains) -> None:
     turn.state.leader_local.guarantee_drains_lapse_ms = drains.lapse_ms
+    if drains.warn_ms is not None and drains.warn_ms <= turn.now_ms:
+        for victim in drains.victims:
+            why = turn.state.nodes.live[victim.node_id].cause
+            if why and may_preempt(turn.state, victim):
+                preempt(turn, victim, why)
     if drains.cause is None:
         return
     for node in drains.call_off:
+        for id in sorted(node.leases & turn.state.preemptions.keys()):
+            if _is_ours(turn.state.preemptions[id].cause.behind):
+                call_off(turn, turn.state.leases[id])
         call_off_drain(turn, node, drains.cause)
     for replica in drains.start:
         if replica[0].state is InstanceState.LAUNCHING:
@@ -90,6 +112,25 @@ def carry_out_drains(turn: Turn, drains: GuaranteeDrains) -> None:
 
 def _is_ours(cause: Cause | None) -> bool:
     return has_code(cause, Cause.MAKES_ROOM_FOR_GUARANTEE)
+
+
+def _victims_on(state: State, nodes: list[Node], demand: Demand) -> tuple[Lease, ...] | None:
+    """Return the work to warn on some draining nodes, or None unless that would empty them."""
+    leases = [state.leases[id] for node in nodes for id in sorted(node.leases)]
+    if not any(each.id in state.preemptible for each in leases):
+        return None
+    staying = [x for x in leases if x.id not in state.revoked and x.id not in state.preemptions]
+    shares = Shares(state.spec, state.usage.copy())
+    may_go = all(_may_stop(state, x, demand) and shares.give_up_if_borrowed(x) for x in staying)
+    return tuple(staying) if may_go else None
+
+
+def _may_stop(state: State, lease: Lease, demand: Demand) -> bool:
+    """True for a task or actor that a demand may preempt, and that waits for no other work."""
+    if not may_preempt(state, lease) or lease.share_key.queue == demand.queue:
+        return False
+    is_plain = lease.kind in (Backlog.kind, Actor.kind) and lease.id not in state.awaited
+    return is_plain and state.shares.is_within_guarantee(demand.queue, demand.ask)
 
 
 def _claims(state: State, reasons: ReasonsById) -> list[_Claim]:
@@ -188,7 +229,7 @@ def _is_for_tasks(lease: Lease) -> bool:
 
 
 def _candidates(state: State, claim: _Claim, useful: set[str]) -> list[list[Instance]]:
-    """Return the replicas that only tasks use or wait for, those with the fewest first."""
+    """Return the replicas that only tasks and preemptible actors use, the least used first."""
 
     def may_leave(host: Instance) -> bool:
         if host.state is InstanceState.LAUNCHING:
@@ -203,6 +244,8 @@ def _candidates(state: State, claim: _Claim, useful: set[str]) -> list[list[Inst
         return isinstance(demand, Backlog) and not state.shares.leases_guaranteed(demand)
 
     def may_end_soon(lease: Lease) -> bool:
+        if _may_stop(state, lease, claim.demand):
+            return True
         # A lease that was recalled and is still there runs a long task, for all that is known.
         is_blocked = lease.lent or lease.id in state.awaited
         return _is_for_tasks(lease) and lease.state is not LeaseState.RECALLED and not is_blocked

@@ -57,8 +57,7 @@ def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActio
     drains = plan_guarantee_drains(state, reasons, now_ms)
     if drains.start and reclaims.changes_anything:
         drains = GuaranteeDrains()
-    if drains.lapse_ms:
-        times_ms.append(drains.lapse_ms)
+    times_ms += filter(None, (drains.lapse_ms, drains.warn_ms))
     # A preemption may serve or stop the very groups that block each other.
     yielding = None if reclaims.changes_anything else next_yielding(state, reasons)
     if yielding and yielding.due_ms > now_ms:
