@@ -13,6 +13,7 @@ from typing import NoReturn
 import structlog
 
 from roost.core.autoscale.propose import ScalingDecision, propose
+from roost.core.consolidation.search import MoveSearch
 from roost.core.fold import apply_batch
 from roost.core.model.spec import ClusterSpec
 from roost.core.plan.earmarks import PlannedLaunch
@@ -67,12 +68,13 @@ async def serve(host: str, port: int) -> None:
 
 
 def _timed_proposal(
-    state: State, planned_launches: list[PlannedLaunch]
+    state: State, planned_launches: list[PlannedLaunch], search: MoveSearch
 ) -> tuple[ScalingDecision, float]:
     """Run one round of planning, and return its decision with the CPU seconds that it took."""
     started_s = time.thread_time()
     now_ms = max(cluster_clock.now_ms(), state.time_ms)
-    return propose(state, now_ms, planned_launches), time.thread_time() - started_s
+    decision = search.added_to(propose(state, now_ms, planned_launches), state, now_ms)
+    return decision, time.thread_time() - started_s
 
 
 class Autoscaler:
@@ -86,7 +88,7 @@ class Autoscaler:
         # The last batch that `_follow` has folded.
         self._position = Position()
         self._changed = asyncio.Event()
-        # The planner reads the state from another thread, so the fold waits for it.
+        # The planner uses the state from another thread, so the fold waits for it.
         self._planning = asyncio.Lock()
 
     async def run(self) -> NoReturn:
@@ -163,10 +165,11 @@ class Autoscaler:
     async def _plan(self) -> NoReturn:
         """Propose launches and stops whenever the state changes or the planner's timer is due."""
         planned_launches: list[PlannedLaunch] = []
+        search = MoveSearch()
         while True:
             async with self._planning:
                 decision, took_s = await asyncio.to_thread(
-                    _timed_proposal, self._state, planned_launches
+                    _timed_proposal, self._state, planned_launches, search
                 )
             proposal, again_ms, planned_launches = decision
             next_round_s = time.monotonic() + min(took_s * _PAUSE_PER_ROUND_TIME, _MAX_PAUSE_S)

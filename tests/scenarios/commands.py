@@ -11,6 +11,8 @@ from roost.core.model.errors import Refused
 from roost.core.model.quantities import MEMORY, format_amount, to_amounts
 from roost.core.model.states import GroupState
 from roost.core.views import status
+from roost.core.views.lookup import find_subject
+from roost.core.views.node_reasons import node_reasons
 from roost.internal.causes_pb2 import Cause
 from tests.virtual.cluster import VirtualCluster
 
@@ -21,6 +23,7 @@ _TOLD = {
     "node_joined": ("join", False),
     "instance_stopping": ("stop", True),
     "instance_stop_failed": ("cannot stop", True),
+    "move_ended": ("end the move of", True),
     "drain_called_off": ("keep", True),
     "group_placed": ("place", False),
     "actor_started": ("start", False),
@@ -146,6 +149,16 @@ class Commands:
             yield f"{each.count} x {each.name}: {each.reason} ({each.outlook})"
             for text in filter(None, [each.detail, each.fix and f"Fix: {each.fix}"]):
                 yield from textwrap.wrap(text, _WIDTH, initial_indent="  ", subsequent_indent="  ")
+
+    def why_node(self, id):
+        state = self.cluster.state
+        for each in node_reasons(state, find_subject(state, id), self.cluster.now_ms):
+            text = f"{each.reason}: {each.detail} {each.fix and 'Fix: '}{each.fix}"
+            yield from textwrap.wrap(text, _WIDTH, subsequent_indent="  ")
+
+    def could_save(self):
+        about = status.status(self.cluster.state, self.cluster.now_ms).consolidation
+        return [f"{about.could_save_per_hour:g} an hour, and {about.could_save_nodes} nodes"]
 
     def nodes(self):
         """Print what is in use on each node. Detected memory is left out while none is used."""

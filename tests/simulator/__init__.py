@@ -24,6 +24,9 @@ What it checks:
 - At rest: nothing is held, coming or waiting on a launch, and no allowed launch would serve what is
   BUSY. No choice of up to three victims would serve a guarantee or a higher priority. The GCS and
   the raylets agree on every lease and backlog.
+- Of moves (`consolidation`): they stop nothing unwilling or too young, keep their budget, and
+  leave no work waiting for a node that they have closed. The cluster comes to rest,
+  and brute force confirms why each node stays. A quarter of the seeds end with half-used nodes.
 - At the end: the cluster is at its minimum, and no instance, lease or index entry is left.
 
 Its limits:

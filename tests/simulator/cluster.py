@@ -10,6 +10,7 @@ from roost.core.snapshot import capture, restore
 from roost.core.views.descriptions import describe
 from roost.internal.calls_pb2 import Call
 from tests.simulator import safety
+from tests.simulator.consolidation import MoveLedger
 from tests.simulator.workload import draw_queues
 from tests.virtual.autoscaler import Autoscaler
 from tests.virtual.cluster import VirtualCluster
@@ -50,7 +51,7 @@ class FaultyCluster(VirtualCluster):
         self.queues_random = queues_random
         self.random, self.trace, self.rates = random, trace, Rates()
         self.faults = Counter()
-        self.ledger = safety.Ledger()
+        self.ledger, self.moves = safety.Ledger(), MoveLedger()
         # (when it arrives, a report or a call)
         self.in_flight = []
         self.stored_reports = deque(maxlen=UNTRIMMED_REPORTS)
@@ -88,6 +89,8 @@ class FaultyCluster(VirtualCluster):
         """Run one round of every service's loop. Return whether anything came of it."""
         before = len(self.log), len(self.provider.launched)
         self.start_instances()
+        with contextlib.suppress(Refused):
+            self.step_deployments()
         for id, raylet in self.raylets.items():
             raylet.behind = bool(raylet.inbox) and self.strikes("notices_late", id)
         self.send(*self.step_raylets())
@@ -145,6 +148,7 @@ class FaultyCluster(VirtualCluster):
             self.say(f"    #{self.state.sequence} {told.kind} {told.subject}: {told.description}")
         super().store(decision)
         self.ledger.check(self, decision.events)
+        self.moves.check(self.state, decision.events)
 
     def restart_gcs(self):
         before, self.state, self.review_due = self.state, self.recover(), True

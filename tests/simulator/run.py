@@ -6,10 +6,11 @@ from collections import Counter
 from dataclasses import replace
 from random import Random
 
+from roost.core.consolidation.moves import next_step_ms
 from roost.core.model.errors import Refused
 from roost.core.snapshot import capture, restore
 from roost.core.state.cluster import State
-from tests.simulator import promise, safety
+from tests.simulator import consolidation, promise, safety
 from tests.simulator.cluster import FaultyCluster, Rates
 from tests.simulator.command_line import Outcome
 from tests.simulator.faults import Faults, summary
@@ -32,6 +33,8 @@ _WITH_QUEUES = (2, 3, 5)
 _WITH_REPLICAS = 4
 # The seeds with these remainders, divided by 8, have preemptible work.
 _WITH_PREEMPTION = (2, 3, 6)
+# One seed in this many goes on to a cluster of half-used nodes.
+_CONSOLIDATES_EVERY = 4
 # A task that ends later than this is one that runs for ever.
 _HORIZON_MS = FOR_EVER_S * 1000 // 2
 
@@ -72,6 +75,7 @@ class _Run:
         )
         self.faults = Faults(self.cluster)
         self.confirmed = Counter()
+        self._consolidates = seed % _CONSOLIDATES_EVERY == 1
 
     def run(self):
         cluster = self.cluster
@@ -86,6 +90,10 @@ class _Run:
             self._come_to_rest()
         self._end_all_work()
         self._come_to_rest()
+        if self._consolidates:
+            self._leave_nodes_half_used()
+            self._end_all_work()
+            self._come_to_rest()
         promise.check_nothing_is_left(cluster)
         fresh = Autoscaler(cluster.log, State(), None)
         fresh.follow()
@@ -114,6 +122,31 @@ class _Run:
             cluster.exchange()
             if random.random() < 0.15:
                 self._check_promise(at_rest=False)
+
+    def _leave_nodes_half_used(self):
+        """Fill a cluster, end some of the work, and have the rest moved, at first under faults."""
+        cluster, random = self.cluster, self.random
+        cluster.say("nodes are left half used")
+        cluster.apply(consolidation.draw_spec(random, cluster.state.spec))
+        cluster.say(summary(cluster.state.spec))
+        consolidation.fill(self.workload)
+        self._come_to_rest()
+        consolidation.thin_out(self.workload)
+        cluster.rates = Rates.drawn(random)
+        work, faults = self._some_of(Workload.WEIGHTS), self._some_of(Faults.WEIGHTS)
+        rate = random.choice([0, 0.05, 0.15])
+        for _ in range(random.choice([0, 10, 20])):
+            with contextlib.suppress(Refused):
+                if random.random() < rate:
+                    getattr(self.workload, random.choices(*work)[0])()
+            if random.random() < rate:
+                getattr(self.faults, random.choices(*faults)[0])()
+            cluster.now_ms += TICK_MS
+            cluster.exchange()
+            if random.random() < 0.2:
+                self.confirmed.update(consolidation.check_reasons(cluster, at_rest=False))
+        self.faults.heal()
+        self._come_to_rest()
 
     def _some_of(self, weights):
         """Return the names with their weights skewed at random.
@@ -148,6 +181,7 @@ class _Run:
             if not timers:
                 safety.check_levels_agree(cluster)
                 self._check_promise(at_rest=True)
+                self.confirmed.update(consolidation.check_reasons(cluster, at_rest=True))
                 return
             if (cluster.state.busy_hold or cluster.state.nominations) and not fruitless:
                 self._check_promise(at_rest=False)
@@ -170,6 +204,8 @@ class _Run:
         times += [each.launched_ms + state.spec.launch_timeout_ms + 1 for each in launching]
         if cluster.autoscaler.plan_at_ms is not None:
             times.append(cluster.autoscaler.plan_at_ms)
+        times += filter(None, [next_step_ms(state, now_ms)])
+        times += [each.deadline_ms for each in state.preemptions.values()]
         if state.nodes.live.keys() != cluster.raylets.keys():
             times.append(now_ms + TICK_MS)
         return [time for time in times if time - now_ms < _HORIZON_MS]

@@ -9,6 +9,7 @@ import pytest
 
 from roost.core import decide
 from roost.core.autoscale import reconcile
+from roost.core.consolidation import moves, work
 from roost.core.decide import autoscaler_reports, calls, node_reports
 from roost.core.feasibility import deadlocks
 from roost.core.fit import resources
@@ -144,6 +145,12 @@ def a_victim_has_no_minimum_running_time(patch):
 @caught_by("could preempt", first_seed=14)
 def nothing_is_ever_preempted(patch):
     patch.setattr(reclaims, "_waiters", lambda state, reasons: [])
+
+
+@caught_by("was stopped, and is not preemptible")
+def a_move_stops_whatever_is_in_its_way(patch):
+    for module in (work, moves):
+        patch.setattr(module, "may_preempt", lambda state, x: x.id not in state.preemptions)
 
 
 @pytest.mark.parametrize(("plant", "words", "first_seed"), BUGS)

@@ -1,6 +1,7 @@
 """The virtual autoscaler with its own fold of the log, and a provider that may fail."""
 
 from roost.core.autoscale.reconcile import Step
+from roost.core.consolidation.search import MoveSearch
 from roost.core.fold import apply_batch
 from roost.core.model.causes import provider_says
 from roost.core.model.states import InstanceState
@@ -14,7 +15,7 @@ class Autoscaler(VirtualAutoscaler):
     """An autoscaler that may lag behind the log. Like the real one, it plans after an event."""
 
     def __init__(self, log, state, provider):
-        super().__init__(state, provider)
+        super().__init__(state, provider, search=MoveSearch())
         self.log = log
 
     def follow(self):

@@ -3,6 +3,8 @@
 Every part acts in every step, and the invariants are checked after every batch.
 """
 
+from functools import partial
+
 from roost.core.decide import Decision, Tick
 from roost.core.decide.notices import notices_for
 from roost.core.fold import apply_batch
@@ -10,7 +12,7 @@ from roost.core.fold.turn import Turn
 from roost.core.model.labels import parse_selector
 from roost.core.model.quantities import ONE, to_cap
 from roost.core.model.shapes import Shape
-from roost.core.model.states import DemandKind
+from roost.core.model.states import ActorState, DemandKind
 from roost.core.schedule.preemptions import call_off, preempt
 from roost.core.snapshot import restore
 from roost.core.state.cluster import State
@@ -47,6 +49,8 @@ class VirtualCluster(SimulatedCluster):
         self.log = []
         self.snapshot = None
         self.autoscaler_runs = True
+        # By name: the ids of all the replicas that it has had, and what creates another.
+        self.deployments = {}
         self.autoscaler = Autoscaler(self.log, State(), self.provider)
         self.apply(spec)
         self.start_head("head")
@@ -91,6 +95,7 @@ class VirtualCluster(SimulatedCluster):
         """Exchange reports and notices until nothing more follows from them."""
         for _ in range(MAX_ROUNDS):
             batches = len(self.log)
+            self.step_deployments()
             self.send(*self.step_raylets())
             self.review()
             if len(self.log) == batches:
@@ -174,6 +179,7 @@ class VirtualCluster(SimulatedCluster):
             job_id=self.job(job),
             home_id=self.head.info.id,
             needs_cpu_to_place=needs is None,
+            replaceable=more.pop("replaceable", False),
             max_restarts=restarts,
             detached=detached,
             submitted_us=self._stamp(),
@@ -181,6 +187,25 @@ class VirtualCluster(SimulatedCluster):
             **_ask(needs or {}, **more),
         )
         self.call(create_actor=spec)
+
+    def replica(self, name, needs, **options):
+        """Create an actor that is replaced when its node drains, as Serve's controller does."""
+        self.deployments[name] = [name], partial(self.actor, needs=needs, **options)
+        self.actor(name, needs, replaceable=True, **options)
+
+    def step_deployments(self):
+        """Start a successor to each replica on a draining node, and stop whichever is spare."""
+        actors = self.state.actors
+        for name, (ids, create) in self.deployments.items():
+            live = [actors.live[id] for id in ids if id in actors.live]
+            node = self.state.nodes.live.get(live[0].node_id) if live else None
+            if len(live) == 1 and node and node.drain and live[0].job_id in self.state.jobs.live:
+                ids.append(f"{name}.{len(ids)}")
+                create(ids[-1], replaceable=True)
+            elif len(live) == 2 and not (node and node.drain):
+                self.kill(live[1].id)
+            elif len(live) == 2 and live[1].state is ActorState.ALIVE:
+                self.kill(live[0].id)
 
     def group(self, name, bundles, strategy="PACK", job="main", where=None, **more):
         spec = types.GroupSpec(

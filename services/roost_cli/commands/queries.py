@@ -60,7 +60,9 @@ def why(id: str, *, at: str | None, log: Path | None, json: bool) -> None:
     failure, past = answer.failure, bool(time or log)
     # A name may stand for several actors, of which others still run.
     may_run = not failure or (failure[0].kind == "actor" and not failure[0].id.startswith(id))
-    if waiting or not id:
+    if answer.node:
+        show(*status_page.node_reasons(id, answer.node))
+    elif waiting or not id:
         show(status_page.waiting_list(waiting, past))
     elif may_run:
         show(text(f"{id} was not waiting then." if past else f"{id} is not waiting."))

@@ -21,7 +21,17 @@ from roost.history.clock import iso_time
 from roost.local_cluster import services
 from roost.rpc.as_json import to_json
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
-from roost.v1.status_pb2 import Actor, Group, Instance, Job, Node, NodeType, Queue, Waiting
+from roost.v1.status_pb2 import (
+    Actor,
+    Group,
+    Instance,
+    Job,
+    Node,
+    NodeReason,
+    NodeType,
+    Queue,
+    Waiting,
+)
 from roost_cli.output.display import (
     MAX_ROWS,
     Cell,
@@ -75,6 +85,7 @@ def page(
         yield text(f"The status is too large for one answer, and leaves out {cut}.", "yellow")
     if failures := failures_line(status):
         yield failures
+    yield from _consolidation_lines(status)
     yield from idle_gpu_lines(status, None if everything else MAX_ROWS)
     waiting, tables = _waiting_part(status, everything, past), _tables(status, everything)
     yield from chain(waiting, tables) if waiting_first else chain(tables, waiting)
@@ -185,6 +196,29 @@ def failures_line(status: Status) -> Text | None:
         return None
     failed = " and ".join(counted(count, kind) for kind, count in counts.items() if count)
     return text(f"{failed} failed in the last day; the latest: `roost why {last.id}`", "red")
+
+
+def _consolidation_lines(status: Status) -> Iterator[Text]:
+    """Yield the lines on the nodes that are being emptied, and on what more could be saved."""
+    about = status.consolidation
+    if about.moving_node_ids:
+        yield text(f"Emptying {counted(len(about.moving_node_ids), 'node')} to save money.")
+    if about.could_save_per_hour or about.could_save_nodes:
+        saving = counted(about.could_save_nodes, "node")
+        if about.could_save_per_hour:
+            saving = f"{price(about.could_save_per_hour)} an hour"
+        also = "" if about.enabled else " and consolidation were on"
+        yield text(
+            f"About {saving} could be saved if more work were preemptible{also}; "
+            "`roost why NODE` names it."
+        )
+
+
+def node_reasons(name: str, reasons: Sequence[NodeReason]) -> Iterator[RenderableType]:
+    """Yield why a node stays or is leaving."""
+    for each in reasons:
+        title = Text.assemble(text(each.reason), ": ", text(f"node {name}", "bold"))
+        yield labelled(title, {"why": each.detail, "fix": each.fix})
 
 
 def _moment_line(status: Status) -> Text:

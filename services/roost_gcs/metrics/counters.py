@@ -42,7 +42,7 @@ _COUNTED: dict[str, tuple[str | None, str]] = for_every_kind(
         "preemption_started": (PREEMPTIONS, "id"),
     },
     # No counter follows these. The gauges are read from the state.
-    ignored="""nominations_set
+    ignored="""nominations_set move_planned move_ended
         spec_applied autoscaler_changed node_joined node_refused node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
         backlog_ended reason_changed preference_dropped hold_started hold_ended work_observed

@@ -11,6 +11,7 @@ from roost.core.state.cluster import State
 from roost.core.state.failures import FailureCode
 from roost.core.views.failures import FailureChain, actor_chain, chain_of, lost_node_id, node_links
 from roost.core.views.lookup import Subject, SubjectKind, job_ids_of
+from roost.core.views.node_reasons import node_reasons
 from roost.internal.causes_pb2 import Cause
 from roost.task_records.rows import TASK_ID_CHARACTERS, RecordedState, TaskRow
 from roost.v1.control_plane_pb2 import WhyResponse
@@ -39,7 +40,8 @@ async def why(records: RecordReader, query: str) -> WhyResponse:
     waiting = await read(lambda reader: reader.why(query, is_known=True))
     if subject.task and subject.task.state == RecordedState.WAITING:
         waiting = await _waits_of_its_function(records, subject.task)
-    return WhyResponse(waiting=waiting, failure=await _links(records, subject))
+    node = await read(lambda reader: node_reasons(reader.state, subject, reader.now_ms))
+    return WhyResponse(waiting=waiting, failure=await _links(records, subject), node=node)
 
 
 async def _waits_of_its_function(records: RecordReader, task: Task) -> list[Waiting]:

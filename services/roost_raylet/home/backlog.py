@@ -4,6 +4,7 @@ The node's reports tell the GCS how many leases each backlog wants. A lease is r
 task, and given up by leaving it out of the next report. This is the per-task path.
 """
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, groupby, islice
@@ -30,6 +31,8 @@ _ZERO_RESOURCE_LEASES_PAUSE_S = 0.1
 # With a longer queue than this, the class is using all the free resources that there are. A new
 # grant could then only choose the node that has just come free, so leases are reused.
 SATURATING_QUEUE = 100
+# A backlog streams while one of its leases has gone on from one task to another this recently.
+_STREAMING_S = 60.0
 # These keep a backlog's list of functions, which is logged, short.
 _MAX_TASKS_IN_ORDER = 200
 _MAX_RUNS_IN_ORDER = 8
@@ -39,7 +42,7 @@ _MAX_FUNCTIONS_NAMED = 20
 class BacklogLease:
     """A lease as its backlog sees it, with the tasks that are pushed under it."""
 
-    __slots__ = ("id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
+    __slots__ = ("done_s", "id", "idle_since_s", "node", "pushed", "recalled", "sequence", "window")
 
     def __init__(self, lease_id: int, node: NodeRef, sequence: int) -> None:
         self.id = lease_id
@@ -50,6 +53,8 @@ class BacklogLease:
         self.window = 1
         self.recalled = False
         self.idle_since_s = 0.0
+        # When a task last finished under it.
+        self.done_s = -math.inf
 
 
 class QueuedTasks:
@@ -151,7 +156,7 @@ class TaskBacklog:
         # front.
         self._open: OrderedDict[int, BacklogLease] = OrderedDict()
         self._linger: Cancellable | None = None
-        self._ended = False
+        self._ended = self._streaming = False
         self._zero_resource_leases = ZERO_RESOURCE_LEASES_STEP
         self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S
 
@@ -165,7 +170,14 @@ class TaskBacklog:
         first = next(iter(self.queue), None)
         if first:
             self.name = first.task.name
+        # A lease that is between two tasks just now does not change the answer.
+        since_s = self._loop.now_s() - _STREAMING_S
+        self._streaming = any(
+            lease.done_s > since_s and (lease.pushed or self._streaming)
+            for lease in self.leases.values()
+        )
         return reports_pb2.Backlog(
+            streaming=self._streaming,
             id=self.id,
             task_class=self.task_class,
             wanted=self.runnable
@@ -245,7 +257,7 @@ class TaskBacklog:
         pending = lease.pushed.pop(finished.task, None) if lease else None
         if lease is None or pending is None:
             return False
-        self.progress_s = self._loop.now_s()
+        self.progress_s = lease.done_s = self._loop.now_s()
         affordable = int(_PIPELINE_S / max(finished.duration_s, 1e-6))
         if affordable > 1:
             self._zero_resource_leases_due_s = self.progress_s + _ZERO_RESOURCE_LEASES_PAUSE_S

@@ -13,6 +13,7 @@ from roost.core.state.cluster import State
 from roost.core.views.answers import StateReader
 from roost.core.views.failures import chain_of
 from roost.core.views.lookup import find_subject
+from roost.core.views.node_reasons import node_reasons
 from roost.history.clock import iso_time
 from roost.internal.events_pb2 import Batch
 from roost.v1.control_plane_pb2 import GetStatusRequest, GetStatusResponse, WhyRequest, WhyResponse
@@ -55,7 +56,9 @@ def why(source: LogSource, request: WhyRequest, state_at: StateAt | None = None)
     try:
         subject = find_subject(reader.state, request.id) if request.id else None
         failure = chain_of(reader.state, subject).links
-        return WhyResponse(waiting=reader.why(request.id, subject is not None), failure=failure)
+        waiting = reader.why(request.id, subject is not None)
+        node = node_reasons(reader.state, subject, reader.now_ms)
+        return WhyResponse(waiting=waiting, failure=failure, node=node)
     except Refused as error:
         hint = "`roost history` tells when it came and went"
         date = iso_time(reader.now_ms + reader.state.clock_offset_ms)

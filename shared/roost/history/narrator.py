@@ -13,7 +13,7 @@ from roost.core.model.event_kinds import for_every_kind
 from roost.core.model.phrases import counted, duration, listed
 from roost.core.model.quantities import format_amounts
 from roost.core.model.shapes import Shape
-from roost.core.model.spec import MAX_WORKERS, ClusterSpec
+from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.core.model.states import JobState
 from roost.core.state.cluster import State
 from roost.core.state.demands import Backlog, Floor, Job
@@ -116,6 +116,23 @@ class Narrator:
     def _drain_called_off(self, event: events.Ended) -> Iterator[Narration]:
         yield StoryLine(self.subjects[event.id], "stays after all", cause_words(event.cause))
 
+    def _move_planned(self, move: events.Move) -> Iterator[Narration]:
+        """Tell of a move's first plan. The later ones go with its drains."""
+        if move.HasField("drained_ms"):
+            return
+        nodes = [self.subjects[id] for id in move.node_ids]
+        work = [self.subjects[each.demand_id] for each in move.destinations]
+        targets = [self.subjects[each.target_id] for each in move.destinations]
+        beside = f" with {_titles(nodes[1:])}" if nodes[1:] else ""
+        saving = f"${move.saving_micros / MICROS:,.2f} an hour" if move.saving_micros else "nodes"
+        words = f"is to be emptied{beside} to save {saving}"
+        detail = f"{_titles(work)} can run on {_titles(targets)}"
+        yield StoryLine(nodes[0], words, detail, others=(*nodes[1:], *work, *targets))
+
+    def _move_ended(self, event: events.Ended) -> Iterator[Narration]:
+        if event.HasField("cause"):
+            yield StoryLine(self.subjects[event.id], "is not emptied", cause_words(event.cause))
+
     def _node_died(self, event: events.Ended) -> Iterator[Narration]:
         yield StoryLine(self.subjects[event.id], "left the cluster", cause_words(event.cause))
 
@@ -123,6 +140,7 @@ class Narrator:
         instance = self.subjects[event.id]
         instance.waiting_since_ms = self._now_ms
         other = "work that has ended" if event.earmarks else "a minimum or a request for resources"
+        other = "work that costs more where it runs" if event.for_move else other
         purpose = self._earmark(instance, event.earmarks) or other
         words = f"of type {event.node_type} was launched for {purpose}"
         yield StoryLine(instance, words, others=self._earmarked_demands(instance))
@@ -474,6 +492,8 @@ _NARRATORS: dict[str, Callable[[Narrator, Any], Iterator[Narration]]] = for_ever
         "drain_started": Narrator._drain_started,
         "drain_called_off": Narrator._drain_called_off,
         "node_died": Narrator._node_died,
+        "move_planned": Narrator._move_planned,
+        "move_ended": Narrator._move_ended,
         "instance_launched": Narrator._instance_launched,
         "instance_earmarked": Narrator._instance_earmarked,
         "instance_stopping": Narrator._instance_stopping,

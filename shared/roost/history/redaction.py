@@ -47,7 +47,10 @@ KEPT = {
         price_micros idle_timeout_ms detects_memory detected_memory""",
     "ClusterSpec": """name head_type node_types max_workers autoscaling upscaling_speed
         idle_timeout_ms launch_timeout_ms provider dialect queues preemption_grace_ms
-        min_runtime_ms""",
+        min_runtime_ms consolidation""",
+    "ConsolidationSpec": "enabled max_nodes after_ms min_saving",
+    "Destination": "demand_id target_id count",
+    "Move": "id node_ids instance_ids destinations drained_ms saving_micros last_lease",
     "QueueSpec": "name guaranteed limit weight",
     "Cause": """code behind subject node_id instance_id job_id node_type address duration_ms pid
         exit_code signal signal_name reason_code versions head_versions memory job_cap parts count
@@ -59,6 +62,7 @@ KEPT = {
     "StoreHealed": "last_kept_ms history_lost",
     "Event": """trigger_id spec_applied autoscaler_changed node_joined node_refused node_use_changed
         drain_started drain_called_off node_died job_started job_ended floor_set backlog_changed
+        move_planned move_ended
         backlog_ended reason_changed preference_dropped hold_started hold_ended actor_created
         actor_scheduled actor_started actor_restarting actor_died actor_adopted group_created
         group_placed group_removed bundle_freed group_yielded lease_granted lease_lent
@@ -75,7 +79,7 @@ KEPT = {
     "TryStarted": "id job_id try_number",
     "JobRequeued": "id cause lost_try retries lease_ids",
     "FloorSet": "job_id shapes",
-    "BacklogChanged": "id home_id task_class wanted name depth functions",
+    "BacklogChanged": "id home_id task_class wanted name depth functions streaming",
     "WorkObserved": "id title job_id amounts bundle",
     "BacklogEnded": "id home_id cause name job_id count_is_stale",
     "ReasonChanged": "id reasons",
@@ -94,18 +98,19 @@ KEPT = {
     "LeasePreparing": "id preparing",
     "LeaseBlocked": "id awaited",
     "LeaseChanged": "id cause task_name crash",
-    "InstanceLaunched": "id node_type replica_id earmarks launched_ms",
+    "InstanceLaunched": "id node_type replica_id earmarks launched_ms for_move",
     "InstanceEarmarked": "id earmarks",
     "TypeBackedOff": "node_type cause retry_at_ms avoid_until_ms",
     "LaunchesDeferred": "group_ids",
     "Snapshot": """format sequence time_ms spec autoscaler_up last_ordinal last_lease launches
         launch_sequence usual_shapes asks nodes instances jobs actors groups backlogs floors leases
         back_offs earmarked_instances deferred_groups busy_hold clock_offset_ms preemptions
-        nominations""",
+        nominations moves""",
     "UsualShapesRecord": "counts recent due_in",
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices counts",
-    "NodeRecord": "info order idle_since_ms state drain pinned last_spread cause",
+    "NodeRecord": """info order idle_since_ms state drain pinned last_spread cause changed_ms
+        moves_called_off""",
     "DrainRecord": "sequence idle requested deadline_ms",
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
         stop_failure ended_ms""",
@@ -118,7 +123,7 @@ KEPT = {
         early_crashes restart_at_ms cause ended_ms preemptions""",
     "GroupRecord": "demand spec created_ms accounts state placed_ms placed lost_node_id",
     "ReservationRecord": "bundle sequence ending started_ms",
-    "BacklogRecord": "demand wanted depth functions",
+    "BacklogRecord": "demand wanted depth functions streaming",
     "FloorRecord": "demand shapes",
     "LeaseRecord": """id sequence node_id allocation bundle demand_id kind home_id accounts spread
         state lent preparing_since_ms awaited cause share_key started_ms""",

@@ -191,7 +191,7 @@ _TOUCHED: dict[str, Callable[[State, Any], list[_Source]]] = for_every_kind(
         "bundle_freed": _freed_bundle,
         "floor_set": _floor,
     },
-    ignored="""nominations_set preemption_started preemption_called_off
+    ignored="""nominations_set move_planned move_ended preemption_started preemption_called_off
         autoscaler_changed node_refused node_use_changed drain_started drain_called_off
         preference_dropped hold_started hold_ended instance_earmarked instance_delayed
         instance_stopping instance_stop_failed type_backed_off launches_deferred

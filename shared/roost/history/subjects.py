@@ -238,7 +238,7 @@ _REGISTRARS: dict[str, Callable[[Subjects, Any], list[_KnownName]]] = for_every_
         "instance_launched": Subjects._instance_launched,
     },
     # These are about subjects that an earlier event introduced, and give no new name.
-    ignored="""nominations_set preemption_started preemption_called_off
+    ignored="""nominations_set move_planned move_ended preemption_started preemption_called_off
         spec_applied autoscaler_changed node_refused node_use_changed drain_started
         drain_called_off node_died job_ended reason_changed preference_dropped hold_started
         hold_ended actor_scheduled actor_started actor_restarting actor_died actor_adopted

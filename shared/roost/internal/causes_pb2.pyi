@@ -164,6 +164,20 @@ class Cause(_message.Message):
         GUARANTEE_NOT_WAITING: Cause._Code.ValueType  # 221
         """These two call off such a drain."""
         TASKS_TOO_LONG: Cause._Code.ValueType  # 222
+        CONSOLIDATED: Cause._Code.ValueType  # 210
+        """A node is emptied to save money. Work that is stopped for that has the second, with the node
+        as its `subject`.
+        """
+        NODE_EMPTIED: Cause._Code.ValueType  # 211
+        WORK_NEEDS_NODE: Cause._Code.ValueType  # 212
+        """Such a move is called off. The first three have a demand as their `subject`."""
+        NO_ROOM_ELSEWHERE: Cause._Code.ValueType  # 213
+        WORK_MAY_NOT_MOVE: Cause._Code.ValueType  # 214
+        MOVE_TIMED_OUT: Cause._Code.ValueType  # 215
+        """`duration_ms`."""
+        REPLACEMENT_LOST: Cause._Code.ValueType  # 216
+        """`instance_id`, and `behind` says why it stops."""
+        PLAN_OUTDATED: Cause._Code.ValueType  # 217
         SILENT: Cause._Code.ValueType  # 130
         """A node's death. `duration_ms`."""
         DISCONNECTED: Cause._Code.ValueType  # 131
@@ -323,6 +337,20 @@ class Cause(_message.Message):
     GUARANTEE_NOT_WAITING: Cause.Code.ValueType  # 221
     """These two call off such a drain."""
     TASKS_TOO_LONG: Cause.Code.ValueType  # 222
+    CONSOLIDATED: Cause.Code.ValueType  # 210
+    """A node is emptied to save money. Work that is stopped for that has the second, with the node
+    as its `subject`.
+    """
+    NODE_EMPTIED: Cause.Code.ValueType  # 211
+    WORK_NEEDS_NODE: Cause.Code.ValueType  # 212
+    """Such a move is called off. The first three have a demand as their `subject`."""
+    NO_ROOM_ELSEWHERE: Cause.Code.ValueType  # 213
+    WORK_MAY_NOT_MOVE: Cause.Code.ValueType  # 214
+    MOVE_TIMED_OUT: Cause.Code.ValueType  # 215
+    """`duration_ms`."""
+    REPLACEMENT_LOST: Cause.Code.ValueType  # 216
+    """`instance_id`, and `behind` says why it stops."""
+    PLAN_OUTDATED: Cause.Code.ValueType  # 217
     SILENT: Cause.Code.ValueType  # 130
     """A node's death. `duration_ms`."""
     DISCONNECTED: Cause.Code.ValueType  # 131

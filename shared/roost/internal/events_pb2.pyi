@@ -164,6 +164,8 @@ class Event(_message.Message):
     PREEMPTION_STARTED_FIELD_NUMBER: _builtins.int
     PREEMPTION_CALLED_OFF_FIELD_NUMBER: _builtins.int
     NOMINATIONS_SET_FIELD_NUMBER: _builtins.int
+    MOVE_PLANNED_FIELD_NUMBER: _builtins.int
+    MOVE_ENDED_FIELD_NUMBER: _builtins.int
     trigger_id: _builtins.str
     """The id of the node, job or other subject whose report or call led to this."""
     @_builtins.property
@@ -278,6 +280,12 @@ class Event(_message.Message):
     def preemption_called_off(self) -> Global___PreemptionChanged: ...
     @_builtins.property
     def nominations_set(self) -> Global___NominationsSet: ...
+    @_builtins.property
+    def move_planned(self) -> Global___Move: ...
+    @_builtins.property
+    def move_ended(self) -> Global___Ended:
+        """It has a cause only if the move was called off."""
+
     def __init__(
         self,
         *,
@@ -334,12 +342,14 @@ class Event(_message.Message):
         preemption_started: Global___PreemptionChanged | None = ...,
         preemption_called_off: Global___PreemptionChanged | None = ...,
         nominations_set: Global___NominationsSet | None = ...,
+        move_planned: Global___Move | None = ...,
+        move_ended: Global___Ended | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "move_ended", b"move_ended", "move_planned", b"move_planned", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actor_adopted", b"actor_adopted", "actor_created", b"actor_created", "actor_died", b"actor_died", "actor_restarting", b"actor_restarting", "actor_scheduled", b"actor_scheduled", "actor_started", b"actor_started", "actor_unscheduled", b"actor_unscheduled", "autoscaler_changed", b"autoscaler_changed", "backlog_changed", b"backlog_changed", "backlog_ended", b"backlog_ended", "bundle_freed", b"bundle_freed", "drain_called_off", b"drain_called_off", "drain_started", b"drain_started", "floor_set", b"floor_set", "group_created", b"group_created", "group_placed", b"group_placed", "group_removed", b"group_removed", "group_yielded", b"group_yielded", "hold_ended", b"hold_ended", "hold_started", b"hold_started", "instance_delayed", b"instance_delayed", "instance_earmarked", b"instance_earmarked", "instance_ended", b"instance_ended", "instance_launched", b"instance_launched", "instance_stop_failed", b"instance_stop_failed", "instance_stopping", b"instance_stopping", "job_deleted", b"job_deleted", "job_ended", b"job_ended", "job_failed", b"job_failed", "job_requeued", b"job_requeued", "job_started", b"job_started", "kind", b"kind", "launches_deferred", b"launches_deferred", "lease_blocked", b"lease_blocked", "lease_ended", b"lease_ended", "lease_granted", b"lease_granted", "lease_lent", b"lease_lent", "lease_preparing", b"lease_preparing", "lease_recalled", b"lease_recalled", "lease_revoked", b"lease_revoked", "move_ended", b"move_ended", "move_planned", b"move_planned", "node_died", b"node_died", "node_joined", b"node_joined", "node_refused", b"node_refused", "node_use_changed", b"node_use_changed", "nominations_set", b"nominations_set", "preemption_called_off", b"preemption_called_off", "preemption_started", b"preemption_started", "preference_dropped", b"preference_dropped", "reason_changed", b"reason_changed", "spec_applied", b"spec_applied", "trigger_id", b"trigger_id", "try_started", b"try_started", "type_backed_off", b"type_backed_off", "work_observed", b"work_observed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed", "preemption_started", "preemption_called_off", "nominations_set"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["spec_applied", "autoscaler_changed", "node_joined", "node_refused", "node_use_changed", "drain_started", "drain_called_off", "node_died", "job_started", "job_ended", "floor_set", "try_started", "job_requeued", "job_deleted", "job_failed", "backlog_changed", "backlog_ended", "reason_changed", "preference_dropped", "hold_started", "hold_ended", "work_observed", "actor_created", "actor_scheduled", "actor_started", "actor_restarting", "actor_died", "actor_adopted", "actor_unscheduled", "group_created", "group_placed", "group_removed", "bundle_freed", "group_yielded", "lease_granted", "lease_lent", "lease_recalled", "lease_revoked", "lease_ended", "lease_preparing", "lease_blocked", "instance_launched", "instance_earmarked", "instance_stopping", "instance_stop_failed", "instance_ended", "type_backed_off", "launches_deferred", "instance_delayed", "preemption_started", "preemption_called_off", "nominations_set", "move_planned", "move_ended"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -457,8 +467,8 @@ class DrainStarted(_message.Message):
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     idle: _builtins.bool
-    """True for the drain of an idle node, which is called off if the node turns out to be in use.
-    Any other drain waits for the work to end.
+    """True for the drain of an idle node, which is called off if the node turns out to be in use,
+    and for that of a move, which may be called off too. Any other drain waits for the work to end.
     """
     requested: _builtins.bool
     """True if a user or the node itself asked for it, so nothing calls it off."""
@@ -632,12 +642,14 @@ class BacklogChanged(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
     FUNCTIONS_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     home_id: _builtins.str
     """These two are set only when the backlog is new."""
     wanted: _builtins.int
     name: _builtins.str
     depth: _builtins.int
+    streaming: _builtins.bool
     @_builtins.property
     def task_class(self) -> _types_pb2.TaskClass: ...
     @_builtins.property
@@ -652,10 +664,11 @@ class BacklogChanged(_message.Message):
         name: _builtins.str = ...,
         depth: _builtins.int = ...,
         functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
+        streaming: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["task_class", b"task_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "functions", b"functions", "home_id", b"home_id", "id", b"id", "name", b"name", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth", b"depth", "functions", b"functions", "home_id", b"home_id", "id", b"id", "name", b"name", "streaming", b"streaming", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1275,12 +1288,15 @@ class InstanceLaunched(_message.Message):
     REPLICA_ID_FIELD_NUMBER: _builtins.int
     EARMARKS_FIELD_NUMBER: _builtins.int
     LAUNCHED_MS_FIELD_NUMBER: _builtins.int
+    FOR_MOVE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     node_type: _builtins.str
     replica_id: _builtins.str
     """Shared by the hosts that come and go together."""
     launched_ms: _builtins.int
     """Set only by the reader of Ray clusters. Otherwise it was launched at the time of its batch."""
+    for_move: _builtins.bool
+    """True if it is to take over work from nodes that cost more. A `move_planned` follows."""
     @_builtins.property
     def earmarks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Earmark]: ...
     def __init__(
@@ -1291,10 +1307,11 @@ class InstanceLaunched(_message.Message):
         replica_id: _builtins.str = ...,
         earmarks: _abc.Iterable[_types_pb2.Earmark] | None = ...,
         launched_ms: _builtins.int = ...,
+        for_move: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarks", b"earmarks", "id", b"id", "launched_ms", b"launched_ms", "node_type", b"node_type", "replica_id", b"replica_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["earmarks", b"earmarks", "for_move", b"for_move", "id", b"id", "launched_ms", b"launched_ms", "node_type", b"node_type", "replica_id", b"replica_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1384,3 +1401,53 @@ class LaunchesDeferred(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LaunchesDeferred: _TypeAlias = LaunchesDeferred  # noqa: Y015
+
+@_typing.final
+class Move(_message.Message):
+    """Nodes are to be emptied, as their work costs less elsewhere. A later one replaces the plan."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    NODE_IDS_FIELD_NUMBER: _builtins.int
+    INSTANCE_IDS_FIELD_NUMBER: _builtins.int
+    DESTINATIONS_FIELD_NUMBER: _builtins.int
+    DRAINED_MS_FIELD_NUMBER: _builtins.int
+    SAVING_MICROS_FIELD_NUMBER: _builtins.int
+    LAST_LEASE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The id of the first node that it was planned for."""
+    drained_ms: _builtins.int
+    """When the nodes began to drain, which they do once all of those instances have joined."""
+    saving_micros: _builtins.int
+    """What it is expected to save in an hour, in millionths. 0 if some node type has no price."""
+    last_lease: _builtins.int
+    """The last lease that had been granted. Later ones on a destination count as having moved there."""
+    @_builtins.property
+    def node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def instance_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The instances that were launched to take some of the work."""
+
+    @_builtins.property
+    def destinations(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Destination]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        node_ids: _abc.Iterable[_builtins.str] | None = ...,
+        instance_ids: _abc.Iterable[_builtins.str] | None = ...,
+        destinations: _abc.Iterable[_types_pb2.Destination] | None = ...,
+        drained_ms: _builtins.int | None = ...,
+        saving_micros: _builtins.int = ...,
+        last_lease: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_drained_ms", b"_drained_ms", "drained_ms", b"drained_ms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drained_ms", b"_drained_ms", "destinations", b"destinations", "drained_ms", b"drained_ms", "id", b"id", "instance_ids", b"instance_ids", "last_lease", b"last_lease", "node_ids", b"node_ids", "saving_micros", b"saving_micros"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__drained_ms: _TypeAlias = _typing.Literal["drained_ms"]  # noqa: Y015
+    _WhichOneofArgType__drained_ms: _TypeAlias = _typing.Literal["_drained_ms", b"_drained_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drained_ms) -> _WhichOneofReturnType__drained_ms | None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015

@@ -617,6 +617,7 @@ class Backlog(_message.Message):
     DEPTH_FIELD_NUMBER: _builtins.int
     OLDEST_SUBMITTED_US_FIELD_NUMBER: _builtins.int
     FUNCTIONS_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Made by the raylet, and unique in the cluster."""
     wanted: _builtins.int
@@ -629,6 +630,8 @@ class Backlog(_message.Message):
     """How deeply that task is nested; 0 for a driver's. Deeper goes first, as its parent waits."""
     oldest_submitted_us: _builtins.int
     """When the oldest task that has not begun was submitted, by its home's clock."""
+    streaming: _builtins.bool
+    """True while its leases go from task to task, so that one which is recalled soon comes back."""
     @_builtins.property
     def task_class(self) -> _types_pb2.TaskClass: ...
     @_builtins.property
@@ -645,10 +648,11 @@ class Backlog(_message.Message):
         depth: _builtins.int = ...,
         oldest_submitted_us: _builtins.int | None = ...,
         functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
+        streaming: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "depth", b"depth", "functions", b"functions", "id", b"id", "name", b"name", "oldest_submitted_us", b"oldest_submitted_us", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us", "depth", b"depth", "functions", b"functions", "id", b"id", "name", b"name", "oldest_submitted_us", b"oldest_submitted_us", "streaming", b"streaming", "task_class", b"task_class", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__oldest_submitted_us: _TypeAlias = _typing.Literal["oldest_submitted_us"]  # noqa: Y015
     _WhichOneofArgType__oldest_submitted_us: _TypeAlias = _typing.Literal["_oldest_submitted_us", b"_oldest_submitted_us"]  # noqa: Y015
@@ -701,6 +705,7 @@ class Proposal(_message.Message):
     CANCELS_FIELD_NUMBER: _builtins.int
     DRAINS_FIELD_NUMBER: _builtins.int
     DEFERRED_GROUPS_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """The sequence of the state that it was planned on."""
     @_builtins.property
@@ -721,6 +726,10 @@ class Proposal(_message.Message):
     def deferred_groups(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in LaunchesDeferred, once these launches are made."""
 
+    @_builtins.property
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___ProposedMove]:
+        """A proposal that has these has no other steps."""
+
     def __init__(
         self,
         *,
@@ -730,14 +739,53 @@ class Proposal(_message.Message):
         cancels: _abc.Iterable[_builtins.str] | None = ...,
         drains: _abc.Iterable[_builtins.str] | None = ...,
         deferred_groups: _abc.Iterable[_builtins.str] | None = ...,
+        moves: _abc.Iterable[Global___ProposedMove] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "deferred_groups", b"deferred_groups", "drains", b"drains", "launches", b"launches", "purposes", b"purposes", "sequence", b"sequence"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancels", b"cancels", "deferred_groups", b"deferred_groups", "drains", b"drains", "launches", b"launches", "moves", b"moves", "purposes", b"purposes", "sequence", b"sequence"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Proposal: _TypeAlias = Proposal  # noqa: Y015
+
+@_typing.final
+class ProposedMove(_message.Message):
+    """Nodes to empty, as their work costs less elsewhere."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_IDS_FIELD_NUMBER: _builtins.int
+    LAUNCHES_FIELD_NUMBER: _builtins.int
+    DESTINATIONS_FIELD_NUMBER: _builtins.int
+    SAVING_MICROS_FIELD_NUMBER: _builtins.int
+    saving_micros: _builtins.int
+    """As in Move."""
+    @_builtins.property
+    def node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def launches(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The type of each replica to launch first."""
+
+    @_builtins.property
+    def destinations(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Destination]:
+        """A host of those replicas is named by its position among them all, as in `+0`."""
+
+    def __init__(
+        self,
+        *,
+        node_ids: _abc.Iterable[_builtins.str] | None = ...,
+        launches: _abc.Iterable[_builtins.str] | None = ...,
+        destinations: _abc.Iterable[_types_pb2.Destination] | None = ...,
+        saving_micros: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destinations", b"destinations", "launches", b"launches", "node_ids", b"node_ids", "saving_micros", b"saving_micros"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ProposedMove: _TypeAlias = ProposedMove  # noqa: Y015
 
 @_typing.final
 class Launch(_message.Message):

@@ -59,6 +59,7 @@ class Snapshot(_message.Message):
     CLOCK_OFFSET_MS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     NOMINATIONS_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     USUAL_SHAPES_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     sequence: _builtins.int
@@ -105,6 +106,8 @@ class Snapshot(_message.Message):
     @_builtins.property
     def nominations(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.NominationsSet]: ...
     @_builtins.property
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Move]: ...
+    @_builtins.property
     def usual_shapes(self) -> Global___UsualShapesRecord: ...
     def __init__(
         self,
@@ -134,11 +137,12 @@ class Snapshot(_message.Message):
         clock_offset_ms: _builtins.int = ...,
         preemptions: _abc.Iterable[_events_pb2.PreemptionChanged] | None = ...,
         nominations: _abc.Iterable[_events_pb2.NominationsSet] | None = ...,
+        moves: _abc.Iterable[_events_pb2.Move] | None = ...,
         usual_shapes: Global___UsualShapesRecord | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["busy_hold", b"busy_hold", "spec", b"spec", "usual_shapes", b"usual_shapes"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "nodes", b"nodes", "nominations", b"nominations", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms", "usual_shapes", b"usual_shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "asks", b"asks", "autoscaler_up", b"autoscaler_up", "back_offs", b"back_offs", "backlogs", b"backlogs", "busy_hold", b"busy_hold", "clock_offset_ms", b"clock_offset_ms", "deferred_groups", b"deferred_groups", "earmarked_instances", b"earmarked_instances", "floors", b"floors", "format", b"format", "groups", b"groups", "instances", b"instances", "jobs", b"jobs", "last_lease", b"last_lease", "last_ordinal", b"last_ordinal", "launch_sequence", b"launch_sequence", "launches", b"launches", "leases", b"leases", "moves", b"moves", "nodes", b"nodes", "nominations", b"nominations", "preemptions", b"preemptions", "sequence", b"sequence", "spec", b"spec", "time_ms", b"time_ms", "usual_shapes", b"usual_shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,12 +302,16 @@ class NodeRecord(_message.Message):
     LAST_SPREAD_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
+    CHANGED_MS_FIELD_NUMBER: _builtins.int
+    MOVES_CALLED_OFF_FIELD_NUMBER: _builtins.int
     order: _builtins.int
     idle_since_ms: _builtins.int
     state: _builtins.str
     pinned: _builtins.bool
     last_spread: _builtins.int
     old_detail: _builtins.str
+    changed_ms: _builtins.int
+    moves_called_off: _builtins.int
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
@@ -322,10 +330,12 @@ class NodeRecord(_message.Message):
         last_spread: _builtins.int = ...,
         cause: _causes_pb2.Cause | None = ...,
         old_detail: _builtins.str = ...,
+        changed_ms: _builtins.int = ...,
+        moves_called_off: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "old_detail", b"old_detail", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "changed_ms", b"changed_ms", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "moves_called_off", b"moves_called_off", "old_detail", b"old_detail", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_since_ms: _TypeAlias = _typing.Literal["idle_since_ms"]  # noqa: Y015
     _WhichOneofArgType__idle_since_ms: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms"]  # noqa: Y015
@@ -746,9 +756,11 @@ class BacklogRecord(_message.Message):
     WANTED_FIELD_NUMBER: _builtins.int
     DEPTH_FIELD_NUMBER: _builtins.int
     FUNCTIONS_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
     environment: _builtins.str
     wanted: _builtins.int
     depth: _builtins.int
+    streaming: _builtins.bool
     @_builtins.property
     def demand(self) -> Global___DemandRecord: ...
     @_builtins.property
@@ -761,10 +773,11 @@ class BacklogRecord(_message.Message):
         wanted: _builtins.int = ...,
         depth: _builtins.int = ...,
         functions: _abc.Iterable[_types_pb2.FunctionCount] | None = ...,
+        streaming: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "depth", b"depth", "environment", b"environment", "functions", b"functions", "wanted", b"wanted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "depth", b"depth", "environment", b"environment", "functions", b"functions", "streaming", b"streaming", "wanted", b"wanted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -987,6 +987,68 @@ class QueueSpec(_message.Message):
 Global___QueueSpec: _TypeAlias = QueueSpec  # noqa: Y015
 
 @_typing.final
+class ConsolidationSpec(_message.Message):
+    """When Roost empties nodes to save money. Where a spec has none, the defaults apply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENABLED_FIELD_NUMBER: _builtins.int
+    MAX_NODES_FIELD_NUMBER: _builtins.int
+    AFTER_MS_FIELD_NUMBER: _builtins.int
+    MIN_SAVING_FIELD_NUMBER: _builtins.int
+    enabled: _builtins.bool
+    max_nodes: _builtins.int
+    after_ms: _builtins.int
+    min_saving: _builtins.int
+    """In units of 1/10,000, like an amount."""
+    def __init__(
+        self,
+        *,
+        enabled: _builtins.bool = ...,
+        max_nodes: _builtins.int = ...,
+        after_ms: _builtins.int | None = ...,
+        min_saving: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_after_ms", b"_after_ms", "after_ms", b"after_ms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_after_ms", b"_after_ms", "after_ms", b"after_ms", "enabled", b"enabled", "max_nodes", b"max_nodes", "min_saving", b"min_saving"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__after_ms: _TypeAlias = _typing.Literal["after_ms"]  # noqa: Y015
+    _WhichOneofArgType__after_ms: _TypeAlias = _typing.Literal["_after_ms", b"_after_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__after_ms) -> _WhichOneofReturnType__after_ms | None: ...
+
+Global___ConsolidationSpec: _TypeAlias = ConsolidationSpec  # noqa: Y015
+
+@_typing.final
+class Destination(_message.Message):
+    """Where some of the work of a move is to go."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEMAND_ID_FIELD_NUMBER: _builtins.int
+    TARGET_ID_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    demand_id: _builtins.str
+    target_id: _builtins.str
+    """A node's id, or an instance's if it was launched for the move."""
+    count: _builtins.int
+    """How many leases or bundles."""
+    def __init__(
+        self,
+        *,
+        demand_id: _builtins.str = ...,
+        target_id: _builtins.str = ...,
+        count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "demand_id", b"demand_id", "target_id", b"target_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Destination: _TypeAlias = Destination  # noqa: Y015
+
+@_typing.final
 class ClusterSpec(_message.Message):
     """The cluster file, in the one form that all of its dialects are read into."""
 
@@ -1006,6 +1068,7 @@ class ClusterSpec(_message.Message):
     QUEUES_FIELD_NUMBER: _builtins.int
     PREEMPTION_GRACE_MS_FIELD_NUMBER: _builtins.int
     MIN_RUNTIME_MS_FIELD_NUMBER: _builtins.int
+    CONSOLIDATION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     head_type: _builtins.str
     max_workers: _builtins.int
@@ -1025,6 +1088,8 @@ class ClusterSpec(_message.Message):
     def node_types(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeType]: ...
     @_builtins.property
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[Global___QueueSpec]: ...
+    @_builtins.property
+    def consolidation(self) -> Global___ConsolidationSpec: ...
     def __init__(
         self,
         *,
@@ -1042,10 +1107,11 @@ class ClusterSpec(_message.Message):
         queues: _abc.Iterable[Global___QueueSpec] | None = ...,
         preemption_grace_ms: _builtins.int | None = ...,
         min_runtime_ms: _builtins.int | None = ...,
+        consolidation: Global___ConsolidationSpec | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "min_runtime_ms", b"min_runtime_ms", "preemption_grace_ms", b"preemption_grace_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "consolidation", b"consolidation", "min_runtime_ms", b"min_runtime_ms", "preemption_grace_ms", b"preemption_grace_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "autoscaling", b"autoscaling", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "min_runtime_ms", b"min_runtime_ms", "name", b"name", "node_types", b"node_types", "preemption_grace_ms", b"preemption_grace_ms", "provider", b"provider", "provider_config_json", b"provider_config_json", "queues", b"queues", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms", "_preemption_grace_ms", b"_preemption_grace_ms", "autoscaling", b"autoscaling", "consolidation", b"consolidation", "dialect", b"dialect", "head_type", b"head_type", "idle_timeout_ms", b"idle_timeout_ms", "launch_timeout_ms", b"launch_timeout_ms", "max_workers", b"max_workers", "min_runtime_ms", b"min_runtime_ms", "name", b"name", "node_types", b"node_types", "preemption_grace_ms", b"preemption_grace_ms", "provider", b"provider", "provider_config_json", b"provider_config_json", "queues", b"queues", "upscaling_speed", b"upscaling_speed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__min_runtime_ms: _TypeAlias = _typing.Literal["min_runtime_ms"]  # noqa: Y015
     _WhichOneofArgType__min_runtime_ms: _TypeAlias = _typing.Literal["_min_runtime_ms", b"_min_runtime_ms"]  # noqa: Y015

@@ -2,6 +2,7 @@
 
 from roost.core.autoscale.propose import propose
 from roost.core.autoscale.reconcile import Step, reconcile
+from roost.core.consolidation.search import MoveSearch
 from roost.core.model.states import InstanceState
 from roost.core.plan.earmarks import PlannedLaunch
 from roost.core.plan.planner import plan_cheapest
@@ -18,9 +19,14 @@ class VirtualAutoscaler:
     """An autoscaler that takes a step only when it is called, and returns its report."""
 
     def __init__(
-        self, state: State, provider: VirtualProvider, planner: Planner = plan_cheapest
+        self,
+        state: State,
+        provider: VirtualProvider,
+        planner: Planner = plan_cheapest,
+        search: MoveSearch | None = None,
     ) -> None:
-        self.state, self.provider, self._planner = state, provider, planner
+        """With no `search`, the caller looks for moves itself."""
+        self.state, self.provider, self._planner, self._search = state, provider, planner, search
         self.planned_launches: list[PlannedLaunch] = []
         # When to plan next. The planner names a time, and a caller sets 0 after an event.
         self.plan_at_ms: int | None = 0
@@ -29,9 +35,10 @@ class VirtualAutoscaler:
         """Return a report, which has a proposal if it is time to plan and there is one to make."""
         proposal = None
         if self.plan_at_ms is not None and self.plan_at_ms <= now_ms:
-            proposal, self.plan_at_ms, self.planned_launches = propose(
-                self.state, now_ms, self.planned_launches, self._planner
-            )
+            decision = propose(self.state, now_ms, self.planned_launches, self._planner)
+            if self._search:
+                decision = self._search.added_to(decision, self.state, now_ms)
+            proposal, self.plan_at_ms, self.planned_launches = decision
             if proposal:
                 self.plan_at_ms = now_ms + PROPOSE_AGAIN_MS
         return Report(autoscaler=AutoscalerReport(proposal=proposal))

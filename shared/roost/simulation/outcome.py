@@ -16,6 +16,7 @@ from roost.core.model.shapes import Shape
 from roost.core.model.spec import DEFAULT_QUEUE, UNKNOWN_MEMORY
 from roost.core.state.cluster import State
 from roost.core.state.nodes import Node
+from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Batch, LoggedReason
 
 # An amount that lasts from one time to another, or with None to the end.
@@ -31,6 +32,8 @@ class NodeStay:
     offer: Mapping[str, int]
     joined_ms: int
     left_ms: int | None = None
+    # True if it left because its work was moved.
+    emptied: bool = False
 
 
 @dataclass(slots=True)
@@ -167,7 +170,9 @@ class LogFollower:
                 node = self.state.nodes[event.node_joined.id]
                 self._nodes[node.id] = self._stay(node, time_ms)
             elif kind == "node_died":
-                self._nodes[event.node_died.id].left_ms = time_ms
+                stay = self._nodes[event.node_died.id]
+                stay.left_ms = time_ms
+                stay.emptied = event.node_died.cause.code == Cause.CONSOLIDATED
 
     def outcome(self, end_ms: int) -> Outcome:
         """Return the nodes and the bill up to a time, for the caller to add the work to."""

@@ -5,6 +5,8 @@ would make a large run take hours. A real leader spaces its reviews by how long 
 effort is counted and not timed, so that every run gives the same answer.
 """
 
+import sys
+
 from roost.core.state.cluster import State
 
 # Effort is counted in looks at one node.
@@ -15,6 +17,8 @@ _EARNED_PER_EVENT = 5
 _PER_STEP = 30
 _PER_WAITING_DEMAND = 4
 _PER_WAITING_ASK = 50
+_PER_NODE_SEARCHED = 5
+_PER_WHAT_IF = 200
 # The solver's effort grows with the square of the number of different requests, up to its limits.
 _PER_PAIR_SOLVED = 400
 _MOST_FOR_A_SOLVE = 200_000
@@ -25,8 +29,11 @@ _LONGEST_PAUSE_MS = 600_000
 class EffortBudget:
     """What one kind of step may still spend. A small run never uses it up."""
 
-    def __init__(self, entries: int) -> None:
-        self._at_first, self._spent = _AT_FIRST * _MANY_ENTRIES // (_MANY_ENTRIES + entries), 0
+    def __init__(self, entries: int | None) -> None:
+        """With None for the workload's size, it has no limit."""
+        self._at_first, self._spent = sys.maxsize, 0
+        if entries is not None:
+            self._at_first = _AT_FIRST * _MANY_ENTRIES // (_MANY_ENTRIES + entries)
 
     def allows(self, events: int) -> bool:
         """True if another step may be taken, after so many arrivals, starts and ends of work."""
@@ -50,6 +57,10 @@ class EffortBudget:
         self._spent += _PER_STEP + len(state.nodes.live) + len(state.backlogs)
         for queue in state.queues.values():
             self._spent += _PER_WAITING_ASK + _PER_WAITING_DEMAND * len(queue)
+
+    def spend_on_search(self, state: State, attempts: int) -> None:
+        """Count one search for moves, which asked so many what-ifs."""
+        self._spent += _PER_NODE_SEARCHED * len(state.nodes.live) + _PER_WHAT_IF * attempts
 
     def spend_on_solver(self, requests: int) -> None:
         self._spent += min(_PER_PAIR_SOLVED * requests**2, _MOST_FOR_A_SOLVE)

@@ -73,6 +73,7 @@ class VirtualRaylet:
                     wanted=wanted,
                     name=tasks.name,
                     oldest_submitted_us=tasks.oldest_submitted_us(),
+                    streaming=bool(tasks.finished and tasks.queued),
                 )
                 report.kept_leases.extend(tasks.running)
         self._add_hosted(report)

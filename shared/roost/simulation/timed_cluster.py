@@ -11,14 +11,20 @@ from enum import IntEnum, auto
 from functools import partial
 from itertools import count
 
+from roost.core.consolidation.moves import next_step_ms
+from roost.core.consolidation.search import MoveSearch
+from roost.core.consolidation.survey import plan_replacements
 from roost.core.decide import Input, review_is_due
 from roost.core.model.errors import InvalidInput
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.plan.caps import Headroom
+from roost.core.plan.packing import plan_greedily
 from roost.core.plan.planner import plan_cheapest
+from roost.core.plan.problem import Plan, Problem
 from roost.core.state.demands import Ask, GroupAsk
 from roost.internal.events_pb2 import Batch
 from roost.internal.notices_pb2 import LEASE_STATE_REVOKED, NodeBatch
+from roost.internal.reports_pb2 import AutoscalerReport, Report
 from roost.internal.types_pb2 import NodeInfo
 from roost.simulation.autoscaler import VirtualAutoscaler
 from roost.simulation.cluster import SimulatedCluster
@@ -38,7 +44,8 @@ _MAX_IDLE_PLANS = 1000
 
 _PROVIDER_EVENTS = frozenset(["instance_launched", "instance_stopping"])
 _MACHINE_EVENTS = _PROVIDER_EVENTS.union(
-    ["instance_ended", "node_joined", "node_died", "drain_started", "drain_called_off"]
+    ["move_ended"],
+    ["instance_ended", "node_joined", "node_died", "drain_started", "drain_called_off"],
 )
 # These change nothing that is shown, so they do not make a run last longer.
 _QUIET_EVENTS = frozenset(["reason_changed", "hold_started", "hold_ended", "lease_recalled"])
@@ -73,7 +80,10 @@ class _TimedProvider(VirtualProvider):
 class TimedCluster(SimulatedCluster):
     """A cluster that has its minimum workers at time 0, once `start` has been called."""
 
-    def __init__(self, spec: ClusterSpec, launch_ms: Mapping[str, int], entries: int) -> None:
+    def __init__(
+        self, spec: ClusterSpec, launch_ms: Mapping[str, int], entries: int | None
+    ) -> None:
+        """`entries` sets the budgets of effort. With None, there are none."""
         super().__init__(_TimedProvider(on_launch=self._launched))
         self.spec, self._launch_ms = spec, launch_ms
         self.state.leader_local.announces_deaths = False
@@ -94,6 +104,10 @@ class TimedCluster(SimulatedCluster):
         )
         self._solver_budget = EffortBudget(entries)
         self._review_budget, self._plan_budget = EffortBudget(entries), EffortBudget(entries)
+        self._search, self._search_budget = MoveSearch(self._plan_moves), EffortBudget(entries)
+        self._searched_ms = 0
+        # When time alone next takes a move further.
+        self._move_step_ms: int | None = None
         self._idle_reviews = self._idle_plans = 0
         # What has changed since the last plan.
         self._has_changed = self._machines_changed = False
@@ -189,6 +203,9 @@ class TimedCluster(SimulatedCluster):
     def _note_if_idle(self, id: str) -> None:
         """Have the autoscaler look at a node that has fallen idle, once it could leave."""
         node = self.state.nodes.live.get(id)
+        if node and node.drain and not node.in_use:
+            # Only a report ends a drain.
+            self.to_report[id] = None
         if node and node.could_leave and self._may_shrink(node.info.node_type):
             self._idle_ids.add(id)
             node_type = self.spec.types[node.info.node_type]
@@ -216,8 +233,8 @@ class TimedCluster(SimulatedCluster):
     def _next_ms(self) -> int | None:
         """Return when something is next due, or None if nothing more can happen."""
         times = [self._timers[0][0]] if self._timers else []
-        if (plan_ms := self._plan_due_ms()) is not None:
-            times.append(plan_ms)
+        due_ms = self._plan_due_ms(), self._search_due_ms(), self._move_step_ms
+        times += (each for each in due_ms if each is not None)
         review_ms = self.state.leader_local.review_ms
         is_wanted = review_ms is not None and self._idle_reviews < _MAX_IDLE_REVIEWS
         if is_wanted and (not self._timers or self._review_budget.allows(self.work_events)):
@@ -228,6 +245,8 @@ class TimedCluster(SimulatedCluster):
     def _run_instant(self) -> None:
         """Do all that is due now, and all that follows from it at once."""
         timers = self._timers
+        if self._move_step_ms is not None and self._move_step_ms <= self.now_ms:
+            self.at(self.now_ms, Phase.END, self._take_a_turn)
         while True:
             while timers and timers[0][0] <= self.now_ms:
                 now = timers[0][:2]
@@ -235,7 +254,10 @@ class TimedCluster(SimulatedCluster):
                     heapq.heappop(timers)[3]()
                 self.settle()
             self._review()
-            if not self._plan() and not (timers and timers[0][0] <= self.now_ms):
+            if not (
+                self._plan() or self._consolidate() or (timers and timers[0][0] <= self.now_ms)
+            ):
+                self._move_step_ms = next_step_ms(self.state, self.now_ms)
                 return
 
     def _review(self) -> None:
@@ -282,6 +304,31 @@ class TimedCluster(SimulatedCluster):
         self.inputs.append(report)
         self.settle()
         return state.sequence != sequence
+
+    def _consolidate(self) -> bool:
+        """Let the autoscaler look for moves, if that is due. True if one began."""
+        if (due_ms := self._search_due_ms()) is None or due_ms > self.now_ms:
+            return False
+        state, search, sequence = self.state, self._search, self.state.sequence
+        self.paced |= not self._search_budget.allows(self.work_events)
+        attempts, proposal = search.attempts, search.propose(state, self.now_ms)
+        self._searched_ms = self.now_ms
+        self._search_budget.spend_on_search(state, search.attempts - attempts)
+        if proposal:
+            self.inputs.append(Report(autoscaler=AutoscalerReport(proposal=proposal)))
+            self.settle()
+        return state.sequence != sequence
+
+    def _search_due_ms(self) -> int | None:
+        if (due_ms := self._search.due_ms(self.state)) is None:
+            return None
+        return max(due_ms, self._searched_ms + self._search_budget.pause_ms(self.work_events))
+
+    def _plan_moves(self, problem: Problem) -> Plan:
+        if not self._search_budget.allows(self.work_events):
+            return plan_greedily(problem)
+        self._search_budget.spend_on_solver(len(problem.requests))
+        return plan_replacements(problem)
 
     def _plan_due_ms(self) -> int | None:
         if (due_ms := self._autoscaler.plan_at_ms) is None:

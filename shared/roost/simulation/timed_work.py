@@ -42,10 +42,12 @@ def simulate(
     entries: Sequence[TimedEntry],
     launch_ms: Mapping[str, int],
     until_ms: int | None = None,
+    paced: bool = True,
 ) -> Outcome:
     """Run a workload until nothing more can happen, or else exactly until a time.
 
     `launch_ms` says how long the nodes of each type take to join. Those of others take no time.
+    Unless the run is `paced`, no step is left out, however long that takes.
     """
     if (minimum := sum(bounds.minimum for bounds in spec.bounds.values())) > MAX_NODES:
         raise InvalidInput(
@@ -57,7 +59,7 @@ def simulate(
                 f"node type {name} takes {takes_ms / 1000:g} s to launch, so every launch would "
                 f"time out: raise provider.launch_timeout_s from {spec.launch_timeout_ms / 1000:g}"
             )
-    return _WorkloadRun(spec, launch_ms, entries).outcome(until_ms)
+    return _WorkloadRun(spec, launch_ms, entries, paced).outcome(until_ms)
 
 
 class _Stint(NamedTuple):
@@ -133,9 +135,13 @@ class _WorkloadRun(TimedCluster):
     _head: _Head
 
     def __init__(
-        self, spec: ClusterSpec, launch_ms: Mapping[str, int], entries: Sequence[TimedEntry]
+        self,
+        spec: ClusterSpec,
+        launch_ms: Mapping[str, int],
+        entries: Sequence[TimedEntry],
+        paced: bool,
     ) -> None:
-        super().__init__(spec, launch_ms, len(entries))
+        super().__init__(spec, launch_ms, len(entries) if paced else None)
         self._entries = entries
         self._job_ids: dict[WorkloadJob, str] = {}
         # By job id: its tasks and groups that have yet to end or be withdrawn.

@@ -953,6 +953,7 @@ class GetStatusResponse(_message.Message):
     IDLE_GPUS_FIELD_NUMBER: _builtins.int
     IDLE_GPUS_AFTER_S_FIELD_NUMBER: _builtins.int
     QUEUES_FIELD_NUMBER: _builtins.int
+    CONSOLIDATION_FIELD_NUMBER: _builtins.int
     cluster_name: _builtins.str
     """From the cluster file."""
     sequence: _builtins.int
@@ -1014,6 +1015,10 @@ class GetStatusResponse(_message.Message):
     def queues(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Queue]:
         """Those of the cluster file, `default`, and any removed queue that still has work."""
 
+    @_builtins.property
+    def consolidation(self) -> _status_pb2.Consolidation:
+        """Unset for a Ray cluster."""
+
     def __init__(
         self,
         *,
@@ -1040,10 +1045,11 @@ class GetStatusResponse(_message.Message):
         idle_gpus: _abc.Iterable[_status_pb2.IdleGpus] | None = ...,
         idle_gpus_after_s: _builtins.float = ...,
         queues: _abc.Iterable[_status_pb2.Queue] | None = ...,
+        consolidation: _status_pb2.Consolidation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["consolidation", b"consolidation"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "failed_actors", b"failed_actors", "failed_jobs", b"failed_jobs", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "queues", b"queues", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["actors", b"actors", "cluster_name", b"cluster_name", "consolidation", b"consolidation", "failed_actors", b"failed_actors", "failed_jobs", b"failed_jobs", "groups", b"groups", "idle_gpus", b"idle_gpus", "idle_gpus_after_s", b"idle_gpus_after_s", "instances", b"instances", "jobs", b"jobs", "kept_since_ms", b"kept_since_ms", "malformed_reports", b"malformed_reports", "max_workers", b"max_workers", "node_types", b"node_types", "nodes", b"nodes", "omitted", b"omitted", "price_per_hour", b"price_per_hour", "provider", b"provider", "queues", b"queues", "sequence", b"sequence", "services", b"services", "store_full", b"store_full", "time_ms", b"time_ms", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1081,6 +1087,7 @@ class WhyResponse(_message.Message):
 
     WAITING_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    NODE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.Waiting]:
         """Worst outlook first, then oldest. Empty if nothing waits."""
@@ -1089,15 +1096,20 @@ class WhyResponse(_message.Message):
     def failure(self) -> _containers.RepeatedCompositeFieldContainer[_tasks_pb2.FailureLink]:
         """If the subject failed: the chain from it to the first cause. In the past it has no tasks."""
 
+    @_builtins.property
+    def node(self) -> _containers.RepeatedCompositeFieldContainer[_status_pb2.NodeReason]:
+        """If the subject is a live node: why it stays, or that it is leaving."""
+
     def __init__(
         self,
         *,
         waiting: _abc.Iterable[_status_pb2.Waiting] | None = ...,
         failure: _abc.Iterable[_tasks_pb2.FailureLink] | None = ...,
+        node: _abc.Iterable[_status_pb2.NodeReason] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "node", b"node", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

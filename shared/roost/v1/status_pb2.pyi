@@ -1157,3 +1157,79 @@ class Waiting(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Waiting: _TypeAlias = Waiting  # noqa: Y015
+
+@_typing.final
+class NodeReason(_message.Message):
+    """One reason why a node is in the cluster, or is leaving it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    DETAIL_FIELD_NUMBER: _builtins.int
+    FIX_FIELD_NUMBER: _builtins.int
+    WORK_IDS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """The node's id."""
+    reason: _builtins.str
+    """Such as UNMOVABLE_WORK. An open set."""
+    detail: _builtins.str
+    """The names and numbers behind the reason, and what would change it, if anything. For people."""
+    fix: _builtins.str
+    @_builtins.property
+    def work_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the work that the reason is about, up to 100."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        reason: _builtins.str = ...,
+        detail: _builtins.str = ...,
+        fix: _builtins.str = ...,
+        work_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["detail", b"detail", "fix", b"fix", "id", b"id", "reason", b"reason", "work_ids", b"work_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___NodeReason: _TypeAlias = NodeReason  # noqa: Y015
+
+@_typing.final
+class Consolidation(_message.Message):
+    """What Roost does, and could do, to hold the same work on cheaper nodes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENABLED_FIELD_NUMBER: _builtins.int
+    MOVING_NODE_IDS_FIELD_NUMBER: _builtins.int
+    COULD_SAVE_PER_HOUR_FIELD_NUMBER: _builtins.int
+    COULD_SAVE_NODES_FIELD_NUMBER: _builtins.int
+    enabled: _builtins.bool
+    """As in the cluster file."""
+    could_save_per_hour: _builtins.float
+    """An estimate of what would be saved if running tasks, actors, groups and jobs were all
+    preemptible: money for each hour, which is 0 unless every node type has a price, and nodes.
+    """
+    could_save_nodes: _builtins.int
+    @_builtins.property
+    def moving_node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The nodes that are being emptied, or whose replacements are starting."""
+
+    def __init__(
+        self,
+        *,
+        enabled: _builtins.bool = ...,
+        moving_node_ids: _abc.Iterable[_builtins.str] | None = ...,
+        could_save_per_hour: _builtins.float = ...,
+        could_save_nodes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["could_save_nodes", b"could_save_nodes", "could_save_per_hour", b"could_save_per_hour", "enabled", b"enabled", "moving_node_ids", b"moving_node_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Consolidation: _TypeAlias = Consolidation  # noqa: Y015

@@ -133,6 +133,11 @@ def write_log(folder):
     cluster.actor("seated", {"seat": 1}, preemptible=True)
     cluster.actor("urgent", {"seat": 1}, priority=1)
     cluster.wait(12)
+    cluster.remove("ring")
+    for name in ("first", "second", "third"):
+        cluster.actor(name, {"CPU": 1}, preemptible=True)
+    cluster.kill("second")
+    cluster.wait(320)
 
     stored = b""
     for batch in cluster.log:

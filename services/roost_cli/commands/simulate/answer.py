@@ -25,6 +25,7 @@ def _totals(outcome: Outcome) -> dict[str, object]:
         "waits": _waits(outcome.waits()),
         "waits_by_queue": {name: _waits(each) for name, each in outcome.waits_by_queue().items()},
         "never_ran": list(map(_never_ran, outcome.never_ran)),
+        "nodes_emptied": sum(node.emptied for node in outcome.nodes),
         "nodes": [
             {
                 "id": node.id,

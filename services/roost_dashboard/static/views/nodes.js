@@ -48,6 +48,7 @@ export function Nodes({ status }) {
       };
       return el(Fragment, null,
         idleGpus(status),
+        consolidation(status),
         types(status, liveNodes, pick),
         legend(holders, pick, liveNodes),
       );
@@ -62,6 +63,21 @@ function summary(status, liveNodes) {
   const cost = status.price_per_hour > 0 && `${price(status.price_per_hour)} an hour`;
   const joined = byHand && `${number(byHand)} joined by hand`;
   return [counted(launched, "worker") + cap, joined, cost].filter(Boolean).join(" · ");
+}
+
+/** Says how many nodes are being emptied, and what could be saved if more work could move. */
+function consolidation({ consolidation: about }) {
+  if (!about) return null;
+  const moving = about.moving_node_ids.length;
+  const saving = about.could_save_per_hour > 0
+    ? `${price(about.could_save_per_hour)} an hour`
+    : about.could_save_nodes > 0 && counted(about.could_save_nodes, "node");
+  const also = about.enabled ? "" : " and consolidation were on";
+  const lines = [
+    moving > 0 && `Emptying ${counted(moving, "node")} to save money.`,
+    saving && `About ${saving} could be saved if more work were preemptible${also}.`,
+  ].filter(Boolean);
+  return lines.length > 0 && el("p.consolidation", null, lines.join(" "));
 }
 
 /** Counts the workers that were launched and those joined by hand. Caps count only the first. */

@@ -5,11 +5,13 @@ The CLI calls this. It is the only module of the package that opens a user's fil
 
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from roost.config.cluster_config import ClusterConfig, FileReading
 from roost.config.documents import MAX_BYTES, parse_documents
 from roost.config.errors import Unreadable
+from roost.config.files.consolidation import read_consolidation
 from roost.config.files.queues import Queues
 from roost.config.findings import Severity
 from roost.config.kuberay import helm, legacy_helm, manifests
@@ -63,7 +65,8 @@ def read_clusters(content: bytes, source: str) -> FileReading:
         if read is launcher.read:
             queues = Queues.of(documents[0])
             findings += queues.warnings(clusters[0].spec)
-            clusters = [c._replace(spec=queues.applied_to(c.spec)) for c in clusters]
+            spec = replace(clusters[0].spec, consolidation=read_consolidation(documents[0]))
+            clusters = [clusters[0]._replace(spec=queues.applied_to(spec))]
     return FileReading(clusters, sorted(dict.fromkeys(findings), key=lambda finding: finding.line))
 
 

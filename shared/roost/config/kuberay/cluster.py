@@ -26,7 +26,7 @@ from roost.config.value import YamlValue
 from roost.core.model.gang import gang_of
 from roost.core.model.providers import KUBERNETES_PROVIDER
 from roost.core.model.quantities import CPU, ONE
-from roost.core.model.spec import MAX_WORKERS, ClusterSpec, Dialect, NodeType
+from roost.core.model.spec import MAX_WORKERS, ClusterSpec, ConsolidationSpec, Dialect, NodeType
 from roost.core.model.spelling import closest
 
 CLUSTER_KEYS = (
@@ -57,6 +57,7 @@ _OPTION_KEYS_WITHOUT_EFFECT = {
 _SPEEDS = {"Default": 1000, "Aggressive": 1000, "Conservative": 1}
 _IDLE_TIMEOUT_S = 60
 _V2_VARIABLE = "RAY_enable_autoscaler_v2"
+_CONSOLIDATION = "roost.io/consolidation"
 _LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
@@ -126,6 +127,9 @@ def _spec(
             name=name_of(metadata),
             head_type=HEAD_GROUP,
             node_types=tuple(node_types),
+            consolidation=ConsolidationSpec(
+                enabled=metadata["annotations"][_CONSOLIDATION].flag(default=True)
+            ),
             # Suspended groups count towards the cap, so that resuming one needs no other change.
             max_workers=min(sum(each.max_workers for each in node_types), MAX_WORKERS),
             autoscaling=section["enableInTreeAutoscaling"].flag(),

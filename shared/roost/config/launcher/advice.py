@@ -13,7 +13,7 @@ from roost.core.model.quantities import CPU, GPU, MEMORY
 
 _CLUSTER_KEYS = (
     *("cluster_name", "max_workers", "upscaling_speed", "idle_timeout_minutes", "provider"),
-    *("head_node_type", "available_node_types", "queues", "preemption"),
+    *("head_node_type", "available_node_types", "queues", "preemption", "consolidation"),
     # These set up machines, and have no bearing on what is scheduled where.
     *("auth", "docker", "file_mounts", "cluster_synced_files", "file_mounts_sync_continuously"),
     *("rsync_exclude", "rsync_filter", "metadata", "no_restart", "initialization_commands"),

@@ -128,6 +128,10 @@ def _add_departures(proposal: Proposal, forecast: Forecast, awaited: set[str]) -
     needed = awaited | {
         nodes.id for nodes in forecast.floors.plan.planned_nodes if nodes.assignments
     }
+    # A move keeps the nodes that its work is to go to, and lets go of its own.
+    for move in state.moves.values():
+        ids = [*move.node_ids, *move.instance_ids, *(each.target_id for each in move.destinations)]
+        needed.update(node.id if (node := state.target_node(id)) else id for id in ids)
     for replica in sorted(
         forecast.unused_replicas, key=lambda r: r[0].replica_id not in in_the_way
     ):

@@ -279,7 +279,7 @@ _HANDLERS: dict[str, Callable[[Meter, Any], None]] = for_every_kind(
         "group_placed": Meter._group_placed,
         "bundle_freed": Meter._bundle_freed,
     },
-    ignored="""nominations_set preemption_started preemption_called_off
+    ignored="""nominations_set move_planned move_ended preemption_started preemption_called_off
         autoscaler_changed node_refused node_use_changed drain_started drain_called_off
         job_started job_ended floor_set try_started job_requeued job_deleted job_failed
         backlog_changed backlog_ended reason_changed preference_dropped hold_started hold_ended

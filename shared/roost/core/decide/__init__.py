@@ -12,6 +12,7 @@ have changed, and `notices` works out what the events mean for each raylet.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from roost.core.consolidation.moves import follow_moves
 from roost.core.decide.autoscaler_reports import on_autoscaler_report
 from roost.core.decide.calls import RefusedWithCause, on_call
 from roost.core.decide.cut_offs import end_cut_off_nodes
@@ -106,6 +107,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
     start_tries(turn)
     follow_pins(turn)
     schedule(turn)
+    follow_moves(turn)
     return Decision(turn.events, *notices_for(state, turn.events), refusals, wording_fault)
 
 
@@ -142,6 +144,8 @@ def review(state: State, now_ms: int) -> Decision:
     for event in reason_log.changes(reasons):
         turn.emit(event)
     carry_out(turn, actions)
+    if turn.events:
+        follow_moves(turn)
     return Decision(turn.events, *notices_for(state, turn.events), {}, reason_log.fault)
 
 

@@ -6,7 +6,9 @@ here. That is what keeps the cluster under its caps, even with two autoscalers.
 
 import re
 from collections.abc import Iterable
+from functools import partial
 
+from roost.core.consolidation.moves import start_moves
 from roost.core.fold.turn import Turn
 from roost.core.model.causes import from_provider
 from roost.core.model.states import InstanceState
@@ -18,7 +20,7 @@ from roost.core.state.nodes import Instance
 from roost.internal import events_pb2 as events
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import Ended, Event
-from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal
+from roost.internal.reports_pb2 import AutoscalerReport, Launch, Observation, Proposal, Purpose
 from roost.internal.types_pb2 import Earmark
 
 FIRST_BACK_OFF_MS = 5_000
@@ -41,7 +43,10 @@ def on_autoscaler_report(turn: Turn, report: AutoscalerReport) -> None:
             _observe(turn, instance, observation)
     # A repeated proposal, or one from a second autoscaler, was planned before the last launch.
     if report.HasField("proposal") and report.proposal.sequence >= state.launch_sequence:
-        _accept_proposal(turn, report.proposal)
+        if report.proposal.moves:
+            start_moves(turn, report.proposal.moves, partial(_launch_replacement, turn))
+        else:
+            _accept_proposal(turn, report.proposal)
 
 
 def fail_launch(turn: Turn, instance: Instance, cause: Cause | None) -> None:
@@ -159,7 +164,13 @@ def _any_waits(state: State, earmarks: Iterable[Earmark]) -> bool:
     return any((demand := state.demand(e.demand_id)) and demand.unmet for e in earmarks)
 
 
-def _launch(turn: Turn, launch: Launch) -> None:
+def _launch_replacement(turn: Turn, node_type: str) -> list[str]:
+    hosts = [Purpose()] * turn.state.spec.types[node_type].hosts
+    return _launch(turn, Launch(node_type=node_type, hosts=hosts), for_move=True)
+
+
+def _launch(turn: Turn, launch: Launch, for_move: bool = False) -> list[str]:
+    """Log the launch of a replica, and return the ids of its instances."""
     # The id ends up in file names and in providers' tags.
     stem = re.sub(r"[^A-Za-z0-9_.]+", "-", launch.node_type).strip("-.")[:40] or "node"
     replica_id = f"{stem}-{turn.state.launches + 1}"
@@ -169,5 +180,7 @@ def _launch(turn: Turn, launch: Launch) -> None:
             node_type=launch.node_type,
             replica_id=replica_id,
             earmarks=host.earmarks,
+            for_move=for_move,
         )
         turn.emit(Event(instance_launched=event))
+    return list(turn.state.replicas[replica_id])

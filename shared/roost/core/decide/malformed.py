@@ -56,6 +56,9 @@ def _check_autoscaler_report(state: State, report: AutoscalerReport) -> None:
     _check_ids("instance", (each.instance_id for each in report.observations))
     _check_ids("replica", (*proposal.cancels, *proposal.drains))
     _check_ids("group", proposal.deferred_groups)
+    for move in proposal.moves:
+        _check_ids("node", (*move.node_ids, *(each.target_id for each in move.destinations)))
+        _check_ids("demand", (each.demand_id for each in move.destinations))
     hosts = (host for launch in proposal.launches for host in launch.hosts)
     for purpose in (*proposal.purposes, *hosts):
         for earmark in purpose.earmarks:

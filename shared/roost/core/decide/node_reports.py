@@ -236,8 +236,9 @@ def _add_backlog(turn: Turn, node: Node, reported: reports.Backlog) -> None:
 
 
 def _update_backlog(turn: Turn, backlog: Backlog, reported: reports.Backlog) -> None:
-    before = backlog.wanted, backlog.name, backlog.depth, backlog.functions
-    if before != (reported.wanted, reported.name, reported.depth, functions_of(reported.functions)):
+    before = backlog.wanted, backlog.name, backlog.depth, backlog.streaming
+    now = reported.wanted, reported.name, reported.depth, reported.streaming
+    if before != now or backlog.functions != functions_of(reported.functions):
         turn.emit(Event(backlog_changed=_changed(reported)))
 
 
@@ -248,6 +249,7 @@ def _changed(reported: reports.Backlog) -> events.BacklogChanged:
         name=reported.name,
         depth=reported.depth,
         functions=reported.functions,
+        streaming=reported.streaming,
     )
 
 

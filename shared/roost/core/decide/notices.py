@@ -55,7 +55,7 @@ _NEWS = for_every_kind(
         "reason_changed": _News.REASON,
     },
     # A raylet learns of actors and groups from the answers to its calls, and from their leases.
-    ignored="""nominations_set
+    ignored="""nominations_set move_planned move_ended
         spec_applied autoscaler_changed node_use_changed floor_set backlog_changed
         preference_dropped hold_started hold_ended actor_created actor_scheduled actor_started
         actor_restarting actor_died actor_adopted group_created group_placed group_removed

@@ -201,7 +201,7 @@ def backlog_changed(state: State, event: events.BacklogChanged) -> None:
         backlog.age = state.next_ordinal()
     _note_shape(state, backlog, event.wanted - backlog.wanted)
     backlog.wanted, backlog.name, backlog.depth = event.wanted, event.name, event.depth
-    backlog.functions = functions_of(event.functions)
+    backlog.functions, backlog.streaming = functions_of(event.functions), event.streaming
     state.requeue(backlog)
 
 

@@ -22,6 +22,12 @@ from roost.internal import types_pb2 as types
 
 
 def use_changed(state: State, node: Node) -> None:
+    """Note that a lease or a bundle has come to a node, or has left it."""
+    node.changed_ms = state.time_ms
+    _set_idle_clock(state, node)
+
+
+def _set_idle_clock(state: State, node: Node) -> None:
     """Start or stop a node's idle clock, after a change in what is on it.
 
     Only granted work, or something that cannot be handed over, stops the clock.
@@ -91,7 +97,7 @@ def autoscaler_changed(state: State, event: events.AutoscalerChanged) -> None:
 def node_joined(state: State, info: types.NodeInfo) -> None:
     """Add a node. If it has an instance, that is now running, and may end a back-off."""
     node = state.nodes.live[info.id] = Node.of(info, state.next_ordinal(), state.time_ms)
-    state.node_index.note_change(node)
+    use_changed(state, node)
     state.usage.add_capacity(node.empty.amounts.items())
     state.dirty.nodes.add(info.id)
     if not info.instance_id:
@@ -117,7 +123,7 @@ def node_refused(state: State, event: events.Ended) -> None:
 def node_use_changed(state: State, event: events.NodeUseChanged) -> None:
     node = state.nodes.live[event.id]
     node.pinned = event.pinned
-    use_changed(state, node)
+    _set_idle_clock(state, node)
 
 
 @applies
@@ -135,6 +141,22 @@ def drain_called_off(state: State, event: events.Ended) -> None:
     node.state, node.cause, node.drain = NodeState.ALIVE, None, None
     state.node_index.note_change(node)
     state.dirty.nodes.add(node.id)
+
+
+@applies
+def move_planned(state: State, event: events.Move) -> None:
+    state.moves[event.id] = move = events.Move()
+    move.CopyFrom(event)
+
+
+@applies
+def move_ended(state: State, event: events.Ended) -> None:
+    """Forget a move. If it was called off, its nodes wait longer before they are tried again."""
+    move = state.moves.pop(event.id)
+    if event.HasField("cause"):
+        for node in filter(None, map(state.nodes.live.get, move.node_ids)):
+            node.changed_ms = state.time_ms
+            node.moves_called_off += 1
 
 
 @applies

@@ -140,6 +140,27 @@ class QueueSpec:
 
 
 @dataclass(frozen=True)
+class ConsolidationSpec:
+    """When Roost empties nodes, because their work would cost less elsewhere."""
+
+    enabled: bool = True
+    # The most nodes that are being emptied at once.
+    max_nodes: int = 10
+    # How long a node's work must have stayed the same. With None, its idle timeout decides.
+    after_ms: int | None = None
+    # The part of the emptied nodes' price that a move must save, where `ONE` is all of it.
+    min_saving: int = ONE // 10
+
+    def __post_init__(self) -> None:
+        if self.max_nodes < 1:
+            raise InvalidInput(
+                "consolidation.max_nodes must be at least 1; `consolidation: false` turns it off"
+            )
+        if not 0 <= self.min_saving <= ONE:
+            raise InvalidInput("consolidation.min_saving is a part of the price, from 0 to 1")
+
+
+@dataclass(frozen=True)
 class ClusterSpec:
     """A cluster's node types, caps, queues and provider. It checks itself when it is made."""
 
@@ -158,6 +179,7 @@ class ClusterSpec:
     # How long warned work has until it is stopped, and how long work runs before it may be warned.
     preemption_grace_ms: int = 10_000
     min_runtime_ms: int = 10_000
+    consolidation: ConsolidationSpec = ConsolidationSpec()
 
     def __post_init__(self) -> None:
         if len({queue.name for queue in self.queues}) != len(self.queues):
@@ -191,6 +213,12 @@ class ClusterSpec:
     def queue(self, name: str) -> QueueSpec:
         """Return a queue. One that was removed has a weight of 1, and no guarantee or limit."""
         return self.queue_specs.get(name) or QueueSpec(name)
+
+    @cached_property
+    def is_priced(self) -> bool:
+        """True if every node type that can launch has a price."""
+        usable = (each for each in self.node_types if self.bounds[each.name].maximum)
+        return all(node_type.price_micros is not None for node_type in usable)
 
     @property
     def is_launcher(self) -> bool:
@@ -242,16 +270,23 @@ class ClusterSpec:
     def to_proto(self) -> types_pb2.ClusterSpec:
         node_types = [node_type.to_proto() for node_type in self.node_types]
         queues = [_values(queue) for queue in self.queues]
-        return types_pb2.ClusterSpec(**_values(self, node_types=node_types, queues=queues))
+        values = _values(self, node_types=node_types, queues=queues)
+        values["consolidation"] = _values(self.consolidation)
+        return types_pb2.ClusterSpec(**values)
 
     @classmethod
     def from_proto(cls, spec: types_pb2.ClusterSpec) -> Self:
         node_types = tuple(map(NodeType.from_proto, spec.node_types))
         queues = tuple(QueueSpec(**_proto_values(queue)) for queue in spec.queues)
-        return cls(**_proto_values(spec, node_types=node_types, queues=queues))
+        values = _proto_values(spec, node_types=node_types, queues=queues)
+        if spec.HasField("consolidation"):
+            values["consolidation"] = ConsolidationSpec(**_proto_values(spec.consolidation))
+        return cls(**values)
 
 
-def _values(record: NodeType | QueueSpec | ClusterSpec, **changes: object) -> dict[str, Any]:
+def _values(
+    record: NodeType | QueueSpec | ConsolidationSpec | ClusterSpec, **changes: object
+) -> dict[str, Any]:
     return {f.name: getattr(record, f.name) for f in fields(record)} | changes
 
 

@@ -86,19 +86,14 @@ class Headroom:
         return self.staying[name] - nodes >= self.spec.bounds[name].minimum
 
     def launch_budget(self, node_types: Iterable[NodeType]) -> LaunchBudget:
-        """Return what may be launched of these types, smallest first to settle ties in price.
-
-        The costs are prices if every type that can launch has one, and otherwise `size_of`.
-        """
-        usable = (t for t in self.spec.node_types if self.spec.bounds[t.name].maximum)
-        priced = all(node_type.price_micros is not None for node_type in usable)
+        """Return what may be launched of these types, smallest first to settle ties in price."""
         supplies = [
             Supply(
                 node_type.name,
                 empty_resources(node_type),
                 self.replicas_left(node_type.name),
                 node_type.hosts,
-                (node_type.price_micros or 0) if priced else size_of(node_type),
+                node_cost(self.spec, node_type),
             )
             for node_type in sorted(node_types, key=size_of)
         ]
@@ -183,6 +178,11 @@ def _empty_resources(
 ) -> FreeResources:
     amounts = dict(resources)
     return FreeResources.of(amounts, node_labels(dict(labels), name, resources=amounts))
+
+
+def node_cost(spec: ClusterSpec, node_type: NodeType) -> int:
+    """Return a type's price if every type that can launch has one, and otherwise `size_of`."""
+    return (node_type.price_micros or 0) if spec.is_priced else size_of(node_type)
 
 
 def size_of(node_type: NodeType) -> int:

@@ -8,6 +8,7 @@ autoscaler's proposals.
 from collections.abc import Sequence
 
 from roost.core.fold.turn import Turn
+from roost.core.model.causes import has_code
 from roost.core.model.states import InstanceState
 from roost.core.plan.caps import Headroom, makes_room_for_group
 from roost.core.schedule.endings import end_node, stop_instance
@@ -29,7 +30,7 @@ def request_drain(turn: Turn, node: Node, cause: Cause, within_ms: int | None) -
 
     A deadline only ever comes closer, so a repeated request has no second effect.
     """
-    for host in _hosts(turn.state, node):
+    for host in hosts_of(turn.state, node):
         drain, why = host.drain, cause
         if host.cause and host.cause.code == Cause.PREEMPTED:
             why = host.cause
@@ -51,7 +52,7 @@ def drain_with_replica(turn: Turn, node: Node) -> None:
 
     That drain ends only when every host is cleared, so the replica would otherwise stay for ever.
     """
-    for host in _hosts(turn.state, node):
+    for host in hosts_of(turn.state, node):
         if host.drain and host.drain.requested and not node.drain:
             why = host.cause
             if why is None or why.code != Cause.GOES_WITH_NODE:
@@ -67,19 +68,28 @@ def follow_drain(turn: Turn, node: Node, has_objects: bool) -> None:
     Call this only once the raylet has applied its drain, when no grant is still on its way there.
     """
     state = turn.state
-    if node.in_use and node.drain and node.drain.idle:
+    # A move ends its nodes itself, once it has seen that no work has to wait for them.
+    is_moving = has_code(node.cause, Cause.CONSOLIDATED)
+    if node.in_use and node.drain and node.drain.idle and not is_moving:
         call_off_drain(turn, node, Cause(code=Cause.NODE_IN_USE, subject=node.as_subject()))
     elif not node.in_use and not has_objects:
         state.leader_local.nodes[node.id].cleared = True
-        together = _leaving_together(state, node)
-        if all(_is_cleared(state, host) for each in together for host in _hosts(state, each)):
-            for each in together:
-                if each.id in state.nodes.live:
-                    end_node(turn, each, each.cause)
+        if not is_moving:
+            end_if_cleared(turn, node)
+
+
+def end_if_cleared(turn: Turn, node: Node) -> None:
+    """End a draining replica if nothing needs its hosts, or those that leave with it."""
+    state = turn.state
+    together = _leaving_together(state, node)
+    if all(_is_cleared(state, host) for each in together for host in hosts_of(state, each)):
+        for each in together:
+            if each.id in state.nodes.live:
+                end_node(turn, each, each.cause)
 
 
 def call_off_drain(turn: Turn, node: Node, cause: Cause) -> None:
-    for host in _hosts(turn.state, node):
+    for host in hosts_of(turn.state, node):
         if host.drain:
             turn.emit(Event(drain_called_off=Ended(id=host.id, cause=cause)))
             if heartbeat := turn.state.leader_local.nodes.get(host.id):
@@ -143,7 +153,7 @@ def _nodes(state: State, replica: Sequence[Instance]) -> list[Node]:
     return [state.nodes.live[host.node_id] for host in replica if host.node_id in state.nodes.live]
 
 
-def _hosts(state: State, node: Node) -> list[Node]:
+def hosts_of(state: State, node: Node) -> list[Node]:
     """Return the node, and the others of its replica."""
     instance = state.instances.live.get(node.info.instance_id)
     return _nodes(state, state.replica(instance.replica_id)) if instance else [node]

@@ -29,6 +29,8 @@ def schedule(turn: Turn) -> None:
     state, turn.trigger_id = turn.state, "scheduler"
     if state.leader_local.withholds_grants(turn.now_ms):
         return
+    if state.moves and state.queues:
+        _honour_moves(turn)
     if state.dirty.arrivals:
         _honour_earmarks(turn, open_nodes(state, state.dirty.arrivals))
     # Placing a group opens its bundles and ends its earmarks, which calls for another round.
@@ -205,6 +207,24 @@ def _honour_nominations(turn: Turn) -> None:
         for nomination in state.nominations[demand.id]:
             if has_more_cap or any(place.node_id in nodes for place in nomination.places):
                 placer.serve_nominated(demand, nomination)
+
+
+def _honour_moves(turn: Turn) -> None:
+    """Send the leases of work that has left its node to where its move found room for them.
+
+    They come one by one and in any order, so the scheduler's own choices might leave the last none.
+    """
+    state = turn.state
+    for move in state.moves.values():
+        for each in move.destinations if move.HasField("drained_ms") else ():
+            demand, node = state.lease_demand(each.demand_id), state.target_node(each.target_id)
+            if not (demand and demand.unmet and node) or node.drain:
+                continue
+            placer = Placer(turn, current_earmarks(state))
+            moved = sum(id > move.last_lease and id in demand.leases for id in node.leases)
+            for _ in range(min(each.count - moved, demand.unmet)):
+                if placer.held.allows(demand):
+                    placer.grant(demand, Target(node.id, node.resources))
 
 
 def _honour_earmarks(turn: Turn, nodes: list[Node]) -> None:

@@ -111,6 +111,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
         jobs=(_job(job, asks) for job in _all(state.jobs)),
         groups=(_group(group, asks) for group in _all(state.groups)),
         deferred_groups=sorted(state.deferred),
+        moves=state.moves.values(),
         busy_hold=_busy_hold(state.busy_hold) if state.busy_hold else None,
         usual_shapes=records.UsualShapesRecord(
             counts=_shape_counts(state.usual_shapes.counts.items()),
@@ -124,6 +125,7 @@ def _start_snapshot(state: State, asks: AskIndexes) -> Snapshot:
             environment=backlog.environment,
             wanted=backlog.wanted,
             depth=backlog.depth,
+            streaming=backlog.streaming,
             functions=[FunctionCount(name=name, count=n) for name, n in backlog.functions],
         )
     for floor in state.floors.values():
@@ -192,6 +194,8 @@ def _node(node: Node) -> records.NodeRecord:
         pinned=node.pinned,
         cause=node.cause,
         last_spread=node.last_spread,
+        changed_ms=node.changed_ms,
+        moves_called_off=node.moves_called_off,
     )
 
 

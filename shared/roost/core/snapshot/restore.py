@@ -75,6 +75,7 @@ def restore(snapshot: Snapshot) -> State:
             each.group_id: set(each.instance_ids) for each in snapshot.earmarked_instances
         },
         deferred=frozenset(snapshot.deferred_groups),
+        moves={move.id: _copied(move) for move in snapshot.moves},
         busy_hold=_busy_hold(snapshot.busy_hold) if snapshot.HasField("busy_hold") else None,
         usual_shapes=UsualShapes(
             dict(_shape_counts(snapshot.usual_shapes.counts)),
@@ -135,6 +136,7 @@ def _add_demands(state: State, snapshot: Snapshot) -> list[Demand]:
             environment=each.environment,
             wanted=each.wanted,
             depth=each.depth,
+            streaming=each.streaming,
             functions=functions_of(each.functions),
         )
     for floor in snapshot.floors:
@@ -336,6 +338,7 @@ def _node(record: records.NodeRecord) -> Node:
     node = Node.of(info, record.order, _optional(record, "idle_since_ms"))
     node.state, node.cause = NodeState(record.state), copy_of(record.cause)
     node.pinned, node.last_spread = record.pinned, record.last_spread
+    node.changed_ms, node.moves_called_off = record.changed_ms, record.moves_called_off
     if record.HasField("drain"):
         deadline_ms = _optional(drain, "deadline_ms")
         node.drain = Drain(drain.sequence, drain.idle, drain.requested, deadline_ms)

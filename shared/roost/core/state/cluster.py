@@ -38,6 +38,7 @@ from roost.core.state.usage import ResourceUsage
 from roost.core.state.verdicts import Verdict
 from roost.core.state.waiting import WaitingIndex, insert_by_rank, remove_by_rank
 from roost.internal.causes_pb2 import Cause
+from roost.internal.events_pb2 import Move
 from roost.internal.types_pb2 import Awaited
 
 # How many ended records each table keeps. They answer late questions, and make a repeated call
@@ -154,6 +155,14 @@ class Nomination(NamedTuple):
     for_guarantee: bool
 
 
+class SavingEstimate(NamedTuple):
+    """What could be saved if more work were movable, and when that was worked out."""
+
+    time_ms: int
+    micros_per_hour: int
+    nodes: int
+
+
 @dataclass
 class State:
     """The cluster as of one batch of the log. `sequence` is that batch's number."""
@@ -176,6 +185,8 @@ class State:
     leases: dict[int, Lease] = field(default_factory=dict)
     back_offs: dict[str, BackOff] = field(default_factory=dict)
     busy_hold: BusyHold | None = None
+    # The moves that are under way, by id, oldest first.
+    moves: dict[str, Move] = field(default_factory=dict)
     # By lease id: since when its environment has been building, and what its process waits for.
     preparing: dict[int, int] = field(default_factory=dict)
     awaited: dict[int, Awaited] = field(default_factory=dict)
@@ -230,6 +241,7 @@ class State:
     dirty: DirtySet = field(default_factory=DirtySet, compare=False)
     node_index: NodeIndex = field(default_factory=NodeIndex, compare=False, repr=False)
     leader_local: LeaderLocalState = field(default_factory=LeaderLocalState, compare=False)
+    saving_estimate: SavingEstimate | None = field(default=None, compare=False)
     # Cached verdicts, by ask or by a floor's id. None means that the demand may fit.
     verdicts: dict[Ask | GroupAsk | str, Verdict | None] = field(
         default_factory=dict, compare=False
@@ -289,6 +301,15 @@ class State:
         if node_type and 0 < node_type.detected_memory < node.empty.amounts.get(MEMORY, 0):
             return node_type
         return None
+
+    def move_of(self, node: Node) -> Move | None:
+        """Return the move that is to empty a node, if there is one."""
+        return next((move for move in self.moves.values() if node.id in move.node_ids), None)
+
+    def target_node(self, target_id: str) -> Node | None:
+        """Return the live node that a move's destination names, unless it has yet to join."""
+        instance = self.instances.live.get(target_id)
+        return self.nodes.live.get(instance.node_id if instance else target_id)
 
     def next_ordinal(self) -> int:
         """Return a number above all earlier ones, as a demand's age or a node's order."""

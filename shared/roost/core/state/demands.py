@@ -170,6 +170,8 @@ class Backlog(LeaseDemand):
     wanted: int = 0
     depth: int = 0
     functions: Functions = ()
+    # True while its leases go from task to task, so that one which is recalled soon comes back.
+    streaming: bool = False
 
     @property
     def unmet(self) -> int:

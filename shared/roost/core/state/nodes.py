@@ -22,7 +22,8 @@ class Drain(NamedTuple):
     """A node's drain. `sequence` is the number of the batch that began it."""
 
     sequence: int
-    # True if the node drains because it was idle. That is called off if it turns out to be needed.
+    # True if the node drains because it was idle, or for a move. That is called off if it turns
+    # out to be needed.
     idle: bool
     # True if a user or the node itself asked for the drain, so that nothing calls it off.
     requested: bool
@@ -49,6 +50,9 @@ class Node:
     pinned: bool = False
     # Why it drains or died.
     cause: Cause | None = None
+    # When it joined, work last came or went, or a move was called off; and how many were.
+    changed_ms: int = 0
+    moves_called_off: int = 0
     # How many SPREAD leases it has, and the id of the last that it got.
     spread_leases: int = 0
     last_spread: int = 0

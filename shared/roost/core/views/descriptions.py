@@ -98,6 +98,8 @@ _PARTICULARS: dict[str, Callable[[Any], str]] = for_every_kind(
         "drain_started": _cause,
         "drain_called_off": _cause,
         "node_died": _cause,
+        "move_planned": lambda move: f"to empty {listed(move.node_ids)}",
+        "move_ended": _cause,
         "job_started": lambda spec: str(spec.name),
         "job_ended": lambda event: f"{event.state} {_cause(event)}".strip(),
         "job_failed": _cause,

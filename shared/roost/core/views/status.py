@@ -5,6 +5,7 @@ from collections.abc import Collection
 from itertools import islice
 from typing import TypeVar
 
+from roost.core.consolidation.estimate import could_save
 from roost.core.explain.cause_words import cause_words
 from roost.core.feasibility.reasons import wait_reasons
 from roost.core.model.quantities import to_number, to_numbers
@@ -48,6 +49,7 @@ def status(state: State, now_ms: int) -> GetStatusResponse:
             state, unserved(state, reasons), reported_waits(state), reasons, now_ms
         ),
         queues=queues(state),
+        consolidation=_consolidation(state, now_ms),
         max_workers=spec.max_workers,
         price_per_hour=price_per_hour(state),
         idle_gpus_after_s=IDLE_GPUS_AFTER_S,
@@ -118,6 +120,16 @@ def queues(state: State) -> list[v1.Queue]:
         )
         for spec in map(state.spec.queue, sorted(names))
     ]
+
+
+def _consolidation(state: State, now_ms: int) -> v1.Consolidation:
+    estimate, live = could_save(state, now_ms), state.nodes.live
+    return v1.Consolidation(
+        enabled=state.spec.consolidation.enabled,
+        moving_node_ids=[id for move in state.moves.values() for id in move.node_ids if id in live],
+        could_save_per_hour=estimate.micros_per_hour / MICROS,
+        could_save_nodes=estimate.nodes,
+    )
 
 
 def price_per_hour(state: State) -> float:

@@ -1,0 +1,101 @@
+"""Says which of a node's work may be moved and how, and which waiting work could use the node."""
+
+from collections.abc import Iterable, Iterator
+from enum import StrEnum, auto
+
+from roost.core.feasibility.impossible import ImpossibilityCheck
+from roost.core.fit.resources import copies
+from roost.core.model.errors import InvariantError
+from roost.core.model.states import LeaseState
+from roost.core.state.cluster import State
+from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group
+from roost.core.state.job_limits import allows
+from roost.core.state.nodes import Lease, Node
+from roost.core.state.victims import Victim, demand_of, may_preempt
+
+
+class Mobility(StrEnum):
+    """How a lease or a group can leave its node, or why it cannot."""
+
+    # Its home gives the lease back after the present task, and gets one elsewhere for the next.
+    BETWEEN_TASKS = auto()
+    # Its creator starts a successor, as Serve does.
+    REPLACEABLE = auto()
+    PREEMPTIBLE = auto()
+
+    NOT_PREEMPTIBLE = auto()
+    # It names its node, prefers some nodes to others, or asks to be spread.
+    PINNED = auto()
+    # Its job's cap or its queue's limit leaves no room for a successor beside it.
+    CAPPED = auto()
+
+    @property
+    def can_move(self) -> bool:
+        return self in (Mobility.BETWEEN_TASKS, Mobility.REPLACEABLE, Mobility.PREEMPTIBLE)
+
+
+def work_on(state: State, nodes: Iterable[Node]) -> list[Victim]:
+    """Return the leases outside bundles and the groups on these nodes, less what is ending."""
+    work: dict[int | str, Victim] = {}
+    for node in nodes:
+        for lease in (state.leases[id] for id in sorted(node.leases)):
+            if not lease.bundle and lease.state is not LeaseState.REVOKED:
+                work[lease.id] = lease
+        for group_id, position in sorted(node.bundles):
+            if (group := state.groups.live[group_id]).usable(position):
+                work[group_id] = group
+    return list(work.values())
+
+
+def live_demand(state: State, work: Victim) -> Demand:
+    """Return the demand of something that `work_on` gave."""
+    if (demand := demand_of(state, work)) is None:
+        raise InvariantError(f"lease {work.id} has outlived its demand, and is not revoked")
+    return demand
+
+
+def mobility(state: State, work: Victim) -> Mobility:
+    demand = live_demand(state, work)
+    if _has_chosen_its_node(work, demand):
+        return Mobility.PINNED
+    if isinstance(demand, Actor | Group) and demand.spec.replaceable:
+        # Its bundles on other nodes would stay taken while its successor starts.
+        if isinstance(work, Group) and len({x.node_id for x in work.placed.values()}) > 1:
+            return Mobility.PINNED
+        return Mobility.REPLACEABLE if allows(state, demand.ask) else Mobility.CAPPED
+    if isinstance(work, Lease) and work.spread:
+        return Mobility.PINNED
+    if work.id in state.preemptions or may_preempt(state, work):
+        return Mobility.PREEMPTIBLE
+    # A lease that was recalled and is still there runs a long task.
+    is_granted = isinstance(work, Lease) and work.state is LeaseState.GRANTED
+    if is_granted and isinstance(demand, Backlog) and demand.streaming:
+        return Mobility.BETWEEN_TASKS
+    return Mobility.NOT_PREEMPTIBLE
+
+
+def _has_chosen_its_node(work: Victim, demand: Demand) -> bool:
+    if isinstance(work, Lease):
+        if isinstance(demand.ask, Ask) and demand.ask.preferred_node_id == work.node_id:
+            return True
+        shapes = demand.ask.shapes
+    else:
+        shapes = work.bundles
+    return any(shape.any_of or shape.named_nodes for shape in shapes)
+
+
+def waiting_for_nodes(state: State) -> list[Demand]:
+    """Return the first demand of each ask that waits for nothing but room on nodes."""
+    is_possible = ImpossibilityCheck(state).is_possible
+    return [
+        first
+        for ask, queue in state.queues.items()
+        if not (isinstance(ask, Ask) and ask.bundle) and allows(state, ask) and is_possible(ask)
+        # A group that was stopped is not placed until all of its bundles are free.
+        if not (isinstance(first := queue[0], Group) and first.has_ending_bundles)
+    ]
+
+
+def with_use_for(node: Node, waiting: Iterable[Demand]) -> Iterator[Demand]:
+    """Yield those of the waiting demands that could use a node if it were empty."""
+    return (x for x in waiting if any(copies(node.empty, shape) for shape in set(x.ask.shapes)))
