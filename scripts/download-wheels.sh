@@ -7,7 +7,6 @@ set -eu
 folder=${1:?usage: scripts/download-wheels.sh FOLDER [REQUIREMENT...]}
 shift
 top=$(dirname "$0")/..
-# Before Python 3.11.3, redis needs async-timeout as well.
 "${PYTHON:-python3}" -m pip download --quiet --disable-pip-version-check --dest "$folder" \
     -r "$top/requirements.lock" -c "$top/requirements-dev.lock" \
-    "$(grep -o '^async-timeout==[^ ]*' "$top/requirements.lock")" docker "$@"
+    docker "$@"

@@ -230,7 +230,9 @@ class Reconciler:
             self.wake()
             return
         index = self._state.replica(instance.replica_id).index(instance)
-        launch = LaunchRequest(instance.id, instance.node_type, instance.replica_id, index)
+        launch = LaunchRequest(
+            instance.id, instance.node_type, instance.replica_id, index, instance.launched_ms
+        )
         await guarded(self._provider.launch(launch))
         self._known.add(instance.id)
         log.info("launched", instance=instance.id)

@@ -6,6 +6,7 @@ GCS as reports, and its `Reconciler` acts only on what the GCS has logged.
 
 import asyncio
 import contextlib
+import socket
 import time
 from collections.abc import Callable
 from typing import NoReturn
@@ -15,6 +16,7 @@ import structlog
 from roost.core.autoscale.propose import ScalingDecision, propose
 from roost.core.consolidation.search import MoveSearch
 from roost.core.fold import apply_batch
+from roost.core.model.providers import PROCESS_PROVIDER
 from roost.core.model.spec import ClusterSpec
 from roost.core.plan.earmarks import PlannedLaunch
 from roost.core.state.cluster import State
@@ -30,6 +32,7 @@ from roost.store.service_list import announce
 from roost.system.clock import cluster_clock
 from roost.system.concurrency import backoff_delays, first_to_end, wait_for_event
 from roost.system.errors import Unavailable
+from roost_autoscaler.kits.listener import open_kit_port
 from roost_autoscaler.provider_factory import provider_for
 from roost_autoscaler.providers.interface import Provider
 from roost_autoscaler.reconciler import Reconciler
@@ -57,11 +60,27 @@ async def serve(host: str, port: int) -> None:
     state_dir = StateDir.current()
     server = Server(state_dir.require(TOKEN), host, port)
     store = await ClusterStore.of_state_dir(state_dir)
+    kit_port: asyncio.Future[socket.socket] = asyncio.Future()
+
+    def start_provider(spec: ClusterSpec) -> Provider:
+        # Local processes need no kit. Any other instance is told this port at its launch.
+        if spec.provider != PROCESS_PROVIDER and not kit_port.done():
+            kit_port.set_result(open_kit_port(state_dir, host))
+        return provider_for(spec, state_dir, host)
+
+    async def serve_kits() -> None:
+        listener = await kit_port
+        from roost_autoscaler.kits.server import KitServer
+        from roost_autoscaler.kits.tickets import Tickets
+
+        tickets = Tickets(state_dir, store, autoscaler.current_state)
+        await KitServer(state_dir, tickets, autoscaler.head_versions).run_on(listener)
+
     try:
         await server.start()
-        autoscaler = Autoscaler(store, lambda spec: provider_for(spec, state_dir, host))
+        autoscaler = Autoscaler(store, start_provider)
         announcing = announce(store, "autoscaler", server.address, lag_s=autoscaler.lag_s)
-        await first_to_end(autoscaler.run(), announcing)
+        await first_to_end(autoscaler.run(), announcing, serve_kits())
     finally:
         await server.stop()
         await store.close()
@@ -118,6 +137,17 @@ class Autoscaler:
     async def lag_s(self) -> float | None:
         """Return how far the state is behind the log, or None before any of it has been read."""
         return await self._log.lag_s(self._state.sequence) if self._state.sequence else None
+
+    async def current_state(self) -> State:
+        """Return the state once it has all that the log has now, or raise `Unavailable`."""
+        if not await self._catch_up():
+            raise Unavailable("it is waiting for a GCS to lead the cluster")
+        return self._state
+
+    def head_versions(self) -> str:
+        """Return the versions of Roost and Python that the head runs, or "" if there is none."""
+        head = self._state.head()
+        return head.info.versions if head else ""
 
     async def _load_state(self) -> None:
         """Rebuild the state from the whole log. Raise `Unavailable` unless a GCS leads.

@@ -34,6 +34,8 @@ class LaunchRequest(NamedTuple):
     # The id of the replica's first host, and this instance's index among the replica's hosts.
     replica_id: str
     host_index: int = 0
+    # When the GCS logged the launch. It tells apart instances that have had the same id.
+    launched_ms: int = 0
 
     @property
     def raylet_flags(self) -> list[str]:

@@ -1,18 +1,22 @@
 """Collects what a raylet needs to join the cluster when it cannot read this state directory.
 
-The Docker, Kubernetes and EC2 providers give this to each instance. It is read from the state
-directory and the TLS files, and includes the cluster's token.
+The providers of containers and machines give this to each instance. It is read from the state
+directory and the TLS files, and includes the cluster's token. A cloud machine gets a ticket in
+place of the secrets, since many can read its user data.
 """
 
 import asyncio
 import contextlib
+import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
+from roost.kit.bootstrap import sign
 from roost.net.addresses import TOWARD_HEAD
 from roost.rpc.tls import Tls
 from roost.state_dir.folder import (
     ADDRESS,
+    KIT_ADDRESS,
     STATE_DIR_VARIABLE,
     TLS_CA,
     TLS_CERT,
@@ -27,6 +31,7 @@ from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 _HEAD_TIMEOUT_S = 30.0
 _HEAD_POLL_S = 0.05
 _PEM_FILES = {TLS_CA: "ca.pem", TLS_CERT: "cert.pem", TLS_KEY: "key.pem"}
+_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 class JoinConfig(NamedTuple):
@@ -39,6 +44,7 @@ class JoinConfig(NamedTuple):
     # The content of each secret file, by name. They go in one folder, which may be read-only.
     secrets: dict[str, bytes]
     tls_name: str = ""
+    kit_address: str = ""
 
     def __repr__(self) -> str:
         return f"JoinConfig({self.address!r}, secrets named {sorted(self.secrets)})"
@@ -49,7 +55,7 @@ class JoinConfig(NamedTuple):
 
     def environment(self, folder: PurePosixPath) -> dict[str, str]:
         """Return the environment variables of a raylet whose `secrets` are in this folder."""
-        variables = {STATE_DIR_VARIABLE: str(folder)}
+        variables = {STATE_DIR_VARIABLE: str(folder), KIT_ADDRESS.variable: self.kit_address}
         for setting, file in _PEM_FILES.items():
             if file in self.secrets:
                 variables[setting.variable] = str(folder / file)
@@ -57,18 +63,35 @@ class JoinConfig(NamedTuple):
             variables[TLS_NAME.variable] = self.tls_name
         return variables
 
+    def ticket_environment(self, launch: LaunchRequest) -> dict[str, str]:
+        """Return the variables with which one machine's bootstrap gets the `secrets`, once."""
+        token, id = self.secrets[TOKEN.file].decode(), launch.instance_id
+        ticket = f"{id}:{ticket_key(token, id, launch.launched_ms)}"
+        variables = {KIT_ADDRESS.variable: self.kit_address, "ROOST_TICKET": ticket}
+        # One file may hold both the certificates and the key.
+        if roots := _CERTIFICATE.findall(self.secrets.get(_PEM_FILES[TLS_CA], b"")):
+            variables["ROOST_TICKET_CA"] = b"\n".join(roots).decode()
+            variables[TLS_NAME.variable] = self.tls_name
+        return variables
+
+
+def ticket_key(token: str, instance_id: str, launched_ms: int) -> str:
+    """Return the secret part of a launch's ticket, which does not give the token away."""
+    return sign(token, f"ticket {instance_id} {launched_ms}".encode())
+
 
 async def load_join_config(state_dir: StateDir) -> JoinConfig:
     """Read the join config from the state directory, waiting for the head's address if need be."""
     try:
         address = await _head_address(state_dir)
         secrets = {TOKEN.file: state_dir.require(TOKEN).encode()}
+        kit_address = state_dir.get(KIT_ADDRESS) or ""
         if (tls := Tls.current()) is None:
-            return JoinConfig(address, secrets)
+            return JoinConfig(address, secrets, kit_address=kit_address)
         key, cert = tls.key_and_cert()
         pems = {TLS_CA: tls.roots(), TLS_CERT: cert, TLS_KEY: key}
         secrets |= {_PEM_FILES[setting]: content for setting, content in pems.items()}
-        return JoinConfig(address, secrets, tls.checked_name())
+        return JoinConfig(address, secrets, tls.checked_name(), kit_address)
     except ClusterError as error:
         raise ProviderError(str(error)) from None
 

@@ -38,6 +38,11 @@ def enter_folder(launch: p.StartWorker, variables: dict[str, str]) -> None:
 
 def extend_search_paths(launch: p.StartWorker | p.RunCommand) -> None:
     """Set the variables by which a new program finds an environment's modules and programs."""
+    # An environment's own PYTHONPATH has replaced the one on which a kit's Roost is found.
+    if kit := os.environ.get("ROOST_KIT"):
+        folders = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if f"{kit}/path" not in folders:
+            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*folders, f"{kit}/path"]))
     if launch.folders:
         _prepend("PYTHONPATH", *launch.folders)
     if launch.venv:

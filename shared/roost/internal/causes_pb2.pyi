@@ -208,6 +208,15 @@ class Cause(_message.Message):
         PROVIDER_TIMED_OUT: Cause._Code.ValueType  # 157
         """`duration_ms`."""
         CLUSTER_SHUT_DOWN: Cause._Code.ValueType  # 158
+        NO_PYTHON: Cause._Code.ValueType  # 300
+        """Why an instance's bootstrap could not start a raylet. Each has the details in `text`."""
+        PYTHON_TOO_OLD: Cause._Code.ValueType  # 301
+        PYTHON_DIFFERS: Cause._Code.ValueType  # 302
+        NO_KIT: Cause._Code.ValueType  # 303
+        """The autoscaler has no dependencies for its Python or its platform."""
+        KIT_FAILED: Cause._Code.ValueType  # 304
+        TICKET_SPENT: Cause._Code.ValueType  # 305
+        TICKET_EXPIRED: Cause._Code.ValueType  # 306
 
     class Code(_Code, metaclass=_CodeEnumTypeWrapper): ...
     CODE_UNSPECIFIED: Cause.Code.ValueType  # 0
@@ -381,6 +390,15 @@ class Cause(_message.Message):
     PROVIDER_TIMED_OUT: Cause.Code.ValueType  # 157
     """`duration_ms`."""
     CLUSTER_SHUT_DOWN: Cause.Code.ValueType  # 158
+    NO_PYTHON: Cause.Code.ValueType  # 300
+    """Why an instance's bootstrap could not start a raylet. Each has the details in `text`."""
+    PYTHON_TOO_OLD: Cause.Code.ValueType  # 301
+    PYTHON_DIFFERS: Cause.Code.ValueType  # 302
+    NO_KIT: Cause.Code.ValueType  # 303
+    """The autoscaler has no dependencies for its Python or its platform."""
+    KIT_FAILED: Cause.Code.ValueType  # 304
+    TICKET_SPENT: Cause.Code.ValueType  # 305
+    TICKET_EXPIRED: Cause.Code.ValueType  # 306
 
     CODE_FIELD_NUMBER: _builtins.int
     BEHIND_FIELD_NUMBER: _builtins.int

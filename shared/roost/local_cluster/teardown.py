@@ -15,6 +15,7 @@ from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.state_dir.folder import (
     ADDRESS,
     CLUSTER_ID,
+    KIT_ADDRESS,
     LOG_MARK,
     REDIS_URL,
     STATE_DIR_VARIABLE,
@@ -89,7 +90,7 @@ def _delete_state(state_dir: StateDir) -> None:
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
-    for setting in TLS_SETTINGS:
+    for setting in (*TLS_SETTINGS, KIT_ADDRESS):
         state_dir.forget(setting)
     shutil.rmtree(state_dir.path / TLS_FOLDER, ignore_errors=True)
     for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK, DASHBOARD_URL, DASHBOARD_PROBLEM):

@@ -105,6 +105,7 @@ def _run_script() -> None:
     # Unlike with runpy, the script stays `__main__` for its threads and exit handlers.
     script = sys.modules["__main__"] = types.ModuleType("__main__")
     script.__file__, script.__loader__ = path, loader
+    vars(script)["__builtins__"] = sys.modules["builtins"]
     try:
         exec(compile(source, path, "exec", dont_inherit=True), vars(script))
     except Exception as error:

@@ -23,6 +23,8 @@ class Setting:
 
 # The address of the head raylet, which relays the control plane.
 ADDRESS = Setting("ROOST_ADDRESS", "address")
+# Where launched nodes get Roost from the autoscaler.
+KIT_ADDRESS = Setting("ROOST_KIT_ADDRESS", "kit-address")
 TOKEN = Setting("ROOST_TOKEN", "token")
 REDIS_URL = Setting("ROOST_REDIS_URL", "redis-url")
 # Prefixes the cluster's Redis keys and tags its instances.

@@ -143,6 +143,13 @@ TEMPLATES: dict[Cause.Code.ValueType, str] = {
     Cause.CANNOT_LIST: "cannot list instances",
     Cause.PROVIDER_TIMED_OUT: "the provider did not answer in {seconds} s",
     Cause.CLUSTER_SHUT_DOWN: "the cluster was shut down",
+    Cause.NO_PYTHON: "it has no Python",
+    Cause.PYTHON_TOO_OLD: "its Python is too old for Roost",
+    Cause.PYTHON_DIFFERS: "its Python is not the head's",
+    Cause.NO_KIT: "the cluster has no packages for its platform",
+    Cause.KIT_FAILED: "it could not get Roost from the cluster",
+    Cause.TICKET_SPENT: "its ticket for the cluster's secrets was already used",
+    Cause.TICKET_EXPIRED: "its ticket for the cluster's secrets has expired",
 }
 
 
