@@ -17,12 +17,18 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.wfile.write(body)
 
+    def do_POST(self):
+        self.server.posted.append(self.rfile.read(int(self.headers["Content-Length"] or 0)))
+        self.do_GET()
+
+    do_PUT = do_POST
+
     def log_message(self, *_):
         pass
 
 
 class FilesServer(ThreadingHTTPServer):
-    """An HTTP or HTTPS server in a thread, which answers each GET from `answers`."""
+    """An HTTP or HTTPS server in a thread, which answers each request from `answers`."""
 
     def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -30,6 +36,8 @@ class FilesServer(ThreadingHTTPServer):
         self.answers = {}
         # The headers of each request.
         self.heard = []
+        # The body of each POST or PUT.
+        self.posted = []
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)

@@ -33,6 +33,7 @@ from roost.sdk.runtime_env import archives, requirements
 from roost_raylet.processes.activation import site_packages
 from roost_raylet.processes.indexes import uv_settings, with_options_lifted
 
+_DOWNLOADER = "roost_raylet.environments.download"
 # This file marks the metadata that stands for a node's package, and is removed after the install.
 _PLACEHOLDER_MARKER = "ROOST_STAND_IN"
 _ANY_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -51,9 +52,9 @@ def run(
     """Carry out the request and exit, with status 1 if it failed."""
     try:
         if isinstance(request, p.Unpack) and request.archive.url:
-            from roost.sdk.runtime_env import downloads
-
-            downloads.unpack(request.archive, Path(request.folder))
+            # A URL may contain a password, so it goes on no command line.
+            command = [sys.executable, "-P", "-m", _DOWNLOADER, request.folder]
+            subprocess.run(command, input=request.archive.url.encode(), check=True)
         elif isinstance(request, p.Unpack) and request.archive.file:
             content = Path(request.archive.file).read_bytes()
             archives.unpack(content, Path(request.folder), request.archive.name)

@@ -79,6 +79,6 @@ def _is_upload(key: str, path: object) -> bool:
     if path.startswith(UPLOADED_SCHEME) or not URL_SCHEME.match(path):
         raise ValueError(
             f"runtime_env[{key!r}] names {path[:300]!r}, which the cluster cannot read: upload it "
-            f"and give its {UPLOAD_SCHEME} URI, or give an https URL"
+            f"and give its {UPLOAD_SCHEME} URI, or give an https, s3 or gs URL"
         )
     return False

@@ -19,6 +19,7 @@ PACKAGE_TOOLS = ("pip", "uv")
 SETUP_HOOK_KEY = "worker_process_setup_hook"
 # The runtime context names an uploaded archive with this, so that what it shows can be given again.
 UPLOADED_SCHEME = "roost://"
+BUCKET_SCHEMES = ("s3://", "gs://")
 URL_SCHEME = re.compile(r"([A-Za-z][\w+.-]*)://")
 
 
@@ -69,10 +70,19 @@ def _checked_path(key: str, given: Any, suffixes: tuple[str, ...]) -> str:
 
 def _checked_url(key: str, url: str, scheme: str, suffixes: list[str]) -> str:
     """Return the URL if a node can fetch it. No error repeats it, as it may hold a secret."""
+    if scheme in BUCKET_SCHEMES:
+        # The key is literal, as it is to the clouds' own commands.
+        plain = re.fullmatch(r"\w+://[A-Za-z0-9][\w.-]*/.+", url, re.ASCII)
+        if not (plain and url.isprintable() and url.endswith(tuple(suffixes))):
+            raise ValueError(
+                f"a URL in runtime_env[{key!r}] must be {scheme}BUCKET/KEY, and name a "
+                f"{' or '.join(suffixes)} file. It takes no credentials, as each node uses its own"
+            )
+        return url
     if scheme not in ("https://", "http://"):
         raise NotImplementedError(
             f"Roost does not support a URI ({scheme}) in runtime_env[{key!r}]: "
-            "give a local path or an https URL"
+            "give a local path, or an https, s3 or gs URL"
         )
     plain = re.fullmatch(r"\w+://[^/?#]+(/[^?#]*).*", url)
     if not plain or re.search(r"[^!-~]", url) or not plain[1].endswith(tuple(suffixes)):

@@ -22,6 +22,7 @@ from roost.kit.script import SCRIPT, failure_cause
 from roost.state_dir.folder import KIT_ADDRESS, StateDir
 from roost_autoscaler.kits.contents import WHEELS_VARIABLE, KitContents, NodePlatform
 from roost_autoscaler.providers.join_config import JoinConfig
+from tests.support.files_server import FilesServer
 from tests.support.kits import bootstrap, serving_kits
 from tests.support.packages import tree, wheel, zip_of
 from tests.support.waiting import wait_until
@@ -36,13 +37,20 @@ OWN = {
     "psutil": ("psutil", "5.9.0"),
     "redis": ("redis", "4.5.0"),
     "typing_extensions": ("typing_extensions", "4.5.0"),
+    "urllib3": ("urllib3", "1.25.11"),
 }
 VERSIONS = dict(OWN.values())
 SEEN = f"{{name: __import__('importlib').import_module(name).OWN for name in {list(VERSIONS)}}}"
 
 
 @pytest.fixture(scope="module")
-def cluster(start_module_cluster, tmp_path_factory):
+def buckets():
+    with FilesServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(buckets, start_module_cluster, tmp_path_factory):
     """A cluster whose only CPUs are on such a node. `python` and `kit` are that node's."""
     folder = tmp_path_factory.mktemp("node")
     venv.create(folder / "venv", symlinks=True)
@@ -58,6 +66,7 @@ def cluster(start_module_cluster, tmp_path_factory):
         join_config = JoinConfig(cluster.address, {}, kit_address=state_dir.stored(KIT_ADDRESS))
         variables = join_config.environment(PurePosixPath(state_dir.path))
         variables |= {"PATH": f"{folder}/venv/bin:/usr/bin:/bin", "PYTHONPATH": ""}
+        variables |= {"AWS_ENDPOINT_URL": buckets.url, "API_ENDPOINT_OVERRIDE": buckets.url}
         words = ["start", folder, "roost_raylet", f"--address={cluster.address}", "--num-cpus=4"]
         raylet = cluster.spawn("sh", "-c", SCRIPT, "roost", *words, env=variables, stderr=None)
         wait_until(lambda: raylet.poll() is not None or len(cluster.status()["nodes"]) == 2, 100, 3)
@@ -144,6 +153,17 @@ print(roost.get(roost.remote(lambda: __import__("plugin").VERSION).remote()))
 """
     done = cluster.run(sys.executable, "-c", ELSEWHERE + program)
     assert done.stdout == "1\n", done.stderr
+
+
+def test_code_comes_from_buckets_through_the_kits_libraries(cluster, buckets, tmp_path):
+    paths = {"a": "/code/a.zip", "b": "/download/storage/v1/b/code/o/b.zip?alt=media"}
+    for name, path in paths.items():
+        content = zip_of(tmp_path / name, {f"{name}.py": f"print('from {name}')"}).read_bytes()
+        buckets.answers[path] = 200, {}, content
+    environment = {"working_dir": "s3://code/a.zip", "py_modules": ["gs://code/b.zip"]}
+    file = cluster.write("env.json", environment)
+    output = job(cluster, "--runtime-env", file, "--", "python", "-c", "import a, b")
+    assert output == "from a\nfrom b\n"
 
 
 def test_a_platform_that_the_cluster_has_nothing_for_is_named(tmp_path, monkeypatch):

@@ -2,5 +2,5 @@
 
 `validation` checks a `runtime_env`, and `environments` and `merging` make what a task carries.
 `uploads` and `script_modules` store local files as objects. The raylet's installer also uses
-`archives` for zip files, `downloads` for URLs, and `requirements` for pip and uv.
+`archives` for zip files, `downloads` and `buckets` for URLs, and `requirements` for pip and uv.
 """

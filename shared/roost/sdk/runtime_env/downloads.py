@@ -11,12 +11,14 @@ import io
 import shutil
 import urllib.error
 import urllib.request
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from roost.config.runtime_env import BUCKET_SCHEMES
 from roost.protocol.environments import Archive
-from roost.sdk.runtime_env import archives
+from roost.sdk.runtime_env import archives, buckets
 
 _SOCKET_TIMEOUT_S = 60.0
 _BLOCK_BYTES = 2**20
@@ -25,9 +27,10 @@ _BLOCK_BYTES = 2**20
 def archive_at(url: str) -> Archive:
     """Return the `Archive` that stands for a URL, without fetching it.
 
-    Only the file's name is ever shown, as the rest of the URL may hold a secret.
+    It is shown by the file's name, as the rest of an HTTP URL may hold a secret.
     """
-    name = PurePosixPath(unquote(urlsplit(url).path)).name
+    path = url if url.startswith(BUCKET_SCHEMES) else unquote(urlsplit(url).path)
+    name = PurePosixPath(path).name
     return Archive("", hashlib.sha256(url.encode()).hexdigest(), name, url)
 
 
@@ -36,7 +39,8 @@ def unpack(archive: Archive, folder: Path) -> None:
 
     As in Ray, a zip file with one folder at its top stands for that folder. A wheel stays a file.
     """
-    content = _fetch(archive)
+    is_in_bucket = archive.url.startswith(BUCKET_SCHEMES)
+    content = _joined(buckets.read(archive.url), archive.name) if is_in_bucket else _fetch(archive)
     if archive.is_wheel:
         folder.mkdir()
         (folder / archive.name).write_bytes(content)
@@ -72,7 +76,7 @@ def _fetch(archive: Archive) -> memoryview:
     try:
         opener = urllib.request.build_opener(_SafeRedirects)
         with opener.open(request, timeout=_SOCKET_TIMEOUT_S) as reply:
-            return _read(reply, archive.name)
+            return _joined(_blocks(reply), archive.name, reply.length or 0)
     except urllib.error.HTTPError as error:
         cause = f"HTTP {error.code} {error.reason}"
     except OSError as error:
@@ -83,13 +87,19 @@ def _fetch(archive: Archive) -> memoryview:
     raise ValueError(f"cannot download {archive.name} from {host}: {cause}")
 
 
-def _read(reply: http.client.HTTPResponse, name: str) -> memoryview:
-    """Return the body of a reply, unless it is past the limit on an archive's size."""
-    content = io.BytesIO()
+def _blocks(reply: http.client.HTTPResponse) -> Iterator[bytes]:
+    while block := reply.read(_BLOCK_BYTES):
+        yield block
     # `length` is what the server says is still to come.
-    while content.tell() + (reply.length or 0) <= archives.MAX_BYTES:
-        if not content.write(reply.read(_BLOCK_BYTES)):
-            if reply.length:
-                raise ConnectionError("the connection ended early")
+    if reply.length:
+        raise ConnectionError("the connection ended early")
+
+
+def _joined(blocks: Iterable[bytes], name: str, stated_bytes: int = 0) -> memoryview:
+    """Return a download's content, unless it is past the limit on an archive's size."""
+    content, unread = io.BytesIO(), iter(blocks)
+    while max(stated_bytes, content.tell()) <= archives.MAX_BYTES:
+        if (block := next(unread, None)) is None:
             return content.getbuffer()
+        content.write(block)
     raise ValueError(f"{name} is larger than the limit of {archives.MAX_BYTES // 2**20} MiB")
