@@ -17,8 +17,9 @@ _EARNED_PER_EVENT = 5
 _PER_STEP = 30
 _PER_WAITING_DEMAND = 4
 _PER_WAITING_ASK = 50
-_PER_NODE_SEARCHED = 5
-_PER_WHAT_IF = 200
+_BACKLOGS_PER_LOOK = 8
+_PER_NODE_RANKED = 30
+_PER_WHAT_IF = 300
 # The solver's effort grows with the square of the number of different requests, up to its limits.
 _PER_PAIR_SOLVED = 400
 _MOST_FOR_A_SOLVE = 200_000
@@ -58,9 +59,10 @@ class EffortBudget:
         for queue in state.queues.values():
             self._spent += _PER_WAITING_ASK + _PER_WAITING_DEMAND * len(queue)
 
-    def spend_on_search(self, state: State, attempts: int) -> None:
-        """Count one search for moves, which asked so many what-ifs."""
-        self._spent += _PER_NODE_SEARCHED * len(state.nodes.live) + _PER_WHAT_IF * attempts
+    def spend_on_search(self, state: State, ranked: int, attempts: int) -> None:
+        """Count one search for moves, which ranked so many nodes and asked so many what-ifs."""
+        self._spent += len(state.backlogs) // _BACKLOGS_PER_LOOK
+        self._spent += _PER_NODE_RANKED * ranked + _PER_WHAT_IF * attempts
 
     def spend_on_solver(self, requests: int) -> None:
         self._spent += min(_PER_PAIR_SOLVED * requests**2, _MOST_FOR_A_SOLVE)

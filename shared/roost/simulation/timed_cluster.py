@@ -311,9 +311,9 @@ class TimedCluster(SimulatedCluster):
             return False
         state, search, sequence = self.state, self._search, self.state.sequence
         self.paced |= not self._search_budget.allows(self.work_events)
-        attempts, proposal = search.attempts, search.propose(state, self.now_ms)
-        self._searched_ms = self.now_ms
-        self._search_budget.spend_on_search(state, search.attempts - attempts)
+        search.ranked = search.attempts = 0
+        proposal, self._searched_ms = search.propose(state, self.now_ms), self.now_ms
+        self._search_budget.spend_on_search(state, search.ranked, search.attempts)
         if proposal:
             self.inputs.append(Report(autoscaler=AutoscalerReport(proposal=proposal)))
             self.settle()

@@ -16,6 +16,7 @@ from roost.core.consolidation.survey import (
     quiet_until_ms,
     type_of,
 )
+from roost.core.consolidation.work import has_movable_work
 from roost.core.model.quantities import ONE
 from roost.core.plan.caps import node_cost
 from roost.core.plan.problem import Plan, Planner, Problem
@@ -39,8 +40,8 @@ class MoveSearch:
     """The search, and how far it has come. Losing it costs only a fresh start."""
 
     def __init__(self, planner: Planner = plan_replacements) -> None:
-        # How many what-ifs it has asked, by which a simulation bounds its effort.
-        self.attempts = 0
+        # How many nodes it has ranked and what-ifs it has asked, by which a simulation paces it.
+        self.ranked = self.attempts = 0
         self._planner = planner
         self._plans: dict[Hashable, Plan] = {}
         self._searched_ms: int | None = None
@@ -79,9 +80,10 @@ class MoveSearch:
             self._sweep_sequence, self._again_ms = state.sequence, None
         for back_off in state.back_offs.values():
             self._wake_at(back_off.avoid_until_ms, now_ms)
-        if not (quiet := self._quiet_nodes(state, now_ms)):
+        if not (has_movable_work(state) and (quiet := self._quiet_nodes(state, now_ms))):
             self._looked_at.clear()
             return None
+        self.ranked += len(quiet)
         survey = Survey(state, now_ms, self._plan)
         replicas = self._candidates(survey, quiet) if survey.nodes_left > 0 else []
         if survey.nodes_left <= 0 or self._looked_at.issuperset(node.id for node in quiet):

@@ -31,8 +31,9 @@ from roost.core.state.nodes import Node
 from roost.core.state.victims import may_preempt, protected_until_ms
 from roost.internal.reports_pb2 import ProposedMove
 
-# By default a node's work must have stayed the same for its idle timeout, but at least this long.
+# By default a node's work must have stayed the same for its idle timeout, within these bounds.
 LEAST_QUIET_MS = 10_000
+MOST_QUIET_MS = 60_000
 _MAX_DOUBLINGS = 20
 # The GCS plans replacements too, for `why`, so the solver gets only small problems.
 _MAX_REQUESTS_SOLVED = 12
@@ -65,7 +66,8 @@ def quiet_until_ms(state: State, node: Node) -> int:
     """Return when a launched node will have been left alone for long enough to be emptied."""
     after_ms = state.spec.consolidation.after_ms
     if after_ms is None:
-        after_ms = max(state.spec.idle_timeout_of(type_of(state, node)), LEAST_QUIET_MS)
+        idle_ms = state.spec.idle_timeout_of(type_of(state, node))
+        after_ms = min(max(idle_ms, LEAST_QUIET_MS), MOST_QUIET_MS)
     if node.moves_called_off:
         after_ms = max(after_ms, LEAST_QUIET_MS) << min(node.moves_called_off, _MAX_DOUBLINGS)
     return node.changed_ms + after_ms

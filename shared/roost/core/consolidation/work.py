@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from enum import StrEnum, auto
+from itertools import chain
+from operator import attrgetter
 
 from roost.core.feasibility.impossible import ImpossibilityCheck
 from roost.core.fit.resources import copies
@@ -72,6 +74,16 @@ def mobility(state: State, work: Victim) -> Mobility:
     if is_granted and isinstance(demand, Backlog) and demand.streaming:
         return Mobility.BETWEEN_TASKS
     return Mobility.NOT_PREEMPTIBLE
+
+
+def has_movable_work(state: State) -> bool:
+    """False if nothing that runs could move, which is far quicker to see than what can."""
+    owners: Iterable[Actor | Group] = chain(state.actors.live.values(), state.groups.live.values())
+    return (
+        bool(state.preemptible)
+        or any(map(attrgetter("streaming"), state.backlogs.values()))
+        or any(each.spec.replaceable for each in owners)
+    )
 
 
 def _has_chosen_its_node(work: Victim, demand: Demand) -> bool:
