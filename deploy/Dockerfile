@@ -29,5 +29,10 @@ RUN python -m compileall -q /opt/roost/lib \
 
 USER 10001:10001
 WORKDIR /home/roost
-ENV HOME=/home/roost ROOST_HOME=/var/lib/roost
+ENV HOME=/home/roost ROOST_HOME=/var/lib/roost ROOST_KIT_WHEELS=/opt/roost/wheels
+# GKE mounts the GPUs' driver here, and leaves it to the image to look for it.
+ENV PATH=${PATH}:/usr/local/nvidia/bin \
+    LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+${LD_LIBRARY_PATH}:}/usr/local/nvidia/lib64
+# This fails if the base's Python is in another user's private home, as in Ray's images.
+RUN roost --version
 CMD ["roost", "--help"]

@@ -7,7 +7,8 @@ prices: ""
 # The text of a queues file: --set-file queues=queues.yaml.
 queues: ""
 
-# Built from deploy/Dockerfile with ROOST_EXTRAS=kubernetes.
+# The services' image, built from deploy/Dockerfile with ROOST_EXTRAS=kubernetes. The head and the
+# workers keep the manifest's images.
 image:
   repository: roost
   # The chart's appVersion if empty.
@@ -15,8 +16,6 @@ image:
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
-# The head and the workers run the manifest's images, which must hold Roost, and not the one above.
-keepImages: false
 
 # A Secret of your own, in place of a generated one. Argo CD and `helm template` need it.
 # Its keys are token and redis-password (or redis-url), and with TLS ca.pem, cert.pem and key.pem.
@@ -102,6 +101,7 @@ affinity: {}
 priorityClassName: ""
 podLabels: {}
 podAnnotations: {}
+# A head whose image is not the services' gets neither of these two, and so keeps its own user.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001

@@ -1,7 +1,8 @@
 """The steps that the Helm chart runs around the services.
 
 `check` refuses a bad release before Helm changes anything, `apply` gives the running cluster its
-new file, and `wait-for-redis` delays a service until Redis answers.
+new file, and `wait-for-redis` delays a service until Redis answers. `prepare-head` does that for a
+head on the user's own image, and gives it the script that fetches its kit.
 """
 
 import argparse
@@ -129,6 +130,16 @@ async def wait_for_redis() -> None:
     await _with_retries(lambda store: store.redis.command("PING"))
 
 
+async def prepare_head() -> None:
+    from roost.kit.bootstrap import CONTAINER_FOLDER
+    from roost.kit.script import SCRIPT, roost_command
+
+    for name, text in (("bootstrap", SCRIPT), ("roost", roost_command())):
+        (path := Path(CONTAINER_FOLDER, name)).write_text(text)
+        path.chmod(0o755)
+    await wait_for_redis()
+
+
 def _spec(source: ClusterSource) -> ClusterSpec:
     from roost_cli.inputs import cluster_file
 
@@ -198,6 +209,7 @@ def main() -> None:
     step.add_argument("folder", type=Path)
     step.set_defaults(run=lambda o: apply(_source(o.folder)))
     steps.add_parser("wait-for-redis").set_defaults(run=lambda _: wait_for_redis())
+    steps.add_parser("prepare-head").set_defaults(run=lambda _: prepare_head())
     options = parser.parse_args()
     run_service("release", lambda: _fail_if_cancelled(options.run(options)))
 

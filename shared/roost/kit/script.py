@@ -11,6 +11,9 @@ from roost.kit.bootstrap import CONTAINER_FOLDER
 FILES_FOLDER = "file-mounts"
 # Where a container has the text of `roost_command`. Nearly every image has this folder on its PATH.
 COMMAND_PATH = "/usr/local/bin/roost"
+# The home of a user whom the image does not know is `/`. With this folder writable, the bootstrap
+# can put Roost in that user's site-packages.
+UNKNOWN_USERS_PACKAGES = "/.local"
 
 _CODES = (
     *("NO_PYTHON", "PYTHON_TOO_OLD", "PYTHON_DIFFERS", "NO_KIT", "KIT_FAILED"),
@@ -30,12 +33,12 @@ _PROGRAM = f"import sys; sys.path[:] = filter(None, sys.path)\n{_code_of('bootst
 SCRIPT = f"program={shlex.quote(_PROGRAM)}\n{_code_of('bootstrap.sh')}"
 
 
-def container_command(module: str, *arguments: str) -> list[str]:
-    """Return the command by which a container gets its kit, and then runs one of its modules."""
-    return ["/bin/sh", "-c", SCRIPT, "roost", "start", CONTAINER_FOLDER, module, *arguments]
+def raylet_command(arguments: list[str]) -> list[str]:
+    """Return the command by which a container gets its kit, and then runs a raylet."""
+    return ["/bin/sh", "-c", SCRIPT, "roost", "start", CONTAINER_FOLDER, "roost_raylet", *arguments]
 
 
-def roost_command(address: str) -> str:
+def roost_command(address: str = "") -> str:
     """Return the script that is `roost` for `kubectl exec` and `docker exec`."""
     return (
         f'#!/bin/sh\n[ "$ROOST_ADDRESS" ] || export ROOST_ADDRESS={shlex.quote(address)}\n'

@@ -1,8 +1,9 @@
 """Tests `roost up` on this machine, with its nodes in containers."""
 
+import os
 import sys
 
-from tests.infra.docker.engine import docker, nodes_of, unique_name
+from tests.infra.docker.engine import built, docker, nodes_of, unique_name
 from tests.support.waiting import wait_until
 
 TIMEOUT_S = 90
@@ -53,6 +54,29 @@ print(len(seen), {size for _, size in seen}, len(roost.get(data)))
     assert len(nodes_of(cluster_id)) == 1
     cluster.json("down")
     assert nodes_of(cluster_id) == []
+
+
+def test_an_image_without_roost_keeps_its_user_and_packages(engine, start_cluster):
+    recipe = f"""
+FROM {os.environ["ROOST_BASE_IMAGE"]}
+RUN mkdir -p /own /usr/local/nvidia/lib64 && echo 'VERSION = "own"' > /own/rich.py
+ENV PYTHONPATH=/own LD_LIBRARY_PATH=/cuda
+USER 4321
+"""
+    look = "import os, rich, roost; print(os.getuid(), rich.VERSION, os.environ['LD_LIBRARY_PATH'])"
+    with built("-", input=recipe) as image:
+        cluster = start_cluster(cluster_file(image, w={"resources": SMALL}))
+        done = cluster.roost("submit", "--cpu=1", "--", "python", "-c", look, cwd="/")
+        assert done.stdout == "4321 own /cuda:/usr/local/nvidia/lib64\n", done.stderr
+        (node,) = nodes(cluster)
+        assert cluster.address in docker("exec", node, "roost", "status", "--json").stdout
+        assert "roost" in docker("exec", node, "python", "-m", "roost_cli", "--version").stdout
+        cluster.json("down")
+
+
+def test_roosts_image_finds_a_gpus_driver_where_gke_mounts_it(image):
+    found = docker("run", "--rm", image, "sh", "-c", "echo $PATH; echo $LD_LIBRARY_PATH").stdout
+    assert found.endswith(":/usr/local/nvidia/bin\n/usr/local/nvidia/lib64\n")
 
 
 def test_refused_launches_say_why_and_are_tried_again(image, registry, start_cluster):

@@ -1,4 +1,4 @@
-"""Tests the Docker provider by itself, with an image whose raylet only waits."""
+"""Tests the Docker provider by itself, with an image whose Python only waits."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ import pytest
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import NO_FILE, NodeType
+from roost.internal.causes_pb2 import Cause
 from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.docker import provider as provider_module
 from roost_autoscaler.providers.docker.engine import Engine
@@ -18,12 +19,12 @@ from tests.infra.docker.engine import built, docker, inspect, nodes_of, unique_n
 from tests.support.provider_contract import ProviderContract, Rig, listed
 
 SECRET = "a-token-that-stays-secret"
-# Given the label `greedy`, it takes all the memory that it can.
+# Its Python waits in place of the bootstrap. Given the label `greedy`, it takes all the memory.
 WAITING = """
 FROM {image}
 USER root
 RUN echo 'import signal, sys; "greedy" in str(sys.argv) and b"x" * 2**29; signal.pause()' \
-    > /opt/roost/lib/roost_raylet/__main__.py
+    > "$(python -c 'import site; print(site.getsitepackages()[0])')/wait.pth"
 USER 10001
 """
 
@@ -104,14 +105,13 @@ async def test_a_container_that_passes_its_memory_says_so(make):
     assert "more memory" in words
 
 
-async def test_an_image_without_roost_says_so(make, image):
-    with built("-", input=f"FROM {image}\nUSER root\nRUN rm -r /opt/roost") as without:
+async def test_an_image_without_python_says_so(make, image):
+    with built("-", input=f"FROM {image}\nENV PATH=/nowhere") as without:
         provider = make(image=without)
         await provider.launch(launch())
-        words = await exit_words(provider)
+        found = await listed(provider, lambda found: found["w-1"].presence is Presence.EXITED)
         await provider.terminate("w-1")
-    assert "No module named roost_raylet" in words
-    assert "The image needs Roost" in words
+    assert found["w-1"].cause.code == Cause.NO_PYTHON
 
 
 async def test_a_pull_is_shown_while_it_lasts_and_then_its_failure(make, registry):

@@ -308,7 +308,7 @@ def in_a_list(cluster):
 @pytest.mark.parametrize("saved", [in_a_job, among_others, in_a_list])
 def test_the_head_is_found_however_the_manifest_is_saved(helm, saved):
     objects = helm.render(content := saved(default_manifest()))
-    assert head_of(objects) == head_of(helm.render())
+    assert head_of(objects) == head_of(helm.render(default_manifest()))
     files = objects["ConfigMap", f"{NAME}-cluster"]["binaryData"]
     assert base64.b64decode(files["cluster.yaml"]) == content
 
@@ -321,10 +321,36 @@ def test_one_of_several_clusters_is_picked(helm, pick):
     assert head_of(objects)["spec"]["nodeSelector"] == {"which": "second"}
 
 
-def test_the_manifests_images_can_be_kept(helm):
-    objects = helm.render(keepImages=True)
-    assert head_of(objects)["spec"]["containers"][0]["image"] == "roost"
+def test_a_head_on_its_own_image_keeps_its_user_and_gets_its_kit_from_the_autoscaler(helm):
+    manifest = default_manifest()
+    head_template(manifest)["spec"] = {"containers": [{"name": "ray", "image": "rayproject/ray"}]}
+    objects = helm.render(manifest)
+    pod = head_of(objects)["spec"]
+    (head,), (step,) = pod["containers"], pod["initContainers"]
+    assert head["image"] == "rayproject/ray"
+    assert "securityContext" not in pod.keys() | head.keys()
+    assert step["securityContext"]["runAsUser"] == 10001
     assert "ROOST_NODE_IMAGE" not in variables(objects, "autoscaler")
+    service = objects["Service", f"{NAME}-autoscaler"]["spec"]
+    for component in ("head", "autoscaler"):
+        address = variables(objects, component)["ROOST_KIT_ADDRESS"]["value"]
+        assert address == f"{NAME}-autoscaler:{service['ports'][0]['port']}"
+    for tag, selected in ((roost.__version__, True), ("earlier", False)):
+        autoscaler = helm.render(image={"tag": tag})["Deployment", f"{NAME}-autoscaler"]
+        labels = autoscaler["spec"]["template"]["metadata"]["labels"]
+        assert (service["selector"].items() <= labels.items()) is selected
+
+
+def test_the_default_cluster_has_the_charts_image(helm):
+    objects = helm.render(image={"repository": "example.test/roost", "tag": 7})
+    files = objects["ConfigMap", f"{NAME}-cluster"]["binaryData"]
+    (workers,) = YAML().load(base64.b64decode(files["cluster.yaml"]))["spec"]["workerGroupSpecs"]
+    head, worker = (pod["spec"]["containers"][0] for pod in (head_of(objects), workers["template"]))
+    assert head["image"] == worker["image"] == "example.test/roost:7"
+    assert (head["command"][0], head["securityContext"]["readOnlyRootFilesystem"]) == (
+        "roost",
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from roost.core.autoscale.reconcile import Presence
+from roost.internal.causes_pb2 import Cause
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes import api as calls
 from roost_autoscaler.providers.kubernetes import credentials, names, pending
@@ -211,12 +212,10 @@ async def test_a_volume_that_will_not_mount_is_named(api, provider_of, monkeypat
     assert found.detail.startswith("FailedMount: ")
 
 
-async def test_an_image_without_roost_says_so(api, provider_of):
+async def test_an_image_without_python_says_so(api, provider_of):
     without = {"command": ["/bin/sh", "-c", "PATH=/nowhere"]}
     await launch(provider := provider_of(manifest(group("w", container=without))))
-    await exited(
-        provider, "cannot import Roost: install Roost in the image, or set ROOST_NODE_IMAGE"
-    )
+    assert (await exited(provider, "")).cause.code == Cause.NO_PYTHON
 
 
 async def test_a_sidecar_does_not_hide_the_end_of_the_raylet(api, provider_of):

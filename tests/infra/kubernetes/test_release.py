@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.infra.kubernetes.pods import IMAGE, REDIS_IMAGE
+from tests.infra.kubernetes.pods import IMAGE, REDIS_IMAGE, required
 from tests.infra.kubernetes.release import HEAD_PORT, NAME, Release, eventually
 from tests.infra.kubernetes.release import small_manifest as manifest
 from tests.serve.test_rayservice import CODE, application
@@ -120,6 +120,24 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(api,
     outside |= {"ROOST_TLS_CA": str(sandbox.write("ca.pem", secret["ca.pem"]))}
     outside |= {"ROOST_TLS_NAME": "roost"}
     assert sandbox.roost("logs", "--follow", job, env=outside).stdout == "ran\n"
+
+
+def test_pods_on_an_image_without_roost_run_as_any_user_with_a_read_only_root(api, release):
+    own = manifest(idle_s=600, image=required("TEST_RAY_IMAGE"))
+    for each in (own["spec"]["headGroupSpec"], *own["spec"]["workerGroupSpecs"]):
+        container = each["template"]["spec"]["containers"][0]
+        container["securityContext"] |= {"runAsUser": 4321, "readOnlyRootFilesystem": True}
+        container |= {"workingDir": "/", "env": [{"name": "HOME", "value": "/"}]}
+    release.deploy(own, tls={"enabled": True}, **FEW)
+    look = "import os, ray.tune; print(os.getuid(), ray.__version__[:4], ray.get.__module__)"
+    output = release.roost("submit", "--as-ray", "--cpu", "1", "--", "python", "-c", look)
+    assert output.startswith("4321 2.60 roost")
+    (worker,) = (pod["metadata"]["name"] for pod in release.workers())
+    for pod in (release.ready("head")[0], worker):
+        for command in (["roost"], ["python", "-m", "roost_cli"]):
+            done = api.exec(pod, *command, "--version")
+            assert done.stdout.startswith("roost"), done.stderr
+    assert api.exec(worker, "roost", "status").returncode == 0
 
 
 def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, release):

@@ -24,11 +24,35 @@ spec:
   {{- end }}
 {{- end }}
 
+{{/* Not empty if the head has an image other than the services', and so gets Roost as a kit. */}}
+{{- define "roost.headNeedsKit" -}}
+{{- $first := (((include "roost.manifest" . | fromJson).head).spec).containers | default (list dict) | first -}}
+{{- if and $first.image (ne (toString $first.image) (include "roost.image" .)) }}true{{ end -}}
+{{- end }}
+
+{{/* In place of roost.waitForRedis. The pod is not run as the services' user, so this says who it is. */}}
+{{- define "roost.prepareHead" -}}
+{{- $step := include "roost.waitForRedis" . | fromYamlArray | first -}}
+{{- $_ := merge $step.securityContext (pick .Values.podSecurityContext "runAsNonRoot" "runAsUser" "runAsGroup" "seccompProfile") -}}
+{{- $_ := set $step "command" (append (initial $step.command) "prepare-head") -}}
+{{- $_ := set $step "volumeMounts" (list (dict "name" "roost-kit" "mountPath" "/opt/roost-kit")) -}}
+{{- list $step | toYaml -}}
+{{- end }}
+
 {{- define "roost.headContainer" -}}
+{{- $kit := include "roost.headNeedsKit" . -}}
 name: head
+{{- if $kit }}
+terminationMessagePolicy: FallbackToLogsOnError
+{{- else }}
 {{ include "roost.container" . }}
+{{- end }}
 command:
+  {{- if $kit }}
+  {{- list "/bin/sh" "/opt/roost-kit/bootstrap" "start" "/opt/roost-kit" "roost_cli" | toYaml | nindent 2 }}
+  {{- else }}
   - roost
+  {{- end }}
   - raylet
   - --head
   {{- if (((include "roost.manifest" . | fromJson).head).spec).hostNetwork }}
@@ -39,13 +63,24 @@ command:
   {{- end }}
   - --port={{ .Values.head.port }}
   {{- include "roost.fileArguments" . | nindent 2 }}
-env: {{- include "roost.env" . | nindent 2 }}
+env:
+  {{- include "roost.env" . | nindent 2 }}
+  {{- if $kit }}
+  {{- include "roost.kitVariable" . | nindent 2 }}
+  {{- end }}
 ports:
   - {name: grpc, containerPort: {{ .Values.head.port }}}
-{{ include "roost.probes" .Values.head.port }}
+{{ include "roost.probes" .Values.head.port | replace "python -m" (empty $kit | ternary "python -m" "/opt/roost-kit/kit/run") }}
 volumeMounts:
   {{- include "roost.mounts" . | nindent 2 }}
+  {{- if $kit }}
+  - {name: roost-kit, mountPath: /opt/roost-kit}
+  - {name: roost-kit, mountPath: /usr/local/bin/roost, subPath: roost}
+  # The site-packages of a user whom the image does not know.
+  - {name: roost-user, mountPath: /.local}
+  {{- else }}
   - {name: roost-user, mountPath: /home/roost}
+  {{- end }}
   - {name: roost-shm, mountPath: /dev/shm}
 {{- end }}
 
@@ -59,13 +94,15 @@ volumeMounts:
 
 {{- $container := pick $given "envFrom" "resources" "workingDir" | merge (dict) $ours -}}
 {{- $_ := mergeOverwrite $container (pick $given "securityContext") -}}
-{{- if and .Values.keepImages $given.image -}}
+{{- if $given.image -}}
 {{- $_ := mergeOverwrite $container (pick $given "image" "imagePullPolicy") -}}
 {{- end -}}
 {{- $_ := set $container "env" (include "roost.joined" (list "name" $ours.env $given.env) | fromJsonArray) -}}
 {{- $_ := set $container "volumeMounts" (include "roost.joined" (list "mountPath" $given.volumeMounts $ours.volumeMounts) | fromJsonArray) -}}
 
 {{- $defaults := include "roost.podSettings" . | fromYaml -}}
+{{- $kit := include "roost.headNeedsKit" . -}}
+{{- if $kit }}{{ $_ := unset $defaults "securityContext" }}{{ end -}}
 {{- $_ := set $defaults "automountServiceAccountToken" (hasKey $spec "serviceAccountName") -}}
 {{- /* The pod's pause process then reaps what jobs leave behind. */ -}}
 {{- $_ := set $defaults "shareProcessNamespace" (not $spec.hostPID) -}}
@@ -78,8 +115,9 @@ volumeMounts:
 {{- end -}}
 
 {{- $scratch := list (dict "name" "roost-user" "emptyDir" dict) (dict "name" "roost-shm" "emptyDir" (dict "medium" "Memory")) -}}
+{{- if $kit }}{{ $scratch = append $scratch (dict "name" "roost-kit" "emptyDir" dict) }}{{ end -}}
 {{- $_ := set $pod.spec "volumes" (concat (include "roost.volumes" . | fromYamlArray) $scratch ($spec.volumes | default list)) -}}
-{{- $_ := set $pod.spec "initContainers" (concat ($spec.initContainers | default list) (include "roost.waitForRedis" . | fromYamlArray)) -}}
+{{- $_ := set $pod.spec "initContainers" (concat ($spec.initContainers | default list) (include (empty $kit | ternary "roost.waitForRedis" "roost.prepareHead") . | fromYamlArray)) -}}
 {{- $_ := set $pod.spec "containers" (prepend (rest $containers) $container) -}}
 {{- $_ := set $pod.spec "imagePullSecrets" $pullSecrets -}}
 {{- toYaml $pod -}}

@@ -1,5 +1,6 @@
 {{- define "roost.clusterText" -}}
-{{ .Values.cluster | default (.Files.Get "files/cluster.yaml") }}
+{{- $ours := printf "${1}image: %s\n${1}imagePullPolicy: %s" (include "roost.image" . | quote) .Values.image.pullPolicy -}}
+{{ .Values.cluster | default (regexReplaceAll "(?m)^( +)image: roost$" (.Files.Get "files/cluster.yaml") $ours) }}
 {{- end }}
 
 {{/* A ConfigMap's binaryData, which keeps the files byte for byte. */}}

@@ -17,6 +17,12 @@
 {{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
 {{- end }}
 
+{{/* Where pods get Roost: the autoscaler's Service. */}}
+{{- define "roost.kitPort" }}6383{{ end }}
+{{- define "roost.kitVariable" -}}
+- {name: ROOST_KIT_ADDRESS, value: "{{ include "roost.name" . }}-autoscaler:{{ include "roost.kitPort" . }}"}
+{{- end }}
+
 {{- define "roost.secret" -}}
 {{ .Values.existingSecret | default (include "roost.name" .) }}
 {{- end }}

@@ -1,6 +1,17 @@
 {{- $autoscaler := list $ "autoscaler" }}
 {{- $name := include "roost.name" . }}
 {{- $port := 6382 }}
+{{- /* During an upgrade, a new head must not get its kit from the old autoscaler. */}}
+{{- $ofThisImage := dict "roost.io/image" (include "roost.image" . | sha256sum | trunc 16) }}
+apiVersion: v1
+kind: Service
+metadata: {{- include "roost.metadata" $autoscaler | nindent 2 }}
+spec:
+  publishNotReadyAddresses: true
+  selector: {{- merge (include "roost.selector" $autoscaler | fromYaml) $ofThisImage | toYaml | nindent 4 }}
+  ports:
+    - {name: kits, port: {{ include "roost.kitPort" . }}}
+---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "roost.metadata" $autoscaler | nindent 2 }}
@@ -9,7 +20,7 @@ spec:
   selector:
     matchLabels: {{- include "roost.selector" $autoscaler | nindent 6 }}
   template:
-    metadata: {{- include "roost.podMetadata" $autoscaler | nindent 6 }}
+    metadata: {{- merge (dict "labels" $ofThisImage) (include "roost.podMetadata" $autoscaler | fromYaml) | toYaml | nindent 6 }}
     spec:
       {{- include "roost.podSettings" . | nindent 6 }}
       serviceAccountName: {{ include "roost.serviceAccount" . | quote }}
@@ -27,10 +38,7 @@ spec:
             {{- if kindIs "map" (include "roost.manifest" . | fromJson).networkPolicy }}
             - {name: ROOST_NODE_NETWORK_POLICY, value: applied}
             {{- end }}
-            {{- if not .Values.keepImages }}
-            - {name: ROOST_NODE_IMAGE, value: {{ include "roost.image" . | quote }}}
-            - {name: ROOST_NODE_IMAGE_PULL_POLICY, value: {{ .Values.image.pullPolicy }}}
-            {{- end }}
+            {{- include "roost.kitVariable" . | nindent 12 }}
             {{- with .Values.image.pullSecrets }}
             - {name: ROOST_NODE_PULL_SECRETS, value: {{ join "," . | quote }}}
             {{- end }}
@@ -39,6 +47,7 @@ spec:
             {{- end }}
           ports:
             - {name: grpc, containerPort: {{ $port }}}
+            - {name: kits, containerPort: {{ include "roost.kitPort" . }}}
           {{- include "roost.probes" $port | nindent 10 }}
           resources: {{- toYaml .Values.autoscaler.resources | nindent 12 }}
           volumeMounts: {{- include "roost.mounts" . | nindent 12 }}

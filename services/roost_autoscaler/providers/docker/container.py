@@ -15,6 +15,8 @@ from typing import Any
 from zlib import crc32
 
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE
+from roost.kit import script
+from roost.kit.bootstrap import CONTAINER_FOLDER
 from roost.state_dir.folder import LOOPBACK
 from roost.system.failure_summary import summarize_failure
 from roost_autoscaler.providers.docker.settings import HOST_NETWORK, ContainerSettings
@@ -77,7 +79,7 @@ def request(
         environment["NVIDIA_VISIBLE_DEVICES"] = "void"
     return {
         "Image": settings.image,
-        "Entrypoint": ["python", "-P", "-m", "roost_raylet"],
+        "Entrypoint": script.raylet_command([]),
         "Cmd": join_config.arguments(launch),
         "Env": [f"{name}={value}" for name, value in environment.items()],
         # On the host's network the container would otherwise have the host's name, and its pids
@@ -113,29 +115,34 @@ def _extra_hosts(launch: LaunchRequest, join_config: JoinConfig) -> list[str]:
     """Return the /etc/hosts entries for a container on the host's network.
 
     The container's own name needs an entry. Adding any entry drops those of the host, so the head's
-    name needs one too.
+    name and the autoscaler's need one too.
     """
     addresses = {launch.instance_id: LOOPBACK}
-    head = join_config.address.rpartition(":")[0]
-    with contextlib.suppress(OSError):
-        if (address := socket.gethostbyname(head)) != head:
-            addresses[head] = address
+    for service in filter(None, (join_config.address, join_config.kit_address)):
+        name = service.rpartition(":")[0]
+        with contextlib.suppress(OSError):
+            if (address := socket.gethostbyname(name)) != name:
+                addresses[name] = address
     return [f"{name}:{address}" for name, address in addresses.items()]
 
 
-def secrets_archive(join_config: JoinConfig) -> bytes:
-    """Return a tar archive of the secrets, to unpack at the container's root.
+def added_files(join_config: JoinConfig) -> bytes:
+    """Return a tar archive to unpack at the container's root: the secrets, and room for a kit.
 
-    The image's user is unknown, so every user in the container may read them.
+    The image's user is unknown, so every user in the container may use them.
     """
+    folders = {str(_SECRETS): 0o555, CONTAINER_FOLDER: 0o777, script.UNKNOWN_USERS_PACKAGES: 0o777}
+    files = {f"{_SECRETS}/{name}": (each, 0o444) for name, each in join_config.secrets.items()}
+    files[script.COMMAND_PATH] = script.roost_command(join_config.address).encode(), 0o555
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        folder = tarfile.TarInfo(str(_SECRETS.relative_to("/")))
-        folder.type, folder.mode = tarfile.DIRTYPE, 0o555
-        tar.addfile(folder)
-        for name, content in join_config.secrets.items():
-            entry = tarfile.TarInfo(f"{folder.name}/{name}")
-            entry.size, entry.mode = len(content), 0o444
+        for path, mode in folders.items():
+            entry = tarfile.TarInfo(path.removeprefix("/"))
+            entry.type, entry.mode = tarfile.DIRTYPE, mode
+            tar.addfile(entry)
+        for path, (content, mode) in files.items():
+            entry = tarfile.TarInfo(path.removeprefix("/"))
+            entry.size, entry.mode = len(content), mode
             tar.addfile(entry, io.BytesIO(content))
     return archive.getvalue()
 
@@ -161,7 +168,6 @@ def exit_message(state: dict[str, Any], last_line: str) -> str:
         return f"{message} (SIGKILL): unless someone killed it, give its node type more memory"
     if summary := summarize_failure(state["Error"] or last_line):
         message += f": {summary}"
-    # Python exits with 1 for any error, so only its message shows that Roost is missing.
-    if status == _NO_PROGRAM_STATUS or "No module named" in summary:
-        message += ". The image needs Roost, installed for the `python` on its PATH"
+    if status == _NO_PROGRAM_STATUS:
+        message += ". The image needs /bin/sh"
     return message

@@ -11,6 +11,7 @@ from typing import Any
 
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.spec import ClusterSpec, NodeType
+from roost.kit.script import failure_cause
 from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.container import CLUSTER_LABEL, GPUS_LABEL, INSTANCE_LABEL
 from roost_autoscaler.providers.docker.engine import Engine, NoImage
@@ -147,7 +148,7 @@ class DockerProvider(Provider):
             return
         self._locations.record(self._engine.name)
         try:
-            self._engine.start(id, container.secrets_archive(join_config))
+            self._engine.start(id, container.added_files(join_config))
         except ProviderError:
             # If this fails too, the container is listed, and the reconciler ends it.
             with contextlib.suppress(ProviderError):
@@ -196,7 +197,8 @@ class DockerProvider(Provider):
                 return Sighting(Presence.EXITED, "its container was removed")
             state, last_line = last
             evicted = container.ran_out_of_memory(state)
-            return Sighting(Presence.EXITED, container.exit_message(state, last_line), evicted)
+            detail = container.exit_message(state, last_line)
+            return Sighting(Presence.EXITED, detail, evicted, failure_cause(last_line))
         now_s = time.monotonic()
         if now_s - self._unstarted_since_s.get(listed["Id"], now_s) > START_TIMEOUT_S:
             return Sighting(Presence.EXITED, "its container was created, and never started")

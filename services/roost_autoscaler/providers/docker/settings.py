@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
@@ -53,8 +54,8 @@ def settings_for(node_type: NodeType, provider: dict[str, Any]) -> ContainerSett
     image = own.image or shared.image or os.environ.get(IMAGE_VARIABLE)
     if not image:
         raise ProviderError(
-            f"node type {node_type.name} has no image: set provider.image to one that has Roost, "
-            "such as what `docker build -f deploy/Dockerfile -t roost .` makes"
+            f"node type {node_type.name} has no image: set provider.image to one that has the "
+            f"head's minor version of Python, such as python:3.{sys.version_info.minor}"
         )
     network = shared.network or os.environ.get(NETWORK_VARIABLE) or HOST_NETWORK
     return ContainerSettings(image, shared.volumes + own.volumes, network, shared.gpus)

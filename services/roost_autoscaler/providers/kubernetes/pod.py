@@ -4,6 +4,8 @@ from pathlib import PurePosixPath
 
 from roost.config.kuberay.templates import template_of
 from roost.core.model.errors import InvalidInput
+from roost.kit import script
+from roost.kit.bootstrap import CONTAINER_FOLDER
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
 from roost_autoscaler.providers.kubernetes import names
@@ -13,6 +15,7 @@ from roost_autoscaler.providers.kubernetes.startup import start_raylet, verbatim
 
 _SECRETS_FOLDER = PurePosixPath("/var/run/roost")
 _SHARED_MEMORY, _SCRATCH = "/dev/shm", "/tmp"
+_COMMAND_ANNOTATION = "roost.io/command"
 _GRACE_VARIABLE = "ROOST_PREEMPTION_GRACE"
 # The time that is left for the raylet to exit, between its drain and the kubelet's SIGKILL.
 _EXIT_MARGIN_S = 5
@@ -68,6 +71,7 @@ def _build(
     start_raylet(spec, join_config.arguments(launch))
     _set_image(spec, options, launch.node_type.name)
     _mount_secrets(spec, join_config, options.secret or names.secret_name(cluster_id))
+    _mount_kit(spec)
     _mount_shared_memory(spec)
     _mount_scratch(spec)
     _set_grace(spec)
@@ -83,6 +87,7 @@ def _build(
     metadata["labels"] = dict(launch.node_type.labels) | metadata["labels"]
     metadata["annotations"] = {
         **(written.get("annotations") or {}),
+        _COMMAND_ANNOTATION: script.roost_command(join_config.address),
         names.INSTANCE_ANNOTATION: launch.instance_id,
         names.CONTAINER_ANNOTATION: container.setdefault("name", "raylet"),
     }
@@ -107,6 +112,20 @@ def _mount_secrets(spec: Json, join_config: JoinConfig, secret: str) -> None:
     _mount(spec, "roost-secrets", source, str(_SECRETS_FOLDER), readOnly=True)
     for name, value in join_config.environment(_SECRETS_FOLDER).items():
         _upsert(spec["containers"][0], "env", {"name": name, "value": verbatim(value)})
+
+
+def _mount_kit(spec: Json) -> None:
+    """Mount a folder for the kit, and the `roost` command, which an annotation of the pod holds."""
+    container = spec["containers"][0]
+    _mount(spec, "roost-kit", {"emptyDir": {}}, CONTAINER_FOLDER)
+    if not _has_mount(container, script.UNKNOWN_USERS_PACKAGES):
+        _mount(spec, "roost-user-site", {"emptyDir": {}}, script.UNKNOWN_USERS_PACKAGES)
+    # A mount inside one of the template's would write to that volume, or fail.
+    path = PurePosixPath(script.COMMAND_PATH)
+    if not any(_has_mount(container, str(each)) for each in (path, *path.parents)):
+        field = {"fieldPath": f"metadata.annotations['{_COMMAND_ANNOTATION}']"}
+        source = {"downwardAPI": {"items": [{"path": "roost", "fieldRef": field, "mode": 0o555}]}}
+        _mount(spec, "roost-command", source, str(path), subPath="roost")
 
 
 def _mount_shared_memory(spec: Json) -> None:
@@ -141,7 +160,7 @@ def _has_mount(container: Json, path: str) -> bool:
     return any(str(each.get("mountPath")).rstrip("/") == path for each in container["volumeMounts"])
 
 
-def _mount(spec: Json, name: str, source: Json, path: str, **more: bool) -> None:
+def _mount(spec: Json, name: str, source: Json, path: str, **more: bool | str) -> None:
     _upsert(spec, "volumes", {"name": name, **source})
     _upsert(spec["containers"][0], "volumeMounts", {"name": name, "mountPath": path, **more})
 

@@ -270,7 +270,8 @@ class KubernetesProvider(Provider):
 
 def _sighting(pod: Json) -> Sighting:
     if detail := status.failure(pod):
-        return Sighting(Presence.EXITED, detail, evicted=bool(status.disruption(pod)))
+        evicted = bool(status.disruption(pod))
+        return Sighting(Presence.EXITED, detail, evicted, status.bootstrap_failure(pod))
     return Sighting(Presence.UP)
 
 

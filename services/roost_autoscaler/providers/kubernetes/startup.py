@@ -8,8 +8,8 @@ import re
 import shlex
 from itertools import dropwhile
 
+from roost.kit.script import raylet_command
 from roost_autoscaler.providers.kubernetes.names import Json
-from roost_autoscaler.providers.kubernetes.options import IMAGE_VARIABLE
 
 _RAY = r"(?<![\w./-])(?:exec +)?(?:[\w./~-]*/)?ray +"
 _STARTS_RAY = re.compile(rf"{_RAY}start\b|(?:exec +)?\$[{{(]?KUBERAY_GEN_RAY_START_CMD(?:[}})]|\b)")
@@ -23,10 +23,6 @@ _RUNS_SCRIPT = re.compile(r"-[a-z]*c[a-z]*")
 _PROBES = ("livenessProbe", "readinessProbe", "startupProbe")
 
 _START = "start_raylet"
-_NO_ROOST = (
-    "the python of this image cannot import Roost: install Roost in the image, or set "
-    f"{IMAGE_VARIABLE} for the autoscaler to an image that has it"
-)
 
 
 def verbatim(text: str) -> str:
@@ -40,12 +36,7 @@ def start_raylet(pod_spec: Json, arguments: list[str]) -> None:
     shell, setup = _shell_and_script(_words(container))
     # The start is a shell function, so that the template's script can call it from anywhere, and
     # with Ray's flags after it.
-    script = verbatim(
-        f"{_START}() {{\n"
-        f"  python -c 'import roost_raylet' || {{ echo {shlex.quote(_NO_ROOST)} >&2; exit 127; }}\n"
-        f"  exec python -P -m roost_raylet {shlex.join(arguments)}\n"
-        "}\n"
-    )
+    script = verbatim(f"{_START}() {{\n  exec {shlex.join(raylet_command(arguments))}\n}}\n")
     if setup:
         # The template's script is not escaped, as its author meant Kubernetes to expand it.
         setup = _STOPS_RAY.sub("true", _STARTS_RAY.sub(_START, setup))

@@ -2,6 +2,8 @@
 
 import re
 
+from roost.internal.causes_pb2 import Cause
+from roost.kit.script import failure_cause
 from roost.system.failure_summary import summarize_failure
 from roost_autoscaler.providers.kubernetes.names import CONTAINER_ANNOTATION, Json, annotation
 
@@ -99,6 +101,11 @@ def failure(pod: Json) -> str:
         if (fix := _CANNOT_START.get(waiting.get("reason"))) and not _pull_may_yet_work(waiting):
             return f"{describe(waiting)}. {fix}"
     return ""
+
+
+def bootstrap_failure(pod: Json) -> Cause | None:
+    """Return why a pod could not get Roost, if that is why it has ended."""
+    return failure_cause(str(_raylet_state(pod).get("terminated", {}).get("message") or ""))
 
 
 def retried_failure(pod: Json) -> str:

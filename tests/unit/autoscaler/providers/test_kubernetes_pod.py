@@ -33,7 +33,9 @@ def container_of(container, **fields):
 
 def run(container, folder):
     """Run the container's command after expanding $(NAME), with a `python` that only echoes."""
-    (folder / "python").write_text('#!/bin/sh\n[ "$1" = -c ] || printf "%s\\n" "$@"\n')
+    (folder / "python").write_text(
+        '#!/bin/sh\n[ "$1" = -S ] && exec echo 3.11\nshift 2; printf "%s\\n" "$@"\n'
+    )
     (folder / "python").chmod(0o755)
     words = [
         re.sub(r"\$\$|\$\(NAME\)", lambda found: "$" if found[0] == "$$" else "expanded", word)
@@ -91,7 +93,8 @@ def test_the_template_carries_over_but_cannot_unset_the_tag():
 )
 def test_set_up_runs_first_and_then_one_raylet(tmp_path, written, before):
     done = run(container_of(written), tmp_path)
-    assert done.stdout.splitlines()[: len(before) + 3] == [*before, "-P", "-m", "roost_raylet"]
+    started = ["start", "/opt/roost-kit", "roost_raylet"]
+    assert done.stdout.splitlines()[: len(before) + 3] == [*before, *started]
     assert done.stdout.count("roost_raylet") == 1
     assert (done.returncode, done.stderr) == (0, "")
 
@@ -136,7 +139,18 @@ def test_shared_memory_is_added_unless_the_template_has_it():
     pod = pod_of(manifest(group("w", limits={"memory": "2Gi"})))
     assert pod["spec"]["volumes"][-1]["emptyDir"] == {"medium": "Memory", "sizeLimit": "2Gi"}
     mounts = container_of({"volumeMounts": [{"name": "own", "mountPath": "/dev/shm/"}]})
-    assert [each["name"] for each in mounts["volumeMounts"]] == ["own", "roost-secrets"]
+    assert [each["name"] for each in mounts["volumeMounts"] if "shm" in each["mountPath"]] == [
+        "own"
+    ]
+
+
+def test_the_command_is_not_mounted_inside_a_volume_of_the_templates():
+    def paths(**container):
+        return [each["mountPath"] for each in container_of(container)["volumeMounts"]]
+
+    assert "/usr/local/bin/roost" in paths()
+    own = [{"name": "own", "mountPath": "/usr/local/"}]
+    assert "/usr/local/bin/roost" not in paths(volumeMounts=own)
 
 
 @pytest.mark.parametrize(
