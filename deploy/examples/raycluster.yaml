@@ -13,7 +13,7 @@ spec:
       spec:
         containers:
           - name: ray
-            image: rayproject/ray:2.60.0
+            image: rayproject/ray:2.60.0-py311
             resources:
               limits: {cpu: 2, memory: 8Gi}
   workerGroupSpecs:
@@ -25,7 +25,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: rayproject/ray:2.60.0
+              image: rayproject/ray:2.60.0-py311
               resources:
                 limits: {cpu: 8, memory: 32Gi}
     - groupName: gpu
@@ -34,6 +34,6 @@ spec:
         spec:
           containers:
             - name: ray
-              image: rayproject/ray:2.60.0-gpu
+              image: rayproject/ray:2.60.0-py311-gpu
               resources:
                 limits: {cpu: 8, memory: 32Gi, nvidia.com/gpu: 2}

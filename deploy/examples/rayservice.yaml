@@ -28,7 +28,7 @@ spec:
         spec:
           containers:
             - name: ray
-              image: rayproject/ray:2.60.0
+              image: rayproject/ray:2.60.0-py311
               resources:
                 limits: {cpu: 1, memory: 2Gi}
     workerGroupSpecs:
@@ -38,6 +38,6 @@ spec:
           spec:
             containers:
               - name: ray
-                image: rayproject/ray:2.60.0
+                image: rayproject/ray:2.60.0-py311
                 resources:
                   limits: {cpu: 2, memory: 4Gi}

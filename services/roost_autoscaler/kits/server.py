@@ -13,6 +13,7 @@ import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import IO, Any
+from zipfile import BadZipFile
 
 import msgspec
 import uvicorn
@@ -146,7 +147,7 @@ def _route(
             return PlainTextResponse(failure.details, 403, {"roost-code": failure.code})
         except (msgspec.DecodeError, UnicodeError, ClientDisconnect) as error:
             return PlainTextResponse(f"the autoscaler cannot read its request: {error}", 400)
-        except (OSError, ImportError) as error:
+        except (OSError, ImportError, BadZipFile) as error:
             return PlainTextResponse(f"the autoscaler cannot make its kit: {error}", 424)
         except ClusterError as error:
             return PlainTextResponse(str(error), 503)

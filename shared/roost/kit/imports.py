@@ -15,7 +15,6 @@ import re
 import sys
 from collections.abc import Collection, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from typing import Any
 
 _KIT = __file__.removesuffix("/path/roost/kit/imports.py")
 _LIB = f"{_KIT}/lib"
@@ -35,18 +34,14 @@ class KitFinder:
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: object = None
     ) -> ModuleSpec | None:
-        *parents, _ = parts = name.split(".")
-        if parts[0] not in self._names:
+        *parents, _ = name.split(".")
+        if name.partition(".")[0] not in self._names:
             return None
         folder = os.path.join(_LIB, *parents)
         # The kit adds to a namespace such as `google`, but never to a package of the user's.
         if parents and os.path.exists(f"{folder}/__init__.py") and folder not in (path or ()):
             return None
-        spec = PathFinder.find_spec(name, [folder])
-        if spec and not spec.origin:
-            # A namespace's own kind of path would be worked out again from `sys.path`.
-            spec.submodule_search_locations = [os.path.join(_LIB, *parts)]
-        return spec
+        return PathFinder.find_spec(name, [folder])
 
 
 def activate() -> None:
@@ -63,8 +58,14 @@ def activate() -> None:
             del sys.modules[loaded]
         sys.meta_path.insert(0, KitFinder(names))
         return
-    sys.meta_path.append(KitFinder(names))
-    if too_old := _too_old(packages):
+    versions, missing, too_old = _users_versions(), set(), set()
+    for name, package in packages.items():
+        if name not in versions:
+            missing.update(package["modules"])
+        elif versions[name] < package["floor"] and name not in _ALWAYS_SHARED:
+            too_old.update(package["modules"])
+    sys.meta_path.append(KitFinder(missing))
+    if too_old:
         from roost.kit.private_imports import PrivateImports
 
         private = PrivateImports(too_old, KitFinder(too_old), sys.meta_path[-1])
@@ -81,8 +82,8 @@ def _roosts_main_module() -> str:
     return module if os.path.isdir(f"{_KIT}/path/{module.partition('.')[0]}") else ""
 
 
-def _too_old(packages: dict[str, Any]) -> set[str]:
-    """Return the top-level modules of the user's packages that are older than the kit allows.
+def _users_versions() -> dict[str, list[int]]:
+    """Return the version of each package on `sys.path`, with zeros after it, by name.
 
     This reads folders' names, as `importlib.metadata` would take longer than `import roost`.
     """
@@ -92,9 +93,4 @@ def _too_old(packages: dict[str, Any]) -> set[str]:
             for found in filter(None, map(_INSTALLED.fullmatch, os.listdir(folder))):
                 name = found[1].lower().replace("_", "-").replace(".", "-")
                 versions.setdefault(name, [*map(int, found[2].split(".")), 0, 0])
-    return {
-        module
-        for name, package in packages.items()
-        if name not in _ALWAYS_SHARED and name in versions and versions[name] < package["floor"]
-        for module in package["modules"]
-    }
+    return versions

@@ -166,6 +166,15 @@ def test_code_comes_from_buckets_through_the_kits_libraries(cluster, buckets, tm
     assert output == "from a\nfrom b\n"
 
 
+def test_a_package_that_the_kit_supplies_leaves_its_namespace_open(cluster, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    tree(tmp_path, {"later/google/cloud/__init__.py": ""})
+    program = "import roost, sys; roost.remote; sys.path.append('later'); import google.cloud"
+    variables = {"PYTHONPATH": str(cluster.kit / "path")}
+    done = cluster.run("bare/bin/python", "-c", program, env=variables, cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_platform_that_the_cluster_has_nothing_for_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     state_dir = StateDir(tmp_path)
