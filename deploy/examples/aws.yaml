@@ -11,11 +11,6 @@ provider:
 auth:
   ssh_user: ubuntu  # Runs the set-up commands and the raylet. Roost itself uses no ssh.
 
-# For an image without Roost. The version and Python's minor version should be the head's.
-setup_commands:
-  - test -d ~/venv || (python3 -m venv ~/venv && ~/venv/bin/pip install "roost @ URL_OF_ITS_WHEEL")
-  - echo 'export PATH="$HOME/venv/bin:$PATH"' >> ~/.bashrc
-
 head_node_type: head
 available_node_types:
   head:
@@ -25,6 +20,7 @@ available_node_types:
     max_workers: 4
     node_config:
       <<: &everywhere
+        # Its Python must be the head's minor version: Ubuntu 24.04 has 3.12.
         ImageId: ami-00000000000000000
         SubnetIds: [subnet-0000000000000000a, subnet-0000000000000000b]
         SecurityGroupIds: [sg-00000000000000000]

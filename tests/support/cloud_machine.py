@@ -22,7 +22,9 @@ from tests.support.waiting import wait_until
 
 # Every process of a machine inherits it, whatever group it moves to.
 _MARK = "TEST_MACHINE"
-_TOOLS = "base64 bash cat chmod cut grep id mkdir rm sed tail tee timeout".split()  # noqa: SIM905
+_TOOLS = """
+    bash cat chmod cp cut env getconf grep gzip id mkdir mv rm sed sh tail tar tee timeout
+""".split()  # noqa: SIM905
 _SESSION = "a-session"
 _GCE = "/computeMetadata/v1/instance/"
 
@@ -44,18 +46,21 @@ def scripts_of(user_data):
 class Machine:
     """One machine, which starts to run its user data or startup script at once.
 
-    `python` is the shell command that stands in for its python3. `gce_metadata` is what Compute
-    Engine's metadata service has, by path, and gains the guest attributes that are written.
+    `python` is the shell command that stands in for its python3, and `tools` has more such by
+    name. `gce_metadata` is what Compute Engine's metadata service has, by path, and gains the guest
+    attributes that are written.
     """
 
-    def __init__(self, folder, user_data, python=f'exec {sys.executable} "$@"', gce_metadata=()):
+    def __init__(
+        self, folder, user_data, python=f'exec {sys.executable} "$@"', gce_metadata=(), tools=()
+    ):
         self.folder, self.spot_notice = folder, False
         self.gce_metadata = dict(gce_metadata)
         # The path and credentials of each DELETE that was meant for Compute Engine's API.
         self.deletions = []
         self._metadata = HTTPServer(("127.0.0.1", 0), self._metadata_handler())
         threading.Thread(target=self._metadata.serve_forever, args=[0.02], daemon=True).start()
-        self._install(python)
+        self._install(python, dict(tools))
         files = []
         for number, script in enumerate(scripts_of(user_data)):
             files.append(folder / f"script-{number}")
@@ -104,10 +109,9 @@ class Machine:
                     found = True
         return found
 
-    def _install(self, python):
-        tools, users_tools = self.folder / "bin", self.folder / "users-bin"
+    def _install(self, python, more_tools):
+        tools = self.folder / "bin"
         tools.mkdir(parents=True)
-        users_tools.mkdir()
         for name in _TOOLS:
             (tools / name).symlink_to(shutil.which(name))
         only_here = f"--connect-to ::127.0.0.1:{self._metadata.server_port}"
@@ -120,15 +124,14 @@ class Machine:
             tools / "usermod": 'echo "$@" >>"$HOME/usermod"',
             tools / "sleep": f"exec {shutil.which('sleep')} 0.2",
             tools / "curl": f'exec {shutil.which("curl") or "curl-is-missing"} {only_here} "$@"',
-            users_tools / "python3": python,
+            tools / "python3": python,
+            **{tools / name: text for name, text in more_tools.items()},
         }.items():
             path.write_text(f"#!/bin/sh\n{text}\n")
             path.chmod(0o755)
         # As on Ubuntu, the rest of ~/.bashrc is for interactive shells alone.
         (self.folder / ".bash_profile").write_text(". ~/.bashrc\n")
-        (self.folder / ".bashrc").write_text(
-            '[[ $- == *i* ]] || return\nPATH="$HOME/users-bin:$HOME/bin:$PATH"\n'
-        )
+        (self.folder / ".bashrc").write_text('[[ $- == *i* ]] || return\nPATH="$HOME/bin:$PATH"\n')
 
     def _metadata_handler(machine):
         class Handler(BaseHTTPRequestHandler):
@@ -173,13 +176,14 @@ class Boot:
     """The machines of one test. `on_power_off` gets the id of one that turned itself off."""
 
     def __init__(self, on_power_off):
-        self._on_power_off, self.machines = on_power_off, {}
+        self._on_power_off, self.machines, self.tools = on_power_off, {}, {}
         # Short, for the path of a raylet's unix socket.
         self._folder = Path(tempfile.mkdtemp(prefix="vm-"))
         self._watchers = []
 
     def start(self, id, user_data, **options):
-        self.machines[id] = Machine(self._folder / str(len(self.machines)), user_data, **options)
+        folder = self._folder / str(len(self.machines))
+        self.machines[id] = Machine(folder, user_data, tools=self.tools, **options)
         self._watchers.append(threading.Thread(target=self._watch, args=[id]))
         self._watchers[-1].start()
 

@@ -23,10 +23,9 @@ from starlette.responses import PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from roost.kit.bootstrap import SIGNATURE_HEADER, KitFailure, sign
-from roost.kit.script import FILES_FOLDER
 from roost.net.http_server import HttpServer
 from roost.rpc.tls import Tls
-from roost.state_dir.folder import TOKEN, StateDir
+from roost.state_dir.folder import FILES_FOLDER, TOKEN, StateDir
 from roost.system.errors import ClusterError, Unavailable
 from roost_autoscaler.kits.contents import KitContents, NodePlatform
 from roost_autoscaler.kits.tickets import TicketClaim, Tickets

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 
 from roost.config.kuberay.protection import require_protection
+from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import listed
 from roost.local_cluster import stored_cluster
 from roost.rpc.tls import Tls
@@ -11,7 +12,7 @@ from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications, entrypoints
 from roost_cli.control.client import ControlClient
-from roost_cli.inputs import cluster_file
+from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.local import preflight
 from roost_cli.output.display import note, show, text
@@ -28,12 +29,25 @@ def apply(source: ClusterSource, *, json: bool) -> None:
     if before.provider == spec.provider:
         # The cluster has answered, so it has TLS if this command has.
         require_protection(spec, tls=Tls.current() is not None, network_policy=False)
+    is_head = state_dir.stored(ADDRESS) == client.address
+    archive = file_mounts.MountArchive(spec)
+    if before.provider == spec.provider and loaded.cluster().file_mounts.mounts:
+        if not is_head:
+            raise InvalidInput(
+                f"{loaded.file} has files for the nodes, which get them from the head: run "
+                "`roost apply` there, with the cluster's ROOST_HOME"
+            )
+        archive = file_mounts.pack(loaded, spec)
+        spec = archive.spec
     # The provider is checked only where the cluster was started. Anywhere else, its credentials
     # and the head's network are out of reach.
-    if stored_cluster.exists(state_dir) and state_dir.stored(ADDRESS) == client.address:
+    if stored_cluster.exists(state_dir) and is_head:
         host = client.address.rpartition(":")[0].strip("[]")
         preflight.check_before_apply(state_dir, spec, host, status_page.workers(before))
+    archive.store(state_dir)
     client.apply(spec.to_proto())
+    if archive.content:
+        file_mounts.remove_old_archives(state_dir)
     status = client.status()
     for line in _side_effects(before, status, spec.provider):
         note(line)

@@ -7,13 +7,14 @@ from roost.config.cluster_config import ClusterConfig
 from roost.core.model.gang import Gang, Totals
 from roost.core.model.quantities import ONE, to_number
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType, QueueSpec
-from roost_cli.inputs import cluster_file
+from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.messages import print_json
 
 
 def check(source: ClusterSource, *, json: bool) -> int:
     loaded = cluster_file.load(source)
+    loaded.findings.extend(file_mounts.findings_of(loaded))
     if json:
         findings = [found.to_json() for found in loaded.findings]
         print_json({"clusters": list(map(_cluster_json, loaded.clusters)), "findings": findings})

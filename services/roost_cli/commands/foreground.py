@@ -16,20 +16,22 @@ from roost.local_cluster import process_records, services
 from roost.net.addresses import checked_address
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
-from roost_cli.inputs import cluster_file
+from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.streams import unguarded
 
 
 def gcs(source: ClusterSource | None, rehearse: bool, **flags: object) -> None:
     if source:
-        spec = cluster_file.startable(cluster_file.load_to_run(source), rehearse)
+        loaded = cluster_file.load_to_run(source)
+        archive = file_mounts.pack(loaded, cluster_file.startable(loaded, rehearse))
         state_dir = StateDir.current()
         # These are checked first: a spec left by a GCS that cannot start would later be taken
         # for a cluster's.
         for setting in (TOKEN, REDIS_URL):
             state_dir.require(setting)
-        store_first_spec(state_dir, spec)
+        archive.store(state_dir)
+        store_first_spec(state_dir, archive.spec)
     _run_service(services.GCS, _arguments(flags))
 
 

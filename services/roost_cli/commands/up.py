@@ -19,7 +19,7 @@ from roost.system.errors import ClusterError
 from roost.system.processes import start_time_s
 from roost_cli.commands import dashboard_link
 from roost_cli.control import applications, entrypoints
-from roost_cli.inputs import cluster_file
+from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.local import lifecycle, preflight
 from roost_cli.output.display import note, show, spinner, text
@@ -56,6 +56,8 @@ def up(
     tls = tls or needs_tls(spec)
     require_protection(spec, tls=tls, network_policy=False)
     lifecycle.check_none_runs(state_dir)
+    archive = file_mounts.pack(loaded, spec)
+    spec = archive.spec
     preflight.check_before_launch(spec, host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
         from roost_cli.local.redis_durability import durability_warning
@@ -71,6 +73,7 @@ def up(
     )
     cluster = lifecycle.LocalCluster(state_dir, options)
     with cluster.started(spec):
+        archive.store(state_dir)
         from roost_cli.control.client import ControlClient
         from roost_cli.local import readiness
 

@@ -6,9 +6,30 @@ from typing import NamedTuple
 from roost.config.findings import Finding
 from roost.config.manifest_job import ManifestJob
 from roost.config.serve_config import ServeConfig
+from roost.config.value import YamlValue
 from roost.core.model.gang import Gang
 from roost.core.model.spec import MAX_WORKERS, ClusterSpec
 from roost.core.model.workload import WorkloadGroups, WorkloadTasks
+
+
+class FileMount(NamedTuple):
+    """One entry of `file_mounts` or `cluster_synced_files`."""
+
+    # The path on a node, and the path on the head. Either may start with `~`.
+    target: str
+    source: str
+    location: YamlValue
+    # True for `cluster_synced_files`, whose entries are skipped if they are missing, as under Ray.
+    optional: bool = False
+
+
+class FileMounts(NamedTuple):
+    """The files that every machine gets."""
+
+    mounts: tuple[FileMount, ...] = ()
+    # rsync's patterns for what to leave out, and the names of files that hold more patterns.
+    excludes: tuple[str, ...] = ()
+    filter_files: tuple[str, ...] = ()
 
 
 class ClusterConfig(NamedTuple):
@@ -32,6 +53,8 @@ class ClusterConfig(NamedTuple):
     job: ManifestJob | None = None
     # By node type: how long a launch takes in a simulation, where the file says so.
     launch_ms: Mapping[str, int] = {}
+    # What a cloud's machines get from the head.
+    file_mounts: FileMounts = FileMounts()
 
     @property
     def max_workers(self) -> int:

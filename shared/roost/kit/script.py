@@ -7,8 +7,6 @@ from importlib import resources
 from roost.internal.causes_pb2 import Cause
 from roost.kit.bootstrap import CONTAINER_FOLDER
 
-# The folder of the state directory whose files, named by their SHA-256, a node may `fetch`.
-FILES_FOLDER = "file-mounts"
 # Where a container has the text of `roost_command`. Nearly every image has this folder on its PATH.
 COMMAND_PATH = "/usr/local/bin/roost"
 # The home of a user whom the image does not know is `/`. With this folder writable, the bootstrap

@@ -15,6 +15,7 @@ from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.state_dir.folder import (
     ADDRESS,
     CLUSTER_ID,
+    FILES_FOLDER,
     KIT_ADDRESS,
     LOG_MARK,
     REDIS_URL,
@@ -92,6 +93,7 @@ def _delete_state(state_dir: StateDir) -> None:
             delete_keys(url, cluster_id)
     for setting in (*TLS_SETTINGS, KIT_ADDRESS):
         state_dir.forget(setting)
-    shutil.rmtree(state_dir.path / TLS_FOLDER, ignore_errors=True)
+    for folder in (TLS_FOLDER, FILES_FOLDER):
+        shutil.rmtree(state_dir.path / folder, ignore_errors=True)
     for setting in (REDIS_URL, TOKEN, CLUSTER_ID, LOG_MARK, DASHBOARD_URL, DASHBOARD_PROBLEM):
         state_dir.forget(setting)

@@ -41,6 +41,8 @@ TLS_NAME = Setting("ROOST_TLS_NAME", "tls-name")
 TLS_SETTINGS = (TLS_CERT, TLS_KEY, TLS_CA, TLS_NAME)
 
 LOOPBACK = "127.0.0.1"
+# The folder whose files, named by their SHA-256, a node may fetch from the autoscaler.
+FILES_FOLDER = "file-mounts"
 STATE_DIR_VARIABLE = "ROOST_HOME"
 DEFAULT_CLUSTER_ID = "default"
 

@@ -1,5 +1,6 @@
 """Tests whole clusters on the emulated EC2, whose instances really run their user data."""
 
+import base64
 import json
 import shutil
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 
 from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually, failing
 from tests.infra.ec2.constants import SOLD_OUT, ZONES
+from tests.support.cloud_machine import scripts_of
 
 SPOT = MACHINE | {"InstanceMarketOptions": {"MarketType": "spot"}}
 
@@ -29,8 +31,11 @@ def test_a_job_gets_an_instance_which_goes_when_idle_and_down_ends_the_rest(clou
     eventually(lambda: len(cloud.alive()) == 1)
     assert len(cloud.sent("RunInstances")) == 4  # Two were dry runs.
     shown = [cluster.logs(), json.dumps(cluster.status()), str(cloud.alive()[0].get_tags())]
+    for request in cloud.sent("RunInstances"):
+        shown += map(bytes.decode, scripts_of(base64.b64decode(request["UserData"])))
     shown += (machine.console for machine in cloud.boot.machines.values())
-    assert not any(cluster.token in text for text in shown)
+    secrets = (cluster.token, base64.b64encode(cluster.token.encode()).decode(), "PRIVATE KEY")
+    assert not any(secret in text for text in shown for secret in secrets)
 
     assert cluster.roost("down").returncode == 0
     assert cloud.alive() == []

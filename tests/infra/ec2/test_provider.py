@@ -284,7 +284,7 @@ class TestListingAndEnding:
         cloud.fail("GetConsoleOutput", "UnsupportedOperation", Latest="true")
         cloud.consoles[machine.id] = "roost stopped: it broke"
         cloud.end(machine.id, "Client.InstanceInitiatedShutdown", "Off")
-        assert "powered itself off: it broke" in (await provider.instances())["w-1"].detail
+        assert "ended itself: it broke" in (await provider.instances())["w-1"].detail
 
     async def test_a_machine_whose_tag_was_taken_off_is_not_ended(self, cloud, new):
         await launch(provider := new())

@@ -17,9 +17,11 @@ pytestmark = [
 
 def test_a_job_waits_out_a_quota_runs_in_the_second_zone_and_a_notice_drains(cloud, cluster):
     spot = {"node_config": MACHINE | {"scheduling": {"provisioningModel": "SPOT"}}}
-    setup = ["""echo 'export GREETING="from set-up"' >> ~/.bashrc"""]
+    mounts = {"~/greeting": str(cluster.write("greeting", "from set-up"))}
+    setup = ["""echo "export GREETING='$(cat greeting)'" >> ~/.bashrc"""]
     prices = cluster.write("prices.yaml", {"n1-standard-2": 0.1})
-    cluster.up(cluster_file({"spot": spot}, setup_commands=setup), *UP, "--tls", "--prices", prices)
+    file = cluster_file({"spot": spot}, setup_commands=setup, file_mounts=mounts)
+    cluster.up(file, *UP, "--tls", "--prices", prices)
     cloud.fail("InsertInstance", 403, "QUOTA_EXCEEDED", "Quota 'CPUS' exceeded. Limit: 0.0")
     job = cluster.spawn_roost("submit", "--cpu", "1", "--", "sh", "-c", "echo $GREETING")
     assert "Quota 'CPUS' exceeded. Limit: 0.0. Raise that quota" in failing(cluster)
@@ -30,7 +32,7 @@ def test_a_job_waits_out_a_quota_runs_in_the_second_zone_and_a_notice_drains(clo
     assert machine.zone == ZONES[1]
     assert cluster.json("cost")["total"] > 0
     shown = [cluster.logs(), json.dumps(cluster.status()), cloud.boot.machines[machine.id].console]
-    assert not any(cluster.token in text for text in shown)
+    assert not any(cluster.token in text for text in (*shown, str(machine)))
 
     cloud.boot.machines[machine.id].spot_notice = True
     eventually(lambda: not cloud.machines)

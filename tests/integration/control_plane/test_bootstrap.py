@@ -12,8 +12,8 @@ from roost.core.model.spec import NodeType
 from roost.core.model.states import InstanceState
 from roost.internal.causes_pb2 import Cause
 from roost.kit import bootstrap as program
-from roost.kit.script import FILES_FOLDER, failure_cause
-from roost.state_dir.folder import ADDRESS, KIT_ADDRESS, TOKEN, StateDir
+from roost.kit.script import failure_cause
+from roost.state_dir.folder import ADDRESS, FILES_FOLDER, KIT_ADDRESS, TOKEN, StateDir
 from roost.system.errors import Unavailable
 from roost_autoscaler.kits import server
 from roost_autoscaler.providers.interface import LaunchRequest

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from roost.core.autoscale.reconcile import Presence, Sighting
-from roost_autoscaler.providers.cloud.boot_script import BOOTING, UNKNOWN_FAILURE
+from roost_autoscaler.providers.cloud.boot_script import BOOTING, ended_itself
 from roost_autoscaler.providers.cloud.calls import Json
 from roost_autoscaler.providers.ec2.request import INSTANCE_TAG
 
@@ -48,8 +48,8 @@ class MachineRecord:
     listed: bool = False
     # When this provider terminated the machine, or accepted that it is terminated.
     ended_s: float | None = None
-    # Why the boot script stopped, from the machine's console. None until that has been read.
-    boot_failure: str | None = None
+    # The console's output, if the machine powered itself off. None until that has been read.
+    console: str | None = None
 
     @property
     def ec2_id(self) -> str:
@@ -80,12 +80,8 @@ class MachineRecord:
             doing = f", and {BOOTING}" if state == "running" else ""
             return Sighting(Presence.UP, f"{self.ec2_id} is {state}{doing}")
         if self.powered_off:
-            summary = self.boot_failure or UNKNOWN_FAILURE
-            return Sighting(
-                Presence.EXITED,
-                f"{self.ec2_id} powered itself off: {summary}. For its output, "
-                f"run `aws ec2 get-console-output --instance-id {self.ec2_id}`",
-            )
+            hint = f"For its output, run `aws ec2 get-console-output --instance-id {self.ec2_id}`"
+            return ended_itself(self.ec2_id, self.console or "", hint)
         reason = self.described.get("StateReason", {}).get("Message") or "EC2 gives no reason"
         fix = f". {_FIXES[self._reason_code]}" if self._reason_code in _FIXES else ""
         detail = f"{self.ec2_id} is {state}: {reason.rstrip('.')}{fix}"

@@ -14,7 +14,6 @@ from roost.core.autoscale.reconcile import Sighting
 from roost.core.model.spec import ClusterSpec
 from roost_autoscaler.providers.cloud.boot_script import (
     TRIAL_JOIN_CONFIG,
-    boot_failure,
     boot_script,
 )
 from roost_autoscaler.providers.cloud.calls import LIST_GAP_S, Json
@@ -101,9 +100,7 @@ class Ec2Provider(Provider):
             except ProviderError as error:
                 log.warning("cannot end a duplicate", ec2_id=record.ec2_id, error=str(error))
         chosen = self._inventory.chosen()
-        unread = [
-            each for each in chosen.values() if each.powered_off and each.boot_failure is None
-        ]
+        unread = [each for each in chosen.values() if each.powered_off and each.console is None]
         await asyncio.gather(*map(self._read_console, unread))
         return {id: record.sighting for id, record in self._inventory.chosen().items()}
 
@@ -274,14 +271,14 @@ class Ec2Provider(Provider):
 
         Failure is ignored, as EC2 may not have the output yet, or may refuse it.
         """
-        record.boot_failure = ""
+        record.console = ""
         # Only Nitro machines give the latest output.
         for latest in (True, False):
             parameters = {"InstanceId": record.ec2_id, "Latest": latest}
             with contextlib.suppress(ProviderError, TimeoutError):
                 async with asyncio.timeout(_CONSOLE_TIMEOUT_S):
                     answer = await self._api.call("GetConsoleOutput", parameters, retry=False)
-                record.boot_failure = boot_failure(answer.get("Output") or "")
+                record.console = answer.get("Output") or ""
                 return
 
     def _tags(self, instance_id: str) -> dict[str, str]:

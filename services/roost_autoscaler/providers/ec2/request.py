@@ -101,7 +101,7 @@ def run_parameters(
         "TagSpecifications": _tag_specifications(machine, tags, name),
     }
     if "HttpTokens" not in machine.template.get("MetadataOptions", {}):
-        # The metadata service gives out the user data, which holds the cluster's token.
+        # The metadata service gives out the user data, and the credentials of any role.
         own = parameters.get("MetadataOptions", {})
         parameters["MetadataOptions"] = {"HttpTokens": "required"} | own
     if machine.get("DisableApiTermination"):

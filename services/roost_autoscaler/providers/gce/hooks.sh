@@ -23,10 +23,13 @@ spot_notice_has_come() {
 }
 
 before_power_off() {
+    # Some images reboot once to load their GPU driver, and the set-up then starts again.
+    systemctl list-jobs 2>/dev/null | grep -q reboot.target && exit
     # A stopped machine has no console to read, so the reason goes in a guest attribute.
     local started='roost is starting the raylet' token
     for _ in 1 2 3; do grep -qa 'roost stopped: ' "$folder.log" && break || sleep 1; done
     {
+        grep -a 'error: the node cannot get Roost' "$folder.log" | tail -n 1
         echo "$started"
         sed -n "/$started/,\$p" "$folder.log" | grep -a 'error: ' | tail -n 1
         grep -a 'roost stopped: ' "$folder.log" | tail -n 1

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from google.cloud.compute_v1 import AggregatedListInstancesRequest, Instance, Operation
 
 from roost.core.autoscale.reconcile import Presence, Sighting
-from roost_autoscaler.providers.cloud.boot_script import BOOTING, UNKNOWN_FAILURE, boot_failure
+from roost_autoscaler.providers.cloud.boot_script import BOOTING, ended_itself
 from roost_autoscaler.providers.cloud.errors import CloudError
 from roost_autoscaler.providers.gce.api import GceApi
 from roost_autoscaler.providers.gce.errors import error_of
@@ -213,7 +213,7 @@ class GceInventory:
                 instance=machine.name,
                 variable_key=STOPPED_ATTRIBUTE,
             )
-            report = boot_failure(attribute.variable_value)
+            report = attribute.variable_value
         operations = []
         with contextlib.suppress(CloudError):
             pages = await self._api.call(
@@ -225,8 +225,7 @@ class GceInventory:
             if kind in kinds:
                 return Sighting(Presence.EXITED, f"{machine.place} {words}", evicted=True)
         if report or _POWERED_OFF in kinds:
-            detail = f"{machine.place} ended itself: {report or UNKNOWN_FAILURE}. {_OUTPUT_HINT}"
-            return Sighting(Presence.EXITED, detail)
+            return ended_itself(machine.place, report, _OUTPUT_HINT)
         # An earlier autoscaler may have launched it, and not seen the launch fail.
         error = next(filter(None, map(error_of, operations)), None)
         return Sighting(Presence.EXITED, str(error)) if error else None

@@ -4,10 +4,11 @@ import json
 import math
 from collections.abc import Mapping
 
-from roost.config.cluster_config import ClusterConfig, FileReading
+from roost.config.cluster_config import ClusterConfig, FileMounts, FileReading
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.launcher import aws, gcp, setup
 from roost.config.launcher.advice import advice
+from roost.config.launcher.file_mounts import file_mounts_of
 from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
 from roost.config.value import YamlValue
@@ -79,7 +80,12 @@ def read(document: YamlValue) -> FileReading:
         if (takes_ms := read_milliseconds(declared.entry["launch_s"])) is not None
     }
     cluster = ClusterConfig(
-        spec, document.line, ", ".join(filter(None, parts)), type_lines=lines, launch_ms=launch_ms
+        spec,
+        document.line,
+        ", ".join(filter(None, parts)),
+        type_lines=lines,
+        launch_ms=launch_ms,
+        file_mounts=file_mounts_of(document) if cloud_advice else FileMounts(),
     )
     return FileReading([cluster], findings)
 

@@ -10,8 +10,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from roost.config.findings import Finding, warning
+from roost.config.launcher.container import HEAD_FIX, NodeContainer, container_advice, container_of
+from roost.config.launcher.file_mounts import file_mounts_of
 from roost.config.launcher.forms import DeclaredType
 from roost.config.value import YamlValue
+from roost.core.model.spec import ClusterSpec, NodeType
 
 GIVE_UP_KEY = "give_up_after_s"
 ENDS_MACHINES_FIX = "Roost ends the instances that it is done with, and never starts one again."
@@ -23,23 +26,21 @@ _MAX_GIVE_UP_S = 10**9
 # The set-up is kept under this key in the node_config, so that changing it replaces nodes, as any
 # other change to the node_config does.
 _SETUP_KEY = "roost_setup"
-_COPY_FIX = "Build the files into the image, fetch them in setup_commands, or use a runtime_env."
-_DOCKER_FIX = (
-    "Roost's nodes and their set-up commands run outside any container: use an image that suits."
-)
 _WITHOUT_EFFECT = {
-    "docker": _DOCKER_FIX,
-    "file_mounts": _COPY_FIX,
-    "cluster_synced_files": _COPY_FIX,
-    **dict.fromkeys(
-        ("head_setup_commands", "head_start_ray_commands"),
-        "The head is the machine where `roost up` runs: set that up yourself.",
-    ),
+    **dict.fromkeys(("head_setup_commands", "head_start_ray_commands"), HEAD_FIX),
     "worker_start_ray_commands": (
         "Roost starts the raylet. Move any other step to worker_setup_commands, and keep "
         "`ray start` here if Ray runs this file too."
     ),
 }
+
+
+class PackedFiles(NamedTuple):
+    """The archive of a cluster's file mounts. It has no digest until the CLI has packed it."""
+
+    digest: str = ""
+    # Where each mount goes. A folder's path ends with a slash.
+    targets: tuple[str, ...] = ()
 
 
 class Setup(NamedTuple):
@@ -49,6 +50,8 @@ class Setup(NamedTuple):
     # Each command with its path in the file. A command that is not text is None, and stops the
     # launch.
     commands: tuple[tuple[str, str | None], ...] = ()
+    container: NodeContainer | None = None
+    files: PackedFiles | None = None
 
 
 def node_config(
@@ -66,7 +69,12 @@ def node_config(
         (command.name, command.content if isinstance(command.content, str) else None)
         for command in commands_of(document, declared)
     )
-    if (setup := Setup(nested(document, "auth", "ssh_user").text(), commands)) != Setup():
+    if container := container_of(document, declared):
+        before = _commands(_own_or_general(document, declared, "initialization_commands"))
+        container = container._replace(commands_before=len(before))
+    files = PackedFiles() if file_mounts_of(document).mounts else None
+    setup = Setup(nested(document, "auth", "ssh_user").text(), commands, container, files)
+    if setup != Setup():
         config[_SETUP_KEY] = setup
     return config
 
@@ -77,6 +85,17 @@ def split_node_config(node_config_json: str) -> tuple[dict[str, Any], Setup]:
 
     config = json.loads(node_config_json or "{}")
     return config, msgspec.convert(config.pop(_SETUP_KEY, ()), Setup)
+
+
+def with_files(spec: ClusterSpec, files: PackedFiles) -> ClusterSpec:
+    """Return the spec with these files in the `Setup` of every node type."""
+
+    def changed(node_type: NodeType) -> NodeType:
+        config, setup = split_node_config(node_type.node_config_json)
+        config[_SETUP_KEY] = setup._replace(files=files)
+        return replace(node_type, node_config_json=json.dumps(config, sort_keys=True))
+
+    return replace(spec, node_types=tuple(map(changed, spec.node_types)))
 
 
 def roost_settings(provider: YamlValue) -> dict[str, int]:
@@ -97,8 +116,10 @@ def advice(document: YamlValue, workers: list[DeclaredType]) -> Iterator[Finding
     yield from without_effect(document, _WITHOUT_EFFECT)
     if (cache := document["provider"]["cache_stopped_nodes"]).plain() is True:
         yield no_effect(cache, ENDS_MACHINES_FIX)
+    if (syncing := document["file_mounts_sync_continuously"]).plain() is True:
+        yield no_effect(syncing, "Run `roost apply` when the files have changed.")
+    yield from container_advice(document, workers)
     for declared in workers:
-        yield from without_effect(declared.entry, {"docker": _DOCKER_FIX})
         for command in commands_of(document, declared):
             if not isinstance(command.content, str):
                 message = f"{command.name} is not text, so it cannot run"
@@ -119,19 +140,11 @@ def commands_of(document: YamlValue, declared: DeclaredType) -> list[YamlValue]:
 
     A type's own list replaces the cluster's list of the same name.
     """
-
-    def own_or_general(key: str) -> YamlValue:
-        return declared.entry[key] if declared.entry[key].given else document[key]
-
-    sections = (
-        own_or_general("initialization_commands"),
-        document["setup_commands"],
-        own_or_general("worker_setup_commands"),
-    )
-    commands: list[YamlValue] = []
-    for section in sections:
-        commands += section.items() if isinstance(section.content, list) else [section]
-    return [command for command in commands if command.content]
+    return [
+        *_commands(_own_or_general(document, declared, "initialization_commands")),
+        *_commands(document["setup_commands"]),
+        *_commands(_own_or_general(document, declared, "worker_setup_commands")),
+    ]
 
 
 def nested(value: YamlValue, *keys: str) -> YamlValue:
@@ -142,6 +155,15 @@ def nested(value: YamlValue, *keys: str) -> YamlValue:
     for key in keys:
         value = value[key] if isinstance(value.content, dict) else replace(value, content=None)
     return value
+
+
+def _own_or_general(document: YamlValue, declared: DeclaredType, key: str) -> YamlValue:
+    return declared.entry[key] if declared.entry[key].given else document[key]
+
+
+def _commands(section: YamlValue) -> list[YamlValue]:
+    commands = section.items() if isinstance(section.content, list) else [section]
+    return [command for command in commands if command.content]
 
 
 def _as_text(value: YamlValue, text_keys: Collection[str], is_text: bool) -> YamlValue:

@@ -49,6 +49,11 @@ def test_a_types_commands_replace_the_clusters_but_for_setup_commands():
     assert findings == []
 
 
+def test_a_set_up_that_an_earlier_release_stored_is_read():
+    _, setup = split_node_config('{"roost_setup": ["me", [["setup_commands[0]", "a"]]]}')
+    assert setup == ("me", (("setup_commands[0]", "a"),), None, None)
+
+
 def test_credentials_in_the_file_are_not_passed_on():
     spec, findings = read(provider="aws_credentials: {aws_secret_access_key: hush}")
     assert "hush" not in repr((spec, findings))
@@ -58,13 +63,14 @@ def test_credentials_in_the_file_are_not_passed_on():
 @pytest.mark.parametrize(
     ("part", "content", "words"),
     [
-        ("top", "docker: {image: a}", "docker has no effect"),
-        ("top", "file_mounts: {/a: /b}", "file_mounts has no effect"),
+        ("top", "docker: {image: a, head_image: b}", "docker.head_image has no effect"),
+        ("top", "file_mounts_sync_continuously: true", "continuously has no effect"),
         ("top", "head_setup_commands: [a]", "head_setup_commands has no effect"),
         ("top", "worker_start_ray_commands: [a]", "worker_start_ray_commands has no effect"),
         ("top", "setup_commands: [echo a: b]", "setup_commands[0] is not text"),
         ("top", "setup_commands: [cloud-init status --wait]", "would wait for ever"),
-        ("worker", "docker: {worker_image: a}", "w.docker has no effect"),
+        ("worker", "docker: {worker_imag: a}", "w.docker.worker_imag is not a known key"),
+        ("top", "docker: {container_name: a}", "no image is named for the workers"),
         ("provider", "cache_stopped_nodes: True", "cache_stopped_nodes has no effect"),
         ("provider", "security_group: {GroupName: a}", "security_group has no effect"),
         ("provider", "availability_zones: a", "availability_zones is not a known key"),

@@ -83,7 +83,7 @@ def test_the_providers_settings_are_passed_on():
     assert (spec.provider, findings) == ("aws", [])
     assert json.loads(spec.provider_config_json) == {"region": "eu-west-1"}
     node_config = json.loads(spec.types["worker"].node_config_json)
-    assert node_config.pop("roost_setup") == ["me", []]
+    assert node_config.pop("roost_setup") == ["me", [], None, None]
     assert node_config == {"Disks": [{"Size": 256, "Boot": True}], "Account": "12"}
     assert read(top="provider: {type: fake_multinode}").spec.provider == PROCESS_PROVIDER
 
