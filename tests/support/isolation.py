@@ -21,7 +21,7 @@ _FIRST_PROCESS = (sys.executable, "-I", "-S", __file__)
 _KEPT = ("PATH", "LANG", "LC_ALL", "LD_LIBRARY_PATH")
 # The namespace is the barrier. With these, Ray does not even try to report its usage, to find its
 # address by a route out, or to ask a cloud's metadata server about the machine and its TPUs.
-_RAY_OFFLINE_SETTINGS = {
+RAY_OFFLINE_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -69,7 +69,7 @@ def run_isolated(command, folder, log, timeout_s, variables=None):
     environment |= {
         "ROOST_HOME": str(folder / "home"),
         "PYTHONPATH": str(ROOT),
-        **_RAY_OFFLINE_SETTINGS,
+        **RAY_OFFLINE_SETTINGS,
         **(variables or {}),
     }
     process = subprocess.Popen(

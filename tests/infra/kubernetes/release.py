@@ -16,7 +16,8 @@ CHART = Path(__file__).parents[3] / "deploy" / "helm" / "roost"
 NAME = "roost"
 HEAD_PORT = 6380
 TIMEOUT_S = 180
-_GET = "import sys, urllib.request as r; print(r.urlopen(sys.argv[1], None, 20).read().decode())"
+# Each pod that a test can do without saves a start and its probes.
+FEW = {"gcs": {"replicas": 1}, "dashboard": {"enabled": False}}
 
 
 def default_manifest():
@@ -131,7 +132,3 @@ class Release:
 
     def json(self, command):
         return json.loads(self.roost(command, "--json"))
-
-    def fetch(self, pod, path):
-        """Return the text that a pod gets from the applications' Service, or "" on an error."""
-        return self._api.exec(pod, "python", "-c", _GET, f"http://{NAME}-serve:8000{path}").stdout

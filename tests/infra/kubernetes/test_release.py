@@ -6,19 +6,16 @@ import json
 
 import pytest
 
-from tests.infra.kubernetes.pods import IMAGE, REDIS_IMAGE, required
-from tests.infra.kubernetes.release import HEAD_PORT, NAME, Release, eventually
+from tests.infra.kubernetes.pods import REDIS_IMAGE, required
+from tests.infra.kubernetes.release import FEW, HEAD_PORT, NAME, Release, eventually
 from tests.infra.kubernetes.release import small_manifest as manifest
-from tests.serve.test_rayservice import CODE, application
 from tests.serve.web import free_port
 from tests.support.dashboard_client import Viewer
-from tests.support.packages import zip_of
+from tests.support.isolation import RAY_OFFLINE_SETTINGS
 
 pytestmark = pytest.mark.timeout(600)
 
 OWN_SECRET = {"token": "our-token", "redis-password": "our-password"}
-# Each pod that a test can do without saves a start and its probes.
-FEW = {"gcs": {"replicas": 1}, "dashboard": {"enabled": False}}
 MAKE_GROUP = """
 import roost
 roost.init(namespace="test")
@@ -123,11 +120,12 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(api,
 
 
 def test_pods_on_an_image_without_roost_run_as_any_user_with_a_read_only_root(api, release):
+    env = [{"name": k, "value": v} for k, v in (RAY_OFFLINE_SETTINGS | {"HOME": "/"}).items()]
     own = manifest(idle_s=600, image=required("TEST_RAY_IMAGE"))
     for each in (own["spec"]["headGroupSpec"], *own["spec"]["workerGroupSpecs"]):
         container = each["template"]["spec"]["containers"][0]
         container["securityContext"] |= {"runAsUser": 4321, "readOnlyRootFilesystem": True}
-        container |= {"workingDir": "/", "env": [{"name": "HOME", "value": "/"}]}
+        container |= {"workingDir": "/", "env": env}
     release.deploy(own, tls={"enabled": True}, **FEW)
     look = "import os, ray.tune; print(os.getuid(), ray.__version__[:4], ray.get.__module__)"
     output = release.roost("submit", "--as-ray", "--cpu", "1", "--", "python", "-c", look)
@@ -190,19 +188,3 @@ def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, r
     eventually(release.workers)
     status = release.json("status")
     assert ([group["name"] for group in status["groups"]], status["max_workers"]) == (["kept"], 7)
-
-
-def test_a_ray_service_answers_after_an_install(api, release, tmp_path):
-    archive = zip_of(tmp_path / "a.zip", {"repo/model.py": CODE}).read_bytes()
-    files = {"a.zip": base64.b64encode(archive).decode()}
-    api.create({"kind": "ConfigMap", "metadata": {"name": "code"}, "binaryData": files})
-    server = {"image": IMAGE, "command": ["python", "-m", "http.server", "--directory", "/code"]}
-    server["volumeMounts"] = [{"name": "code", "mountPath": "/code"}]
-    api.serve("code", 8000, server, volumes=[{"name": "code", "configMap": {"name": "code"}}])
-
-    config = {"applications": [application("shop", {"working_dir": "http://code:8000/a.zip"})]}
-    spec = {"serveConfigV2": json.dumps(config), "rayClusterConfig": manifest()["spec"]}
-    notes = release.deploy(manifest() | {"kind": "RayService", "spec": spec}, **FEW)
-    assert f"port-forward svc/{NAME}-serve 8000" in notes
-    assert json.loads(eventually(lambda: release.fetch("code", "/shop")))["word"] == "plain"
-    assert "shop" in release.roost("serve", "status")

@@ -10,6 +10,8 @@ COPY ray.txt moto.txt /opt/
 RUN python -m pip install -r /opt/ray.txt \
     && python -m pip install --no-compile --target /opt/moto -r /opt/moto.txt \
     && useradd --uid 1000 --gid 100 --create-home ray && chmod 750 /home/ray
+# Unless this names a provider, Ray asks three clouds which of them it runs on.
+RUN echo 'provider: {type: local}' > /home/ray/ray_bootstrap_config.yaml
 
 USER 1000:100
 WORKDIR /home/ray
