@@ -16,7 +16,7 @@ What it checks:
   live owner. What was acknowledged exists once, and ends only with a cause. No node in use is ended
   as idle. A job with retries has just that many, and each try ends whole before the next starts.
 - At each preemption (`preemption`): the victim is preemptible and has run for long enough, the
-  waiter has a right to it, and its queue keeps its guarantee. Nothing gives way unwarned.
+  waiter has a right to it, and its queue was above its guarantee. Nothing gives way unwarned.
 - At a restart and at the end: the live state equals what the log gives, and what its snapshot
   gives.
 - Now and then (`promise`): nothing waits that fits, unless a cap or a hold excuses it. Reasons are

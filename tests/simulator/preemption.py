@@ -48,7 +48,7 @@ def _check_victim(state, victim, why, now_ms):
         gone = [
             x for x in _work(state) if state.preemptions.get(x.id) == state.preemptions[victim.id]
         ]
-        assert _keep_their_guarantees(state, gone), f"{demand.queue} fell below its guarantee"
+        assert _were_borrowed(state, gone, max), f"{demand.queue} lost what it is guaranteed"
 
 
 def check_none_would_serve(state, demand):
@@ -63,7 +63,7 @@ def check_none_would_serve(state, demand):
     for size in range(1, _MOST_VICTIMS + 1):
         for victims in combinations(pool, size):
             borrowed = [x for x in victims if x.share_key.queue != demand.queue]
-            serves = _keep_their_guarantees(state, borrowed) and runs_beside(
+            serves = _were_borrowed(state, borrowed, min) and runs_beside(
                 state, demand, *staying(state, victims)
             )
             assert not serves, f"{demand.id} waits, and could preempt {[x.id for x in victims]}"
@@ -125,14 +125,19 @@ def _has_a_right(state, demand, victim):
     return bool(claimed) and all(held[n] + cost[n] <= guaranteed.get(n, 0) for n in claimed)
 
 
-def _keep_their_guarantees(state, victims):
-    """True if no queue loses what it is guaranteed, and each had at least that of something."""
+def _were_borrowed(state, victims, last):
+    """True if each queue is above its guarantee until its `last` victim goes.
+
+    That is `max` for its largest. With `min` it holds in whatever order they go.
+    """
     for queue in {x.share_key.queue for x in victims}:
         guaranteed = state.spec.queue(queue).guaranteed
         held, lost = _held(queue, _work(state)), _held(queue, victims)
         names = lost.keys() & guaranteed.keys()
         met = [name for name in names if held[name] >= guaranteed[name]]
-        if names and not (met and all(held[n] - lost[n] >= guaranteed[n] for n in met)):
+        sizes = [_held(queue, [x]) for x in victims]
+        before_last = {n: held[n] - lost[n] + last(x[n] for x in sizes if x[n]) for n in met}
+        if names and not (met and all(before_last[n] > guaranteed[n] for n in met)):
             return False
     return True
 

@@ -205,7 +205,6 @@ class _Run:
         if cluster.autoscaler.plan_at_ms is not None:
             times.append(cluster.autoscaler.plan_at_ms)
         times += filter(None, [next_step_ms(state, now_ms)])
-        times += [each.deadline_ms for each in state.preemptions.values()]
         if state.nodes.live.keys() != cluster.raylets.keys():
             times.append(now_ms + TICK_MS)
         return [time for time in times if time - now_ms < _HORIZON_MS]

@@ -122,9 +122,9 @@ class Client:
         self._wait = WorkerWait(self._home.worker_waits, self._prefix, status)
         self.handlers[p.Stalled] = self._wait.on_stalled
 
-    def leave(self) -> None:
+    def leave(self, gave_way: bool = False) -> None:
         """Clean up after a process that has ended: its orphans, its references and its drafts."""
-        self._submitter.on_gone()
+        self._submitter.on_gone(gave_way)
         self._home.losses.watchers.pop(self._on_values_lost, None)
         self._home.losses.small_watchers.pop(self._on_small_values_lost, None)
         referenced, self._refs = list(self._refs), {}

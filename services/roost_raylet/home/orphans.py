@@ -1,12 +1,14 @@
 """Cancels the tasks of a worker that has ended, once nobody refers to their results.
 
 When a task returns, the tasks that it submitted stop depending on its worker. An actor's never do.
-Cancelling a running task kills its worker, so that task's own tasks are orphans next.
+Cancelling a running task kills its worker, so that task's own tasks are orphans next. If the worker
+gave way, a running task is cancelled only if it is preemptible too.
 """
 
 from collections import deque
 
 from roost import protocol as p
+from roost.internal.types_pb2 import TaskClass
 from roost.protocol import ObjectId
 from roost_raylet.home.task_state import PendingTask
 from roost_raylet.home.tasks import Tasks
@@ -19,6 +21,7 @@ class Submitter:
 
     def __init__(self, tasks: Tasks, objects: ObjectTable) -> None:
         self.is_actor = False
+        self._gave_way = False
         self._tasks = tasks
         self._objects = objects
         self._children: dict[ObjectId, PendingTask] = {}
@@ -38,9 +41,9 @@ class Submitter:
         if self._children and not self.is_actor:
             self._children = {}
 
-    def on_gone(self) -> None:
+    def on_gone(self, gave_way: bool) -> None:
         """Make orphans of the process's tasks. Call this before its references are removed."""
-        review_later = self._review_later
+        self._gave_way, review_later = gave_way, self._review_later
         # The youngest go first, so that none is pushed because an older one left its queue.
         for pending in reversed(self._children.values()):
             task = pending.task
@@ -76,6 +79,10 @@ class Submitter:
         if pending.stream and is_referenced(p.stream_id(task.id)):
             return
         pending.on_result_freed = None
+        # A generator must stop all the same, as nobody would read its items.
+        is_running_task = pending.push and not (task.actor or pending.stream)
+        if self._gave_way and is_running_task and not _is_preemptible(task):
+            return
         # A call that was sent as a message, with no wait for its result, is still delivered. So is
         # one that an async actor may have begun, as cancelling would leave its work half done.
         can_be_dropped = task.id in self._awaited and (task.ordered or not pending.push)
@@ -84,3 +91,7 @@ class Submitter:
         if task.actor:
             # An actor that only orphans kept alive ends with them.
             self._tasks.remove_callee_ref(pending)
+
+
+def _is_preemptible(task: p.Task) -> bool:
+    return TaskClass.FromString(task.task_class).preemptible

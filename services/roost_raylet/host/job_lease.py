@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from roost import protocol as p
 from roost.core.explain.cause_words import cause_words
-from roost.core.model.causes import SHUTDOWN_EXIT_CODES
+from roost.core.model.causes import SHUTDOWN_EXIT_CODES, gave_way
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
@@ -88,11 +88,15 @@ class JobLease(LocalLease):
             self.evict(cause)
 
     def stop(self) -> None:
-        """Send the command SIGTERM, and SIGKILL if it outlasts the grace period."""
+        """Send the command SIGTERM, and SIGKILL if it does not exit in time."""
         self._decided.set()
         self._stopping.set()
         if child := self._child:
             forks = self.host.workers.forks
+            if gave_way(self.revoked):
+                # Its warning was the SIGTERM, and its time to exit is over.
+                forks.signal(child)
+                return
             forks.signal(child, signal.SIGTERM)
             asyncio.get_running_loop().call_later(_TERMINATE_TIMEOUT_S, forks.signal, child)
 

@@ -12,7 +12,7 @@ import socket
 from typing import NamedTuple, Protocol
 
 from roost import protocol as p
-from roost.core.model.causes import exit_cause
+from roost.core.model.causes import exit_cause, gave_way
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
 from roost.internal.reports_pb2 import HostedLease
@@ -55,6 +55,9 @@ class LeaseOfWorker(TaskOrder, Protocol):
     """What a worker needs of the lease that it runs under."""
 
     status: HostedLease
+
+    @property
+    def stop_cause(self) -> Cause | None: ...
 
     def kill_cost(self) -> tuple[KillCost, float]: ...
 
@@ -169,6 +172,7 @@ class WorkerProcess:
         self._pool.environments.artifacts.release(self._artifacts)
         if self._custom_start:
             self._custom_start.stop_timer()
+        was_preempted = self.lease is not None and gave_way(self.lease.stop_cause)
         if self.lease:
             node_id = p.id_of(self._pool.peers.me)
             how, failure = self._pool.describe_exit(exit_code, self.killed)
@@ -178,7 +182,7 @@ class WorkerProcess:
             if self._custom_start and (failed := self._custom_start.failure(exit_code, node_id)):
                 cause, failure = failed, p.Failure.ENVIRONMENT_FAILED
             self.lease.on_exit(ExitInfo(exit_code, cause, failure))
-        self.client.leave()
+        self.client.leave(was_preempted)
         os.close(self._child.tickets_write)
         os.close(self._child.tickets_read)
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import roost
 from roost.util import placement_group, remove_placement_group
 from roost.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-from tests.support.driving import Caller, cluster_of, driving, reason_of, script
+from tests.support.driving import Caller, cluster_of, driving, reason_of, script, until_exists
 from tests.support.waiting import wait_until
 
-FILE = cluster_of({"CPU": 4})
+FILE = cluster_of({"CPU": 5})
 
 
 def note(path, word):
@@ -74,10 +74,25 @@ class AsyncSaver:
         return "again"
 
 
+@roost.remote(num_cpus=0, preemptible=False)
+def unwilling_child(path):
+    note(path, "began")
+    until_exists(path.with_name("end"))
+    note(path, "ended")
+
+
+@roost.remote(num_cpus=0.5)
+def leaving_parent(path):
+    if not notes(path):
+        unwilling_child.remote(path)
+        until_warned()
+        roost.get_runtime_context().give_way()
+
+
 @contextlib.contextmanager
 def urgent_work():
     """Have an actor of a higher priority take the whole cluster for the block."""
-    urgent = Caller.options(num_cpus=4, priority=1, preemptible=False).remote()
+    urgent = Caller.options(num_cpus=5, priority=1, preemptible=False).remote()
     roost.get(urgent.call.remote(int))
     yield
     roost.kill(urgent)
@@ -85,7 +100,7 @@ def urgent_work():
 
 def test_work_that_leaves_early_loses_nothing(start_cluster, tmp_path):
     cluster = start_cluster(FILE | {"preemption": {"grace_s": 3600, "min_runtime_s": 0}})
-    task, plain, threaded, member, coroutine, job = (tmp_path / name for name in "abcdef")
+    task, plain, threaded, member, coroutine, job, child = (tmp_path / name for name in "abcdefg")
     source = f"""
         import pathlib, time
 
@@ -110,7 +125,8 @@ def test_work_that_leaves_early_loses_nothing(start_cluster, tmp_path):
         queued = savers[plain].starts.remote()
         async_saver = AsyncSaver.remote(coroutine)
         repeated, result = async_saver.work.remote(), leaving_task.remote(task)
-        wait_until(lambda: all(map(notes, (task, coroutine, job))))
+        parent = leaving_parent.remote(child)
+        wait_until(lambda: all(map(notes, (task, coroutine, job, child))))
         wait_until(lambda: all("call" in notes(path) for path in savers))
         with urgent_work():
             assert roost.get(running) == ["first"] * 3
@@ -120,4 +136,7 @@ def test_work_that_leaves_early_loses_nothing(start_cluster, tmp_path):
         assert roost.get([result, repeated]) == [["began", "saved"], "again"]
         assert all(notes(path) == ["start", "call", "shutdown", "start"] for path in savers)
         wait_until(lambda: notes(job) == ["again"])
+        roost.get(parent)
+        child.with_name("end").touch()
+        wait_until(lambda: notes(child) == ["began", "ended"])
         remove_placement_group(group)

@@ -13,7 +13,7 @@ from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group
 from roost.core.state.job_limits import allows
 from roost.core.state.nodes import Lease, Node
-from roost.core.state.victims import Victim, demand_of, may_preempt
+from roost.core.state.victims import Victim, demand_of, holders_on, is_leaving, may_preempt
 
 
 class Mobility(StrEnum):
@@ -38,15 +38,11 @@ class Mobility(StrEnum):
 
 def work_on(state: State, nodes: Iterable[Node]) -> list[Victim]:
     """Return the leases outside bundles and the groups on these nodes, less what is ending."""
-    work: dict[int | str, Victim] = {}
-    for node in nodes:
-        for lease in (state.leases[id] for id in sorted(node.leases)):
-            if not lease.bundle and lease.state is not LeaseState.REVOKED:
-                work[lease.id] = lease
-        for group_id, position in sorted(node.bundles):
-            if (group := state.groups.live[group_id]).usable(position):
-                work[group_id] = group
-    return list(work.values())
+    return [each for each in holders_on(state, nodes) if not _is_ending(state, each)]
+
+
+def _is_ending(state: State, work: Victim) -> bool:
+    return is_leaving(state, work) if isinstance(work, Group) else work.state is LeaseState.REVOKED
 
 
 def live_demand(state: State, work: Victim) -> Demand:

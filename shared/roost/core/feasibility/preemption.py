@@ -1,7 +1,5 @@
 """Gives the reasons that preemption adds: PREEMPTING, GUARANTEE_BLOCKED and GAVE_WAY."""
 
-from collections.abc import Iterator
-
 from roost.core.feasibility.evidence import (
     BlockedGuarantee,
     GaveWay,
@@ -14,11 +12,20 @@ from roost.core.fit.group_search import Placed
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.state.cluster import State
-from roost.core.state.demands import Ask, Demand, Group, GroupAsk
+from roost.core.state.demands import Ask, Demand, GroupAsk
 from roost.core.state.nodes import Node
 from roost.core.state.order import may_preempt_class
 from roost.core.state.placement import open_nodes, search_on
-from roost.core.state.victims import Victim, demand_of, lost_with, may_preempt, places_of
+from roost.core.state.victims import (
+    Borrowed,
+    Victim,
+    demand_of,
+    holders_on,
+    is_leaving,
+    lost_with,
+    may_preempt,
+    places_of,
+)
 
 # The most asks that are checked for a blocked guarantee, as each may take a look at every lease.
 _MAX_CHECKS = 8
@@ -73,7 +80,7 @@ class _Borrowers:
     """The work that stands between one demand and its queue's guarantee."""
 
     def __init__(self, state: State, demand: Demand) -> None:
-        self._state, self._demand, self._shares = state, demand, state.shares
+        self._state, self._demand = state, demand
         self._shapes = set(demand.ask.shapes)
         self._wanted = {name for shape in self._shapes for name, _ in shape.amounts}
 
@@ -106,31 +113,19 @@ class _Borrowers:
         """Return the work on a node that may go for the demand, and borrowed work that may not."""
         state, own = self._state, self._demand.queue
         willing, unwilling = list[Victim](), list[Victim]()
-        for victim in _work_on(state, node):
+        for victim in holders_on(state, [node]):
             holder, amounts = demand_of(state, victim), lost_with(state, victim)
             queue = victim.share_key.queue
-            if holder is None or _is_leaving(state, victim):
+            if holder is None or is_leaving(state, victim):
                 willing.append(victim)
             elif self._wanted.isdisjoint(amounts):
                 continue
             elif queue == own:
                 is_lower = may_preempt_class(self._demand, True, queue, holder.priority)
                 willing += [victim] if is_lower and may_preempt(state, victim) else []
-            elif self._shares.has_borrowed(queue, amounts):
+            elif Borrowed(state, in_part=True).take(victim):
                 (willing if may_preempt(state, victim) else unwilling).append(victim)
         return willing, unwilling
-
-
-def _work_on(state: State, node: Node) -> Iterator[Victim]:
-    yield from (lease for id in sorted(node.leases) if not (lease := state.leases[id]).bundle)
-    yield from (state.groups.live[id] for id in sorted({key.group_id for key in node.bundles}))
-
-
-def _is_leaving(state: State, victim: Victim) -> bool:
-    is_ending = (
-        victim.has_ending_bundles if isinstance(victim, Group) else victim.id in state.revoked
-    )
-    return is_ending or victim.id in state.preemptions
 
 
 def _free_without(node: Node, victims: list[Victim]) -> FreeResources:

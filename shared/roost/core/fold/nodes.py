@@ -262,7 +262,7 @@ def _learn_memory(state: State, launched_as: NodeType, memory: int) -> None:
 def _note_departure(state: State, node: Node) -> None:
     """Note that a node drains or has died, which also ends a hold and nominations on it."""
     for id, nominations in list(state.nominations.items()):
-        kept = [each for each in nominations if all(x.node_id != node.id for x in each.places)]
+        kept = [each for each in nominations if not each.is_on(node.id)]
         if len(kept) < len(nominations) and (demand := state.demand(id)):
             state.set_nominations(demand, kept)
     state.node_index.note_change(node)

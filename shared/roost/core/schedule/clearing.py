@@ -15,10 +15,12 @@ from roost.core.fit.resources import Allocation, FreeResources, fit
 from roost.core.plan.inputs import free_without
 from roost.core.state.cluster import State
 from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, Reservation
+from roost.core.state.holds import HeldCapacity
 from roost.core.state.job_limits import allowances, allowances_after, times_allowed
 from roost.core.state.nodes import Lease, Node
 from roost.core.state.order import is_more_urgent
 from roost.core.state.placement import device_shares, open_nodes, search_on
+from roost.core.state.usage import counted_cost
 from roost.internal.events_pb2 import BundlePlaced
 
 # These bound the time that it takes to size one hold. The next hold takes up the rest.
@@ -47,10 +49,12 @@ class Clearing:
         bundles = (reservation for _, reservation in self._bundles_making_way(demand))
         cleared = free_without(self.state, self._leases_making_way(demand), bundles)
         nodes = [self._nodes[at] for at in positions(possible)]
+        held = HeldCapacity(self.state)
+        free = (held.left_of_nominated(cleared.get(n.id, n.resources), n.id) for n in nodes)
         if isinstance(ask, Ask):
-            places = (p for n in nodes for p in _places(ask, n, cleared.get(n.id, n.resources)))
+            places = (p for n, left in zip(nodes, free, strict=True) for p in _places(ask, n, left))
             return list(islice(places, self._leases_to_hold(demand)))
-        found = search_on(ask, nodes, [cleared.get(node.id, node.resources) for node in nodes])
+        found = search_on(ask, nodes, list(free))
         if not isinstance(found, Placed):
             return []
         indexes = self.state.groups.live[demand.id].unplaced
@@ -84,7 +88,12 @@ class Clearing:
 
     def _leases_making_way(self, demand: Demand) -> Iterator[Lease]:
         """Yield the revoked leases, and those that have passed the demand and must make way."""
-        yield from self._revoked
+        cost = counted_cost(demand.ask)
+        for lease in self._revoked:
+            # A guarantee that waits for another lease gets what this one frees.
+            own = self.state.lease_demand(lease.demand_id)
+            if not (own and own.unmet and self._shares.would_break_guarantee(demand, own, cost)):
+                yield lease
         since = demand.passed_since.sequence
         for holder, leases in self._recent_leases:
             if leases[0].sequence < since or not self._shares.may_hold_against(demand, holder):

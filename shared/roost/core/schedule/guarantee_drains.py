@@ -1,7 +1,7 @@
 """Frees places under the cluster-wide cap, for a guarantee that needs nodes of another type.
 
 Recalls and preemption free resources only on the nodes that exist. If those cannot serve the
-guarantee, some that run only borrowed tasks or preemptible actors are drained, and the autoscaler
+guarantee, some that run only borrowed tasks or preemptible work are drained, and the autoscaler
 launches what the guarantee needs in their place. Work is stopped only once all that is left there
 is preemptible. A review calls this, for one claim at a time.
 """
@@ -21,16 +21,26 @@ from roost.core.plan.packing import plan_greedily
 from roost.core.plan.problem import Origin, PlannedNodes, Problem, Request, new_nodes
 from roost.core.schedule.drains import call_off_drain, start_drain
 from roost.core.schedule.endings import stop_instance
-from roost.core.schedule.preemptions import call_off, preempt
-from roost.core.schedule.reclaims import PREEMPT_AFTER_MS
+from roost.core.schedule.preemptions import call_off, may_call_off, preempt
+from roost.core.schedule.reclaims import may_preempt_from_ms
 from roost.core.state.cluster import State
-from roost.core.state.demands import Actor, Ask, Backlog, Demand, Group, GroupAsk
+from roost.core.state.demands import Ask, Backlog, Demand, Group, GroupAsk, Job
 from roost.core.state.holds import HeldCapacity
 from roost.core.state.nodes import Instance, Lease, Node
 from roost.core.state.order import Shares
 from roost.core.state.placement import open_nodes
 from roost.core.state.usage import counted_cost
-from roost.core.state.victims import may_preempt, protected_until_ms
+from roost.core.state.victims import (
+    Borrowed,
+    Victim,
+    demand_of,
+    holders_on,
+    is_leaving,
+    may_preempt,
+    places_of,
+    protected_until_ms,
+    victim_with,
+)
 from roost.internal.causes_pb2 import Cause
 
 # The tasks in the way may never end. So the drains lapse after this long, or after as long as the
@@ -46,8 +56,10 @@ class GuaranteeDrains(NamedTuple):
     call_off: tuple[Node, ...] = ()
     lapse_ms: int | None = None
     # The work on the draining nodes that is to be warned, and when.
-    victims: tuple[Lease, ...] = ()
+    victims: tuple[Victim, ...] = ()
     warn_ms: int | None = None
+    # The warned work whose drain has been called off.
+    spared: tuple[Victim, ...] = ()
 
 
 class _Claim(NamedTuple):
@@ -60,6 +72,8 @@ class _Claim(NamedTuple):
 
 def plan_guarantee_drains(state: State, reasons: ReasonsById, now_ms: int) -> GuaranteeDrains:
     """Return the drains to start or call off. None starts until the last ones' nodes have gone."""
+    if spared := _warned_for_no_drain(state):
+        return GuaranteeDrains(lapse_ms=state.leader_local.guarantee_drains_lapse_ms, spared=spared)
     if not any(queue.guaranteed for queue in state.spec.queues):
         # Applying a spec calls off the drains that there were.
         return GuaranteeDrains()
@@ -71,7 +85,7 @@ def plan_guarantee_drains(state: State, reasons: ReasonsById, now_ms: int) -> Gu
         demand = next((each.demand for each in claims if each.demand.id in ids), None)
         if demand and (victims := _victims_on(state, nodes, demand)) is not None:
             warn_ms = max(
-                demand.passed_since.time_ms + PREEMPT_AFTER_MS,
+                may_preempt_from_ms(demand),
                 max((protected_until_ms(state, each) for each in victims), default=0),
             )
             return GuaranteeDrains(lapse_ms=lapse_ms, victims=victims, warn_ms=warn_ms)
@@ -90,18 +104,17 @@ def plan_guarantee_drains(state: State, reasons: ReasonsById, now_ms: int) -> Gu
 
 
 def carry_out_drains(turn: Turn, drains: GuaranteeDrains) -> None:
-    turn.state.leader_local.guarantee_drains_lapse_ms = drains.lapse_ms
+    state = turn.state
+    state.leader_local.guarantee_drains_lapse_ms = drains.lapse_ms
+    for victim in drains.spared:
+        call_off(turn, victim)
     if drains.warn_ms is not None and drains.warn_ms <= turn.now_ms:
         for victim in drains.victims:
-            why = turn.state.nodes.live[victim.node_id].cause
-            if why and may_preempt(turn.state, victim):
+            if (why := _drain_under(state, victim)) and may_preempt(state, victim):
                 preempt(turn, victim, why)
     if drains.cause is None:
         return
     for node in drains.call_off:
-        for id in sorted(node.leases & turn.state.preemptions.keys()):
-            if _is_ours(turn.state.preemptions[id].cause.behind):
-                call_off(turn, turn.state.leases[id])
         call_off_drain(turn, node, drains.cause)
     for replica in drains.start:
         if replica[0].state is InstanceState.LAUNCHING:
@@ -114,23 +127,38 @@ def _is_ours(cause: Cause | None) -> bool:
     return has_code(cause, Cause.MAKES_ROOM_FOR_GUARANTEE)
 
 
-def _victims_on(state: State, nodes: list[Node], demand: Demand) -> tuple[Lease, ...] | None:
+def _drain_under(state: State, work: Victim) -> Cause | None:
+    """Return the cause of one of these drains that the work is on, if it is on any."""
+    causes = (state.nodes.live[place.node_id].cause for place in places_of(work))
+    return next(filter(_is_ours, causes), None)
+
+
+def _warned_for_no_drain(state: State) -> tuple[Victim, ...]:
+    """Return the work that was warned for a drain, which a review or a new spec has called off."""
+    warned = (
+        victim_with(state, id)
+        for id, preemption in state.preemptions.items()
+        if _is_ours(preemption.cause.behind) and id in state.preemptible
+    )
+    return tuple(each for each in warned if may_call_off(each) and not _drain_under(state, each))
+
+
+def _victims_on(state: State, nodes: list[Node], demand: Demand) -> tuple[Victim, ...] | None:
     """Return the work to warn on some draining nodes, or None unless that would empty them."""
-    leases = [state.leases[id] for node in nodes for id in sorted(node.leases)]
-    if not any(each.id in state.preemptible for each in leases):
+    work = holders_on(state, nodes)
+    if not any(each.id in state.preemptible for each in work):
         return None
-    staying = [x for x in leases if x.id not in state.revoked and x.id not in state.preemptions]
-    shares = Shares(state.spec, state.usage.copy())
-    may_go = all(_may_stop(state, x, demand) and shares.give_up_if_borrowed(x) for x in staying)
-    return tuple(staying) if may_go else None
+    staying = tuple(each for each in work if not is_leaving(state, each))
+    may_go = all(_may_stop(state, each, demand) for each in staying)
+    return staying if may_go and Borrowed(state).take(*staying) else None
 
 
-def _may_stop(state: State, lease: Lease, demand: Demand) -> bool:
-    """True for a task or actor that a demand may preempt, and that waits for no other work."""
-    if not may_preempt(state, lease) or lease.share_key.queue == demand.queue:
+def _may_stop(state: State, work: Victim, demand: Demand) -> bool:
+    """True if a demand may preempt this work, which waits for no other work."""
+    if not may_preempt(state, work) or work.share_key.queue == demand.queue:
         return False
-    is_plain = lease.kind in (Backlog.kind, Actor.kind) and lease.id not in state.awaited
-    return is_plain and state.shares.is_within_guarantee(demand.queue, demand.ask)
+    is_guaranteed = state.shares.is_within_guarantee(demand.queue, demand.ask)
+    return is_guaranteed and work.id not in state.awaited
 
 
 def _claims(state: State, reasons: ReasonsById) -> list[_Claim]:
@@ -193,12 +221,10 @@ def _replicas_to_give_up(state: State, claim: _Claim) -> list[list[Instance]]:
     needed = new_nodes(plan.planned_nodes).total() - places
     useful = {each.id for each in plan.planned_nodes if each.assignments}
     useful.update(HeldCapacity(state).nominated)
-    shares, chosen = Shares(state.spec, state.usage.copy()), []
+    borrowed, chosen = Borrowed(state), []
     for replica in _candidates(state, claim, useful) if needed > 0 else ():
-        name, leases = replica[0].node_type.name, _leases_on(state, replica)
-        trial = Shares(state.spec, shares.usage.copy())
-        if headroom.may_lose(name, len(replica)) and all(map(trial.give_up_if_borrowed, leases)):
-            shares = trial
+        name = replica[0].node_type.name
+        if headroom.may_lose(name, len(replica)) and borrowed.take(*_work_on(state, replica)):
             headroom.add(name, -len(replica))
             chosen.append(replica)
             if (needed := needed - len(replica)) <= 0:
@@ -208,28 +234,22 @@ def _replicas_to_give_up(state: State, claim: _Claim) -> list[list[Instance]]:
 
 def _free_once_reclaimed(state: State) -> dict[str, FreeResources]:
     """Return, by node id, what would be free after all possible recalls and preemptions."""
-    shares = Shares(state.spec, state.usage.copy())
-    leases = (
-        lease
-        for lease in state.leases.values()
-        if _is_for_tasks(lease) or (lease.id in state.preemptible and may_preempt(state, lease))
-    )
-    groups = (
-        group
-        for group in state.groups.live.values()
-        if group.id in state.preemptible and may_preempt(state, group)
-    )
-    borrowed = filter(shares.give_up_if_borrowed, groups)
-    bundles = (each for group in borrowed for each in group.placed.values())
-    return free_without(state, filter(shares.give_up_if_borrowed, leases), bundles)
+    borrowed = Borrowed(state, in_part=True)
+    work = [
+        each
+        for each in holders_on(state, state.nodes.live.values())
+        if (_is_for_tasks(each) or may_preempt(state, each)) and borrowed.take(each)
+    ]
+    bundles = (x for each in work if isinstance(each, Group) for x in each.placed.values())
+    return free_without(state, (each for each in work if isinstance(each, Lease)), bundles)
 
 
-def _is_for_tasks(lease: Lease) -> bool:
-    return lease.kind == Backlog.kind and not lease.bundle
+def _is_for_tasks(work: Victim) -> bool:
+    return work.kind == Backlog.kind
 
 
 def _candidates(state: State, claim: _Claim, useful: set[str]) -> list[list[Instance]]:
-    """Return the replicas that only tasks and preemptible actors use, the least used first."""
+    """Return the replicas that only tasks and preemptible work use, the least used first."""
 
     def may_leave(host: Instance) -> bool:
         if host.state is InstanceState.LAUNCHING:
@@ -237,18 +257,21 @@ def _candidates(state: State, claim: _Claim, useful: set[str]) -> list[list[Inst
             served = (state.demand(each.demand_id) for each in host.earmarks)
             return not isinstance(claim.demand, Group) and all(map(is_borrower, served))
         node = state.nodes.live[host.node_id]
-        is_needed = node.pinned or node.bundles or node.id in useful
-        return not is_needed and all(may_end_soon(state.leases[id]) for id in node.leases)
+        work = holders_on(state, [node])
+        is_needed = node.id in useful or (node.pinned and not _is_pinned_by(state, node, work))
+        return not is_needed and all(map(may_end_soon, work))
 
     def is_borrower(demand: Demand | None) -> bool:
         return isinstance(demand, Backlog) and not state.shares.leases_guaranteed(demand)
 
-    def may_end_soon(lease: Lease) -> bool:
-        if _may_stop(state, lease, claim.demand):
+    def may_end_soon(work: Victim) -> bool:
+        if _may_stop(state, work, claim.demand):
             return True
+        if isinstance(work, Group):
+            return False
         # A lease that was recalled and is still there runs a long task, for all that is known.
-        is_blocked = lease.lent or lease.id in state.awaited
-        return _is_for_tasks(lease) and lease.state is not LeaseState.RECALLED and not is_blocked
+        is_blocked = work.lent or work.id in state.awaited
+        return _is_for_tasks(work) and work.state is not LeaseState.RECALLED and not is_blocked
 
     replicas = [
         replica
@@ -256,9 +279,16 @@ def _candidates(state: State, claim: _Claim, useful: set[str]) -> list[list[Inst
         if len({host.state for host in replica}) == 1
         if all(stays(state, host) and may_leave(host) for host in replica)
     ]
-    return sorted(replicas, key=lambda replica: len(_leases_on(state, replica)))
+    return sorted(replicas, key=lambda replica: len(_work_on(state, replica)))
 
 
-def _leases_on(state: State, replica: list[Instance]) -> list[Lease]:
-    nodes = filter(None, (state.nodes.live.get(host.node_id) for host in replica))
-    return [state.leases[id] for node in nodes for id in sorted(node.leases)]
+def _is_pinned_by(state: State, node: Node, work: list[Victim]) -> bool:
+    """True if the node is the home of drivers, and of nothing but what ends with this work."""
+    jobs = (job for each in work if isinstance(job := demand_of(state, each), Job))
+    drivers = {id for job in jobs for id in job.driver_ids}
+    owners = node.drivers | {state.backlogs[id].job_id for id in node.backlogs}
+    return bool(node.drivers) and owners <= drivers
+
+
+def _work_on(state: State, replica: list[Instance]) -> list[Victim]:
+    return holders_on(state, filter(None, (state.nodes.live.get(host.node_id) for host in replica)))

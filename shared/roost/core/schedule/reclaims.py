@@ -7,7 +7,7 @@ spares each victim that no nomination needs. So it needs no memory beyond the lo
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from roost.core.feasibility.evidence import Foreseen, ReasonsById, WaitReason
 from roost.core.fold.turn import Turn
 from roost.core.model.reasons import Outlook, ReasonCode
 from roost.core.schedule.preemptions import call_off, may_call_off, preempt
-from roost.core.schedule.victim_search import Needs, VictimSearch, suitability
+from roost.core.schedule.victim_search import NeededRoom, VictimSearch, suitability
 from roost.core.schedule.what_if import Trial, what_if
 from roost.core.state.awaited import all_awaited
 from roost.core.state.cluster import Nomination, State
@@ -23,12 +23,13 @@ from roost.core.state.demands import Ask, Demand, Group, GroupAsk
 from roost.core.state.nodes import Lease
 from roost.core.state.order import may_preempt_class, urgency
 from roost.core.state.placement import nominations_set
-from roost.core.state.usage import cost_of
+from roost.core.state.usage import cost_of, counted_cost
 from roost.core.state.victims import (
     Victim,
     candidates_for,
     demand_of,
     leases_inside,
+    lost_with,
     may_preempt,
     protected_until_ms,
     victim_with,
@@ -38,7 +39,9 @@ from roost.internal.events_pb2 import Event
 
 # A demand preempts only once it has got nothing for this long, in which recalls of short tasks
 # would have served it at no cost.
-PREEMPT_AFTER_MS = 2_000
+_PREEMPT_AFTER_MS = 2_000
+# Tasks that keep getting some leases, and still lack more, preempt once they have waited this long.
+_PREEMPT_AT_LAST_MS = 10_000
 # It waits this long for work to end its minimum running time, if that makes for fewer victims.
 _WAIT_FOR_FEWER_MS = 10_000
 # These bound one review: its searches, its exact tries, its new nominations, and those in all.
@@ -46,8 +49,11 @@ _MAX_SEARCHES = 32
 _MAX_TRIES = 2000
 _MAX_NEW_NOMINATIONS = 100
 _MAX_NOMINATIONS = 1000
-# The next search is put off by a millisecond for each so many candidates that the last one read.
+# The next search is put off by a millisecond for each so many candidates that the last one read,
+# and for each of its exact tries.
 _CANDIDATES_PER_MS = 5
+# If the searches took several reviews, they begin again after this long even if no event comes.
+_SEARCH_AGAIN_MS = 10_000
 
 _OWN_CAUSES = (Cause.FOR_GUARANTEE, Cause.FOR_PRIORITY)
 _CANNOT_GROW = (
@@ -71,6 +77,8 @@ class Reclaims:
     times_ms: list[int] = field(default_factory=list)
     # When the next search may be made.
     search_ms: int = 0
+    # The searches that the next review skips, as others have not had their turn.
+    fruitless: frozenset[Hashable] = frozenset()
 
     @property
     def changes_anything(self) -> bool:
@@ -90,14 +98,23 @@ class _Waiter(NamedTuple):
         return self.ask, self.demand.queue, urgency(self.demand)
 
 
+def may_preempt_from_ms(demand: Demand) -> int:
+    """Return when a demand has waited for long enough to preempt."""
+    return min(
+        demand.passed_since.time_ms + _PREEMPT_AFTER_MS,
+        demand.waiting_since_ms + _PREEMPT_AT_LAST_MS,
+    )
+
+
 def plan_reclaims(state: State, reasons: ReasonsById, now_ms: int) -> Reclaims:
     """Work out the nominations, warnings and called-off warnings that are due."""
-    plan = Reclaims(search_ms=state.leader_local.victim_search_ms)
+    local = state.leader_local
+    plan = Reclaims(search_ms=local.victim_search_ms, fruitless=local.fruitless_searches)
     if not (state.preemptible or state.nominations):
         return plan
     waiters = []
     for waiter in _waiters(state, reasons):
-        due_ms = max(waiter.demand.passed_since.time_ms + PREEMPT_AFTER_MS, plan.search_ms)
+        due_ms = max(may_preempt_from_ms(waiter.demand), plan.search_ms)
         if due_ms <= now_ms:
             waiters.append(waiter)
         else:
@@ -107,6 +124,9 @@ def plan_reclaims(state: State, reasons: ReasonsById, now_ms: int) -> Reclaims:
         for id, preemption in state.preemptions.items()
         if preemption.cause.behind.code in _OWN_CAUSES and id in state.preemptible
     ]
+    plan.spared = list(_no_longer_borrowed(state, warned))
+    spared_ids = {victim.id for victim in plan.spared}
+    warned = [victim for victim in warned if victim.id not in spared_ids]
     if waiters or warned or state.nominations:
         waiters.sort(key=lambda waiter: state.shares.position(waiter.demand))
         leaving = [
@@ -123,12 +143,34 @@ def plan_reclaims(state: State, reasons: ReasonsById, now_ms: int) -> Reclaims:
 
 def carry_out_reclaims(turn: Turn, plan: Reclaims) -> None:
     turn.state.leader_local.victim_search_ms = plan.search_ms
+    turn.state.leader_local.fruitless_searches = plan.fruitless
     for id, nominations in plan.nominations.items():
         turn.emit(Event(nominations_set=nominations_set(id, nominations)))
     for victim in plan.spared:
         call_off(turn, victim)
     for victim, why in plan.victims:
         preempt(turn, victim, why)
+
+
+def _no_longer_borrowed(state: State, warned: list[Victim]) -> Iterator[Victim]:
+    """Yield the victims of a guarantee that their own queue's guarantee has come to cover."""
+    if not warned:
+        return
+    usage = state.usage.copy()
+    for demand in filter(None, map(state.demand, state.nominations)):
+        usage.add(demand.share_key, counted_cost(demand.ask), len(state.nominations[demand.id]))
+    gone: dict[str, Counter[str]] = {}
+    for victim in warned:
+        if state.preemptions[victim.id].cause.behind.code != Cause.FOR_GUARANTEE:
+            continue
+        queue, lost = victim.share_key.queue, lost_with(state, victim)
+        guaranteed = state.spec.queue(queue).guaranteed
+        left = Counter(usage.by_queue.get(queue, {})) - gone.setdefault(queue, Counter())
+        covered = [left[name] <= guaranteed[name] for name in lost.keys() & guaranteed.keys()]
+        if covered and all(covered) and may_call_off(victim):
+            yield victim
+        else:
+            gone[queue].update(lost)
 
 
 def _waiters(state: State, reasons: ReasonsById) -> Iterator[_Waiter]:
@@ -170,11 +212,12 @@ class _Planning:
     ) -> None:
         self._trial, self._state, self._now_ms = trial, trial.state, now_ms
         self._plan, self._standing = plan, standing
-        self._needs = Needs()
+        self._needed = NeededRoom()
         # By victim id: each new victim, and what it gives way for.
         self._taken: dict[int | str, tuple[Victim, Cause]] = {}
-        self._searches: dict[tuple[object, ...], VictimSearch] = {}
-        self._fruitless: set[tuple[object, ...]] = set()
+        self._searches: dict[Hashable, VictimSearch] = {}
+        self._fruitless = set(plan.fruitless)
+        self._has_left_searches_out = False
         self._wanted = Counter[object]()
         self._tries_left = _MAX_TRIES
         self._candidates_read = 0
@@ -191,22 +234,37 @@ class _Planning:
         for waiter in waiters:
             self._wanted[waiter.kind] += waiter.times
         for waiter in waiters:
+            if len(self._searches) >= _MAX_SEARCHES:
+                self._has_left_searches_out = True
+                break
             for _ in range(min(waiter.times, room)):
                 if waiter.demand.id in self._taken or not self._nominate(waiter):
                     break
                 room -= 1
         # A later victim may have made an earlier one needless.
         for victim, why in reversed(self._taken.values()):
-            if not self._needs.spares(self._trial, victim):
+            if not self._needed.spares(self._trial, victim):
                 plan.victims.append((victim, why))
         plan.victims.reverse()
-        plan.spared = [
+        plan.spared += [
             victim
             for victim in reversed(warned)
-            if may_call_off(victim) and self._needs.spares(self._trial, victim)
+            if may_call_off(victim) and self._needed.spares(self._trial, victim)
         ]
-        if self._candidates_read:
-            plan.search_ms = self._now_ms + self._candidates_read // _CANDIDATES_PER_MS
+        if waiters:
+            self._pace_searches()
+
+    def _pace_searches(self) -> None:
+        """Put the next search off by what these cost, and see that each kind gets its turn."""
+        plan, now_ms = self._plan, self._now_ms
+        tries = _MAX_TRIES - max(self._tries_left, 0)
+        plan.search_ms = now_ms + self._candidates_read // _CANDIDATES_PER_MS + tries
+        if self._has_left_searches_out:
+            plan.fruitless = frozenset(self._fruitless)
+            plan.times_ms.append(plan.search_ms + 1)
+        elif plan.fruitless:
+            plan.fruitless = frozenset()
+            plan.times_ms.append(plan.search_ms + _SEARCH_AGAIN_MS)
 
     def _keeps(self, demand: Demand, nomination: Nomination) -> bool:
         """Place a nomination that stands, unless it cannot be met or its guarantee now is."""
@@ -214,31 +272,21 @@ class _Planning:
         if nomination.for_guarantee and not shares.is_within_guarantee(demand.queue, demand.ask):
             return False
         if is_placed := self._trial.place_nominated(demand, nomination):
-            self._needs.add(demand, nomination.places)
+            self._needed.add(demand, nomination.places)
         return is_placed
 
     def _nominate(self, waiter: _Waiter) -> bool:
         """Find the victims and the place for one lease or group. False if that cannot be done."""
         state, demand = self._state, waiter.demand
         for_guarantee = state.shares.is_within_guarantee(demand.queue, waiter.ask)
-        key = *waiter.kind, for_guarantee
-        if key in self._fruitless:
-            return False
-        if key not in self._searches:
-            classes = state.preemptible_by_class
-            has_a_right = any(may_preempt_class(demand, for_guarantee, *each) for each in classes)
-            if len(self._searches) == _MAX_SEARCHES or not has_a_right:
-                return False
-            candidates = self._candidates(waiter, for_guarantee)
-            self._searches[key] = VictimSearch(
-                self._trial, demand, candidates, self._taken, self._may_try
-            )
-        victims = self._searches[key].fewest(demand)
+        victims = self._fewest(waiter, for_guarantee, in_part=False)
+        if victims is None and for_guarantee and self._others_have_guarantees(demand):
+            victims = self._fewest(waiter, for_guarantee, in_part=True)
         if victims is None or any(
             protected_until_ms(state, each) > self._now_ms or each.id in self._plan.nominations
             for each in victims
         ):
-            self._fruitless.add(key)
+            self._fruitless.update((waiter.kind, for_guarantee, each) for each in (False, True))
             return False
         for search in self._searches.values():
             search.note_change(victims)
@@ -250,22 +298,41 @@ class _Planning:
             self._taken[victim.id] = victim, why
             self._trial.remove(victim)
         if places := self._trial.place(demand):
-            self._needs.add(demand, places)
+            self._needed.add(demand, places)
             earlier = self._plan.nominations.get(demand.id, self._standing.get(demand.id, []))
             self._plan.nominations[demand.id] = [*earlier, Nomination(tuple(places), for_guarantee)]
         return bool(places)
 
-    def _candidates(self, waiter: _Waiter, for_guarantee: bool) -> list[Victim]:
+    def _fewest(self, waiter: _Waiter, for_guarantee: bool, in_part: bool) -> list[Victim] | None:
+        """Return the fewest victims for one lease or group, or None if none are found."""
+        demand, key = waiter.demand, (waiter.kind, for_guarantee, in_part)
+        if key in self._fruitless:
+            return None
+        if key not in self._searches:
+            classes = self._state.preemptible_by_class
+            if not any(may_preempt_class(demand, for_guarantee, *each) for each in classes):
+                return None
+            candidates = self._candidates(waiter, for_guarantee, in_part)
+            self._searches[key] = VictimSearch(
+                self._trial, demand, candidates, in_part, self._taken, self._may_try
+            )
+        return self._searches[key].fewest(demand)
+
+    def _others_have_guarantees(self, demand: Demand) -> bool:
+        queues = {queue for queue, _ in self._state.preemptible_by_class} - {demand.queue}
+        return any(self._state.spec.queue(queue).guaranteed for queue in queues)
+
+    def _candidates(self, waiter: _Waiter, for_guarantee: bool, in_part: bool) -> list[Victim]:
         """Return the work that may go for a waiter, first that which should go first.
 
         That is borrowed work before the queue's own, and then the lowest priority, and the
         youngest, which loses least.
         """
         state, demand, now_ms = self._state, waiter.demand, self._now_ms
-        by_ms = max(now_ms, demand.passed_since.time_ms + PREEMPT_AFTER_MS + _WAIT_FOR_FEWER_MS)
+        by_ms = max(now_ms, may_preempt_from_ms(demand) + _WAIT_FOR_FEWER_MS)
         cost, times = cost_of(waiter.ask), self._wanted[waiter.kind]
         ranked: list[tuple[tuple[object, ...], Victim]] = []
-        for victim in candidates_for(state, demand, for_guarantee):
+        for victim in candidates_for(state, demand, for_guarantee, in_part):
             self._candidates_read += 1
             if (holder := demand_of(state, victim)) is None or not self._may_go(victim, demand):
                 continue

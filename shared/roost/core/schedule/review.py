@@ -68,6 +68,7 @@ def plan_actions(state: State, reasons: ReasonsById, now_ms: int) -> ReviewActio
         holds
         or yielding
         or drains.cause
+        or drains.spared
         or reclaims.changes_anything
         or len(recalled) == MAX_RECALLS
     ):
@@ -88,6 +89,7 @@ def carry_out(turn: Turn, actions: ReviewActions) -> None:
             if group.unmet:
                 cause = Cause(code=Cause.BLOCKED_EACH_OTHER, subject=yielding.to.as_subject())
                 yield_group(turn, group, cause)
-    if actions.holds or yielding or actions.drains.call_off or actions.reclaims.changes_anything:
+    reopened = actions.drains.call_off or actions.drains.spared
+    if actions.holds or yielding or reopened or actions.reclaims.changes_anything:
         schedule(turn)
     turn.state.leader_local.review_ms = actions.next_review_ms

@@ -19,7 +19,7 @@ from roost.core.state.cluster import Place, State
 from roost.core.state.demands import Ask, Demand
 from roost.core.state.job_limits import allowances, allows, times_allowed
 from roost.core.state.usage import Amounts, cost_of
-from roost.core.state.victims import Victim, held_by, lost_with, places_of
+from roost.core.state.victims import Borrowed, Victim, held_by, lost_with, places_of
 
 # How many nodes are searched for one lease, and how many more for a better choice of as few.
 _MAX_NODES = 32
@@ -29,7 +29,7 @@ _MAX_EXACT_VICTIMS = 32
 _MAX_TRIES = 400
 
 
-class Needs:
+class NeededRoom:
     """The nodes and caps in which nominated work is to run, which tell which victims must go."""
 
     def __init__(self) -> None:
@@ -70,8 +70,9 @@ class Needs:
 class VictimSearch:
     """Searches for one lease or group after another, of demands with the same ask and rights.
 
-    `candidates` are in the order in which they should go. `taken` has the ids of those that the
-    caller has since removed from the trial, and `may_try` is asked before each exact try.
+    `candidates` are in the order in which they should go, and `in_part` is as for `Borrowed`.
+    `taken` has the ids of those that the caller has since removed from the trial, and `may_try` is
+    asked before each exact try.
     """
 
     def __init__(
@@ -79,12 +80,13 @@ class VictimSearch:
         trial: Trial,
         demand: Demand,
         candidates: list[Victim],
+        in_part: bool,
         taken: Collection[int | str],
         may_try: Callable[[], bool],
     ) -> None:
         self._trial, self._state, self._may_try = trial, trial.state, may_try
         self._ask, self._queue, self._taken = demand.ask, demand.queue, taken
-        self._candidates = candidates
+        self._candidates, self._in_part = candidates, in_part
         self._order = {victim.id: at for at, victim in enumerate(candidates)}
         ask = self._ask
         self._is_on_one_node = isinstance(ask, Ask) or ask.strategy is Strategy.STRICT_PACK
@@ -172,22 +174,16 @@ class VictimSearch:
     def _enough_of(self, demand: Demand, pool: list[Victim]) -> list[Victim] | None:
         """Place the demand with all of these gone, and return those that cannot be put back."""
         # What a queue has not borrowed is put back first.
-        lost, beyond = dict[str, Counter[str]](), set[int | str]()
-        for victim in pool:
-            queue = victim.share_key.queue
-            more = lost.get(queue, Counter()) + Counter(lost_with(self._state, victim))
-            if queue == self._queue or self._state.shares.has_borrowed(queue, more):
-                lost[queue] = more
-            else:
-                beyond.add(victim.id)
+        borrowed = Borrowed(self._state, self._in_part)
+        guaranteed = {each.id for each in self._of_other_queues(pool) if not borrowed.take(each)}
         with what_if(self._state, without=pool) as trial:
             if not (places := trial.place(demand)):
                 return None
-            needs = Needs()
-            needs.add(demand, places)
+            room = NeededRoom()
+            room.add(demand, places)
             last_first = pool[::-1]
-            last_first.sort(key=lambda victim: victim.id not in beyond)
-            return [victim for victim in last_first if not needs.spares(trial, victim)][::-1]
+            last_first.sort(key=lambda victim: victim.id not in guaranteed)
+            return [victim for victim in last_first if not room.spares(trial, victim)][::-1]
 
     def _fits_without(self, demand: Demand, victims: list[Victim]) -> bool:
         for victim in victims:
@@ -198,12 +194,10 @@ class VictimSearch:
         return fits
 
     def _are_borrowed(self, victims: list[Victim]) -> bool:
-        """True if each other queue keeps its guarantee without all of these."""
-        lost: dict[str, Counter[str]] = {}
-        for victim in victims:
-            if (queue := victim.share_key.queue) != self._queue:
-                lost.setdefault(queue, Counter()).update(lost_with(self._state, victim))
-        return all(self._state.shares.has_borrowed(*each) for each in lost.items())
+        return Borrowed(self._state, self._in_part).take(*self._of_other_queues(victims))
+
+    def _of_other_queues(self, victims: list[Victim]) -> list[Victim]:
+        return [victim for victim in victims if victim.share_key.queue != self._queue]
 
     def _entry(self, node_id: str) -> tuple[int, int, str] | None:
         """Return a node's lower bound on victims, its first's rank and its id. None if no use."""
@@ -240,7 +234,7 @@ def suitability(state: State, ask_cost: Amounts, times: int, victim: Victim) -> 
     """
     held = held_by(victim)
     served = min((held.get(name, 0) // units for name, units in ask_cost), default=0)
-    return -min(max(served, 1), times), state.usage.dominant_share(held)
+    return -min(max(served, 1), times), state.usage.dominant_share(lost_with(state, victim))
 
 
 def _freed_on(node_id: str, victim: Victim) -> Counter[str]:

@@ -133,8 +133,10 @@ class Trial:
             if (hold := self.state.busy_hold) and hold.demand_id == demand.id:
                 self._own(self.state, "busy_hold")
                 self.state.busy_hold = hold.after_grant(*place)
+            if nominations := self.state.nominations.get(demand.id):
+                self._set_nominations(demand.id, nominations[: self._still_unmet(demand)])
             return [place]
-        self._drop_hold_of(demand)
+        self._keep_nothing_for(demand)
         return self._reserve(self.state.groups.live[demand.id], event.group_placed)
 
     def set_aside_holds(self) -> None:
@@ -288,10 +290,19 @@ class Trial:
         nominations = self.state.nominations.get(demand.id, [])
         for at, nomination in enumerate(nominations):
             if self.place_nominated(demand, nomination):
-                self._own(self.state, "nominations")
-                self.state.nominations[demand.id] = nominations[:at] + nominations[at + 1 :]
+                self._set_nominations(demand.id, nominations[:at] + nominations[at + 1 :])
                 return list(nomination.places)
         return []
+
+    def _set_nominations(self, demand_id: str, nominations: list[Nomination]) -> None:
+        self._own(self.state, "nominations")
+        self.state.nominations[demand_id] = nominations
+
+    def _still_unmet(self, demand: LeaseDemand) -> int:
+        """Return how many leases a demand lacks, after those that this trial took and granted."""
+        lost = len(demand.leases & self._removed_leases.keys())
+        granted = sum(self.state.leases[id].demand_id == demand.id for id in self._new_lease_ids)
+        return max(demand.unmet + lost - granted, 0)
 
     def _grant(self, demand: LeaseDemand, event: events.LeaseGranted) -> Place:
         state, lease = self.state, granted_lease(self.state, demand, event)
@@ -321,6 +332,8 @@ class Trial:
         if state.busy_hold and node.id in state.busy_hold.allocations:
             self._own(state, "busy_hold")
             state.busy_hold = None
+        for demand_id, nominations in list(state.nominations.items()):
+            self._set_nominations(demand_id, [x for x in nominations if not x.is_on(node.id)])
         for group_id, position in sorted(node.bundles):
             self._remove_bundle(state.groups.live[group_id], position)
         for id in sorted(node.leases):
@@ -334,7 +347,7 @@ class Trial:
         self._count_bundle(group, position, reservation, -1)
         removed = _RemovedBundle(position, reservation, leases)
         self._removed_bundles.setdefault(group.id, []).append(removed)
-        self._drop_hold_of(group)
+        self._keep_nothing_for(group)
 
     def _count_lease(self, lease: Lease, times: int) -> None:
         """Enter a lease with its node, its bundle and its caps, or with -1 take it out."""
@@ -387,7 +400,9 @@ class Trial:
                 state.queue_allowances[account] = state.queue_allowances[account].copy()
         charge(allowances(state, holder.accounts), amounts, times)
 
-    def _drop_hold_of(self, demand: Demand) -> None:
+    def _keep_nothing_for(self, demand: Demand) -> None:
+        if demand.id in self.state.nominations:
+            self._set_nominations(demand.id, [])
         if self.state.busy_hold and self.state.busy_hold.demand_id == demand.id:
             self._own(self.state, "busy_hold")
             self.state.busy_hold = None

@@ -154,6 +154,9 @@ class Nomination(NamedTuple):
     places: tuple[Place, ...]
     for_guarantee: bool
 
+    def is_on(self, node_id: str) -> bool:
+        return any(place.node_id == node_id for place in self.places)
+
 
 class SavingEstimate(NamedTuple):
     """What could be saved if more work were movable, and when that was worked out."""

@@ -84,6 +84,7 @@ class HeldCapacity:
             claimant is not None
             and makes_way_for(demand, claimant)
             and demand.id not in self.exempt
+            and not self._state.shares.passes_hold(demand, claimant)
         )
 
     def left_of(self, free: FreeResources, node_id: str) -> FreeResources:

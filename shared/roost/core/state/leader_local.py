@@ -4,7 +4,7 @@ The leader changes this directly, and not through the fold. A new leader starts 
 learns it again from the next reports.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from roost.core.model.reasons import Wording
@@ -60,6 +60,8 @@ class LeaderLocalState:
     guarantee_drains_lapse_ms: int | None = None
     # No search for victims is made before this time, as the last was long.
     victim_search_ms: int = 0
+    # The searches that found nothing, while others still wait for their turn.
+    fruitless_searches: frozenset[Hashable] = frozenset()
     nodes: dict[str, LastHeartbeat] = field(default_factory=dict)
     # By node id: the ids of the nodes that it cannot reach, and since when it has said so.
     unreachable: dict[str, dict[str, int]] = field(default_factory=dict)

@@ -17,7 +17,6 @@ from roost.core.model.quantities import DEVICE_RESOURCES
 from roost.core.model.spec import ClusterSpec
 from roost.core.model.states import GroupState
 from roost.core.state.demands import Ask, Backlog, Demand, Floor, Group, GroupAsk, Moment
-from roost.core.state.nodes import Lease
 from roost.core.state.usage import WHOLE, ResourceUsage, counted_cost
 
 _Cost = tuple[tuple[str, int], ...]
@@ -160,19 +159,6 @@ class Shares:
         )
         return max(min(lacking, default=0), 0)
 
-    def give_up_if_borrowed(self, work: Lease | Group) -> bool:
-        """Take work out of `usage`, unless its queue would be below a guarantee without it."""
-        key = work.share_key
-        if isinstance(work, Lease):
-            amounts = work.amounts_in_use
-        else:
-            amounts = counted_cost(GroupAsk(work.bundles, work.strategy))
-        guaranteed, held = self.spec.queue(key.queue).guaranteed, self.usage.by_queue.get(key.queue)
-        left = _held_of(held or {}, amounts, 1)
-        if is_borrowed := all(units >= guaranteed.get(name, 0) for name, units in left.items()):
-            self.usage.add(key, amounts, -1)
-        return is_borrowed
-
     def is_within_guarantee(self, queue: str, ask: Ask | GroupAsk) -> bool:
         """True if a queue's guarantee covers an ask, which may then preempt other queues' work.
 
@@ -201,9 +187,9 @@ class Shares:
 
         The backlog is judged as if the lease were gone, so that it cannot recall it in turn.
         """
-        if is_more_urgent(backlog, demand):
-            return False
         cost = counted_cost(backlog.ask)
+        if is_more_urgent(backlog, demand) or self.would_break_guarantee(demand, backlog, cost):
+            return False
         mine, theirs = self._positions_without(demand, backlog, cost)
         if mine != theirs:
             return mine < theirs
@@ -242,9 +228,11 @@ class Shares:
         """
         if not makes_way_for(holder, claimant):
             return False
+        cost = counted_cost(claimant.ask)
+        if self.would_break_guarantee(claimant, holder, cost):
+            return False
         if not is_ordered_by_share(claimant, holder) or self.is_owed_by(claimant, holder):
             return True
-        cost = counted_cost(claimant.ask)
         if isinstance(claimant, Backlog) and claimant.leases:
             return False
         if claimant.queue == holder.queue:
@@ -258,6 +246,24 @@ class Shares:
             return False
         # Tasks give back what they get, so each class may have a turn.
         return isinstance(claimant, Backlog) or own < other
+
+    def would_break_guarantee(self, demand: Demand, holder: Demand, cost: _Cost) -> bool:
+        """True if a demand that borrows would leave `holder`'s queue below its guarantee.
+
+        `cost` is what it would take. If it is preemptible, it would then only be stopped again.
+        """
+        if demand.queue == holder.queue or not self.spec.queue(holder.queue).guaranteed:
+            return False
+        is_borrower = not self.is_within_guarantee(demand.queue, demand.ask)
+        return is_borrower and not self._standing_in(holder, cost, times=1).has_its_guarantee
+
+    def passes_hold(self, demand: Demand, claimant: Demand) -> bool:
+        """True if a demand's guarantee lets it take what is held for a claimant that borrows."""
+        return (
+            demand.queue != claimant.queue
+            and self.is_within_guarantee(demand.queue, demand.ask)
+            and not self.is_within_guarantee(claimant.queue, claimant.ask)
+        )
 
     def _positions_without(
         self, demand: Demand, holder: Demand, cost: _Cost

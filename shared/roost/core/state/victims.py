@@ -5,11 +5,11 @@ victims, and `schedule.preemptions` stops them.
 """
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from roost.core.state.cluster import Place, State
 from roost.core.state.demands import Demand, Group, Job, LeaseDemand
-from roost.core.state.nodes import Lease
+from roost.core.state.nodes import Lease, Node
 from roost.core.state.order import may_preempt_class
 
 Victim = Lease | Group
@@ -22,6 +22,21 @@ def victim_with(state: State, id: int | str) -> Victim:
 
 def demand_of(state: State, victim: Victim) -> Demand | None:
     return victim if isinstance(victim, Group) else state.lease_demand(victim.demand_id)
+
+
+def holders_on(state: State, nodes: Iterable[Node]) -> list[Victim]:
+    """Return the leases outside bundles and the groups on these nodes, preemptible or not."""
+    found: dict[int | str, Victim] = {}
+    for node in nodes:
+        found |= {id: lease for id in sorted(node.leases) if not (lease := state.leases[id]).bundle}
+        found |= {id: state.groups.live[id] for id, _ in sorted(node.bundles)}
+    return list(found.values())
+
+
+def is_leaving(state: State, work: Victim) -> bool:
+    """True if it has been warned, or told to end."""
+    is_ending = work.has_ending_bundles if isinstance(work, Group) else work.id in state.revoked
+    return is_ending or work.id in state.preemptions
 
 
 def may_preempt(state: State, victim: Victim) -> bool:
@@ -57,12 +72,14 @@ def running_within(state: State, victim: Victim) -> Iterator[Demand]:
             yield from running_within(state, each)
 
 
-def candidates_for(state: State, demand: Demand, for_guarantee: bool) -> list[Victim]:
+def candidates_for(
+    state: State, demand: Demand, for_guarantee: bool, in_part: bool
+) -> list[Victim]:
     """Return the preemptible work that a demand has a right to, each taken by itself.
 
     Some of it may be leaving already, or be protected by other work or by its short running time.
     """
-    shares, found = state.shares, []
+    found = []
     wanted = {name for shape in set(demand.ask.shapes) for name, _ in shape.amounts}
     for (queue, priority), ids in state.preemptible_by_class.items():
         if not may_preempt_class(demand, for_guarantee, queue, priority):
@@ -70,9 +87,41 @@ def candidates_for(state: State, demand: Demand, for_guarantee: bool) -> list[Vi
         for victim in (victim_with(state, id) for id in ids):
             if wanted.isdisjoint(held_by(victim)):
                 continue
-            if queue == demand.queue or shares.has_borrowed(queue, lost_with(state, victim)):
+            if queue == demand.queue or Borrowed(state, in_part).take(victim):
                 found.append(victim)
     return found
+
+
+class Borrowed:
+    """What the queues hold beyond their guarantees, from which work is taken piece by piece.
+
+    With `in_part`, it also has work that lies across the edge of a guarantee, such as an actor with
+    4 GPUs in a queue that is guaranteed 1. Nothing is taken that the guarantee has room for.
+    """
+
+    def __init__(self, state: State, in_part: bool = False) -> None:
+        self._state, self._in_part = state, in_part
+        self._taken: set[int | str] = set()
+        # By queue: the sum of what was taken, and of each resource the least that one piece had.
+        self._lost: dict[str, tuple[Counter[str], dict[str, int]]] = {}
+
+    def take(self, *work: Victim) -> bool:
+        """Take all of this work, or none if some is not borrowed. True if it was taken."""
+        state, lost = self._state, self._lost.copy()
+        for each in {each.id: each for each in work if each.id not in self._taken}.values():
+            if not state.spec.queue(queue := each.share_key.queue).guaranteed:
+                continue
+            amounts, (total, least) = lost_with(state, each), lost.get(queue, (Counter(), {}))
+            total = total + Counter(amounts)
+            least = least | {name: min(n, least.get(name, n)) for name, n in amounts.items()}
+            lost[queue] = total, least
+            if self._in_part:
+                total = Counter({name: n - least[name] + 1 for name, n in total.items()})
+            if not state.shares.has_borrowed(queue, total):
+                return False
+        self._lost = lost
+        self._taken.update(each.id for each in work)
+        return True
 
 
 def places_of(victim: Victim) -> list[Place]:

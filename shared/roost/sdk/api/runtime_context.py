@@ -119,7 +119,7 @@ class RuntimeContext:
     def give_way(self) -> None:
         """Stop this task or actor now if `is_preempted`, and otherwise do nothing.
 
-        Its resources are free at once. The running task or call starts again later.
+        Its resources are free at once. The task, or each running call, starts again later.
         """
         if runtime.process.is_preempted:
             raise GiveWay

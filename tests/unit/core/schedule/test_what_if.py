@@ -1,7 +1,7 @@
 """Tests that the what-if foretells what the scheduler then does, and leaves no trace.
 
-The states are moments of the simulator's runs, so they have its caps, queues, labels, pins, holds
-and earmarks. Each hypothesis is also made true, by events, on a copy.
+The states are moments of the simulator's runs, so they have its caps, queues, labels, pins, holds,
+earmarks and nominations. Each hypothesis is also made true, by events, on a copy.
 """
 
 import contextlib
@@ -49,13 +49,14 @@ def snapshots():
     """Return snapshots of moments at which something runs and something waits."""
     found = []
     for seed in SEEDS:
-        state, busy = State(), []
+        state, busy, nominated = State(), [], []
         for batch in simulated_log(seed):
             apply_batch(state, batch)
-            # A trial keeps the nominations that a real drain, or a grant elsewhere, would end.
-            if state.leases and state.queues and not state.nominations:
-                busy.append(capture(state))
-        found += Random(seed).sample(busy, min(len(busy), MOMENTS_PER_SEED))
+            # A trial does not send moved work to the nodes that its move has chosen.
+            if state.leases and state.queues and not state.moves:
+                (nominated if state.nominations else busy).append(capture(state))
+        for moments in (busy, nominated):
+            found += Random(seed).sample(moments, min(len(moments), MOMENTS_PER_SEED))
     return found
 
 
@@ -148,7 +149,7 @@ def test_what_is_put_back_is_as_it_was(snapshots):
     random = Random(0)
     for snapshot in snapshots:
         state, before = restore(snapshot), restore(snapshot)
-        if state.busy_hold:
+        if state.busy_hold or state.nominations:
             continue
         holders = holders_of(state)
         without = random.sample(holders, random.randint(1, len(holders)))
@@ -163,7 +164,7 @@ def test_work_that_goes_first_takes_what_is_freed(snapshots):
     seen = Counter()
     for snapshot in snapshots:
         state, real = restore(snapshot), Turn(restore(snapshot), 0)
-        if state.busy_hold or current_earmarks(state):
+        if state.busy_hold or state.nominations or current_earmarks(state):
             continue
         # These do not wait again once their leases have ended.
         without = [lease for lease in state.leases.values() if lease.kind != "task"]
