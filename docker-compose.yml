@@ -5,6 +5,7 @@
 #   docker compose exec head roost dashboard --link
 #
 # Its node types are in deploy/compose/cluster.yaml. Edit that, and run `up` again.
+# It has TLS, unless ROOST_USE_TLS=0 is set.
 name: roost
 
 x-roost: &roost
@@ -16,8 +17,11 @@ x-roost: &roost
   security_opt: ["no-new-privileges:true"]
   logging: &logging
     driver: local
+  # Only `setup` acts on it, but a change must restart them all.
+  environment: &tls-switch
+    ROOST_USE_TLS: ${ROOST_USE_TLS:-}
   volumes:
-    # ROOST_HOME: the token, Redis' URL, the head's address and the last good cluster file.
+    # ROOST_HOME: the token, the certificate, the addresses and the last good cluster file.
     - &home home:/var/lib/roost
 
 # Each listens on every address of its container, and gives others its `hostname`.
@@ -60,7 +64,8 @@ services:
   redis:
     image: ${ROOST_REDIS_IMAGE:-redis:7.4-alpine}
     entrypoint: [redis-server]
-    command: password.conf --appendonly yes --appendfsync always --save ""
+    command: password.conf --appendonly yes --appendfsync always --save "" --unixsocket redis.sock
+    environment: *tls-switch
     working_dir: /var/lib/roost-redis
     user: "10001:10001"
     init: true
@@ -77,7 +82,9 @@ services:
     healthcheck:
       test:
         - CMD-SHELL
-        - read -r _ word < password.conf && [ "$$(REDISCLI_AUTH=$$word redis-cli ping)" = PONG ]
+        - >-
+          read -r _ word < password.conf &&
+          [ "$$(REDISCLI_AUTH=$$word redis-cli -s redis.sock ping)" = PONG ]
       interval: 2s
       timeout: 10s
       start_period: 120s
@@ -123,9 +130,13 @@ services:
   dashboard:
     <<: *service
     hostname: dashboard
-    command: >-
-      roost dashboard --host 0.0.0.0 --port 8265
-      --url http://127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}
+    command:
+      - sh
+      - -c
+      - >-
+        scheme=http; [ ! -e "$$ROOST_HOME/tls-cert" ] || scheme=https;
+        exec roost dashboard --host 0.0.0.0 --port 8265
+        --url $$scheme://127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}
     ports: ["127.0.0.1:${ROOST_DASHBOARD_PORT:-8265}:8265"]
     healthcheck:
       <<: *healthcheck

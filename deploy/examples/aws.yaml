@@ -1,7 +1,7 @@
 # Workers on EC2, for a head that runs in the same VPC. See docs/providers/ec2.md.
 # Put in your own image, subnets and security group, and then, on the head:
 #
-#   roost up deploy/examples/aws.yaml --tls --host HEAD_PRIVATE_IP
+#   roost up deploy/examples/aws.yaml --host HEAD_PRIVATE_IP
 cluster_name: example
 max_workers: 6
 idle_timeout_minutes: 5

@@ -1,7 +1,7 @@
 # Workers on Compute Engine, for a head that runs in the same VPC. See docs/providers/gce.md.
 # Put in your own project, and then, on the head:
 #
-#   roost up deploy/examples/gcp.yaml --tls --host HEAD_PRIVATE_IP
+#   roost up deploy/examples/gcp.yaml --host HEAD_PRIVATE_IP
 cluster_name: example
 max_workers: 6
 provider:

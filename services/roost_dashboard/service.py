@@ -4,7 +4,9 @@ It finds the GCS leader through Redis if it can, and otherwise asks through the 
 of a Ray cluster needs neither, and is in no list.
 """
 
+import asyncio
 import contextlib
+import functools
 import os
 import socket
 import sys
@@ -19,6 +21,7 @@ from roost.core.model.spec import ClusterSpec
 from roost.internal import types_pb2
 from roost.net.addresses import advertised_address, checked_address, checked_url, web_url
 from roost.net.http_server import HttpServer
+from roost.rpc.introduction import join_through
 from roost.rpc.tls import Tls
 from roost.state_dir.dashboard_key import LINK_COMMAND, ray_settings, sign_in_link
 from roost.state_dir.folder import (
@@ -56,8 +59,14 @@ async def serve(
     target = _store_or_address(state_dir, address)
     token = state_dir.require(TOKEN)
 
+    # This waits for the first request, as the page must load while the cluster is away.
+    join_once = functools.cache(join_through)
+
     async def find_address() -> str:
-        return await leader_address(target) if isinstance(target, ClusterStore) else target
+        if isinstance(target, ClusterStore):
+            return await leader_address(target)
+        await asyncio.to_thread(join_once, target, token)
+        return target
 
     cluster = ControlPlaneClient(find_address, token)
     jobs: list[Awaitable[object]] = []

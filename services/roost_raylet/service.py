@@ -26,6 +26,7 @@ from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
 from roost.net.addresses import TOWARD_HEAD, host_toward
 from roost.protocol.wire import VERSIONS
+from roost.rpc import introduction
 from roost.rpc.discovery import discover_store
 from roost.rpc.leader_client import CONTROL_PLANE, GCS, LeaderClient
 from roost.rpc.server import Server
@@ -110,6 +111,10 @@ async def serve(settings: RayletSettings) -> None:
     preemption = _Preemption(settings.preemption_grace_s)
     state_dir = StateDir.current()
     token = state_dir.require(TOKEN)
+    join_through = _raylet_to_join(state_dir, settings)
+    if join_through:
+        introduce = functools.partial(introduction.join_through, join_through, token, to_serve=True)
+        await _retry_while_unavailable(settings, lambda: asyncio.to_thread(introduce))
     server, servicer = Server(token, await _listen_address(settings), settings.port), Servicer()
     async with contextlib.AsyncExitStack() as stack:
         folder, listener = stack.enter_context(private_folder(server.address, settings.spill_dir))
@@ -117,7 +122,7 @@ async def serve(settings: RayletSettings) -> None:
         forks = ForkClient(folder)
         stack.push_async_callback(forks.close)
         cluster_store = await _retry_while_unavailable(
-            settings, lambda: _find_cluster_store(state_dir, settings.join_through, token)
+            settings, lambda: _find_cluster_store(state_dir, join_through, token)
         )
         stack.push_async_callback(cluster_store.close)
         logs = LogKeeper(functools.partial(write_logs, cluster_store), folder)
@@ -184,12 +189,17 @@ async def _retry_while_unavailable(
         await asyncio.sleep(next(retry))
 
 
+def _raylet_to_join(state_dir: StateDir, settings: RayletSettings) -> str | None:
+    """Return the address of the raylet to join through, if this one does not know its Redis."""
+    if settings.join_through or state_dir.get(REDIS_URL):
+        return settings.join_through
+    return os.environ.get(ADDRESS.variable, "").strip()
+
+
 async def _find_cluster_store(
     state_dir: StateDir, join_through: str | None, token: str
 ) -> ClusterStore:
     """Connect to Redis, found through another raylet or in the state directory."""
-    if not join_through and not state_dir.get(REDIS_URL):
-        join_through = os.environ.get(ADDRESS.variable, "").strip()
     return await (
         discover_store(join_through, token)
         if join_through

@@ -10,9 +10,11 @@ import errno
 import os
 import socket
 import socketserver
+import ssl
 import tempfile
 import threading
 from pathlib import Path
+from typing import Any
 
 # With less than this, Redis would only exit again.
 _MIN_FREE_BYTES = 256 * 1024
@@ -38,16 +40,27 @@ class DiskFullServer(socketserver.ThreadingTCPServer):
     allow_reuse_address = daemon_threads = True
     request_queue_size = socket.SOMAXCONN
 
-    def __init__(self, host: str, port: int, problem: str) -> None:
-        self.address_family = socket.getaddrinfo(host, port)[0][0]
+    def __init__(
+        self, address: tuple[str, int] | Path, problem: str, tls: ssl.SSLContext | None = None
+    ) -> None:
+        """Listen at a host and port, or at the path of a unix socket."""
+        if isinstance(address, Path):
+            address.unlink(missing_ok=True)
+            self.address_family = socket.AF_UNIX
+        else:
+            self.address_family = socket.getaddrinfo(*address)[0][0]
+        self._tls = tls
         self._reply = f"-ERR {' '.join(problem.split())}\r\n".encode(errors="replace")
-        super().__init__((host, port), socketserver.BaseRequestHandler)
+        where: Any = str(address) if isinstance(address, Path) else address
+        super().__init__(where, socketserver.BaseRequestHandler)
         threading.Thread(target=self.serve_forever, args=(_POLL_S,), daemon=True).start()
 
     def finish_request(self, request: object, client_address: object) -> None:
         if isinstance(request, socket.socket):
             request.settimeout(_CLIENT_TIMEOUT_S)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+                if self._tls:
+                    request = stack.enter_context(self._tls.wrap_socket(request, server_side=True))
                 request.recv(4096)
                 request.sendall(self._reply)
 

@@ -5,19 +5,35 @@ commands read them. Redis comes first, and the other services then start side by
 """
 
 import os
+from typing import TYPE_CHECKING
 
-from roost.local_cluster import services, stored_cluster
+from roost.local_cluster import encryption, services, stored_cluster
 from roost.local_cluster.supervisor_process import SupervisorOptions
-from roost.net.addresses import web_url
+from roost.net.addresses import is_loopback, web_url
 from roost.net.sockets import listen
 from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
-from roost.state_dir.folder import ADDRESS, CLUSTER_ID, REDIS_URL, TLS_CERT, TOKEN, StateDir
+from roost.state_dir.folder import (
+    ADDRESS,
+    CLUSTER_ID,
+    REDIS_URL,
+    TLS_CERT,
+    TLS_SETTINGS,
+    TOKEN,
+    StateDir,
+)
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
-from roost_supervisor.certificates import set_up_tls
 from roost_supervisor.ports import free_port
 from roost_supervisor.redis_server import RedisServer
 from roost_supervisor.supervisor import SupervisedService, Supervisor
+
+if TYPE_CHECKING:
+    from roost.rpc.tls import Tls
+
+_NO_REDIS_TLS_FIX = (
+    "Beyond loopback it needs TLS, which some builds lack, such as the `embedded` extra's: install "
+    "redis-server from your system or conda-forge, or add --no-tls to run unencrypted"
+)
 
 
 class ClusterStartup:
@@ -41,9 +57,15 @@ class ClusterStartup:
         elif not port:
             port = free_port(options.host, int(state_dir.require(stored_cluster.HEAD_PORT)))
         state_dir.store(TOKEN, state_dir.get(TOKEN) or os.urandom(24).hex())
-        if not options.throwaway:
-            set_up_tls(state_dir, options.tls, options.host)
-        self._set_up_redis(resuming)
+        tls, redis_tls = self._choose_tls(resuming)
+        self._set_up_redis(resuming, redis_tls)
+        # These are stored only now, so that a resume whose Redis fails leaves them as they were.
+        state_dir.store(stored_cluster.HEAD_HOST, options.host)
+        if tls:
+            tls.store(state_dir)
+        else:
+            for setting in TLS_SETTINGS:
+                state_dir.forget(setting)
         for replica in range(1, options.gcs_replicas + 1):
             self._start(services.GCS, f"gcs-{replica}")
         has_cluster_file = state_dir.spec_file.exists()
@@ -65,12 +87,27 @@ class ClusterStartup:
         self._supervisor.start(service)
         return service
 
-    def _set_up_redis(self, resuming: bool) -> None:
+    def _choose_tls(self, resuming: bool) -> "tuple[Tls | None, Tls | None]":
+        """Return the TLS settings of the services, and those of a Redis that is started here."""
+        options, host = self._options, self._options.host
+        # A script's own cluster is on loopback, but for its dashboard, which takes the token.
+        if is_loopback(host) and options.dashboard_port is not None:
+            host = options.dashboard_host or host
+        asked = encryption.asked_for(options.tls)
+        chosen = encryption.choose(self._state_dir, asked, host, resuming)
+        if not chosen.services:
+            return None, None
+        from roost.local_cluster.certificates import find_or_generate
+
+        tls = find_or_generate(self._state_dir, host)
+        return tls, tls if chosen.redis and host == options.host else None
+
+    def _set_up_redis(self, resuming: bool, tls: "Tls | None") -> None:
         """Start a Redis unless the user has one, and store the URL of the one that is used."""
         earlier_url = ""
         if resuming:
             earlier_url = self._state_dir.stored(REDIS_URL) or ""
-        url = self._outside_redis_url(earlier_url) or self._start_redis(earlier_url)
+        url = self._outside_redis_url(earlier_url) or self._start_redis(earlier_url, tls)
         if resuming:
             from roost_supervisor.stored_log import check_is_whole
 
@@ -89,9 +126,9 @@ class ClusterStartup:
         # The environment comes first, as an outside Redis may have a new address or password.
         return os.environ.get(REDIS_URL.variable, "").strip() or earlier_url
 
-    def _start_redis(self, earlier_url: str) -> str:
+    def _start_redis(self, earlier_url: str, tls: "Tls | None") -> str:
         """Start Redis, wait until it answers, and return its URL."""
-        redis = RedisServer(self._state_dir, self._options.host, earlier_url)
+        redis = RedisServer(self._state_dir, self._options.host, earlier_url, tls)
         service = SupervisedService(
             services.REDIS,
             services.REDIS,
@@ -100,7 +137,12 @@ class ClusterStartup:
             restart_is_blocked=redis.waits_for_space,
         )
         self._supervisor.start(service)
-        self._supervisor.wait_until(redis.answers, service)
+        try:
+            self._supervisor.wait_until(redis.answers, service)
+        except ClusterError as error:
+            if tls is None:
+                raise
+            raise ClusterError(f"{str(error).rstrip('.')}. {_NO_REDIS_TLS_FIX}") from None
         return redis.url
 
     def _start_dashboard(self) -> None:

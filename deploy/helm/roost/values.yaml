@@ -26,8 +26,9 @@ clusterId: ""
 logLevel: info
 
 tls:
-  # Encrypts gRPC and the dashboard, and not the traffic to Redis.
-  enabled: false
+  # Encrypts gRPC, the dashboard and the chart's Redis. If null, a new release has TLS, and an
+  # upgrade keeps what the release has. Argo CD and `helm template` always count as new.
+  enabled: null
   # What the certificate is valid for.
   name: roost
 

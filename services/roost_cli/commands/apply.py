@@ -7,7 +7,6 @@ from roost.config.kuberay.protection import require_protection
 from roost.core.model.errors import InvalidInput
 from roost.core.model.phrases import listed
 from roost.local_cluster import stored_cluster
-from roost.rpc.tls import Tls
 from roost.state_dir.folder import ADDRESS, StateDir
 from roost.v1.control_plane_pb2 import GetStatusResponse as Status
 from roost_cli.control import applications, entrypoints
@@ -27,8 +26,8 @@ def apply(source: ClusterSource, *, json: bool) -> None:
     spec, client = loaded.cluster().spec, ControlClient.find()
     state_dir, before = StateDir.current(), client.status()
     if before.provider == spec.provider:
-        # The cluster has answered, so it has TLS if this command has.
-        require_protection(spec, tls=Tls.current() is not None, network_policy=False)
+        # The cluster has answered, so it has TLS if this connection has.
+        require_protection(spec, tls=client.has_tls, network_policy=False)
     is_head = state_dir.stored(ADDRESS) == client.address
     archive = file_mounts.MountArchive(spec)
     if before.provider == spec.provider and loaded.cluster().file_mounts.mounts:

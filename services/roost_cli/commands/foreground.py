@@ -13,11 +13,13 @@ from roost.config.raylet_flags import raylet_flags
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import ONE, to_units
 from roost.local_cluster import process_records, services
-from roost.net.addresses import checked_address
+from roost.local_cluster.encryption import USE_TLS_VARIABLE, asked_for
+from roost.net.addresses import checked_address, is_loopback
 from roost.state_dir.first_spec import store_first_spec
-from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
+from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TLS_CERT, TOKEN, StateDir
 from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
+from roost_cli.output.messages import warn
 from roost_cli.output.streams import unguarded
 
 
@@ -32,6 +34,7 @@ def gcs(source: ClusterSource | None, rehearse: bool, **flags: object) -> None:
             state_dir.require(setting)
         archive.store(state_dir)
         store_first_spec(state_dir, archive.spec)
+    _warn_without_tls(str(flags["host"]))
     _run_service(services.GCS, _arguments(flags))
 
 
@@ -40,6 +43,7 @@ def autoscaler(**flags: object) -> None:
 
 
 def dashboard(allowed_hosts: list[str], **flags: object) -> None:
+    _warn_without_tls(str(flags["host"]))
     arguments = _arguments(flags) + [f"--allow-host={name}" for name in allowed_hosts]
     _run_service(
         services.DASHBOARD, arguments, of_this_state_dir=not _names_a_cluster(flags["address"])
@@ -85,6 +89,15 @@ def raylet(
     _run_service(
         services.RAYLET, arguments, of_this_state_dir=not _names_a_cluster(flags["address"])
     )
+
+
+def _warn_without_tls(host: str) -> None:
+    """Warn if a service will take the token from other machines, and has no certificate."""
+    if not (is_loopback(host) or StateDir.current().get(TLS_CERT) or asked_for() is False):
+        warn(
+            f"this listens beyond loopback with no TLS: set {TLS_CERT.variable} and the other "
+            f"ROOST_TLS variables, or {USE_TLS_VARIABLE}=0 if that is meant"
+        )
 
 
 def _names_a_cluster(address: object) -> bool:

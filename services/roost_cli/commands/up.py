@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from roost.config.kuberay.protection import needs_tls, require_protection
 from roost.config.kuberay.volcano import gang_metadata_of
 from roost.core.model.states import NodeState
-from roost.local_cluster import services
+from roost.local_cluster import encryption, services
 from roost.local_cluster.log_files import LOGS_FOLDER
 from roost.local_cluster.supervisor_process import SupervisorOptions
 from roost.state_dir.folder import ADDRESS, LOOPBACK, REDIS_URL, StateDir
@@ -21,7 +21,7 @@ from roost_cli.commands import dashboard_link
 from roost_cli.control import applications, entrypoints
 from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
-from roost_cli.local import lifecycle, preflight
+from roost_cli.local import joining, lifecycle, preflight
 from roost_cli.output.display import note, show, spinner, text
 from roost_cli.output.messages import print_json, warn
 from roost_cli.pages import status_page
@@ -40,7 +40,7 @@ def up(
     gcs_replicas: int,
     host: str | None,
     port: int,
-    tls: bool,
+    tls: bool | None,
     dashboard_port: int | None,
     rehearse: bool,
     yes: bool,
@@ -48,13 +48,14 @@ def up(
 ) -> None:
     """Start the cluster, and show how to reach it.
 
-    `host` is None unless the user chose it. A `dashboard_port` of None starts no dashboard.
+    `host` and `tls` are None unless the user chose. A `dashboard_port` of None starts no dashboard.
     """
     loaded, state_dir = cluster_file.load_to_run(source), StateDir.current()
     lifecycle.check_started_by_up(state_dir)
     spec = cluster_file.startable(loaded, rehearse)
-    tls = tls or needs_tls(spec)
-    require_protection(spec, tls=tls, network_policy=False)
+    if (tls := encryption.asked_for(tls)) is None and needs_tls(spec):
+        tls = True
+    require_protection(spec, tls=bool(tls), network_policy=False)
     lifecycle.check_none_runs(state_dir)
     archive = file_mounts.pack(loaded, spec)
     spec = archive.spec
@@ -80,6 +81,8 @@ def up(
         with spinner("Starting Redis, the GCS, the head and the autoscaler"):
             cluster.wait_until_ready()
         client = ControlClient.of_state_dir(state_dir)
+        if tls is not False:
+            joining.warn_if_unencrypted(state_dir, options.host)
         if cluster.resumed:
             note("resuming the cluster from its stored log")
             before = client.status()
@@ -120,6 +123,7 @@ def up(
     if access:
         # This avoids `show`, which would break a long link over two lines.
         print(f"Dashboard: {access['link']}", flush=True)
+    joining.show_after_start(state_dir, client.address)
     show(*map(text, deployed.lines() if deployed else ()))
     if submitted:
         show(text(submitted.line()))

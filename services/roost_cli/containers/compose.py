@@ -18,18 +18,27 @@ from roost.config.files.cluster import read_content
 from roost.core.model.errors import InvalidInput
 from roost.core.model.providers import DOCKER_PROVIDER, PROVIDERS
 from roost.core.model.spec import ClusterSpec
-from roost.local_cluster import stored_cluster
+from roost.local_cluster import certificates, encryption, stored_cluster
 from roost.sdk.runtime_env import archives
 from roost.state_dir.first_spec import store_first_spec
-from roost.state_dir.folder import CLUSTER_ID, REDIS_URL, STOP_COMMAND, TOKEN, StateDir
+from roost.state_dir.folder import (
+    CLUSTER_ID,
+    REDIS_URL,
+    STOP_COMMAND,
+    TLS_SETTINGS,
+    TOKEN,
+    StateDir,
+)
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost_cli.inputs import cluster_file
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.local.resume import check_resumes
-from roost_cli.output.messages import report_error
+from roost_cli.output.messages import report_error, warn
 
 _DELETE_COMMAND = "docker compose down --volumes"
+# Where the services listen.
+_HOST = "0.0.0.0"
 _FILE_COPY = "cluster.yaml"
 # The folder where `apply` finds the file. If that were the state directory itself, a RayService's
 # `working_dir: .` would upload the secrets.
@@ -39,7 +48,7 @@ _APPLY_FOLDER = "applied"
 def prepare(
     state_dir: StateDir, spec: ClusterSpec, content: bytes, redis_address: str, redis_folder: Path
 ) -> None:
-    """Store the cluster's spec, file and secrets, and write the password for Redis.
+    """Store the cluster's spec, file and secrets, and write the settings for Redis.
 
     The secrets are made only once, since the stored log and the running nodes are found only with
     them.
@@ -49,7 +58,6 @@ def prepare(
     _check_provider(spec.provider)
     fresh = {
         TOKEN: os.urandom(24).hex(),
-        REDIS_URL: f"redis://:{os.urandom(24).hex()}@{redis_address}",
         CLUSTER_ID: new_id(),
         STOP_COMMAND: _DELETE_COMMAND,
     }
@@ -58,9 +66,35 @@ def prepare(
             state_dir.store(setting, value)
     store_first_spec(state_dir, spec)
     state_dir.write(_FILE_COPY, content)
-    password = urlsplit(state_dir.require(REDIS_URL)).password
-    StateDir(redis_folder).write("password.conf", f"requirepass {password}\n".encode())
+    _set_up_redis_and_tls(state_dir, redis_address, StateDir(redis_folder))
     stored_cluster.flush(state_dir)
+
+
+def _set_up_redis_and_tls(state_dir: StateDir, redis_address: str, redis_folder: StateDir) -> None:
+    """Store the TLS settings and Redis' URL, and write Redis' own files, in a volume of theirs."""
+    asked, earlier_url = encryption.asked_for(), state_dir.stored(REDIS_URL)
+    chosen = encryption.choose(state_dir, asked, _HOST, resuming=earlier_url is not None)
+    password = urlsplit(earlier_url or "").password or os.urandom(24).hex()
+    url, settings = f"redis://:{password}@{redis_address}", [f"requirepass {password}"]
+    if chosen.services:
+        tls = certificates.find_or_generate(state_dir, "dashboard")
+        tls.store(state_dir)
+        if chosen.redis:
+            for name, content in zip(("key.pem", "cert.pem"), tls.key_and_cert(), strict=True):
+                redis_folder.write(name, content)
+            port = int(redis_address.rpartition(":")[2])
+            settings += certificates.redis_settings(port, "cert.pem", "key.pem", None)
+            url = certificates.with_tls(url, tls)
+    else:
+        for setting in TLS_SETTINGS:
+            state_dir.forget(setting)
+    redis_folder.write("password.conf", "\n".join([*settings, ""]).encode())
+    state_dir.store(REDIS_URL, url)
+    if asked is None and (exposed := encryption.shortfall(state_dir, _HOST)):
+        warn(
+            f"the cluster sends {exposed} unencrypted, as it did before. To encrypt it, run "
+            f"`docker compose down`, and then `up` with {encryption.USE_TLS_VARIABLE}=1"
+        )
 
 
 def copy_for_apply(state_dir: StateDir, content: bytes, beside: memoryview) -> None:

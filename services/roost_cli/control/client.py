@@ -15,11 +15,13 @@ from roost.core.model.errors import InvalidInput
 from roost.internal import calls_pb2, calls_pb2_grpc, types_pb2
 from roost.net.addresses import checked_address
 from roost.rpc.call_errors import lacks_leader, tls_mismatch, to_cluster_error
-from roost.rpc.channels import open_channel, token_metadata
+from roost.rpc.channels import Credentials, token_metadata
 from roost.rpc.grace_period import reconnect_grace_s
+from roost.rpc.introduction import credentials_for
 from roost.rpc.message_limits import BATCH_BYTES
+from roost.rpc.tls import Tls
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
-from roost.system.errors import ClusterError
+from roost.system.errors import ClusterError, Unavailable
 from roost.v1 import control_plane_pb2 as api
 from roost.v1 import control_plane_pb2_grpc
 from roost.v1.cost_pb2 import GetCostRequest, GetCostResponse
@@ -48,13 +50,30 @@ class NotFound(ClusterError):
     """The subject of a call does not exist."""
 
 
+def _credentials_for(address: str, token: str) -> Credentials:
+    """Return a cluster's credentials. If it must be asked and is not there, try for a moment."""
+    deadline_s = time.monotonic() + FIRST_CONTACT_TIMEOUT_S
+    while True:
+        try:
+            return credentials_for(address, token)
+        except Unavailable:
+            if time.monotonic() >= deadline_s:
+                raise
+        time.sleep(_RETRY_PAUSE_S)
+
+
 class ControlClient:
     """A connection to one cluster. With `state_dir`, the TLS settings are the ones stored there."""
 
     def __init__(self, address: str, token: str, state_dir: StateDir | None = None) -> None:
         self.address, self._state_dir = checked_address(address), state_dir
         self._metadata = token_metadata(token)
-        self._channel = open_channel(address, state_dir)
+        if state_dir:
+            credentials = Credentials.to_call_with(Tls.of_state_dir(state_dir))
+        else:
+            credentials = _credentials_for(address, token)
+        self.has_tls = bool(credentials.roots)
+        self._channel = credentials.open(address)
         self._api = control_plane_pb2_grpc.ControlPlaneStub(self._channel)
         # Whether anything has ever answered at this address.
         self._reached = False

@@ -168,8 +168,13 @@ def up(
     port: Annotated[int, port_option("The head's port.")] = 0,
     yes: Annotated[bool, Option("--yes", "-y", help="Do not ask before spending money.")] = False,
     tls: Annotated[
-        bool, Option("--tls", help="Encrypt gRPC, with a new certificate if none is set.")
-    ] = False,
+        bool | None,
+        Option(
+            "--tls/--no-tls",
+            help="Encrypt the cluster's traffic, as by default beyond loopback, or do not.",
+            show_default=False,
+        ),
+    ] = None,
     dashboard: Annotated[
         bool,
         Option(
@@ -201,6 +206,17 @@ def up(
         yes=yes,
         json=json,
     )
+
+
+@app.command(cls=PlainHelp)
+def invite(json: Json = False) -> None:
+    """Print the commands that join other machines.
+
+    One adds a node, and one runs a driver. Both hold the cluster's token.
+    """
+    from roost_cli.local import joining
+
+    joining.invite(json)
 
 
 @app.command(cls=PlainHelp)

@@ -16,6 +16,7 @@ from roost.core.model.providers import PROCESS_PROVIDER, PROVIDERS
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec
 from roost.local_cluster import services
 from roost.local_cluster.offline_operations import run_offline_operation
+from roost.net.addresses import is_loopback
 from roost.state_dir.first_spec import first_spec, store_first_spec
 from roost.state_dir.folder import CLUSTER_ID, LOOPBACK, StateDir
 from roost.system.errors import ClusterError
@@ -39,7 +40,7 @@ def check_before_launch(spec: ClusterSpec, host: str | None, agreed: bool) -> No
                 f"the head runs on this machine, and nodes on provider {spec.provider} cannot "
                 f"reach its loopback: give --host an address that they can reach, {_OR_REHEARSE}"
             )
-        if host in ("localhost", "::1") or host.startswith("127."):
+        if is_loopback(host):
             warn(f"--host {host} is loopback: nodes on other machines will start, and fail to join")
         if not agreed:
             _confirm_spending(spec)

@@ -11,9 +11,11 @@ from roost.state_dir.folder import CLUSTER_ID, Setting, StateDir
 
 # Stored once `up` has succeeded, so it also marks a cluster that is there to be resumed.
 HEAD_PORT = Setting("", "head-port")
+# The --host of the last start.
+HEAD_HOST = Setting("", "head-host")
 # The settings and data of the Redis that the supervisor runs. Absent with an outside Redis.
 REDIS_FOLDER = "redis-data"
-# The certificate and key that `roost up --tls` generated.
+# The certificate and key that were generated for the cluster.
 TLS_FOLDER = "tls-generated"
 
 

@@ -26,11 +26,11 @@ START_TIMEOUT_S = 60.0
 class SupervisorOptions(NamedTuple):
     """What the starter chooses about a cluster. The rest comes from the state directory."""
 
-    # A throwaway cluster has its own Redis and no TLS, and its state directory is deleted with it.
+    # A throwaway cluster has its own Redis, and its state directory is deleted with it.
     throwaway: bool = False
     gcs_replicas: int = 1
-    # Whether to generate a certificate if the environment names none.
-    tls: bool = False
+    # Whether to use TLS. None leaves that to `encryption`.
+    tls: bool | None = None
     host: str = LOOPBACK
     # 0 picks a free port, here and for the dashboard.
     head_port: int = 0

@@ -10,7 +10,7 @@ import shutil
 
 from roost.local_cluster import process_records, services
 from roost.local_cluster.offline_operations import run_offline_operation
-from roost.local_cluster.stored_cluster import HEAD_PORT, REDIS_FOLDER, TLS_FOLDER
+from roost.local_cluster.stored_cluster import HEAD_HOST, HEAD_PORT, REDIS_FOLDER, TLS_FOLDER
 from roost.state_dir.dashboard_key import DASHBOARD_PROBLEM, DASHBOARD_URL
 from roost.state_dir.folder import (
     ADDRESS,
@@ -91,7 +91,8 @@ def _delete_state(state_dir: StateDir) -> None:
 
         with contextlib.suppress(ClusterError):
             delete_keys(url, cluster_id)
-    for setting in (*TLS_SETTINGS, KIT_ADDRESS):
+    state_dir.redis_socket.unlink(missing_ok=True)
+    for setting in (*TLS_SETTINGS, KIT_ADDRESS, HEAD_HOST):
         state_dir.forget(setting)
     for folder in (TLS_FOLDER, FILES_FOLDER):
         shutil.rmtree(state_dir.path / folder, ignore_errors=True)

@@ -13,6 +13,11 @@ _EVERY_INTERFACE = ("0.0.0.0", "::")
 TOWARD_HEAD = "auto"
 
 
+def is_loopback(host: str) -> bool:
+    """True if only this machine can reach the host. Of names, only `localhost` is relied on."""
+    return re.fullmatch(r"localhost|::1|\[::1\]|127(\.[0-9]+){3}", host) is not None
+
+
 def join_address(host: str, port: int) -> str:
     """Return HOST:PORT, with an IPv6 address in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,6 +1,7 @@
-"""Opens listening TCP sockets, with errors that tell the user which port is at fault."""
+"""Opens listening TCP sockets, with errors that name the port at fault, and tries unix ones."""
 
 import socket
+from pathlib import Path
 
 from roost.core.model.errors import InvalidInput
 from roost.net.addresses import (
@@ -24,3 +25,29 @@ def listen(host: str, port: int) -> socket.socket:
         problem = f"cannot listen on {join_address(host, port)}: {cause}"
         raise ClusterError(f"{problem}. Choose another host or port.") from None
     return listener
+
+
+def is_listening(path: str) -> bool:
+    """True if a process on this machine accepts connections at this unix socket."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(path)
+        except OSError:
+            return False
+    return True
+
+
+def can_listen(path: Path) -> bool:
+    """True unless the path is too long for a unix socket, or its file system has none.
+
+    It removes whatever is there.
+    """
+    path.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX) as probe:
+        try:
+            probe.bind(str(path))
+        except OSError:
+            return False
+    path.unlink()
+    return True

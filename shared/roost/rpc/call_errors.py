@@ -2,7 +2,7 @@
 
 import grpc
 
-from roost.rpc.channels import tls_settings
+from roost.rpc.channels import learned, tls_settings
 from roost.rpc.message_limits import MESSAGE_LIMIT_TEXT
 from roost.rpc.tls import mismatch
 from roost.state_dir.folder import TOKEN, StateDir
@@ -29,11 +29,20 @@ def tls_mismatch(
     details = error.details() or ""
     if "failed to connect" not in details or "Connection refused" in details:
         return None
+    if learned.for_service or address in learned.addresses:
+        return None
     return mismatch(address, tls_settings(state_dir))
 
 
 def timeout_error(address: str) -> Unavailable:
     return Unavailable(f"the cluster at {address} did not answer in time")
+
+
+def refused_token(address: str) -> ClusterError:
+    return ClusterError(
+        f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
+        f"the `{TOKEN.file}` file in its state directory"
+    )
 
 
 def to_cluster_error(
@@ -45,10 +54,7 @@ def to_cluster_error(
     """
     code, details = error.code(), error.details() or ""
     if code == grpc.StatusCode.UNAUTHENTICATED:
-        return ClusterError(
-            f"the cluster at {address} refused the token: set {TOKEN.variable} to the content of "
-            f"the `{TOKEN.file}` file in its state directory"
-        )
+        return refused_token(address)
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
         return timeout_error(address)
     if code == grpc.StatusCode.UNAVAILABLE:

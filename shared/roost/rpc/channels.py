@@ -1,8 +1,8 @@
 """Opens gRPC channels with Roost's options and TLS settings, and builds the token's header."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import grpc
 
@@ -35,7 +35,43 @@ CHANNEL_OPTIONS: list[tuple[str, Any]] = [
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
 
-_Security = tuple[grpc.ChannelCredentials | None, list[tuple[str, Any]]]
+
+@dataclass(frozen=True)
+class Credentials:
+    """A process's TLS settings, with the files read. Empty `roots` mean no TLS."""
+
+    roots: bytes = field(default=b"", repr=False)
+    # The name that servers must have. If empty, that is the host which is dialled.
+    name: str = ""
+    # What a server presents.
+    key_and_cert: tuple[bytes, bytes] | None = field(default=None, repr=False)
+
+    @classmethod
+    def to_call_with(cls, tls: Tls | None) -> Self:
+        return cls(tls.roots(), tls.server_name()) if tls else cls()
+
+    @property
+    def options(self) -> list[tuple[str, Any]]:
+        named = [("grpc.ssl_target_name_override", self.name)] if self.name else []
+        return [*CHANNEL_OPTIONS, *named]
+
+    def open(self, address: str) -> grpc.Channel:
+        if not self.roots:
+            return grpc.insecure_channel(address, self.options)
+        return grpc.secure_channel(address, grpc.ssl_channel_credentials(self.roots), self.options)
+
+
+@dataclass
+class LearnedTrust:
+    """What `introduction` has found out, for a process with no TLS settings of its own."""
+
+    # The servers that were asked. A failure to reach one is no fault of the settings.
+    addresses: set[str] = field(default_factory=set)
+    # What a service that joined by an address uses in place of its settings.
+    for_service: Credentials | None = None
+
+
+learned = LearnedTrust()
 
 
 def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channel:
@@ -43,18 +79,7 @@ def open_channel(address: str, state_dir: StateDir | None = None) -> grpc.Channe
 
     Given a state directory, it uses that directory's TLS settings and ignores the environment's.
     """
-    return channel_opener(address, state_dir)()
-
-
-def channel_opener(address: str, state_dir: StateDir | None = None) -> Callable[[], grpc.Channel]:
-    """Return a function that opens channels as `open_channel` would at this moment.
-
-    A program that later changes its environment must not reconnect without TLS.
-    """
-    credentials, options = _security(tls_settings(state_dir))
-    if credentials:
-        return functools.partial(grpc.secure_channel, address, credentials, options)
-    return functools.partial(grpc.insecure_channel, address, options)
+    return Credentials.to_call_with(tls_settings(state_dir)).open(address)
 
 
 def open_aio_channel(address: str) -> grpc.aio.Channel:
@@ -62,10 +87,20 @@ def open_aio_channel(address: str) -> grpc.aio.Channel:
 
     The TLS files are read once for the process, which must go on working if they are removed.
     """
-    credentials, options = _service_security()
-    if credentials:
-        return grpc.aio.secure_channel(address, credentials, options)
-    return grpc.aio.insecure_channel(address, options)
+    own = learned.for_service or _configured_credentials()
+    if not own.roots:
+        return grpc.aio.insecure_channel(address, own.options)
+    return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(own.roots), own.options)
+
+
+def server_credentials() -> Credentials:
+    """Return what this process serves with. Raises if its certificate is unusable."""
+    if learned.for_service:
+        return learned.for_service
+    if (tls := Tls.current()) is None:
+        return Credentials()
+    name = tls.checked_name()
+    return Credentials(tls.roots(), name, tls.key_and_cert())
 
 
 def tls_settings(state_dir: StateDir | None) -> Tls | None:
@@ -73,18 +108,9 @@ def tls_settings(state_dir: StateDir | None) -> Tls | None:
     return Tls.of_state_dir(state_dir) if state_dir else Tls.current()
 
 
-def _security(tls: Tls | None) -> _Security:
-    """Return a channel's credentials, which are None without TLS, and its options."""
-    if tls is None:
-        return None, CHANNEL_OPTIONS
-    name = tls.server_name()
-    named = [("grpc.ssl_target_name_override", name)] if name else []
-    return grpc.ssl_channel_credentials(tls.roots()), [*CHANNEL_OPTIONS, *named]
-
-
 @functools.cache
-def _service_security() -> _Security:
-    return _security(Tls.current())
+def _configured_credentials() -> Credentials:
+    return Credentials.to_call_with(Tls.current())
 
 
 def token_metadata(token: str) -> tuple[tuple[str, str]]:

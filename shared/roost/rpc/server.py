@@ -1,7 +1,7 @@
 """Provides the gRPC server that the GCS, the autoscaler and each raylet listen with.
 
 It requires the cluster's token on every call, uses TLS if that is configured, and serves gRPC's
-health checks and reflection.
+health checks and reflection, and Roost's `introduction`.
 """
 
 import hmac
@@ -12,10 +12,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from roost.internal.introduction_pb2_grpc import add_IntroductionServicer_to_server
 from roost.net.addresses import advertised_address, join_address
 from roost.net.sockets import listen
-from roost.rpc.channels import COMMON_OPTIONS, WRONG_TOKEN, token_metadata
-from roost.rpc.tls import Tls
+from roost.rpc.channels import COMMON_OPTIONS, WRONG_TOKEN, server_credentials, token_metadata
+from roost.rpc.introduction import INTRODUCE, Introducer
 from roost.state_dir.folder import LOOPBACK
 from roost.system.errors import ClusterError
 
@@ -34,6 +35,8 @@ class Server:
         # Without so_reuseport off, a second server would share a taken port in silence.
         options = [*COMMON_OPTIONS, ("grpc.so_reuseport", 0)]
         self.grpc = grpc.aio.server(interceptors=[_TokenCheck(token)], options=options)
+        self._credentials = server_credentials()
+        add_IntroductionServicer_to_server(Introducer(token, self._credentials), self.grpc)
         # The port is tried first, as gRPC's own error does not say why it cannot bind.
         listen(host, port).close()
         try:
@@ -44,10 +47,9 @@ class Server:
         self._health = health.aio.HealthServicer()
 
     def _listen(self, address: str) -> int:
-        if (tls := Tls.current()) is None:
+        if (key_and_cert := self._credentials.key_and_cert) is None:
             return self.grpc.add_insecure_port(address)
-        tls.checked_name()  # Raises if the certificate is unusable.
-        return self.grpc.add_secure_port(address, grpc.ssl_server_credentials([tls.key_and_cert()]))
+        return self.grpc.add_secure_port(address, grpc.ssl_server_credentials([key_and_cert]))
 
     async def start(self, *service_names: str) -> None:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
@@ -77,6 +79,9 @@ class _TokenCheck(grpc.aio.ServerInterceptor):
         continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
         handler_call_details: grpc.HandlerCallDetails,
     ) -> Any:
+        if handler_call_details.method == INTRODUCE:
+            # Its request is signed with the token, and its handler checks that.
+            return await continuation(handler_call_details)
         given = dict(handler_call_details.invocation_metadata or ()).get(self._header, "")
         if isinstance(given, str) and hmac.compare_digest(given.encode(), self._expected):
             return await continuation(handler_call_details)

@@ -7,6 +7,7 @@ of a cluster share one name.
 
 import contextlib
 import os
+import re
 import socket
 import ssl
 from collections.abc import Callable
@@ -31,6 +32,9 @@ _PROBE_TIMEOUT_S = 2.0
 _WRONG_NAME_CODES = (62, 64)
 # TLS 1.2 takes two round trips.
 _HANDSHAKE_ROUNDS = 4
+_MAX_HANDSHAKE_READS = 64
+_READ_BYTES = 2**16
+_CLOSE_TIMEOUT_S = 0.5
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,16 @@ class Tls:
 
         The two are never mixed.
         """
-        if any(_from_environment(setting) for setting in (TLS_CERT, TLS_KEY, TLS_CA)):
+        if cls.is_in_environment():
             return cls.of_environment()
         state_dir = StateDir.current()
         return cls._from_settings(
             lambda setting: _from_environment(setting) or state_dir.stored(setting)
         )
+
+    @staticmethod
+    def is_in_environment() -> bool:
+        return any(_from_environment(setting) for setting in (TLS_CERT, TLS_KEY, TLS_CA))
 
     @classmethod
     def of_environment(cls) -> Self | None:
@@ -85,7 +93,7 @@ class Tls:
 
     def roots(self) -> bytes:
         """Return the content of the CA's file, once it is known to hold a certificate."""
-        self._client_context()
+        self.client_context()
         return _read_file(TLS_CA, self.ca)
 
     def key_and_cert(self) -> tuple[bytes, bytes]:
@@ -99,26 +107,22 @@ class Tls:
         paths = {TLS_CERT.variable: self.cert, TLS_KEY.variable: self.key}
         if missing := " and ".join(variable for variable, path in paths.items() if not path):
             raise TlsError(f"{TLS_CA.variable} is set, so a service needs {missing}")
-        server, cert_setting = self._server_context(), f"{TLS_CERT.variable} ({self.cert})"
+        server, cert_setting = self.server_context(), f"{TLS_CERT.variable} ({self.cert})"
         try:
-            certificate = _handshake_in_memory(self._client_context(self.name), server, self.name)
+            certificate = _handshake_in_memory(self.client_context(self.name), server, self.name)
         except ssl.SSLCertVerificationError as error:
             raise TlsError(f"{cert_setting} {self._why_untrusted(error, self.name)}") from None
         except (ssl.SSLError, ValueError) as error:
             raise TlsError(f"{cert_setting} cannot be used: {error}") from None
-        alternatives = certificate.get("subjectAltName", ())
-        names = [name for kind, name in alternatives if kind in ("DNS", "IP Address")]
-        for part in certificate["subject"]:
-            names += [name for kind, name in part if kind == "commonName"]
-        if not (self.name or names):
+        if not (name := self.name or _first_name(certificate)):
             raise TlsError(f"{cert_setting} has no name: give it a subjectAltName")
-        return self.name or str(names[0]).replace("*", "roost")
+        return name
 
     def server_name(self) -> str:
         """Return the name that a client expects of every server, or "" if it is not known."""
         return self.name or (self.checked_name() if self.cert and self.key else "")
 
-    def _client_context(self, name: str = "") -> ssl.SSLContext:
+    def client_context(self, name: str = "") -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname = bool(name)
         try:
@@ -129,7 +133,7 @@ class Tls:
             raise TlsError(f"{TLS_CA.variable} ({self.ca}) holds no PEM certificate") from None
         return context
 
-    def _server_context(self) -> ssl.SSLContext:
+    def server_context(self) -> ssl.SSLContext:
         """Load the key and certificate, or raise a `TlsError` that says which is wrong."""
         key, cert = self.key_and_cert()
         key_setting = f"{TLS_KEY.variable} ({self.key})"
@@ -154,7 +158,7 @@ class Tls:
         """Try a handshake with a server, and return the fault if it is one of TLS."""
         name = self.server_name() or address.rpartition(":")[0].strip("[]")
         try:
-            _probe(address, self._client_context(name), name)
+            _probe(address, self.client_context(name), name)
         except ssl.SSLCertVerificationError as error:
             return TlsError(f"the certificate at {address} {self._why_untrusted(error, name)}")
         except (OSError, ValueError) as error:
@@ -170,22 +174,83 @@ def mismatch(address: str, tls: Tls | None) -> TlsError | None:
     """Return why a connection failed, if one more handshake shows TLS to be at fault. It blocks."""
     if tls:
         return tls.mismatch(address)
-    # Nothing is sent on this connection, so it need not be trusted.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     try:
-        _probe(address, context, "")
+        _probe(address, _trusting_anyone(), "")
     except (OSError, ValueError):
         return None
     return TlsError(f"the cluster at {address} uses TLS: set {TLS_CA.variable} to its CA's file")
 
 
-def _probe(address: str, context: ssl.SSLContext, name: str) -> None:
-    """Connect and complete a TLS handshake, or raise what went wrong."""
+def presented_certificate(address: str, timeout_s: float) -> tuple[bytes, str]:
+    """Return the PEM certificate that a server presents, and a name in it. Nothing vouches for it.
+
+    The standard library parses only a certificate that it trusts, which takes a second handshake.
+    """
+    context = _trusting_anyone()
+    pem = ssl.DER_cert_to_PEM_cert(_probe(address, context, "", timeout_s)[0])
+    context.load_verify_locations(cadata=pem)
+    context.verify_mode = ssl.CERT_REQUIRED
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return pem.encode(), _first_name(_probe(address, context, "", timeout_s)[1])
+
+
+def certificates_in(pem: bytes) -> bytes:
+    """Return only the certificates in a PEM file's content, which may hold a key too."""
+    found = re.findall(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----", pem)
+    return b"\n".join(found)
+
+
+def _first_name(certificate: Any) -> str:
+    """Return a name for which a parsed certificate is valid, or "" if it has none."""
+    alternatives = certificate.get("subjectAltName", ())
+    names = [name for kind, name in alternatives if kind in ("DNS", "IP Address")]
+    for part in certificate["subject"]:
+        names += [name for kind, name in part if kind == "commonName"]
+    return str(names[0]).replace("*", "roost") if names else ""
+
+
+def _trusting_anyone() -> ssl.SSLContext:
+    """Return the context for a connection on which nothing is sent."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    return context
+
+
+def _probe(
+    address: str, context: ssl.SSLContext, name: str, timeout_s: float = _PROBE_TIMEOUT_S
+) -> tuple[bytes, Any]:
+    """Complete a TLS handshake, and return the server's certificate: as DER, and parsed."""
     host, _, port = address.rpartition(":")
     context.set_alpn_protocols(["h2"])
-    with socket.create_connection((host.strip("[]"), int(port)), _PROBE_TIMEOUT_S) as connection:
-        context.wrap_socket(connection, server_hostname=name or None).close()
+    received, unsent = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client = context.wrap_bio(received, unsent, server_hostname=name or None)
+    with socket.create_connection((host.strip("[]"), int(port)), timeout_s) as connection:
+        try:
+            for _ in range(_MAX_HANDSHAKE_READS):
+                with contextlib.suppress(ssl.SSLWantReadError):
+                    client.do_handshake()
+                    connection.sendall(unsent.read())
+                    return client.getpeercert(binary_form=True) or b"", client.getpeercert()
+                connection.sendall(unsent.read())
+                if not (data := connection.recv(_READ_BYTES)):
+                    break
+                received.write(data)
+            raise ConnectionError("the TLS handshake did not end")
+        finally:
+            _close_without_reset(connection)
+
+
+def _close_without_reset(connection: socket.socket) -> None:
+    """Let the server close first, with nothing unread, as a reset ends `kubectl port-forward`.
+
+    That is also why a probe does its own reading and writing, and sends no alert when it fails.
+    """
+    with contextlib.suppress(OSError):
+        connection.settimeout(_CLOSE_TIMEOUT_S)
+        connection.shutdown(socket.SHUT_WR)
+        for _ in range(_MAX_HANDSHAKE_READS):
+            if not connection.recv(_READ_BYTES):
+                return
 
 
 def _handshake_in_memory(client: ssl.SSLContext, server: ssl.SSLContext, name: str) -> Any:

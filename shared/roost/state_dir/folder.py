@@ -72,6 +72,11 @@ class StateDir:
         """The file that `roost up`, its supervisor and `roost down` lock while they run."""
         return self.path / "lock"
 
+    @property
+    def redis_socket(self) -> Path:
+        """The unix socket by which this machine reaches a Redis whose port has TLS."""
+        return self.path / "redis.sock"
+
     def is_supervised(self) -> bool:
         """True if its cluster is starting, running or stopping under a supervisor."""
         try:

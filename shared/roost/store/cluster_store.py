@@ -16,6 +16,7 @@ from roost.core.model.states import NodeState
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import NodeBatch, NodeNotice, Notice
 from roost.internal.reports_pb2 import Report
+from roost.net.sockets import is_listening
 from roost.state_dir.folder import CLUSTER_ID, DEFAULT_CLUSTER_ID, REDIS_URL, StateDir
 from roost.store.connection import BLOCK_MS, RedisConnection, StreamEntry, UnbrokenConnection
 from roost.store.format_1 import migrate_report
@@ -88,17 +89,17 @@ class ClusterStore:
     Calls raise `Unavailable` while Redis is away. The `follow` methods wait for it instead.
     """
 
-    def __init__(self, url: str, cluster_id: str) -> None:
+    def __init__(self, url: str, cluster_id: str, local_socket: str = "") -> None:
         self.cluster_id = cluster_id
-        self.redis = RedisConnection(url)
+        self.redis = RedisConnection(url, local_socket)
         # Whether Redis was full when this process last sent a report.
         self.was_full = False
         self._last_report_id = b"0-0"
 
     @classmethod
-    async def connect(cls, url: str, cluster_id: str) -> Self:
+    async def connect(cls, url: str, cluster_id: str, local_socket: str = "") -> Self:
         """Return a store whose Redis has answered, or raise `ClusterError`."""
-        store = cls(url, cluster_id)
+        store = cls(url, cluster_id, local_socket)
         try:
             await store.redis.command("PING", timeout_s=_CONNECT_TIMEOUT_S)
         except ClusterError:
@@ -110,7 +111,12 @@ class ClusterStore:
     async def of_state_dir(cls, state_dir: StateDir) -> Self:
         """Connect to the cluster that the environment or the state directory names."""
         cluster_id = state_dir.get(CLUSTER_ID) or DEFAULT_CLUSTER_ID
-        return await cls.connect(state_dir.require(REDIS_URL), cluster_id)
+        url, path = state_dir.require(REDIS_URL), str(state_dir.redis_socket)
+        # The socket is tried, as machines may share a state directory.
+        is_local = (
+            url.startswith("rediss") and url == state_dir.stored(REDIS_URL) and is_listening(path)
+        )
+        return await cls.connect(url, cluster_id, path if is_local else "")
 
     def unbroken(self) -> Self:
         """Return a handle on the same data through an `UnbrokenConnection`. Close it after use."""

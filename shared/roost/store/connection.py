@@ -4,6 +4,7 @@
 """
 
 import asyncio
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import structlog
@@ -30,8 +31,8 @@ class StreamEntry(NamedTuple):
 class RedisConnection:
     """A pool of connections to the current master. It connects at the first command."""
 
-    def __init__(self, url: str) -> None:
-        self.url = parsed = RedisUrl.parse(url)
+    def __init__(self, url: str, local_socket: str = "") -> None:
+        self.url = parsed = replace(RedisUrl.parse(url), local_socket=local_socket)
         # The command line does not configure structlog, which would then write to stdout.
         if parsed.overridden and structlog.is_configured():
             log.warning("these options of the Redis URL have no effect", options=parsed.overridden)

@@ -7,12 +7,13 @@ safe to show.
 import asyncio
 import contextlib
 import re
+import ssl
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from redis import exceptions
-from redis.asyncio import Redis
+from redis.asyncio import Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -29,6 +30,16 @@ _ECHOED_ARGUMENTS = re.compile(r",? with args beginning with.*", re.DOTALL)
 _NO_SPACE = re.compile(r"(?:No space left on device|Disk quota exceeded)(?: in (?P<folder>.+))?")
 
 Word = str | bytes | int
+
+
+def _connection_class(context: ssl.SSLContext) -> type[SSLConnection]:
+    """Return a class of connections that use this context. redis-py's own trusts public CAs too."""
+
+    class ContextConnection(SSLConnection):
+        def _connection_arguments(self) -> Mapping[str, Any]:
+            return {"host": self.host, "port": self.port, "ssl": context}
+
+    return ContextConnection
 
 
 class RedisClient:
@@ -62,6 +73,9 @@ class RedisClient:
             max_connections=_MAX_CONNECTIONS,
             redis_connect_func=self._connect_once if connects_once else None,
         )
+        if context := url.named_context():
+            pool: Any = self._redis.connection_pool
+            pool.connection_class = _connection_class(context)
         # Replies stay as the protocol has them, whatever the library's version makes of them.
         self._redis.response_callbacks.clear()
 

@@ -25,6 +25,8 @@ _USAGE = "write redis://:PASSWORD@HOST:PORT, with any of /?#@&% in a password as
 _REDIS_PORT, _SENTINEL_PORT = 6379, 26379
 _OPTIONS = ("db", "username", "password", "client_name")
 _TLS_FILES = ("ssl_ca_certs", "ssl_ca_data", "ssl_certfile", "ssl_keyfile")
+# With this, only the given CA is trusted, and the certificate must have this name, not the host's.
+_SERVER_NAME = "ssl_server_name"
 _SENTINEL_OPTIONS = ("sentinel_username", "sentinel_password")
 # Maps each TLS check to the values that turn it on and those that turn it off. The default is on.
 _TLS_CHECKS = {
@@ -66,6 +68,8 @@ class RedisUrl:
     tls: bool
     options: dict[str, str] = field(repr=False)
     _before_query: str = field(repr=False)
+    # A unix socket of the same server, to use in place of its port and its TLS.
+    local_socket: str = ""
 
     @classmethod
     def parse(cls, url: str) -> "RedisUrl":
@@ -97,6 +101,10 @@ class RedisUrl:
             _refuse("its database must be a number")
         if tls:
             _load_tls_files(options)
+        if _SERVER_NAME in options and (
+            "ssl_ca_data" not in options or options.keys() & _TLS_CHECKS
+        ):
+            _refuse(f"{_SERVER_NAME} needs ssl_ca_certs, and neither {' nor '.join(_TLS_CHECKS)}")
         return cls(endpoints, name, tls, options, url.partition("?")[0])
 
     @property
@@ -129,7 +137,9 @@ class RedisUrl:
             "db": 0 if of_sentinel else int(options.get("db", 0)),
             "client_name": options.get("client_name"),
         }
-        if self.tls:
+        if self.local_socket:
+            settings["unix_socket_path"] = self.local_socket
+        elif self.tls:
             verifies = self._is_check_on("ssl_cert_reqs")
             settings |= {name: options.get(name) for name in _TLS_FILES}
             settings |= {
@@ -139,9 +149,31 @@ class RedisUrl:
             }
         return settings
 
+    def named_context(self) -> ssl.SSLContext | None:
+        """Return the TLS context for a URL with `ssl_server_name`, for which redis-py has none."""
+        options = self.options
+        if _SERVER_NAME not in options or self.local_socket:
+            return None
+        context = _NamedContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.server_name = options[_SERVER_NAME]
+        context.load_verify_locations(cadata=options["ssl_ca_data"])
+        if "ssl_certfile" in options:
+            context.load_cert_chain(options["ssl_certfile"], options.get("ssl_keyfile"), "")
+        return context
+
     def _is_check_on(self, name: str) -> bool:
         _, off = _TLS_CHECKS[name]
         return self.options.get(name, "").lower() not in off
+
+
+class _NamedContext(ssl.SSLContext):
+    """A context that checks every server against one name, whichever host asyncio has dialled."""
+
+    server_name: str
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        options["server_hostname"] = self.server_name
+        return super().wrap_bio(*arguments, **options)
 
 
 def _parse_endpoint(text: str, default_port: int) -> Endpoint:
@@ -155,7 +187,7 @@ def _parse_options(query: str, tls: bool, sentinel: bool) -> dict[str, str]:
     """Return the query's options that have a value, refusing any that does not apply."""
     known: tuple[str, ...] = _OPTIONS
     if tls:
-        known += (*_TLS_FILES, *_TLS_CHECKS)
+        known += (*_TLS_FILES, *_TLS_CHECKS, _SERVER_NAME)
     if sentinel:
         known += _SENTINEL_OPTIONS
     options: dict[str, str] = {}

@@ -1,9 +1,11 @@
 """Tests `roost up` on this machine, with its nodes in containers."""
 
 import os
+import signal
 import sys
 
-from tests.infra.docker.engine import built, docker, nodes_of, unique_name
+from tests.infra.docker.engine import built, docker, inspect, nodes_of, unique_name
+from tests.support.sandbox import end_all
 from tests.support.waiting import wait_until
 
 TIMEOUT_S = 90
@@ -77,6 +79,18 @@ USER 4321
 def test_roosts_image_finds_a_gpus_driver_where_gke_mounts_it(image):
     found = docker("run", "--rm", image, "sh", "-c", "echo $PATH; echo $LD_LIBRARY_PATH").stdout
     assert found.endswith(":/usr/local/nvidia/bin\n/usr/local/nvidia/lib64\n")
+
+
+def test_a_container_ends_without_its_head_and_is_replaced_when_that_returns(image, start_cluster):
+    file = cluster_file(image, w={"resources": SMALL, "min_workers": 1, "max_workers": 1})
+    file["provider"]["give_up_after_s"] = 10
+    cluster = start_cluster(file)
+    (left,) = nodes(cluster)
+    end_all(cluster, signal.SIGKILL)
+    wait_until(lambda: inspect(left)[0]["State"]["Status"] == "exited", TIMEOUT_S)
+    cluster.up(file)
+    wait_until(lambda: left not in nodes(cluster), TIMEOUT_S)
+    assert cluster.roost("submit", "--cpu=1", "--", "true", cwd="/").returncode == 0
 
 
 def test_refused_launches_say_why_and_are_tried_again(image, registry, start_cluster):

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import sys
 
 import pytest
@@ -35,15 +36,15 @@ class Stack:
         build.write_text(json.dumps({"services": {"setup": {"build": {"context": str(TOP)}}}}))
         self._options = [f"--project-name={self.name}", f"--project-directory={folder}"]
         self._options += [f"--file={file}" for file in (*files, build)]
-        self._env = os.environ | {
+        self.env = os.environ | {
             "ROOST_PORT": "0",
             "ROOST_DASHBOARD_PORT": str(free_port("127.0.0.1")),
         }
         if (host := os.environ.get("DOCKER_HOST", "")).startswith("unix://"):
-            self._env["ROOST_DOCKER_SOCKET"] = host.removeprefix("unix://")
+            self.env["ROOST_DOCKER_SOCKET"] = host.removeprefix("unix://")
 
     def compose(self, *words, **options):
-        return docker("compose", *self._options, *words, env=self._env, **options)
+        return docker("compose", *self._options, *words, env=self.env, **options)
 
     def up(self):
         self.compose("up", "--detach", "--wait")
@@ -132,7 +133,9 @@ def test_secrets_are_needed_and_are_shown_nowhere(stack):
     assert "redis-server" in shown
     assert password not in shown
     assert stack.stored("token") not in shown
-    assert "NOAUTH" in stack.compose("exec", "-T", "redis", "redis-cli", "ping", check=False).stdout
+    ping = "exec", "-T", "redis", "redis-cli"
+    assert "NOAUTH" in stack.compose(*ping, "--tls", "--insecure", "ping", check=False).stdout
+    assert stack.compose(*ping, "ping", check=False).returncode
 
 
 def test_a_command_and_a_driver_connect_from_the_host(stack, sandbox):
@@ -152,7 +155,9 @@ print(where, len(data))
 
 def test_the_dashboards_link_works_from_the_host(stack):
     access = json.loads(stack.in_head("roost", "dashboard", "--link", "--json").stdout)
-    stranger, viewer = Viewer(access["url"]), Viewer(access["url"], access["key"])
+    assert access["url"].startswith("https://")
+    trust = ssl.create_default_context(cadata=stack.stored("tls-generated/roost.crt"))
+    stranger, viewer = (Viewer(access["url"], key, trust) for key in (None, access["key"]))
     assert stranger.get("/").status == 401
     assert stranger.get(access["link"].removeprefix(access["url"])).status == 303
     assert "<html" in viewer.get("/").text
@@ -212,6 +217,19 @@ print(roost.get(where.options(scheduling_strategy=In(get_placement_group("kept")
 """
     node_id = stack.in_head("python", "-c", script).stdout.strip()
     assert node_id in {node["id"] for node in stack.workers()} - earlier
+
+
+def test_tls_can_be_turned_off_and_the_stack_then_stays_as_it_was(stack):
+    try:
+        stack.env["ROOST_USE_TLS"] = "0"
+        stack.up()
+    finally:
+        del stack.env["ROOST_USE_TLS"]
+    # The volumes are now as the last release left them.
+    stack.compose("run", "--rm", "--no-deps", "setup")
+    assert stack.stored("redis-url").startswith("redis://")
+    assert stack.in_head("roost", "dashboard", "--link").stdout.startswith("http://")
+    assert stack.run_job("echo", "plain") == "plain\n"
 
 
 def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):

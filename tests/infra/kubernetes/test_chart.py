@@ -113,7 +113,7 @@ def test_releases_share_no_id_and_no_secret(helm):
         variables(first, "gcs")["ROOST_CLUSTER_ID"] != variables(second, "gcs")["ROOST_CLUSTER_ID"]
     )
     secrets = [value for each in (first, second) for value in each["Secret", NAME]["data"].values()]
-    assert len(set(secrets)) == 4
+    assert len(set(secrets)) == len(secrets) == 10
     del first["Secret", NAME]
     assert not any(base64.b64decode(each).decode() in str(first) for each in secrets)
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 import json
+import signal
 import sys
 from collections import Counter
 
@@ -13,6 +14,7 @@ from tests.infra.kubernetes.api import ignoring
 from tests.infra.kubernetes.pods import IDLE, IMAGE, group, required, unplaced
 from tests.infra.kubernetes.providers import proxy  # noqa: F401
 from tests.support.manifests import manifest
+from tests.support.sandbox import end_all
 from tests.support.waiting import wait_until
 
 SOON_IDLE = {"idleTimeoutSeconds": 1}
@@ -36,12 +38,12 @@ pytestmark = pytest.mark.timeout(300)
 def up(api, start_cluster):
     host = required("TEST_KUBERNETES_HOST")
 
-    def up(file, kubeconfig=api.kubeconfig, unschedulable_timeout_s=600):
+    def up(file, kubeconfig=api.kubeconfig, unschedulable_timeout_s=600, **variables):
         env = {
             "KUBECONFIG": str(kubeconfig),
             "ROOST_UNSCHEDULABLE_PATIENCE_S": str(unschedulable_timeout_s),
         }
-        return start_cluster(file, "--host", host, "--yes", env=env)
+        return start_cluster(file, "--host", host, "--yes", env=env | variables)
 
     return up
 
@@ -133,6 +135,17 @@ def test_a_worker_that_outlived_a_kill_for_memory_leaves_as_any_other(api, up):
     api.patch("Pod", name, {"metadata": {"finalizers": None}})
     comes_true(lambda: not api.list("Pod"))
     assert "OOMKilled" not in json.dumps(cluster.status())
+
+
+def test_a_pod_ends_without_its_head_and_is_replaced_when_that_returns(api, up):
+    cluster = up(manifest(group("w", minReplicas=1)), ROOST_NODE_GIVE_UP_AFTER_S="10")
+    (name,) = (pod["metadata"]["name"] for pod in api.list("Pod"))
+    end_all(cluster, signal.SIGKILL)
+    comes_true(lambda: api.get("Pod", name)["status"]["phase"] == "Failed")
+    assert "no word of a GCS leader for 10 s" in api.log(name)
+    cluster.up(cluster.file.read_text(), "--host", required("TEST_KUBERNETES_HOST"), "--yes")
+    comes_true(lambda: not api.get("Pod", name))
+    assert cluster.roost("submit", "--cpu", 1, "--", "true", cwd="/").returncode == 0
 
 
 def test_a_manifest_that_asks_for_tls_gets_it(up):

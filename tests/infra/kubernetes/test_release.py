@@ -3,13 +3,15 @@
 import base64
 import copy
 import json
+import ssl
 
 import pytest
 
 from tests.infra.kubernetes.pods import REDIS_IMAGE, required
-from tests.infra.kubernetes.release import FEW, HEAD_PORT, NAME, Release, eventually
+from tests.infra.kubernetes.release import CHART, FEW, HEAD_PORT, NAME, Release, eventually
 from tests.infra.kubernetes.release import small_manifest as manifest
 from tests.serve.web import free_port
+from tests.support.certificates import Authority
 from tests.support.dashboard_client import Viewer
 from tests.support.isolation import RAY_OFFLINE_SETTINGS
 
@@ -47,7 +49,9 @@ def test_a_release_from_install_to_uninstall(api, release):
     release.ready("dashboard")
     api.forward(f"svc/{NAME}-dashboard", dashboard["port"], dashboard["port"])
     access = json.loads(release.roost("dashboard", "--link", "--json"))
-    viewer = Viewer(access["url"], access["key"])
+    trust = ssl.create_default_context(cadata=base64.b64decode(secret["ca.pem"]).decode())
+    trust.check_hostname = False
+    viewer = Viewer(access["url"], access["key"], trust)
     assert viewer.ask("/api/status").json()["provider"] == "kubernetes"
     assert "roost_up 1" in viewer.get("/metrics", Host=f"{NAME}-dashboard.{api.namespace}.svc").text
 
@@ -74,7 +78,7 @@ def test_a_release_from_install_to_uninstall(api, release):
     (check,) = (pod for pod in release.pods("check") if pod["status"]["phase"] == "Failed")
     assert "minReplicas" in api.log(check["metadata"]["name"])
     assert "clusterId cannot change" in release.attempt(manifest(), clusterId="other").stderr
-    assert "tls cannot change" in release.attempt(manifest(), tls={"enabled": True}).stderr
+    assert "tls cannot change" in release.attempt(manifest(), tls={"enabled": False}).stderr
     assert api.get("ConfigMap", f"{NAME}-cluster") == stored
 
     done = release.helm.run("uninstall", NAME)
@@ -84,9 +88,10 @@ def test_a_release_from_install_to_uninstall(api, release):
 
 
 def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(api, release, sandbox):
-    release.deploy(manifest(), tls={"enabled": True}, gcs={"replicas": 1})
+    release.deploy(manifest(), gcs={"replicas": 1})
     made = api.get("Secret", NAME)["data"]
-    release.deploy(manifest(), tls={"enabled": True}, gcs={"replicas": 1})
+    release.deploy(manifest(), gcs={"replicas": 1})
+    assert release.exec("printenv", "ROOST_REDIS_URL").stdout.startswith("rediss://")
     assert api.get("Secret", NAME)["data"] == made
     assert release.exec("python", "-c", MAKE_GROUP).returncode == 0
     release.ready("dashboard")
@@ -111,11 +116,6 @@ def test_with_tls_state_outlives_every_pod_and_a_denied_permission_is_named(api,
     secret = {k: base64.b64decode(v).decode() for k, v in api.get("Secret", NAME)["data"].items()}
     port = api.forward(f"svc/{NAME}-head", HEAD_PORT)
     outside = {"ROOST_ADDRESS": f"127.0.0.1:{port}", "ROOST_TOKEN": secret["token"]}
-    assert "uses TLS" in sandbox.roost("status", env=outside).stderr
-    # A connection that is reset may end a forward.
-    outside["ROOST_ADDRESS"] = f"127.0.0.1:{api.forward(f'svc/{NAME}-head', HEAD_PORT)}"
-    outside |= {"ROOST_TLS_CA": str(sandbox.write("ca.pem", secret["ca.pem"]))}
-    outside |= {"ROOST_TLS_NAME": "roost"}
     assert sandbox.roost("logs", "--follow", job, env=outside).stdout == "ran\n"
 
 
@@ -138,7 +138,17 @@ def test_pods_on_an_image_without_roost_run_as_any_user_with_a_read_only_root(ap
     assert api.exec(worker, "roost", "status").returncode == 0
 
 
-def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, release):
+@pytest.mark.parametrize("tls", [False, True])
+def test_an_upgrade_keeps_the_encryption_of_an_earlier_chart(api, release, tls):
+    release.deploy(manifest(), **FEW, tls={"enabled": tls})
+    # An earlier chart had no such key, and no TLS for Redis.
+    api.patch("ConfigMap", f"{NAME}-cluster", {"data": {"redis-tls": None}})
+    done = release.helm.run("upgrade", NAME, CHART, "--dry-run=server", values=FEW)
+    assert "has no TLS" in done.stdout, done.stderr
+    assert ("ROOST_TLS_CA" in done.stdout, "rediss:" in done.stdout) == (tls, False)
+
+
+def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, release, sandbox):
     def gang(workers):
         found = manifest(minReplicas=workers)
         found["metadata"]["labels"] = {"volcano.sh/queue-name": "team"}
@@ -149,6 +159,8 @@ def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, 
 
     api.create({"kind": "Secret", "metadata": {"name": "mine"}, "stringData": OWN_SECRET})
     values = FEW | {"volcano": {"headJoinsGang": True}, "existingSecret": "mine"}
+    assert "TLS needs the keys ca.pem" in release.attempt(gang(0), **values).stderr
+    values["tls"] = {"enabled": False}
     release.deploy(gang(0), **values)
     eventually(lambda: reserved().get("minTaskMember") == {"headgroup": 1})
     release.deploy(gang(1), **values)
@@ -159,6 +171,11 @@ def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, 
     for pod in release.pods("head") + release.workers():
         api.bind(pod["metadata"]["name"], api.node())
     assert release.roost("submit", "--cpu", "1", "--", "echo", "ran") == "ran\n"
+    # A command's look for TLS does not end a forward.
+    port = api.forward(f"svc/{NAME}-head", HEAD_PORT)
+    outside = {"ROOST_ADDRESS": f"127.0.0.1:{port}", "ROOST_TOKEN": OWN_SECRET["token"]}
+    for _ in range(3):
+        assert sandbox.json("status", env=outside)["provider"] == "kubernetes"
 
     # With no autoscaler left to clear up.
     api.delete("RoleBinding")
@@ -167,13 +184,15 @@ def test_a_head_that_waits_for_its_gang_is_counted_and_holds_no_upgrade_up(api, 
     assert api.get("Secret", "mine")
 
 
-def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, release):
+def test_a_new_release_resumes_from_a_redis_of_your_own_with_its_own_file(api, release, tmp_path):
     redis = ["redis-server", "--dir", "/tmp", "--appendonly", "yes", "--requirepass", "ours"]
     api.serve("our-redis", 6379, {"image": REDIS_IMAGE, "command": redis})
     secret = {"token": "our-token", "redis-url": "redis://:ours@our-redis:6379"}
+    issued = Authority(tmp_path).issue("own", "DNS:roost")
+    secret |= {f"{name}.pem": path.read_text() for name, path in issued._asdict().items()}
     api.create({"kind": "Secret", "metadata": {"name": "mine"}, "stringData": secret})
     values = FEW | {"redis": {"enabled": False}, "existingSecret": "mine"}
-    release.deploy(manifest(), **values)
+    assert "write rediss in redis-url" in release.deploy(manifest(), **values)
     assert release.exec("python", "-c", MAKE_GROUP).returncode == 0
     assert release.helm.run("uninstall", NAME).returncode == 0
     eventually(lambda: not api.list("Pod", labelSelector="!server"))

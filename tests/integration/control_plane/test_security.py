@@ -133,7 +133,9 @@ def test_work_runs_over_tls_and_no_secret_shows(cluster, plane, authority):
         "refused the password": cluster.spawn_roost(
             "gcs", env={"ROOST_REDIS_URL": url.replace("@", f"{VALUE}@")}
         ),
-        "uses TLS: set ROOST_TLS_CA": cluster.spawn_roost("status", env=from_afar(cluster)),
+        "refused the token: set": cluster.spawn_roost(
+            "status", env=from_afar(cluster, ROOST_TOKEN=WRONG)
+        ),
         "uses TLS": cluster.spawn_roost("raylet", env=from_afar(cluster, **by_redis)),
         "is not trusted under": cluster.spawn(
             sys.executable,

@@ -35,7 +35,7 @@ spec:
 {{- $step := include "roost.waitForRedis" . | fromYamlArray | first -}}
 {{- $_ := merge $step.securityContext (pick .Values.podSecurityContext "runAsNonRoot" "runAsUser" "runAsGroup" "seccompProfile") -}}
 {{- $_ := set $step "command" (append (initial $step.command) "prepare-head") -}}
-{{- $_ := set $step "volumeMounts" (list (dict "name" "roost-kit" "mountPath" "/opt/roost-kit")) -}}
+{{- $_ := set $step "volumeMounts" (append $step.volumeMounts (dict "name" "roost-kit" "mountPath" "/opt/roost-kit")) -}}
 {{- list $step | toYaml -}}
 {{- end }}
 

@@ -53,7 +53,11 @@ valueFrom:
 - name: ROOST_REDIS_PASSWORD
   {{- include "roost.redisPassword" . | nindent 2 }}
 - name: ROOST_REDIS_URL
+  {{- if include "roost.redisTls" . }}
+  value: rediss://:$(ROOST_REDIS_PASSWORD)@{{ include "roost.name" . }}-redis:6379?ssl_ca_certs=/etc/roost/tls/ca.pem&ssl_server_name={{ urlquery .Values.tls.name }}
+  {{- else }}
   value: redis://:$(ROOST_REDIS_PASSWORD)@{{ include "roost.name" . }}-redis:6379
+  {{- end }}
 {{- else }}
 - name: ROOST_REDIS_URL
   valueFrom:
@@ -61,11 +65,13 @@ valueFrom:
       name: {{ required "with redis.enabled=false, set existingSecret to a Secret that has the key redis-url" .Values.existingSecret | quote }}
       key: redis-url
 {{- end }}
-{{- if .Values.tls.enabled }}
+{{- if include "roost.tls" . }}
 - {name: ROOST_TLS_CA, value: /etc/roost/tls/ca.pem}
 - {name: ROOST_TLS_CERT, value: /etc/roost/tls/cert.pem}
 - {name: ROOST_TLS_KEY, value: /etc/roost/tls/key.pem}
 - {name: ROOST_TLS_NAME, value: {{ quote .Values.tls.name }}}
+{{- else }}
+- {name: ROOST_USE_TLS, value: "0"}
 {{- end }}
 {{- end }}
 
@@ -73,7 +79,7 @@ valueFrom:
 - {name: roost-home, mountPath: /var/lib/roost}
 - {name: roost-tmp, mountPath: /tmp}
 - {name: roost-cluster, mountPath: /etc/roost/cluster, readOnly: true}
-{{- if .Values.tls.enabled }}
+{{- if include "roost.tls" . }}
 - {name: roost-tls, mountPath: /etc/roost/tls, readOnly: true}
 {{- end }}
 {{- end }}
@@ -82,7 +88,7 @@ valueFrom:
 - {name: roost-home, emptyDir: {}}
 - {name: roost-tmp, emptyDir: {}}
 - {name: roost-cluster, configMap: {name: {{ include "roost.name" . }}-cluster}}
-{{- if .Values.tls.enabled }}
+{{- if include "roost.tls" . }}
 - name: roost-tls
   secret:
     secretName: {{ include "roost.secret" . | quote }}
@@ -99,6 +105,7 @@ valueFrom:
   command: [python, -m, roost_cli.containers.helm, wait-for-redis]
   env: {{- include "roost.env" . | nindent 4 }}
   resources: {{- toYaml .Values.steps.resources | nindent 4 }}
+  volumeMounts: {{- include "roost.mounts" . | nindent 4 }}
 {{- end }}
 
 {{/* Takes the port. Kubernetes' own gRPC probe cannot send the token. */}}

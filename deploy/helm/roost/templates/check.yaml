@@ -27,7 +27,7 @@ spec:
           command: [python, -m, roost_cli.containers.helm, check, /etc/roost/new, /etc/roost/installed]
           args:
             - {{ quote .Release.Namespace }}
-            {{- if .Values.tls.enabled }}
+            {{- if include "roost.tls" . }}
             - --tls
             {{- end }}
             {{- if kindIs "map" (include "roost.manifest" . | fromJson).networkPolicy }}

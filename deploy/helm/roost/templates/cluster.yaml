@@ -1,10 +1,10 @@
 {{- $id := include "roost.clusterId" . }}
-{{- $installed := lookup "v1" "ConfigMap" .Release.Namespace (printf "%s-cluster" (include "roost.name" .)) }}
+{{- $installed := include "roost.installed" . | fromJson }}
 {{- $installedId := dig "data" "cluster-id" $id $installed }}
 {{- if ne $id $installedId }}
 {{- fail (printf "clusterId cannot change, as the workers and the state would be lost: set it to %s, or uninstall first" $installedId) }}
 {{- end }}
-{{- $tlsName := ternary .Values.tls.name "" .Values.tls.enabled }}
+{{- $tlsName := ternary .Values.tls.name "" (ne (include "roost.tls" .) "") }}
 {{- if ne $tlsName (dig "data" "tls-name" $tlsName $installed) }}
 {{- fail "tls cannot change, as the running workers would be cut off: leave it as it was, or uninstall first" }}
 {{- end }}
@@ -15,4 +15,5 @@ metadata: {{- include "roost.metadata" (list $ "cluster") | nindent 2 }}
 data:
   cluster-id: {{ quote $id }}
   tls-name: {{ quote $tlsName }}
+  redis-tls: {{ include "roost.redisTls" . | quote }}
 binaryData: {{- include "roost.files" . | nindent 2 }}

@@ -3,7 +3,7 @@
 {{- $service := printf "%s-dashboard" (include "roost.name" .) }}
 {{- $full := printf "%s.%s" $service .Release.Namespace }}
 {{- $port := int .Values.dashboard.port }}
-{{- $forwarded := printf "%s://127.0.0.1:%d" (ternary "https" "http" .Values.tls.enabled) $port }}
+{{- $forwarded := printf "%s://127.0.0.1:%d" (ternary "https" "http" (ne (include "roost.tls" .) "")) $port }}
 apiVersion: v1
 kind: Service
 metadata:

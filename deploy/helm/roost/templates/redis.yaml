@@ -1,6 +1,7 @@
 {{- if .Values.redis.enabled }}
 {{- $redis := list $ "redis" }}
 {{- $name := printf "%s-redis" (include "roost.name" .) }}
+{{- $tls := include "roost.redisTls" . }}
 {{- $persistence := .Values.redis.persistence }}
 {{- if not $persistence.existingClaim }}
 apiVersion: v1
@@ -53,8 +54,17 @@ spec:
                 echo "redis-password goes into a URL: use only letters, digits and ._~-" >&2
                 exit 2
               esac
+              rm -f /tmp/redis.sock
               exec redis-server - <<END
               bind $POD_IP
+              {{- if $tls }}
+              port 0
+              tls-port 6379
+              tls-cert-file /etc/roost/tls/cert.pem
+              tls-key-file /etc/roost/tls/key.pem
+              tls-auth-clients no
+              {{- end }}
+              unixsocket /tmp/redis.sock
               requirepass $PASSWORD
               dir /data
               appendonly yes
@@ -69,8 +79,9 @@ spec:
           ports:
             - {name: redis, containerPort: 6379}
           # It listens while it loads its files, so a long load is not cut short. Clients wait.
+          # With TLS, it would log an error for each probe of its port.
           readinessProbe:
-            tcpSocket: {port: redis}
+            exec: {command: [sh, -c, test -S /tmp/redis.sock]}
             periodSeconds: 2
             timeoutSeconds: 5
           livenessProbe:
@@ -82,8 +93,17 @@ spec:
           volumeMounts:
             - {name: data, mountPath: /data}
             - {name: tmp, mountPath: /tmp}
+            {{- if $tls }}
+            - {name: tls, mountPath: /etc/roost/tls, readOnly: true}
+            {{- end }}
       volumes:
         - name: data
           persistentVolumeClaim: {claimName: {{ $persistence.existingClaim | default $name | quote }}}
         - {name: tmp, emptyDir: {}}
+        {{- if $tls }}
+        - name: tls
+          secret:
+            secretName: {{ include "roost.secret" . | quote }}
+            items: [{key: cert.pem, path: cert.pem}, {key: key.pem, path: key.pem}]
+        {{- end }}
 {{- end }}

@@ -80,7 +80,7 @@ def request(
     return {
         "Image": settings.image,
         "Entrypoint": script.raylet_command([]),
-        "Cmd": join_config.arguments(launch),
+        "Cmd": [*join_config.arguments(launch), f"--give-up-after={settings.give_up_after_s}"],
         "Env": [f"{name}={value}" for name, value in environment.items()],
         # On the host's network the container would otherwise have the host's name, and its pids
         # would be taken for the host's.

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import random
 import threading
 import time
@@ -12,6 +11,7 @@ from typing import Any
 from roost.core.autoscale.reconcile import Presence, Sighting
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.kit.script import failure_cause
+from roost.net.addresses import is_loopback
 from roost_autoscaler.providers.docker import container
 from roost_autoscaler.providers.docker.container import CLUSTER_LABEL, GPUS_LABEL, INSTANCE_LABEL
 from roost_autoscaler.providers.docker.engine import Engine, NoImage
@@ -115,7 +115,7 @@ class DockerProvider(Provider):
 
     def _settings_for(self, node_type: NodeType) -> ContainerSettings:
         settings = settings_for(node_type, self.settings)
-        if settings.network != HOST_NETWORK and _is_loopback(self.context.host):
+        if settings.network != HOST_NETWORK and is_loopback(self.context.host):
             raise ProviderError(
                 f"containers on the network {settings.network} cannot reach a cluster on "
                 f"{self.context.host}: leave provider.network out, or give --host the address of "
@@ -209,10 +209,3 @@ def _sighting_of_waiting(image: str, launch: asyncio.Task[None]) -> Sighting:
     if launch.done() and not launch.cancelled() and (error := launch.exception()):
         return Sighting(Presence.EXITED, str(error))
     return Sighting(Presence.UP, f"pulling the image {image}")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

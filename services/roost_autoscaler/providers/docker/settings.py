@@ -7,6 +7,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 
+from roost.config.launcher.setup import DEFAULT_GIVE_UP_S, give_up_after_s
 from roost.core.model.spec import NodeType
 from roost_autoscaler.providers.interface import ProviderError
 
@@ -31,6 +32,7 @@ class _ProviderSection(_NodeConfig):
 
     network: _Name | None = None
     gpus: list[Annotated[int, msgspec.Meta(ge=0)] | _Name] | None = None
+    give_up_after_s: int | None = None
 
 
 class ContainerSettings(NamedTuple):
@@ -41,6 +43,7 @@ class ContainerSettings(NamedTuple):
     network: str
     # The indexes or UUIDs that nodes may have. Without a list, any index.
     gpus: list[int | str] | None
+    give_up_after_s: int = DEFAULT_GIVE_UP_S
 
 
 S = TypeVar("S", bound=_NodeConfig)
@@ -58,7 +61,9 @@ def settings_for(node_type: NodeType, provider: dict[str, Any]) -> ContainerSett
             f"head's minor version of Python, such as python:3.{sys.version_info.minor}"
         )
     network = shared.network or os.environ.get(NETWORK_VARIABLE) or HOST_NETWORK
-    return ContainerSettings(image, shared.volumes + own.volumes, network, shared.gpus)
+    return ContainerSettings(
+        image, shared.volumes + own.volumes, network, shared.gpus, give_up_after_s(provider)
+    )
 
 
 def _read(section: object, schema: type[S], path: str) -> S:

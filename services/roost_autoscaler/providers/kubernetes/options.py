@@ -4,12 +4,14 @@ import os
 import re
 from typing import NamedTuple
 
+from roost.config.launcher.setup import DEFAULT_GIVE_UP_S, MIN_GIVE_UP_S
 from roost.config.quantity import NUMBER
 from roost_autoscaler.providers.interface import ProviderError
 from roost_autoscaler.providers.kubernetes.names import Json
 
 IMAGE_VARIABLE = "ROOST_NODE_IMAGE"
 OWNER_VARIABLE = "ROOST_NODE_OWNER"
+_GIVE_UP_VARIABLE = "ROOST_NODE_GIVE_UP_AFTER_S"
 _TIMEOUT_VARIABLE = "ROOST_UNSCHEDULABLE_PATIENCE_S"
 # The default gives node autoscalers, which look for unschedulable pods every 10 s, time to react.
 _UNSCHEDULABLE_TIMEOUT_S = 30.0
@@ -33,6 +35,8 @@ class Options(NamedTuple):
     network_policy: bool = False
     # How long a pod may stay unschedulable, with no node on its way, before its launch fails.
     unschedulable_timeout_s: float = _UNSCHEDULABLE_TIMEOUT_S
+    # How long a pod keeps running after it has lost its cluster.
+    give_up_after_s: int = DEFAULT_GIVE_UP_S
 
 
 def read_options() -> Options:
@@ -44,6 +48,7 @@ def read_options() -> Options:
         owner=_owner(_text(OWNER_VARIABLE)),
         network_policy=_text("ROOST_NODE_NETWORK_POLICY") == "applied",
         unschedulable_timeout_s=_timeout_s(_text(_TIMEOUT_VARIABLE)),
+        give_up_after_s=_give_up_after_s(_text(_GIVE_UP_VARIABLE)),
     )
 
 
@@ -62,6 +67,13 @@ def _owner(text: str) -> Json | None:
         f"{OWNER_VARIABLE} is {text!r}: write API-VERSION/KIND/NAME/UID. The UID may be left out "
         f"for these kinds: {', '.join(_LOOKED_UP_KINDS)}"
     )
+
+
+def _give_up_after_s(text: str) -> int:
+    if text and not (re.fullmatch("[0-9]{1,9}", text) and int(text) >= MIN_GIVE_UP_S):
+        fix = f"write a whole number of seconds, from {MIN_GIVE_UP_S} to 999999999"
+        raise ProviderError(f"{_GIVE_UP_VARIABLE} is {text!r}: {fix}")
+    return int(text or DEFAULT_GIVE_UP_S)
 
 
 def _timeout_s(text: str) -> float:

@@ -68,7 +68,9 @@ def _build(
     # A failed pod is deleted with its logs, so its status must hold the end of them.
     for each in (container, *(spec.get("initContainers") or ())):
         each["terminationMessagePolicy"] = "FallbackToLogsOnError"
-    start_raylet(spec, join_config.arguments(launch))
+    start_raylet(
+        spec, [*join_config.arguments(launch), f"--give-up-after={options.give_up_after_s}"]
+    )
     _set_image(spec, options, launch.node_type.name)
     _mount_secrets(spec, join_config, options.secret or names.secret_name(cluster_id))
     _mount_kit(spec)

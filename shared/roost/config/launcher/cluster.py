@@ -12,7 +12,7 @@ from roost.config.launcher.file_mounts import file_mounts_of
 from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
 from roost.config.value import YamlValue
-from roost.core.model.providers import AWS_PROVIDER, GCP_PROVIDER, PROCESS_PROVIDER
+from roost.core.model.providers import AWS_PROVIDER, DOCKER_PROVIDER, GCP_PROVIDER, PROCESS_PROVIDER
 from roost.core.model.quantities import MEMORY, to_units
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
@@ -54,8 +54,10 @@ def read(document: YamlValue) -> FileReading:
         settings |= setup.roost_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
         findings += [*setup.advice(document, workers), *cloud_advice(document, workers)]
+    elif provider_name == DOCKER_PROVIDER:
+        settings |= setup.roost_settings(provider)
     elif (give_up := provider[setup.GIVE_UP_KEY]).given:
-        message = f"{give_up.name} has no effect but on EC2 and Compute Engine"
+        message = f"{give_up.name} has no effect but on EC2, Compute Engine and Docker"
         findings.append(warning(give_up, message, "Remove it."))
     spec = ClusterSpec(
         name=document["cluster_name"].text("default"),

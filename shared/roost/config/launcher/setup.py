@@ -19,9 +19,9 @@ from roost.core.model.spec import ClusterSpec, NodeType
 GIVE_UP_KEY = "give_up_after_s"
 ENDS_MACHINES_FIX = "Roost ends the instances that it is done with, and never starts one again."
 
-_DEFAULT_GIVE_UP_S = 3600
+DEFAULT_GIVE_UP_S = 3600
 # A shorter time could pass while one GCS takes over from another.
-_MIN_GIVE_UP_S = 10
+MIN_GIVE_UP_S = 10
 _MAX_GIVE_UP_S = 10**9
 # The set-up is kept under this key in the node_config, so that changing it replaces nodes, as any
 # other change to the node_config does.
@@ -101,14 +101,14 @@ def with_files(spec: ClusterSpec, files: PackedFiles) -> ClusterSpec:
 def roost_settings(provider: YamlValue) -> dict[str, int]:
     """Check and return the settings that Roost adds to the `provider` section."""
     value = provider[GIVE_UP_KEY]
-    if (seconds := value.count(_DEFAULT_GIVE_UP_S, _MAX_GIVE_UP_S)) < _MIN_GIVE_UP_S:
-        raise value.error(f"{value.name} must be at least {_MIN_GIVE_UP_S}")
+    if (seconds := value.count(DEFAULT_GIVE_UP_S, _MAX_GIVE_UP_S)) < MIN_GIVE_UP_S:
+        raise value.error(f"{value.name} must be at least {MIN_GIVE_UP_S}")
     return {GIVE_UP_KEY: seconds} if value.given else {}
 
 
 def give_up_after_s(settings: dict[str, Any]) -> int:
     """Return how long an instance keeps running after it has lost its cluster."""
-    return int(settings.get(GIVE_UP_KEY) or _DEFAULT_GIVE_UP_S)
+    return int(settings.get(GIVE_UP_KEY) or DEFAULT_GIVE_UP_S)
 
 
 def advice(document: YamlValue, workers: list[DeclaredType]) -> Iterator[Finding]:

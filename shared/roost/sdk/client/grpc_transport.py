@@ -18,8 +18,9 @@ from roost.internal.raylet_pb2 import BlobChunk, Frame, StreamEnd, StreamStart
 from roost.internal.raylet_pb2_grpc import RayletStub
 from roost.protocol import CHUNK_BYTES, ObjectId
 from roost.rpc.call_errors import to_cluster_error
-from roost.rpc.channels import channel_opener, token_metadata
+from roost.rpc.channels import token_metadata
 from roost.rpc.grace_period import GRACE_VARIABLE
+from roost.rpc.introduction import credentials_for
 from roost.sdk.client.link_state import LinkState
 from roost.sdk.client.printing import say
 from roost.sdk.client.transport import LinkLoss, Parts, RemoteTransport
@@ -83,7 +84,8 @@ class GrpcTransport(RemoteTransport):
         self.folder = ""
         self._address = address
         self._metadata = token_metadata(token)
-        self._open_channel = channel_opener(address)
+        # A program that later changes its environment must not reconnect without TLS.
+        self._credentials = credentials_for(address, token)
         start = StreamStart(
             session_key=secrets.token_hex(16),
             grace_s=grace_s,
@@ -311,7 +313,7 @@ class GrpcTransport(RemoteTransport):
                 self._state.end = StreamEnd(detail=detail)
 
     def _connect(self) -> _RayletConnection:
-        connection = _RayletConnection(self._open_channel())
+        connection = _RayletConnection(self._credentials.open(self._address))
         with self._lock:
             self._connection = connection
             first = self._state.connect()

@@ -33,12 +33,15 @@ class JobContact:
         import grpc
 
         from roost.internal.calls_pb2_grpc import GcsStub
-        from roost.rpc.channels import open_channel, token_metadata
+        from roost.rpc.channels import token_metadata
+        from roost.rpc.introduction import credentials_for
 
         request, metadata = EndJob(id=self.job_id, failure=failure), token_metadata(self.token)
         with (
             contextlib.suppress(grpc.RpcError, ClusterError),
-            open_channel(self.address) as channel,
+            credentials_for(self.address, self.token, END_JOB_TIMEOUT_S).open(
+                self.address
+            ) as channel,
         ):
             GcsStub(channel).FailJob(request, timeout=END_JOB_TIMEOUT_S, metadata=metadata)
 

@@ -76,10 +76,11 @@ class ClusterReader:
         import grpc
 
         from roost.rpc.call_errors import lacks_leader, to_cluster_error
-        from roost.rpc.channels import open_channel, token_metadata
+        from roost.rpc.channels import token_metadata
+        from roost.rpc.introduction import credentials_for
 
         address, token = self._find()
-        with open_channel(address) as channel:
+        with credentials_for(address, token).open(address) as channel:
             call: Callable[..., Any] = channel.stream_stream(question.path)
             options = {"metadata": token_metadata(token), "timeout": question.timeout_s}
             try:
