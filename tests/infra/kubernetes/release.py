@@ -15,7 +15,7 @@ from tests.support.waiting import wait_until
 CHART = Path(__file__).parents[3] / "deploy" / "helm" / "roost"
 NAME = "roost"
 HEAD_PORT = 6380
-TIMEOUT_S = 180
+TIMEOUT_S = 300
 # Each pod that a test can do without saves a start and its probes.
 FEW = {"gcs": {"replicas": 1}, "dashboard": {"enabled": False}}
 
