@@ -25,7 +25,6 @@ from roost.simulation.timed_work import simulate
 
 GIB, MINUTE_MS, HOUR_MS = 2**30, 60_000, 3_600_000
 BURSTS = 48
-IDLE_TIMEOUTS_MINUTES = (1, 5)
 # CPUs, GiB, GPUs, the price for an hour, and the seconds to launch. They follow EC2's m6i.2xlarge,
 # c6i.8xlarge, r6i.4xlarge, g5.2xlarge and g5.12xlarge.
 MACHINES = {
@@ -93,10 +92,10 @@ def day(seed, bursts=BURSTS):
     return sorted(entries, key=lambda entry: entry.at_ms)
 
 
-def run(entries, idle_minutes, consolidation):
+def run(entries, consolidation):
     """Return the outcome of a day. No step is left out to save time, as `roost simulate` may."""
     spec = ClusterSpec("day", "head", (NodeType("head"), *TYPES), max_workers=500)
-    spec = replace(spec, idle_timeout_ms=idle_minutes * MINUTE_MS, consolidation=consolidation)
+    spec = replace(spec, consolidation=consolidation)
     launch_ms = {name: machine[-1] * 1000 for name, machine in MACHINES.items()}
     return simulate(spec, entries, launch_ms, paced=False)
 
@@ -178,7 +177,6 @@ if __name__ == "__main__":
         entries = day(seed)
         bound, tasks = lower_bound(entries), sum(entry.work.times for entry in entries)
         print(f"seed {seed}: {tasks:,} tasks, and a bound of ${bound:,.2f}", flush=True)
-        for minutes in IDLE_TIMEOUTS_MINUTES:
-            for name, is_on in (("without", False), ("with", True)):
-                outcome = run(entries, minutes, ConsolidationSpec(enabled=is_on))
-                print(f"  idle for {minutes} min, {name}: {line(outcome, bound)}", flush=True)
+        for name, is_on in (("without", False), ("with", True)):
+            outcome = run(entries, ConsolidationSpec(enabled=is_on))
+            print(f"  {name}: {line(outcome, bound)}", flush=True)

@@ -65,6 +65,10 @@ def cases(entries):
         "turnover": (cluster(nodes, True), workload(entries, lasting(1))),
         "overloaded": (cluster(nodes, True), workload(entries, lasting(20))),
         "autoscaled": (cluster(nodes, False), workload(entries, lasting(2))),
+        "preemptible": (
+            cluster(nodes, False),
+            workload(entries, lambda rng: {**lasting(2)(rng), "preemptible": True}),
+        ),
     }
 
 

@@ -209,6 +209,17 @@ def test_a_holder_shows_its_use_and_pid_and_its_stack_is_taken_on_a_click(cluste
     assert len(asked) == 2
 
 
+def test_the_nodes_being_emptied_and_what_could_be_saved_are_shown(cluster, open_tab):
+    tab, status = open_tab(cluster), cluster.control.GetStatus()
+    status.consolidation.moving_node_ids.append("w-1")
+    status.consolidation.could_save_per_hour = 2
+    tab.answer_status_with(status)
+    expect(tab.page.locator(".consolidation")).to_have_text(
+        "Emptying 1 node to save money. "
+        "About $2.00 an hour could be saved if more work were preemptible."
+    )
+
+
 def test_what_holds_a_gpu_idle_is_pointed_out(cluster, open_tab):
     """The measurements are made up, as the machine may have no GPU."""
     tab, status = open_tab(cluster), cluster.control.GetStatus()

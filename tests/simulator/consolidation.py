@@ -239,7 +239,7 @@ class _Judge:
             return False
         if isinstance(demand, Group):
             members = map(self.state.lease_demand, demand.members)
-            is_whole = not demand.has_ending_bundles
+            is_whole = not (demand.has_ending_bundles or demand.accounts)
             return is_whole and demand.preemptible and all(x.preemptible for x in members if x)
         if demand.ask.spread or demand.ask.preferred_node_id:
             return False

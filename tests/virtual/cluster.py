@@ -177,7 +177,7 @@ class VirtualCluster(SimulatedCluster):
             id=name,
             class_name=name,
             job_id=self.job(job),
-            home_id=self.head.info.id,
+            home_id=more.pop("home", self.head.info.id),
             needs_cpu_to_place=needs is None,
             replaceable=more.pop("replaceable", False),
             max_restarts=restarts,

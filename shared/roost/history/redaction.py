@@ -110,7 +110,7 @@ KEPT = {
     "AskRecord": "to_place to_run bundle accounts spread preferred_node_id",
     "AllocationRecord": "amounts devices counts",
     "NodeRecord": """info order idle_since_ms state drain pinned last_spread cause changed_ms
-        moves_called_off""",
+        moves_called_off granted_ms""",
     "DrainRecord": "sequence idle requested deadline_ms",
     "InstanceRecord": """id node_type replica_id launched_ms earmarks state node_id cause
         stop_failure ended_ms""",

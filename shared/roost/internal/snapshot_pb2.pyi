@@ -304,6 +304,7 @@ class NodeRecord(_message.Message):
     OLD_DETAIL_FIELD_NUMBER: _builtins.int
     CHANGED_MS_FIELD_NUMBER: _builtins.int
     MOVES_CALLED_OFF_FIELD_NUMBER: _builtins.int
+    GRANTED_MS_FIELD_NUMBER: _builtins.int
     order: _builtins.int
     idle_since_ms: _builtins.int
     state: _builtins.str
@@ -312,6 +313,7 @@ class NodeRecord(_message.Message):
     old_detail: _builtins.str
     changed_ms: _builtins.int
     moves_called_off: _builtins.int
+    granted_ms: _builtins.int
     @_builtins.property
     def info(self) -> _types_pb2.NodeInfo: ...
     @_builtins.property
@@ -332,10 +334,11 @@ class NodeRecord(_message.Message):
         old_detail: _builtins.str = ...,
         changed_ms: _builtins.int = ...,
         moves_called_off: _builtins.int = ...,
+        granted_ms: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "changed_ms", b"changed_ms", "drain", b"drain", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "moves_called_off", b"moves_called_off", "old_detail", b"old_detail", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms", "cause", b"cause", "changed_ms", b"changed_ms", "drain", b"drain", "granted_ms", b"granted_ms", "idle_since_ms", b"idle_since_ms", "info", b"info", "last_spread", b"last_spread", "moves_called_off", b"moves_called_off", "old_detail", b"old_detail", "order", b"order", "pinned", b"pinned", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__idle_since_ms: _TypeAlias = _typing.Literal["idle_since_ms"]  # noqa: Y015
     _WhichOneofArgType__idle_since_ms: _TypeAlias = _typing.Literal["_idle_since_ms", b"_idle_since_ms"]  # noqa: Y015

@@ -6,10 +6,12 @@ start successors. Preemptible work is warned last, so that a move which stalls h
 
 from collections.abc import Callable, Iterator, Sequence
 
-from roost.core.consolidation.rehearsal import after_moves, nodes_of, rehearse
-from roost.core.consolidation.survey import Survey, new_host_id
+from roost.core.consolidation.rehearsal import Rehearsal, after_moves, nodes_of, rehearse
+from roost.core.consolidation.survey import Survey, new_host_id, requested_nodes
 from roost.core.consolidation.work import (
     Mobility,
+    at_home_on,
+    is_replaceable,
     live_demand,
     mobility,
     waiting_for_nodes,
@@ -21,17 +23,19 @@ from roost.core.plan.caps import Headroom, stays
 from roost.core.schedule import preemptions
 from roost.core.schedule.drains import call_off_drain, end_if_cleared, hosts_of
 from roost.core.schedule.scheduler import schedule
+from roost.core.schedule.what_if import what_if
 from roost.core.state.cluster import State
-from roost.core.state.demands import Backlog, Demand
-from roost.core.state.nodes import Lease, Node
+from roost.core.state.demands import Demand
+from roost.core.state.nodes import Node
 from roost.core.state.victims import Victim, may_preempt, protected_until_ms
 from roost.internal.causes_pb2 import Cause
 from roost.internal.events_pb2 import DrainStarted, Ended, Event, Move
 from roost.internal.reports_pb2 import ProposedMove
+from roost.internal.types_pb2 import Destination
 
-# A move is called off if tasks that may not be stopped still run this long after its drain began,
-# or if anything else still keeps a node after the second time. A successor may load a model.
-TASK_TIMEOUT_MS = 60_000
+# A move is called off if work that may not be stopped still runs this long after its drain began.
+WORK_TIMEOUT_MS = 60_000
+# Replicas get longer, as a successor may load a model. So do a node's unfinished calls.
 STALL_TIMEOUT_MS = 600_000
 
 _CONSOLIDATED = Cause(code=Cause.CONSOLIDATED)
@@ -49,22 +53,25 @@ def start_moves(
     with after_moves(state) as trial:
         for each in proposed:
             nodes = nodes_of(state, each.node_ids)
-            # Later moves were planned around this one.
-            if (
-                not _is_allowed(survey, each, nodes)
-                or rehearse(trial, nodes, each.destinations).left
-            ):
+            # Later moves were planned around this one, so they are dropped with it.
+            if not _is_allowed(survey, each, nodes):
+                break
+            if (rehearsal := rehearse(trial, nodes, each.destinations)).left:
                 break
             survey.count(each)
-            accepted.append(each)
-    for each in accepted:
+            accepted.append((each, nodes, rehearsal.destinations()))
+    for each, nodes, destinations in accepted:
         move = Move(id=each.node_ids[0], node_ids=each.node_ids, saving_micros=each.saving_micros)
         move.instance_ids.extend(id for name in each.launches for id in launch(name))
         hosts = {new_host_id(position): id for position, id in enumerate(move.instance_ids)}
-        move.destinations.extend(each.destinations)
+        move.destinations.extend(destinations)
         for destination in move.destinations:
             destination.target_id = hosts.get(destination.target_id, destination.target_id)
         _log(turn, move)
+        # With nothing to wait for, this check still holds. Another would rehearse every move again.
+        if not move.instance_ids:
+            _log_destinations(turn, move, destinations)
+            _close(turn, nodes)
 
 
 def _is_allowed(survey: Survey, proposed: ProposedMove, nodes: list[Node]) -> bool:
@@ -90,6 +97,24 @@ def follow_moves(turn: Turn) -> None:
         schedule(turn)
 
 
+def check_before_stops(turn: Turn) -> None:
+    """Call off each move that is about to stop work for which there is no longer a place.
+
+    Call this before `stop_due`. Other work may have taken the place during the grace period.
+    """
+    state, turn.trigger_id = turn.state, "consolidation"
+    due = {id for id, warning in state.preemptions.items() if warning.deadline_ms <= turn.now_ms}
+    moves = [(x, nodes_of(state, x.node_ids)) for x in state.moves.values()] if due else []
+    stopping = {x.id for x, nodes in moves if any(w.id in due for w in _warned(state, nodes))}
+    if not stopping:
+        return
+    with what_if(state) as trial:
+        rehearsals = [rehearse(trial, nodes, move.destinations) for move, nodes in moves]
+    for (move, nodes), rehearsal in zip(moves, rehearsals, strict=True):
+        if move.id in stopping and (cause := _hindrance(turn, nodes, rehearsal)):
+            _call_off(turn, move, cause)
+
+
 def _step(turn: Turn, move: Move) -> bool:
     """Take a move's next step, and return whether it had one."""
     state, events, turn.trigger_id = turn.state, len(turn.events), "consolidation"
@@ -107,7 +132,7 @@ def next_step_ms(state: State, now_ms: int) -> int | None:
     times_ms = []
     for move in state.moves.values():
         if move.HasField("drained_ms"):
-            times_ms += [move.drained_ms + TASK_TIMEOUT_MS, move.drained_ms + STALL_TIMEOUT_MS]
+            times_ms += [move.drained_ms + WORK_TIMEOUT_MS, move.drained_ms + STALL_TIMEOUT_MS]
             work = work_on(state, nodes_of(state, move.node_ids))
             times_ms += (protected_until_ms(state, each) for each in _to_warn(state, work))
     return min((time_ms for time_ms in times_ms if time_ms > now_ms), default=None)
@@ -117,10 +142,8 @@ def _objections(state: State, move: Move, nodes: list[Node]) -> Iterator[Cause]:
     """Yield the reasons why a move's premise has gone."""
     is_drained = move.HasField("drained_ms")
     for node in nodes:
-        drains_for_it = node.cause == _CONSOLIDATED
-        if (
-            not drains_for_it if is_drained else node.drain
-        ) or not state.spec.consolidation.enabled:
+        is_as_planned = node.cause == _CONSOLIDATED if is_drained else node.drain is None
+        if not (is_as_planned and state.spec.consolidation.enabled):
             yield _OUTDATED
         for id in sorted(node.drivers):
             yield _about(Cause.WORK_MAY_NOT_MOVE, state.jobs.live[id])
@@ -147,14 +170,20 @@ def _drain(turn: Turn, move: Move, nodes: list[Node]) -> Cause | None:
         if not headroom.may_lose(node.info.node_type, 1):
             return _OUTDATED
         headroom.add(node.info.node_type, -1)
-    for work in work_on(state, nodes):
-        if not mobility(state, work).can_move:
-            return _about(Cause.WORK_MAY_NOT_MOVE, live_demand(state, work))
+    if not requested_nodes(state, turn.now_ms).isdisjoint(move.node_ids):
+        return _OUTDATED
     if cause := _plan_again(turn, move, nodes):
         return cause
+    _close(turn, nodes)
+    return None
+
+
+def _close(turn: Turn, nodes: list[Node]) -> None:
+    """Start the drains of a move that has just been checked, and warn its work if that is due."""
     for node in nodes:
         turn.emit(Event(drain_started=DrainStarted(id=node.id, cause=_CONSOLIDATED, idle=True)))
-    return _warn(turn, state.moves[move.id], nodes, is_checked=True)
+    if _is_warning_due(turn, nodes):
+        _warn(turn, nodes)
 
 
 def _empty(turn: Turn, move: Move, nodes: list[Node]) -> Cause | None:
@@ -164,38 +193,37 @@ def _empty(turn: Turn, move: Move, nodes: list[Node]) -> Cause | None:
         if node.id in state.nodes.live:
             end_if_cleared(turn, node)
     nodes = nodes_of(state, move.node_ids)
-    if waited_ms >= TASK_TIMEOUT_MS:
+    if waited_ms >= WORK_TIMEOUT_MS:
         work = work_on(state, nodes)
-        if any(
-            _is_task(each) and mobility(state, each) is not Mobility.PREEMPTIBLE for each in work
-        ):
-            return Cause(code=Cause.MOVE_TIMED_OUT, duration_ms=TASK_TIMEOUT_MS)
+        others = (each for each in work if not is_replaceable(live_demand(state, each)))
+        if any(mobility(state, each) is not Mobility.PREEMPTIBLE for each in others):
+            return Cause(code=Cause.MOVE_TIMED_OUT, duration_ms=WORK_TIMEOUT_MS)
         # A grace period, an exit and a handover end by themselves, however long they take.
         is_leaving = all(x.id in state.preemptions for x in work)
         is_pinned = not work and any(node.pinned for node in nodes)
         if waited_ms >= STALL_TIMEOUT_MS and (not is_leaving or is_pinned):
             return Cause(code=Cause.MOVE_TIMED_OUT, duration_ms=STALL_TIMEOUT_MS)
-    return _warn(turn, move, nodes)
-
-
-def _warn(turn: Turn, move: Move, nodes: list[Node], is_checked: bool = False) -> Cause | None:
-    """Warn the preemptible work once all other work has left, if it still has somewhere to go."""
-    state = turn.state
-    work = work_on(state, nodes)
-    if not (victims := _to_warn(state, work)):
+    if not _is_warning_due(turn, nodes):
         return None
-    if any(protected_until_ms(state, each) > turn.now_ms for each in victims):
-        return None
-    if state.leader_local.withholds_grants(turn.now_ms):
-        return _OUTDATED
-    if not is_checked and (cause := _plan_again(turn, move, nodes)):
+    if cause := _plan_again(turn, move, nodes):
         return cause
+    _warn(turn, nodes)
+    return None
+
+
+def _is_warning_due(turn: Turn, nodes: list[Node]) -> bool:
+    """True once only preemptible work is left, and all of it has had its minimum running time."""
+    victims = _to_warn(turn.state, work_on(turn.state, nodes))
+    times_ms = [protected_until_ms(turn.state, each) for each in victims]
+    return bool(victims) and max(times_ms) <= turn.now_ms
+
+
+def _warn(turn: Turn, nodes: list[Node]) -> None:
     for node in nodes:
-        for victim in work_on(state, [node]):
-            if may_preempt(state, victim):
+        for victim in work_on(turn.state, [node]):
+            if may_preempt(turn.state, victim):
                 why = Cause(code=Cause.NODE_EMPTIED, subject=node.as_subject())
                 preemptions.preempt(turn, victim, why)
-    return None
 
 
 def _to_warn(state: State, work: list[Victim]) -> list[Victim]:
@@ -206,21 +234,38 @@ def _to_warn(state: State, work: list[Victim]) -> list[Victim]:
 
 
 def _plan_again(turn: Turn, move: Move, nodes: list[Node]) -> Cause | None:
-    """Log where the work would go now, or return the cause if some of it has no place."""
+    """Log where the work would go now, or return the cause if some of it cannot go."""
     with after_moves(turn.state, but=move) as trial:
         rehearsal = rehearse(trial, nodes, move.destinations)
-    if rehearsal.left:
-        return _about(Cause.NO_ROOM_ELSEWHERE, rehearsal.left[0])
+    if not (cause := _hindrance(turn, nodes, rehearsal)):
+        _log_destinations(turn, move, rehearsal.destinations())
+    return cause
+
+
+def _hindrance(turn: Turn, nodes: list[Node], rehearsal: Rehearsal) -> Cause | None:
+    """Return why the work of these nodes cannot leave them now, or None if it can."""
+    state = turn.state
+    if state.leader_local.withholds_grants(turn.now_ms):
+        return _OUTDATED
+    unmovable = (
+        live_demand(state, x) for x in work_on(state, nodes) if not mobility(state, x).can_move
+    )
+    if staying := [*at_home_on(state, nodes), *unmovable]:
+        return _about(Cause.WORK_MAY_NOT_MOVE, staying[0])
+    return _about(Cause.NO_ROOM_ELSEWHERE, rehearsal.left[0]) if rehearsal.left else None
+
+
+def _log_destinations(turn: Turn, move: Move, destinations: list[Destination]) -> None:
+    """Log where the work of a move that drains, or is about to, will go."""
     plan = Move(
         id=move.id,
         node_ids=move.node_ids,
         instance_ids=move.instance_ids,
-        destinations=rehearsal.destinations(),
+        destinations=destinations,
         drained_ms=move.drained_ms if move.HasField("drained_ms") else turn.now_ms,
         saving_micros=move.saving_micros,
     )
     _log(turn, plan)
-    return None
 
 
 def _log(turn: Turn, move: Move) -> None:
@@ -231,18 +276,22 @@ def _log(turn: Turn, move: Move) -> None:
 def _call_off(turn: Turn, move: Move, cause: Cause) -> None:
     state = turn.state
     nodes = nodes_of(state, move.node_ids)
-    for work in work_on(state, nodes):
-        warning = state.preemptions.get(work.id)
-        if warning and warning.cause.behind.code == Cause.NODE_EMPTIED:
-            preemptions.call_off(turn, work)
+    for work in _warned(state, nodes):
+        preemptions.call_off(turn, work)
     for node in nodes:
         if node.cause == _CONSOLIDATED:
             call_off_drain(turn, node, cause)
     turn.emit(Event(move_ended=Ended(id=move.id, cause=cause)))
 
 
-def _is_task(work: Victim) -> bool:
-    return isinstance(work, Lease) and work.kind == Backlog.kind
+def _warned(state: State, nodes: list[Node]) -> list[Victim]:
+    """Return the work on these nodes that a move has warned."""
+    return [
+        work
+        for work in work_on(state, nodes)
+        if (warning := state.preemptions.get(work.id))
+        and warning.cause.behind.code == Cause.NODE_EMPTIED
+    ]
 
 
 def _about(code: Cause.Code.ValueType, demand: Demand) -> Cause:

@@ -31,10 +31,13 @@ class Rehearsal(NamedTuple):
         ]
 
 
-def rehearse(trial: Trial, nodes: Sequence[Node], planned: Iterable[Destination] = ()) -> Rehearsal:
+def rehearse(
+    trial: Trial, nodes: Sequence[Node], planned: Iterable[Destination] = (), in_full: bool = True
+) -> Rehearsal:
     """Take nodes out of a trial, and place their work on the others, the largest first.
 
     Work tries its `planned` destination first. One that has yet to join is taken on trust.
+    Unless `in_full`, it stops at the first work that has no place.
     """
     state, result = trial.state, Rehearsal(Counter(), [])
     demands = [live_demand(state, each) for each in work_on(state, nodes)]
@@ -57,6 +60,8 @@ def rehearse(trial: Trial, nodes: Sequence[Node], planned: Iterable[Destination]
             result.placed.update((demand.id, place.node_id) for place in places)
         else:
             result.left.append(demand)
+            if not in_full:
+                break
     return result
 
 

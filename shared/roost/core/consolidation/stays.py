@@ -16,7 +16,7 @@ class StayCode(StrEnum):
     MIN_WORKERS = "MIN_WORKERS"
     REQUESTED = "REQUESTED"
     CONSOLIDATION_OFF = "CONSOLIDATION_OFF"
-    # It has a driver or unfinished tasks of its own, or objects that it failed to hand over.
+    # Work that was started from it still runs, or it has objects that it failed to hand over.
     HOME_OF_WORK = "HOME_OF_WORK"
     UNMOVABLE_WORK = "UNMOVABLE_WORK"
     WORK_WAITS = "WORK_WAITS"

@@ -12,7 +12,13 @@ from typing import NamedTuple
 
 from roost.core.consolidation.rehearsal import Rehearsal, after_moves, nodes_of, rehearse
 from roost.core.consolidation.stays import Stay, StayCode
-from roost.core.consolidation.work import mobility, waiting_for_nodes, with_use_for, work_on
+from roost.core.consolidation.work import (
+    at_home_on,
+    mobility,
+    waiting_for_nodes,
+    with_use_for,
+    work_on,
+)
 from roost.core.model.phrases import MAX_LISTED
 from roost.core.model.quantities import ONE
 from roost.core.model.spec import NodeType
@@ -31,9 +37,8 @@ from roost.core.state.nodes import Node
 from roost.core.state.victims import may_preempt, protected_until_ms
 from roost.internal.reports_pb2 import ProposedMove
 
-# By default a node's work must have stayed the same for its idle timeout, within these bounds.
-LEAST_QUIET_MS = 10_000
-MOST_QUIET_MS = 60_000
+# By default, no work may have come to a node or left it for this long.
+QUIET_MS = 10_000
 _MAX_DOUBLINGS = 20
 # The GCS plans replacements too, for `why`, so the solver gets only small problems.
 _MAX_REQUESTS_SOLVED = 12
@@ -64,13 +69,15 @@ def type_of(state: State, node: Node) -> NodeType:
 
 def quiet_until_ms(state: State, node: Node) -> int:
     """Return when a launched node will have been left alone for long enough to be emptied."""
-    after_ms = state.spec.consolidation.after_ms
+    after_ms, kept_ms = state.spec.consolidation.after_ms, 0
     if after_ms is None:
-        idle_ms = state.spec.idle_timeout_of(type_of(state, node))
-        after_ms = min(max(idle_ms, LEAST_QUIET_MS), MOST_QUIET_MS)
+        # Room that new work has used is kept as an idle node would be. Work would otherwise move
+        # off a node after each burst, and back onto the one that the next burst launches.
+        kept_ms = state.spec.idle_timeout_of(type_of(state, node))
+        after_ms = QUIET_MS
     if node.moves_called_off:
-        after_ms = max(after_ms, LEAST_QUIET_MS) << min(node.moves_called_off, _MAX_DOUBLINGS)
-    return node.changed_ms + after_ms
+        after_ms = max(after_ms, QUIET_MS) << min(node.moves_called_off, _MAX_DOUBLINGS)
+    return max(node.changed_ms + after_ms, node.granted_ms + kept_ms)
 
 
 class Survey:
@@ -147,7 +154,7 @@ class Survey:
         """
         state, launches = self.state, list[str]()
         with what_if(state) as trial:
-            rehearsal = rehearse(trial, nodes)
+            rehearsal = rehearse(trial, nodes, in_full=may_launch)
             cost_after = self._idle_cost({target for _, target in rehearsal.placed})
             if rehearsal.left and not (may_launch and (launches := self._buy(rehearsal))):
                 return Stay(StayCode.NO_ROOM, demands=rehearsal.left)
@@ -191,8 +198,7 @@ class Survey:
         work = work_on(state, hosts)
         if work and not state.spec.consolidation.enabled:
             yield Stay(StayCode.CONSOLIDATION_OFF)
-        ids = (id for host in hosts for id in (*sorted(host.drivers), *sorted(host.backlogs)))
-        at_home = [state.backlogs.get(id) or state.jobs.live[id] for id in ids]
+        at_home = at_home_on(state, hosts)
         # Calls that were made by work which moves come to an end, so they keep no node.
         if at_home or (not work and any(host.pinned for host in hosts)):
             yield Stay(StayCode.HOME_OF_WORK, demands=at_home)
@@ -212,7 +218,7 @@ class Survey:
         times_ms = [quiet_until_ms(state, host) for host in hosts]
         times_ms += (protected_until_ms(state, each) for each in work if may_preempt(state, each))
         if len(hosts) < node_type.hosts:
-            times_ms.append(self.now_ms + LEAST_QUIET_MS)
+            times_ms.append(self.now_ms + QUIET_MS)
         if max(times_ms) > self.now_ms:
             yield Stay(StayCode.TOO_RECENT, until_ms=max(times_ms))
 

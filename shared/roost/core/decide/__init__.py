@@ -12,7 +12,7 @@ have changed, and `notices` works out what the events mean for each raylet.
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from roost.core.consolidation.moves import follow_moves
+from roost.core.consolidation.moves import check_before_stops, follow_moves
 from roost.core.decide.autoscaler_reports import on_autoscaler_report
 from roost.core.decide.calls import RefusedWithCause, on_call
 from roost.core.decide.cut_offs import end_cut_off_nodes
@@ -103,6 +103,7 @@ def decide(state: State, inputs: Sequence[Input], now_ms: int) -> Decision:
         on_tick(turn, ticks[-1].disconnected)
         end_cut_off_nodes(turn)
         _end_restart_pauses(turn)
+    check_before_stops(turn)
     stop_due(turn)
     start_tries(turn)
     follow_pins(turn)

@@ -36,6 +36,7 @@ def group_placed(state: State, event: events.GroupPlaced) -> None:
         node.resources.take(allocation)
         node.bundles.add(BundleKey(group.id, placed.index))
         state.holder_counts.add(node, group, allocation, 1)
+        node.granted_ms = state.time_ms
         use_changed(state, node)
         free = FreeResources.within(allocation, node.resources.labels)
         group.placed[placed.index] = Reservation(node.id, allocation, free, *state.moment)
@@ -90,6 +91,7 @@ def lease_granted(state: State, event: events.LeaseGranted) -> None:
     if bundle:
         state.reservation(bundle).leases.add(lease.id)
     else:
+        node.granted_ms = state.time_ms
         state.holder_counts.add(node, demand, allocation, 1)
         if demand.preemptible:
             state.note_preemptible(lease.id, demand, True)

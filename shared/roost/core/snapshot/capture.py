@@ -195,6 +195,7 @@ def _node(node: Node) -> records.NodeRecord:
         cause=node.cause,
         last_spread=node.last_spread,
         changed_ms=node.changed_ms,
+        granted_ms=node.granted_ms,
         moves_called_off=node.moves_called_off,
     )
 

@@ -339,6 +339,7 @@ def _node(record: records.NodeRecord) -> Node:
     node.state, node.cause = NodeState(record.state), copy_of(record.cause)
     node.pinned, node.last_spread = record.pinned, record.last_spread
     node.changed_ms, node.moves_called_off = record.changed_ms, record.moves_called_off
+    node.granted_ms = record.granted_ms
     if record.HasField("drain"):
         deadline_ms = _optional(drain, "deadline_ms")
         node.drain = Drain(drain.sequence, drain.idle, drain.requested, deadline_ms)

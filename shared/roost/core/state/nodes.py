@@ -50,7 +50,9 @@ class Node:
     pinned: bool = False
     # Why it drains or died.
     cause: Cause | None = None
-    # When it joined, work last came or went, or a move was called off; and how many were.
+    # When it last got a lease or a bundle.
+    granted_ms: int = 0
+    # When it joined, work last came or went, or a move of it was called off.
     changed_ms: int = 0
     moves_called_off: int = 0
     # How many SPREAD leases it has, and the id of the last that it got.

@@ -23,7 +23,7 @@ _MAX_WORK_IDS = 100
 _WHY_NOT = {
     Mobility.NOT_PREEMPTIBLE: "{} may not be stopped",
     Mobility.PINNED: "{} asked for particular nodes, or to be spread",
-    Mobility.CAPPED: "a job's cap or a queue's limit has no room for a successor to {}",
+    Mobility.CAPPED: "a job's cap or a queue's limit would keep {} from starting elsewhere",
 }
 
 
@@ -68,7 +68,7 @@ def _wording(state: State, node: Node, stay: Stay, now_ms: int) -> Wording:
             other = (
                 heartbeat and heartbeat.obstacle
             ) or "calls that were made there are unfinished"
-            return Wording(f"it is the home of {titles}, which cannot change" if titles else other)
+            return Wording(f"work that was started from it needs it: {titles}" if titles else other)
         case StayCode.UNMOVABLE_WORK:
             return _unmovable(state, stay)
         case StayCode.WORK_WAITS:
@@ -82,7 +82,8 @@ def _wording(state: State, node: Node, stay: Stay, now_ms: int) -> Wording:
         case StayCode.NO_ROOM:
             return Wording(
                 f"its work fits nowhere else: the other nodes have no room for {titles}, and the "
-                "caps or failing launches allow no replacement"
+                "caps or failing launches allow no replacement",
+                "A replacement starts first, so max_workers must have room for one more node.",
             )
         case StayCode.SMALL_SAVING:
             least = f"{settings.min_saving * 100 / ONE:g}%"
