@@ -23,11 +23,17 @@ class BareCluster:
             turn.emit(Event(node_joined=info | {"labels": node_labels(labels, "", str(id))}))
 
     def place(self, shape, count=1):
+        return self.place_all([shape] * count)
+
+    def place_all(self, shapes):
         """Create actors in one turn, and withdraw those that wait. Return the others' nodes."""
-        ids = [f"a{self.asked + n}" for n in range(count)]
-        self.asked += count
-        spec = {"job_id": "main", "home_id": "head", "shape": shape.to_proto()}
-        decide(self.state, [Call(create_actor=ActorSpec(id=id, **spec)) for id in ids], 0)
+        ids = [f"a{self.asked + n}" for n in range(len(shapes))]
+        self.asked += len(shapes)
+        calls = [
+            Call(create_actor=ActorSpec(id=id, job_id="main", home_id="head", shape=x.to_proto()))
+            for id, x in zip(ids, shapes, strict=True)
+        ]
+        decide(self.state, calls, 0)
         actors = [self.state.actors.live[id] for id in ids]
         if waiting := [Call(kill_actor=KillActor(id=each.id)) for each in actors if each.unmet]:
             decide(self.state, waiting, 0)

@@ -9,10 +9,9 @@ does not fit, so callers check again.
 from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import takewhile
 from typing import NamedTuple
 
-from roost.core.fit.resources import FreeResources, fill, largest_request
+from roost.core.fit.resources import FreeResources, largest_request
 from roost.core.fit.worth import STEP, DeviceWorth
 from roost.core.model.quantities import CPU, MEMORY, ONE
 from roost.core.model.shapes import Shape
@@ -24,6 +23,8 @@ _RANKINGS_KEPT = 256
 SCORED_AT_ONCE = 128
 # Each free unit of a device adds this to a loss, so that work gathers where losses are near equal.
 _GATHERING = 0.001
+# Equal nodes pass through the same few classes. So many of those are kept while they have no node.
+_RECURRING_KEPT = 128
 
 
 class _Key(NamedTuple):
@@ -37,25 +38,25 @@ class _Key(NamedTuple):
     appeal: float
 
 
-def _key_of(free: FreeResources, name: str, appeal: float) -> _Key:
-    cpu, memory = max(free.amounts.get(CPU, 0), 0), free.amounts.get(MEMORY, 0)
-    return _Key(cpu, memory, tuple(sorted(free.devices[name].values())), name, appeal)
-
-
 class _Class:
-    """The nodes that have one key, with what scoring needs of them. It ends with its last node."""
+    """The nodes that have one key, with what scoring needs of them.
 
-    __slots__ = ("gaps", "key", "largest", "nodes", "runs", "serial", "table", "whole", "worth")
+    It ends with its last node, unless it `recurs`.
+    """
+
+    __slots__ = ("gaps", "key", "largest", "nodes", "recurs", "serial", "table", "whole", "worth")
 
     def __init__(self, key: _Key, serial: int, table: DeviceWorth, largest: int) -> None:
         self.key, self.serial, self.table, self.largest = key, serial, table, largest
-        self.nodes = 0
-        # The last question to `LossRanking.run_length` about it, with the answer.
-        self.runs: dict[tuple[Shape, int], int] = {}
+        self.nodes, self.recurs = 0, False
         self.whole = key.devices.count(ONE)
         self.gaps = sum([table.gaps[units // STEP] for units in key.devices])
         untouched = self.whole == len(key.devices)
         self.worth = table.of(self.gaps, self.whole, untouched, key.cpu, key.memory)
+
+    @property
+    def has_ended(self) -> bool:
+        return not (self.nodes or self.recurs)
 
     def loss(self, units: int, cpu: int, memory: int) -> int:
         """Return the loss if these amounts were taken, from the devices that `fit` would choose."""
@@ -75,6 +76,7 @@ class _Class:
 class _Ranking:
     """One shape's classes. Those that have ended are dropped when they are next met."""
 
+    amounts: dict[str, int]
     # The classes that are large enough, with their losses, keys and serial numbers, best first.
     scored: list[tuple[int, _Key, int, _Class]] = field(default_factory=list)
     # The next to be scored is last.
@@ -90,26 +92,33 @@ class LossRanking:
         self.counts = counts
         self._tables: dict[str, DeviceWorth] = {}
         # Oldest first.
-        self._classes: dict[_Key, _Class] = {}
+        self._classes: dict[tuple[object, ...], _Class] = {}
         self._class_of: dict[int, _Class] = {}
         self._serial = 0
         self._rankings: dict[tuple[tuple[str, int], ...], _Ranking] = {}
+        # The keys of some classes that ended lately, and how many classes have come back.
+        self._ended: set[_Key] = set()
+        self._recurring = 0
 
     def file(self, at: int, free: FreeResources, empty: FreeResources) -> None:
         """Put the node at a position in its class. Only its first kind of device is looked at."""
-        name = min(free.devices)
-        if (table := self._tables.get(name)) is None:
-            table = self._tables[name] = DeviceWorth(name, self.counts)
-        key = _key_of(free, name, table.appeal(empty))
         if old := self._class_of.get(at):
-            if old.key == key:
-                return
+            name, appeal = old.key.name, old.key.appeal
+        else:
+            if (name := min(free.devices)) not in self._tables:
+                self._tables[name] = DeviceWorth(name, self.counts)
+            appeal = self._tables[name].appeal(empty)
+        cpu, memory = max(free.amounts.get(CPU, 0), 0), free.amounts.get(MEMORY, 0)
+        key = cpu, memory, tuple(sorted(free.devices[name].values())), name, appeal
+        if (new := self._classes.get(key) or self._new_class(_Key(*key), free)) is old:
+            return
+        if old:
             old.nodes ^= 1 << at
-            if not old.nodes:
+            if old.has_ended:
                 del self._classes[old.key]
-        if (new := self._classes.get(key)) is None:
-            self._serial += 1
-            new = self._classes[key] = _Class(key, self._serial, table, largest_request(free, name))
+                if len(self._ended) >= 2 * _RECURRING_KEPT:
+                    self._ended.clear()
+                self._ended.add(old.key)
         new.nodes |= 1 << at
         self._class_of[at] = new
 
@@ -118,65 +127,70 @@ class LossRanking:
 
         Only the nodes in `among` count. The list is empty only if none of them is large enough.
         """
-        ranking = self._ranking(shape)
+        ranking = self._rankings.get(shape.amounts)
+        if ranking is None or ranking.seen < self._serial:
+            ranking = self._updated_ranking(shape)
         while True:
-            self._score(ranking, dict(shape.amounts))
+            if ranking.unscored:
+                self._score(ranking)
             found: list[int] = []
-            scored, at, left = ranking.scored, 0, among
-            while left and at < len(scored) and len(found) < most:
-                if not (nodes := scored[at][3].nodes):
-                    del scored[at]
-                    continue
-                if nodes := nodes & left:
+            ended: list[int] = []
+            left = among
+            for at, (_, _, _, each) in enumerate(ranking.scored):
+                if not each.nodes:
+                    if not each.recurs:
+                        ended.append(at)
+                elif nodes := each.nodes & left:
                     found.append(nodes)
                     left ^= nodes
-                at += 1
+                    if not left or len(found) == most:
+                        break
+            while ended:
+                del ranking.scored[ended.pop()]
             if found or not ranking.unscored:
                 return found
 
-    def run_length(self, at: int, free: FreeResources, shape: Shape, most: int) -> int:
-        """Return how many copies in a row, of `most` that fit, lose no more there than the first.
+    def _new_class(self, key: _Key, free: FreeResources) -> _Class:
+        self._serial += 1
+        largest = largest_request(free, key.name)
+        new = self._classes[key] = _Class(key, self._serial, self._tables[key.name], largest)
+        if self._recurring < _RECURRING_KEPT and key in self._ended:
+            new.recurs = True
+            self._recurring += 1
+        return new
 
-        If the node at this position is the best for the first, it is the best for all of those.
-        """
-        filed = self._class_of[at]
-        if (shape, most) not in filed.runs:
-            amounts = shape.amount(filed.key.name), shape.amount(CPU), shape.amount(MEMORY)
-            first, length, free = filed.loss(*amounts), 1, free.copy()
-            while length < most:
-                fill(free, shape, 1)
-                key = _key_of(free, filed.key.name, filed.key.appeal)
-                if _Class(key, 0, filed.table, 0).loss(*amounts) > first:
-                    break
-                length += 1
-            filed.runs = {(shape, most): length}
-        return filed.runs[shape, most]
-
-    def _ranking(self, shape: Shape) -> _Ranking:
+    def _updated_ranking(self, shape: Shape) -> _Ranking:
         """Return a shape's ranking, once it has been told of the classes that are new to it."""
-        ranking = self._rankings.pop(shape.amounts, None) or _Ranking()
+        ranking = self._rankings.pop(shape.amounts, None) or _Ranking(dict(shape.amounts))
         self._rankings[shape.amounts] = ranking
         if len(self._rankings) > _RANKINGS_KEPT:
             del self._rankings[next(iter(self._rankings))]
-        seen, ranking.seen = ranking.seen, self._serial
-        new = [*takewhile(lambda each: each.serial > seen, reversed(self._classes.values()))][::-1]
+        new = []
+        for each in reversed(self._classes.values()):
+            if each.serial <= ranking.seen:
+                break
+            new.append(each)
+        new.reverse()
+        ranking.seen = self._serial
         if len(new) > SCORED_AT_ONCE:
             # Those with the most nodes, such as each type's empty ones, must not be missed.
             new.sort(key=lambda each: each.nodes.bit_count())
         ranking.unscored += new
         if len(ranking.scored) + len(ranking.unscored) > 2 * len(self._classes):
-            ranking.scored = [entry for entry in ranking.scored if entry[3].nodes]
-            ranking.unscored = [each for each in ranking.unscored if each.nodes]
+            ranking.scored = [entry for entry in ranking.scored if not entry[3].has_ended]
+            ranking.unscored = [each for each in ranking.unscored if not each.has_ended]
         return ranking
 
-    def _score(self, ranking: _Ranking, amounts: dict[str, int]) -> None:
-        """Score the next classes that are large enough for these amounts."""
+    def _score(self, ranking: _Ranking) -> None:
+        """Score the next classes that are large enough for a ranking's shape."""
+        amounts = ranking.amounts
         cpu, memory, left = amounts.get(CPU, 0), amounts.get(MEMORY, 0), SCORED_AT_ONCE
         scored, unscored = ranking.scored, ranking.unscored
         while unscored and left:
             each = unscored.pop()
             key = each.key
             units = amounts.get(key.name, 0)
-            if units <= each.largest and cpu <= key.cpu and memory <= key.memory and each.nodes:
+            is_enough = units <= each.largest and cpu <= key.cpu and memory <= key.memory
+            if is_enough and (each.nodes or each.recurs):
                 insort(scored, (each.loss(units, cpu, memory), key, each.serial, each))
-                left -= 1
+                left -= bool(each.nodes)

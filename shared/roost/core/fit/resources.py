@@ -2,13 +2,14 @@
 
 Scheduling, planning and explaining all ask here, so they cannot disagree. Most resources are plain
 sums. A device resource, such as GPU, is also counted device by device: a request for less than 1 is
-a *share* of a single device, and one for 1 or more takes whole devices. A shape
-may also limit how many leases with its key share a node.
+a *share* of a single device, and one for 1 or more takes whole devices. A shape may also limit
+how many leases with its key share a node.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
+from operator import countOf
 from typing import NamedTuple, Self
 
 from roost.core.model.errors import InvalidInput, InvariantError
@@ -149,7 +150,7 @@ class FreeResources:
 def fit(free: FreeResources, shape: Shape) -> Allocation | Misfit:
     """Return the preferred allocation for a shape, or why there is none. Nothing is taken."""
     if copies(free, shape):
-        return next(_allocations(free, shape))
+        return Allocation(shape.amounts, _preferred_shares(free, shape, 1), shape.counts())
     unmatched = tuple(r for r in shape.selector if not r.matches(free.labels))
     shortfalls = tuple(
         Shortfall(name, units, _usable(free, name, units))
@@ -193,16 +194,8 @@ def largest_request(free: FreeResources, name: str) -> int:
 
 def fill(free: FreeResources, shape: Shape, count: int) -> Allocation:
     """Take `count` copies of a shape as one allocation, in time independent of `count`."""
-    shares: list[Share] = []
-    for name, units in shape.amounts:
-        if name in DEVICE_RESOURCES:
-            piece, pieces = min(units, ONE), count * max(units // ONE, 1)
-            for device, units_free in _fullest_first(free, name, piece):
-                if taken := min(pieces, units_free // piece):
-                    shares.append(Share(name, device, taken * piece))
-                    pieces -= taken
     amounts = tuple((name, units * count) for name, units in shape.amounts)
-    allocation = Allocation(amounts, tuple(shares), shape.counts(count))
+    allocation = Allocation(amounts, _preferred_shares(free, shape, count), shape.counts(count))
     free.take(allocation)
     return allocation
 
@@ -229,7 +222,7 @@ def _times(free: FreeResources, name: str, units: int) -> int:
         units_free = free.amounts.get(name, 0)
         return units_free // units if units_free > 0 else 0
     if units < ONE:
-        return sum(each // units for each in devices_free.values())
+        return sum([each // units for each in devices_free.values()])
     return _usable(free, name, units) // units
 
 
@@ -240,7 +233,22 @@ def _usable(free: FreeResources, name: str, units: int) -> int:
         return max(free.amounts.get(name, 0), 0)
     if units < ONE:
         return max(devices_free.values())
-    return sum(units_free for units_free in devices_free.values() if units_free == ONE)
+    return ONE * countOf(devices_free.values(), ONE)
+
+
+def _preferred_shares(free: FreeResources, shape: Shape, count: int) -> tuple[Share, ...]:
+    """Return the devices for `count` copies of a shape that are known to fit."""
+    shares: list[Share] = []
+    for name, units in shape.amounts:
+        if name in DEVICE_RESOURCES:
+            piece, pieces = (units, count) if units < ONE else (ONE, count * units // ONE)
+            for units_free, device in _fullest_first(free, name, piece):
+                if not pieces:
+                    break
+                taken = min(pieces, units_free // piece)
+                shares.append(Share(name, device, taken * piece))
+                pieces -= taken
+    return tuple(shares)
 
 
 def _allocations(free: FreeResources, shape: Shape) -> Iterator[Allocation]:
@@ -256,21 +264,18 @@ def _shares(free: FreeResources, name: str, units: int) -> list[tuple[Share, ...
     """Return the distinct ways to take `units` from the devices of one resource."""
     devices = _fullest_first(free, name, min(units, ONE))
     if units >= ONE:
-        return [tuple(Share(name, device, ONE) for device, _ in devices[: units // ONE])]
+        return [tuple([Share(name, device, ONE) for _, device in devices[: units // ONE]])]
     # Devices with as much free are interchangeable, so the first of each stands for all.
     distinct: dict[int, int] = {}
-    for device, units_free in devices:
+    for units_free, device in devices:
         distinct.setdefault(units_free, device)
     return [(Share(name, device, units),) for device in distinct.values()]
 
 
 def _fullest_first(free: FreeResources, name: str, units: int) -> list[tuple[int, int]]:
-    """Return (device, units free) for the devices with at least `units` free, fullest first.
+    """Return (units free, device) for the devices with at least `units` free, fullest first.
 
     Packing shares tightly keeps whole devices free.
     """
     devices_free = free.devices.get(name, {})
-    return sorted(
-        ((d, units_free) for d, units_free in devices_free.items() if units_free >= units),
-        key=lambda p: p[::-1],
-    )
+    return sorted([(left, device) for device, left in devices_free.items() if left >= units])

@@ -2,13 +2,15 @@
 
 Work goes where it lowers that the least, an idea from Weng et al., "Beware of Fragmentation"
 (USENIX ATC 2023). Worth is in a device's units. It only orders the nodes, and never decides what
-fits, so it may be a float. `tests/bench/packing.py` measures the effect of a change here.
+fits, so it may be a float. All machines round arithmetic alike, but `sum` of floats differs between
+versions of Python, so it is not used on them. `tests/bench/packing.py` measures a change here.
 """
 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
+from math import fsum
 
 from roost.core.fit.resources import FreeResources, copies
 from roost.core.model.quantities import CPU, MEMORY, ONE
@@ -19,7 +21,7 @@ STEP = ONE // 100
 # A gap that only this part of the requests could use counts about half, as it may stay empty.
 _RARE = 0.02
 # What a device loses just by being split, so that a share joins others if all else is equal.
-_SPLIT_COST = ONE / 200
+_SPLIT_COST = ONE // 200
 # A device that lacks CPU or memory counts this much less. Lighter work may still come for it.
 _SHORTAGE_WEIGHT = 0.5
 # What a device gains by lying beside enough others for a shape, times that shape's part of demand.
@@ -69,9 +71,9 @@ class DeviceWorth:
         """
         if not self._picky:
             return 1
-        return 1 - sum(part for needs, part in self._picky if not copies(empty, needs)) / 2
+        return 1 - fsum(part for needs, part in self._picky if not copies(empty, needs)) / 2
 
-    def of(self, gaps: float, whole: int, untouched: bool, cpu: int, memory: int) -> float:
+    def of(self, gaps: int, whole: int, untouched: bool, cpu: int, memory: int) -> float:
         """Return the worth of a node with this much CPU and memory free.
 
         `gaps` is the sum of its devices' worths, of which `whole` are wholly free. This is called
@@ -124,7 +126,7 @@ def _sums_from(values: list[float]) -> list[float]:
     return [*accumulate(reversed(values), initial=0.0)][::-1]
 
 
-def _gap_worths(requests: Iterable[tuple[int, int]]) -> list[float]:
+def _gap_worths(requests: Iterable[tuple[int, int]]) -> list[int]:
     """Return a device's worth by its free steps, given the counts of requests by their units.
 
     A gap is worth the mean of its size and of what random shares would fill. By its size alone, a
@@ -135,13 +137,13 @@ def _gap_worths(requests: Iterable[tuple[int, int]]) -> list[float]:
         by_steps[max(units // STEP, 1)] += count
     sizes, total = sorted(by_steps.items()), by_steps.total()
     filled: list[float] = []
-    worths: list[float] = []
+    worths: list[int] = []
     for free in range(ONE // STEP):
         fitting = [(size, count) for size, count in sizes if size <= free]
         chance, mean = 0.0, 0.0
         if fits := sum(count for _, count in fitting):
             chance = (1 + _RARE) * fits / (fits + _RARE * total)
-            mean = sum(count * (size + filled[free - size]) for size, count in fitting) / fits
+            mean = fsum(count * (size + filled[free - size]) for size, count in fitting) / fits
         filled.append(chance * mean)
-        worths.append(max(STEP * chance * (free + mean) / 2 - _SPLIT_COST, 0))
+        worths.append(max(round(STEP * chance * (free + mean) / 2) - _SPLIT_COST, 0))
     return [*worths, ONE]

@@ -4,15 +4,14 @@ After a pass, nothing that is queued can be placed. So the next pass needs to lo
 nodes and groups that the fold has since put in `state.dirty`.
 """
 
-from bisect import insort
-from collections import Counter, deque
-from collections.abc import Iterable, Sequence
-from functools import cached_property, partial
+from collections import Counter
+from functools import cached_property
 from itertools import islice
 
 from roost.core.fit.resources import copies
 from roost.core.fold.turn import Turn
 from roost.core.schedule.placer import Placer, Target
+from roost.core.schedule.targets import BestNodes, ListedTargets
 from roost.core.state.cluster import DirtySet, State
 from roost.core.state.demands import Ask, BundleKey, Demand, Group, GroupAsk, LeaseDemand
 from roost.core.state.earmarked_nodes import current_earmarks
@@ -49,38 +48,14 @@ def schedule(turn: Turn) -> None:
         Round(Placer(turn, earmarked), dirty).run()
 
 
-class _Targets:
-    """The targets on which an ask is still to be tried, in order. Later ones are found lazily."""
-
-    def __init__(self, known: Iterable[Target] = (), later: Iterable[Target] = ()) -> None:
-        self.known, self._later = deque(known), iter(later)
-        # If the first is a node with devices: for how many more leases it is sure to be the best,
-        # as long as the cluster's last lease is `last_lease`. Any other may have changed that.
-        self.run_left: int | None = None
-        self.last_lease = 0
-
-    def is_stale(self, last_lease: int) -> bool:
-        return self.run_left is not None and not (self.run_left and self.last_lease == last_lease)
-
-    def first(self) -> Target | None:
-        if not self.known:
-            self.known.extend(islice(self._later, 1))
-        return self.known[0] if self.known else None
-
-
 class Round:
-    """One pass over the queues, for one dirty set.
-
-    Free resources only shrink during a round, so a target that has refused an ask is dropped.
-    """
+    """One pass over the queues, for one dirty set."""
 
     def __init__(self, placer: Placer, dirty: DirtySet) -> None:
         self.placer, self.state, self.dirty = placer, placer.state, dirty
         self.freed = open_nodes(self.state, dirty.nodes)
         # By ask, and by queue if something is earmarked or held, as that may bind only some queues.
-        self.targets: dict[tuple[Ask, str], _Targets] = {}
-        # By the same keys: the ids of the nodes that have refused.
-        self.refused: dict[tuple[Ask, str], list[str]] = {}
+        self.targets: dict[tuple[Ask, str], BestNodes | ListedTargets] = {}
 
     def run(self) -> None:
         """Serve demands in order, then earmarked groups and those exempt from the hold."""
@@ -105,7 +80,7 @@ class Round:
         # The same goes for the demand with the hold, and for what the work in its way waits for.
         for demand in sorted(self.placer.held.exempt.values(), key=self.state.shares.position):
             if demand.unmet and self._worth_trying(demand.ask):
-                self.targets, self.refused = {}, {}
+                self.targets = {}
                 while demand.unmet and self.serve(demand):
                     pass
 
@@ -125,75 +100,40 @@ class Round:
             return isinstance(demand, Group) and self.placer.place_group(demand)
         ask = demand.ask
         key = ask, demand.queue if self.placer.earmarked or self.placer.held.claimant else ""
-        targets = self.targets.get(key)
-        # A run is worth measuring only if this ask is being served several times in a row.
-        in_a_row = targets is not None and targets.last_lease == self.state.last_lease
-        if targets is None or targets.is_stale(self.state.last_lease):
-            targets = self.targets[key] = self._targets_for(ask, self.refused.get(key, ()))
+        if (targets := self.targets.get(key)) is None:
+            targets = self.targets[key] = self._targets_for(ask)
         while target := targets.first():
-            if target.resources.devices and not (targets.run_left or ask.spread or ask.bundle):
-                targets.run_left = self._run_length(demand, target) if in_a_row else 1
             if self.placer.grant(demand, target):
-                if ask.spread:
-                    insort(targets.known, targets.known.popleft(), key=partial(self._order, ask))
-                elif targets.run_left:
-                    targets.run_left -= 1
-                    targets.last_lease = self.state.last_lease
+                targets.note_grant()
                 return True
-            targets.run_left = None
-            self.refused.setdefault(key, []).append(targets.known.popleft().node_id)
+            targets.drop_first()
         return False
 
-    def _run_length(self, demand: LeaseDemand, target: Target) -> int:
-        """Return how many leases of a demand's ask may go to the best node with no new search."""
-        state, ask = self.state, demand.ask
-        wanted = max(demand.unmet, len(state.queues.get(ask, ())))
-        node = state.nodes.live[target.node_id]
-        return state.node_index.run_length(state, node, ask.to_place, wanted)
-
-    def _targets_for(self, ask: Ask, refused: Sequence[str]) -> _Targets:
+    def _targets_for(self, ask: Ask) -> BestNodes | ListedTargets:
         """Return the bundles that the ask names, or else the nodes where it may fit."""
+        state = self.state
         if ask.bundle:
-            group = self.state.groups.live[ask.bundle.group_id]
-            bundles = [
+            group = state.groups.live[ask.bundle.group_id]
+            bundles = (
                 Target(placed.node_id, placed.resources, BundleKey(group.id, position))
                 for position in group.named(ask.bundle.position)
                 if (placed := group.usable(position))
-            ]
-            if ask.to_place.any_of:
-                bundles.sort(key=partial(self._order, ask))
-            return _Targets(bundles)
-        index, live = self.state.node_index, self.state.nodes.live
+            )
+            return ListedTargets(state, ask, bundles)
+        index, shape = state.node_index, ask.to_place
         among = EVERY_NODE if ask in self.dirty.asks else self._freed_mask
-        if refused:
-            among &= ~index.named(live, refused)
         masks = [among]
         if ask.preferred_node_id:
-            preferred = among & index.named(live, [ask.preferred_node_id])
+            preferred = among & index.named(state.nodes.live, [ask.preferred_node_id])
             masks = [preferred, among & ~preferred]
-        shapes = [ask.to_place] if ask.spread else ask.to_place.by_choice()
-        targets = (
-            Target(node.id, node.resources)
-            for shape in shapes
-            for mask in masks
-            for node in index.fitting(self.state, shape, mask)
-        )
         if ask.spread:
-            return _Targets(sorted(targets, key=partial(self._order, ask)))
-        return _Targets(later=targets)
+            nodes = (node for mask in masks for node in index.fitting(state, shape, mask))
+            return ListedTargets(state, ask, (Target(node.id, node.resources) for node in nodes))
+        return BestNodes(state, [(each, mask) for each in shape.by_choice() for mask in masks])
 
     @cached_property
     def _freed_mask(self) -> int:
         return self.state.node_index.named(self.state.nodes.live, self.dirty.nodes)
-
-    def _order(self, ask: Ask, target: Target) -> tuple[int, ...]:
-        """Return a target's sort key: first the best choice of labels that its node meets.
-
-        SPREAD then goes by the fewest such leases, and the longest time without a new one.
-        """
-        node, any_of = self.state.nodes.live[target.node_id], ask.to_place.any_of
-        choice = any_of.rank(node.empty.labels) if any_of else 0
-        return (choice, node.spread_leases, node.last_spread) if ask.spread else (choice,)
 
 
 def _honour_nominations(turn: Turn) -> None:

@@ -22,9 +22,8 @@ from roost.core.model.states import NodeState
 from roost.core.state.nodes import Node
 
 EVERY_NODE = -1
-# How many refusals are remembered. Each costs a step whenever a node has changed.
-_REFUSALS_KEPT = 256
-_LONGEST_RUN = 64
+# For how many shapes the tiers and the refusals are remembered.
+_SHAPES_KEPT = 256
 
 Live = Mapping[str, Node]
 
@@ -62,18 +61,19 @@ class NodeIndex:
         # The nodes with devices. Those in `_unranked` have changed since the ranking saw them.
         self._with_devices = self._unranked = 0
         self._ranking = LossRanking({})
-        # Those of them that are alive and were launched, by node type. `_kept` has the types that
-        # are not above their minimum in `_kept_under`, which is None if it is out of date.
+        # Those of them that are alive and were launched, by node type.
         self._launched = _Partition()
-        self._kept = 0
-        self._kept_under: ClusterSpec | None = None
+        # The masks of the tiers under `_tiers_spec`, by a shape's amounts.
+        self._known_tiers: dict[Hashable, list[int]] = {}
+        self._tiers_spec: ClusterSpec | None = None
         # Alive nodes, in sets with the same labels and free resources. Only groups need these, so
         # the nodes in `_unfiled` are not filed until one asks.
         self._alike = _Partition()
         self._unfiled = 0
         # The nodes that refused a shape, all of a group's shapes, or any amount of a named
-        # resource.
+        # resource. `_refusing` has at least all of them.
         self._refusals: dict[Hashable, int] = {}
+        self._refusing = 0
 
     def note_change(self, node: Node) -> None:
         """Note that a node has joined or died, or that its resources, use or state have changed."""
@@ -85,34 +85,37 @@ class NodeIndex:
         self._catch_up(live)
         return sum({self._bits.get(id, 0) for id in ids})
 
+    def mask_of(self, id: str) -> int:
+        """Return the mask of a node that the index has just given."""
+        return self._bits[id]
+
     def fitting(self, state: IndexedState, shape: Shape, among: int = EVERY_NODE) -> Iterator[Node]:
-        """Return the nodes that a shape fits, best first.
+        """Yield the nodes that a shape fits, best first.
 
         Each is checked only when the iterator reaches it, so the caller may grant leases meanwhile.
         """
-        live = state.nodes.live
-        self._catch_up(live)
-        if pins := shape.named_nodes:
-            among &= self.named(live, pins)
-        among &= ~self._refusals.get(shape, 0)
-        for name, _ in shape.amounts:
-            among &= ~self._refusals.get(name, 0)
-        masks: Iterable[int] = self._tiers(state, shape, among)
-        if self._with_devices:
-            masks = (nodes for tier in masks for nodes in self._by_loss(state, shape, tier))
-        return (x for nodes in masks for x in self._each(nodes) if self._may_take(x, shape))
+        self._catch_up(state.nodes.live)
+        among = self._worth_trying(state, shape, among)
+        for tier in self._tiers(state, shape):
+            for nodes in self._by_loss(state, shape, tier & among) if tier & among else ():
+                while nodes:
+                    if self._may_take(node := self._first(nodes), shape):
+                        yield node
+                    nodes &= nodes - 1
 
-    def run_length(self, state: IndexedState, node: Node, shape: Shape, wanted: int) -> int:
-        """Return for how many copies of a shape in a row the best node is sure to stay the best.
+    def least_loss(self, state: IndexedState, shape: Shape, among: int, last: str) -> Node | None:
+        """Return the node that `fitting` would check first, after a lease went to the node `last`.
 
-        The node has devices. It is at least 1, and spares a burst of leases a search for each.
+        That node has devices, and was the best, so the better tiers need no second look. This runs
+        for each lease of a burst, and leaves the check of the fit to the caller.
         """
-        if wanted < 2 or (most := min(wanted, copies(node.resources, shape), _LONGEST_RUN)) < 2:
-            return 1
-        bit = self.named(state.nodes.live, [node.id])
-        return self._ranked(state, bit).run_length(
-            bit.bit_length() - 1, node.resources, shape, most
-        )
+        self._catch_up(state.nodes.live)
+        for tier in self._tiers(state, shape):
+            if tier & self._bits[last]:
+                nodes = self._worth_trying(state, shape, among & tier & self._with_devices)
+                if best := self._ranked(state, nodes).best(shape, nodes, 1):
+                    return self._first(best[0])
+        return None
 
     def samples(
         self, state: IndexedState, shapes: Sequence[Shape], special: Iterable[str]
@@ -131,9 +134,11 @@ class NodeIndex:
         self._unfiled &= ~left
         leading = next((shape for shape in shapes if shape.uses_devices), shapes[0])
         found: list[tuple[Node, int]] = []
-        for tier in self._tiers(state, shapes[0], left):
+        for whole_tier in self._tiers(state, shapes[0]):
+            if not (tier := whole_tier & left):
+                continue
             # Nodes that are too small for the leading shape may still take another.
-            for nodes in filter(None, chain(self._by_loss(state, leading, tier), [tier])):
+            for nodes in chain(self._by_loss(state, leading, tier), [tier]):
                 nodes &= left
                 left ^= nodes
                 equal = [(node, 1) for node in self._each(nodes & apart)]
@@ -155,20 +160,38 @@ class NodeIndex:
                 self._refuse(shapes, alike)
         return found
 
-    def _tiers(self, state: IndexedState, shape: Shape, among: int) -> list[int]:
+    def _worth_trying(self, state: IndexedState, shape: Shape, nodes: int) -> int:
+        """Return these nodes, less those that refused a shape or that its pins leave out."""
+        if shape.selector and (pins := shape.named_nodes):
+            nodes &= self.named(state.nodes.live, pins)
+        if refusals := self._refusals:
+            nodes &= ~refusals.get(shape, 0)
+            for name, _ in shape.amounts:
+                nodes &= ~refusals.get(name, 0)
+        return nodes
+
+    def _tiers(self, state: IndexedState, shape: Shape) -> list[int]:
         """Return the masks of the alive nodes in each tier, best first."""
-        if self._kept_under is not state.spec:
-            self._kept_under, parts = state.spec, self._launched.parts
-            sizes = ((parts.get(name, 0), x.minimum) for name, x in state.spec.bounds.items())
-            self._kept = sum(nodes for nodes, minimum in sizes if nodes.bit_count() <= minimum)
+        if self._tiers_spec is not state.spec:
+            self._tiers_spec, self._known_tiers = state.spec, {}
+        if (tiers := self._known_tiers.get(shape.amounts)) is None:
+            if len(self._known_tiers) >= _SHAPES_KEPT:
+                self._known_tiers = {}
+            tiers = self._known_tiers[shape.amounts] = self._find_tiers(state.spec, shape)
+        return tiers
+
+    def _find_tiers(self, spec: ClusterSpec, shape: Shape) -> list[int]:
+        at_minimum = sum(
+            nodes
+            for name, nodes in self._launched.parts.items()
+            if name in spec.bounds and nodes.bit_count() <= spec.bounds[name].minimum
+        )
         tiers: dict[tuple[bool, bool], int] = {}
         for part in self._by_preference.parts.values():
-            part &= among
-            while part:
-                kept = part & self._kept
-                nodes = kept or part
-                tier = self._first(nodes).preference(shape, bool(kept))
-                tiers[tier], part = tiers.get(tier, 0) | nodes, part ^ nodes
+            for nodes, is_kept in ((part & at_minimum, True), (part & ~at_minimum, False)):
+                if nodes:
+                    tier = self._first(nodes).preference(shape, is_kept)
+                    tiers[tier] = tiers.get(tier, 0) | nodes
         return [tiers[tier] for tier in sorted(tiers)]
 
     def _by_loss(self, state: IndexedState, shape: Shape, nodes: int) -> Iterator[int]:
@@ -177,23 +200,28 @@ class NodeIndex:
         The first is usually all that is wanted, so the others are found a few at a time.
         """
         left = nodes & self._with_devices if shape.amounts else 0
-        yield nodes ^ left
-        if left.bit_count() < 2:
+        if left != nodes:
+            yield nodes ^ left
+        if left.bit_count() == 1:
             yield left
             return
         most = 1
         while left and (best := self._ranked(state, left).best(shape, left, most)):
-            left, most = left ^ sum(best), most * 8
             yield from best
+            left, most = left ^ sum(best), most * 8
 
     def _ranked(self, state: IndexedState, nodes: int) -> LossRanking:
         """Return the ranking, which is then up to date for these nodes."""
-        self._catch_up(state.nodes.live)
+        if self._changed:
+            self._catch_up(state.nodes.live)
         if self._ranking.counts is not state.usual_shapes.counts:
             self._ranking, self._unranked = LossRanking(state.usual_shapes.counts), EVERY_NODE
-        for node in self._each(nodes & self._unranked):
-            self._ranking.file(self._bits[node.id].bit_length() - 1, node.resources, node.empty)
-        self._unranked &= ~nodes
+        due = nodes & self._unranked
+        self._unranked ^= due
+        while due:
+            node = self._nodes[at := due.bit_length() - 1]
+            self._ranking.file(at, node.resources, node.empty)
+            due ^= 1 << at
         return self._ranking
 
     def _may_take(self, node: Node, shape: Shape) -> bool:
@@ -208,47 +236,56 @@ class NodeIndex:
     def _refuse(self, key: Hashable, nodes: int) -> None:
         """Remember a refusal. If there are too many, forget the one updated longest ago."""
         self._refusals[key] = self._refusals.pop(key, 0) | nodes
-        if len(self._refusals) > _REFUSALS_KEPT:
+        self._refusing |= nodes
+        if len(self._refusals) > _SHAPES_KEPT:
             del self._refusals[next(iter(self._refusals))]
 
     def _catch_up(self, live: Live) -> None:
         """File the nodes that have changed again, and forget their refusals."""
-        # The bits of dead nodes are not used again, so now and then it starts afresh.
+        if not self._nodes or not self._bits.keys() >= self._changed:
+            self._add_joined(live)
+        changed = 0
+        while self._changed:
+            if (id := self._changed.pop()) in self._bits:
+                changed |= self._bits[id]
+                self._file(id, live.get(id))
+        self._unfiled |= changed
+        self._unranked |= changed
+        if changed & self._refusing:
+            self._refusing &= ~changed
+            self._refusals = {
+                key: still for key, nodes in self._refusals.items() if (still := nodes & ~changed)
+            }
+
+    def _add_joined(self, live: Live) -> None:
+        """Give a bit to each node that has none.
+
+        The bits of dead nodes are not used again, so now and then it starts afresh. Only a join
+        causes that, so a mask stays valid for as long as no node joins.
+        """
         if not self._nodes or len(self._nodes) > 2 * len(live) + 64:
             self._clear()
             self._changed.update(live)
-        if not self._changed:
-            return
         joined = (live[id] for id in self._changed if id not in self._bits and id in live)
         for node in sorted(joined, key=lambda node: node.order):
             self._bits[node.id] = 1 << len(self._nodes)
             self._nodes.append(node)
             if node.empty.devices:
                 self._with_devices |= self._bits[node.id]
-        changed = 0
-        for id in self._changed:
-            bit, found = self._bits.get(id, 0), live.get(id)
-            changed |= bit
-            if found and found.state is NodeState.ALIVE:
-                self._by_preference.put(id, bit, (tuple(found.empty.devices), found.could_leave))
-                if found.empty.devices and found.info.instance_id:
-                    self._note_launched(id, bit, found.info.node_type)
-            else:
-                self._note_launched(id, bit, None)
-                self._by_preference.put(id, bit, None)
-                self._alike.put(id, bit, None)
-            if found is None:
-                self._bits.pop(id, None)
-        self._changed.clear()
-        self._unfiled |= changed
-        self._unranked |= changed
-        self._refusals = {
-            key: still for key, nodes in self._refusals.items() if (still := nodes & ~changed)
-        }
 
-    def _note_launched(self, id: str, bit: int, node_type: str | None) -> None:
-        if self._launched.put(id, bit, node_type):
-            self._kept_under = None
+    def _file(self, id: str, node: Node | None) -> None:
+        """Put a node in the sets that its tier depends on, or with None forget it."""
+        bit = self._bits[id] if node else self._bits.pop(id)
+        if node and node.state is NodeState.ALIVE:
+            devices = tuple(node.empty.devices)
+            if not self._by_preference.put(id, bit, (devices, node.could_leave)):
+                return
+            if devices and node.info.instance_id:
+                self._launched.put(id, bit, node.info.node_type)
+        else:
+            for partition in (self._by_preference, self._launched, self._alike):
+                partition.put(id, bit, None)
+        self._known_tiers = {}
 
     def _first(self, nodes: int) -> Node:
         return self._nodes[(nodes & -nodes).bit_length() - 1]

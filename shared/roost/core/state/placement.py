@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
 from roost.core.fit.group_search import Candidate, Placed, Unplaced, search
 from roost.core.fit.resources import Allocation, FreeResources, Share
@@ -12,6 +13,9 @@ from roost.core.state.demands import Ask, GroupAsk
 from roost.core.state.nodes import Node
 from roost.internal.events_pb2 import NominatedPlaces, NominationsSet
 from roost.internal.types_pb2 import DeviceShare
+
+# Few shares are distinct, so all the leases that have one can use the same object.
+_share = lru_cache(maxsize=1024)(Share)
 
 
 def open_nodes(state: State, ids: Iterable[str]) -> list[Node]:
@@ -35,7 +39,13 @@ def search_on(
 
 def device_shares(allocation: Allocation) -> Sequence[DeviceShare]:
     """Return an allocation's shares as the log stores them."""
-    return [DeviceShare(resource=r, index=d, units=u) for r, d, u in allocation.shares]
+    return list(map(_device_share, allocation.shares))
+
+
+@lru_cache(maxsize=1024)
+def _device_share(share: Share) -> DeviceShare:
+    """Return a share's message. Few are distinct, and whatever takes one in copies it."""
+    return DeviceShare(resource=share.resource, index=share.device, units=share.units)
 
 
 def allocation_of(
@@ -44,7 +54,7 @@ def allocation_of(
     counts: Iterable[tuple[str, int]] = (),
 ) -> Allocation:
     """Return the allocation that the log stored as amounts and device shares."""
-    shares = tuple(Share(d.resource, d.index, d.units) for d in devices) if devices else ()
+    shares = tuple([_share(d.resource, d.index, d.units) for d in devices]) if devices else ()
     return Allocation(tuple(amounts), shares, tuple(counts))
 
 

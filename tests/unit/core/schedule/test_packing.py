@@ -5,13 +5,17 @@ from collections import Counter
 
 import pytest
 
+from roost.core.fit import ranking, worth
 from roost.core.fit.ranking import SCORED_AT_ONCE
 from roost.core.fit.usual_shapes import LONGEST_PERIOD, UsualShapes
+from roost.core.fold.turn import Turn
 from roost.core.model.labels import NODE_ID_LABEL
 from roost.core.model.quantities import MAX_AMOUNT, ONE, to_amounts
 from roost.core.model.shapes import Shape
 from roost.core.model.spec import NO_FILE, ClusterSpec, NodeType
+from roost.core.schedule.scheduler import schedule
 from roost.core.snapshot import capture, restore
+from roost.internal.events_pb2 import Event
 from tests.virtual.bare_cluster import BareCluster
 from tests.virtual.cluster import VirtualCluster
 
@@ -161,3 +165,39 @@ def test_a_group_whose_sum_is_too_large_for_a_shape_can_be_stored():
     cluster = VirtualCluster(NO_FILE)
     cluster.group("huge", [{"GPU": 1, "memory": MAX_AMOUNT}] * 3, "STRICT_PACK")
     assert restore(capture(cluster.state)).usual_shapes == cluster.state.usual_shapes
+
+
+def test_interleaved_bursts_go_where_their_leases_would_go_one_by_one():
+    work = mixed_work(2)
+    machines = [({"CPU": 48, "GPU": 4}, {"model": "ab"[n % 2]}) for n in range(20)]
+    work = [each if n % 3 else shape(2, 0.5, model="b") for n, each in enumerate(work[:90])]
+    together, apart = cluster_of(*machines, usual=work), cluster_of(*machines, usual=work)
+    assert together.place_all(work) == [node for each in work for node in apart.place(each)]
+
+
+def test_no_choice_depends_on_how_python_sums_floats(monkeypatch):
+    def sum_of_integers(values):
+        total = sum(values)
+        assert isinstance(total, int)
+        return total
+
+    for module in (ranking, worth):
+        monkeypatch.setattr(module, "sum", sum_of_integers, raising=False)
+    work = [*mixed_work(0), shape(1, 1, model="a")]
+    assert len(cluster_of(*MACHINES, usual=work).place_all(work[:50])) == 50
+
+
+def test_waiting_work_finds_a_new_node_however_many_have_come_and_gone():
+    cluster = BareCluster([])
+    turn, rare = Turn(cluster.state, 0), {"rare": ONE}
+    for n in range(80):
+        spec = {"id": f"a{n}", "job_id": "main", "home_id": "head", "shape": {"amounts": rare}}
+        turn.emit(Event(actor_created=spec))
+        for id in (passing := [f"passing{n}-{k}" for k in range(3)]):
+            turn.emit(Event(node_joined={"id": id}))
+        schedule(turn)
+        for id in passing:
+            turn.emit(Event(node_died={"id": id}))
+        turn.emit(Event(node_joined={"id": f"new{n}", "resources": rare}))
+        schedule(turn)
+        assert cluster.state.actors.live[f"a{n}"].node_id == f"new{n}"
