@@ -86,6 +86,7 @@ class FakeCluster:
         """Give every starting replica this reason to wait, and step.
 
         If asked, the cluster says to stop the first `in_the_way` of the replicas that may stop.
+        With 0, it says to empty the first draining node that is offered.
         """
         for deployment in self.state.apps["app"].deployments.values():
             for replica in deployment.in_phase(ReplicaPhase.STARTING):
@@ -93,6 +94,9 @@ class FakeCluster:
         actions = self.step(after_s)
         for (question,) in only(AskForRoom, actions):
             question.answer, question.answered_s = question.stoppable[:in_the_way], self.now_s
+            if not in_the_way:
+                node = tuple(question.draining_node_ids[:1])
+                question.answer = [each for each in question.stoppable if each.node_ids == node]
         return [each for each in actions + self.step() if not isinstance(each, AskForRoom)]
 
     def versions(self):

@@ -464,6 +464,7 @@ class StopQuestion(_message.Message):
 
     WAITING_IDS_FIELD_NUMBER: _builtins.int
     STOPPABLE_IDS_FIELD_NUMBER: _builtins.int
+    DRAINING_NODE_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waiting_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """It is enough that one of these starts."""
@@ -472,15 +473,20 @@ class StopQuestion(_message.Message):
     def stoppable_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Those that the caller would rather end come first."""
 
+    @_builtins.property
+    def draining_node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The draining nodes that the caller would empty, if that lets another node be launched."""
+
     def __init__(
         self,
         *,
         waiting_ids: _abc.Iterable[_builtins.str] | None = ...,
         stoppable_ids: _abc.Iterable[_builtins.str] | None = ...,
+        draining_node_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stoppable_ids", b"stoppable_ids", "waiting_ids", b"waiting_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining_node_ids", b"draining_node_ids", "stoppable_ids", b"stoppable_ids", "waiting_ids", b"waiting_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

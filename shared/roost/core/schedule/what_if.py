@@ -6,22 +6,18 @@ puts everything back when it ends. It emits no event.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import count
 from typing import Any, NamedTuple
 
 from roost.core.fit.resources import FreeResources
 from roost.core.fold.leases import granted_lease
 from roost.core.fold.turn import Turn
-from roost.core.model.labels import node_labels
-from roost.core.model.spec import NodeType
 from roost.core.model.states import GroupState, NodeState
 from roost.core.plan.forecast import Forecast
 from roost.core.plan.inputs import planning_inputs
-from roost.core.plan.packing import plan_greedily
-from roost.core.plan.problem import DemandQueue, Origin, Planner, new_nodes
+from roost.core.plan.job_caps import counts_within_caps
 from roost.core.schedule.pins import obstacle_to
 from roost.core.schedule.placer import Placer
 from roost.core.schedule.scheduler import Round
@@ -37,14 +33,13 @@ from roost.core.state.demands import (
     ShareKey,
 )
 from roost.core.state.earmarked_nodes import current_earmarks
-from roost.core.state.job_limits import allowances, allowances_after, charge, times_allowed
+from roost.core.state.job_limits import allowances, charge
 from roost.core.state.nodes import Drain, Lease, Node
 from roost.core.state.placement import allocation_of
-from roost.core.state.usage import Amounts, cost_of
+from roost.core.state.usage import Amounts
 from roost.core.state.victims import places_of
 from roost.core.state.waiting import ServiceOrder
 from roost.internal import events_pb2 as events
-from roost.internal.types_pb2 import NodeInfo
 
 
 class _RemovedBundle(NamedTuple):
@@ -56,10 +51,8 @@ class _RemovedBundle(NamedTuple):
 
 
 @contextmanager
-def what_if(
-    state: State, without: Iterable[Lease | Group | Node] = (), new_nodes: Iterable[NodeType] = ()
-) -> Iterator["Trial"]:
-    """Yield a trial in which these are gone, and one more replica of each of these types runs.
+def what_if(state: State, without: Iterable[Lease | Group | Node] = ()) -> Iterator["Trial"]:
+    """Yield a trial in which these are gone.
 
     Inside it, the nodes, the shares and the caps of `state` show the hypothesis, and no event may
     be emitted. Trials may be nested.
@@ -68,8 +61,6 @@ def what_if(
     try:
         for each in list(without):
             trial.remove(each)
-        for node_type in new_nodes:
-            trial.add_replica(node_type)
         yield trial
     finally:
         trial.roll_back()
@@ -87,7 +78,6 @@ class Trial:
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self.new_node_ids: list[str] = []
         self._new_lease_ids: list[int] = []
         self._removed_leases: dict[int, Lease] = {}
         self._removed_bundles: dict[str, list[_RemovedBundle]] = {}
@@ -96,19 +86,6 @@ class Trial:
         self._changed_nodes: dict[str, Node] = {}
         self._changed_shares: set[ShareKey] = set()
         self._awaited, self._revoked = state.awaited, state.revoked
-
-    @property
-    def displaced(self) -> list[Demand]:
-        """What was removed and would wait again: each group, then a demand for each lease."""
-        state = self.state
-        groups = [
-            state.groups.live[id]
-            for id, bundles in self._removed_bundles.items()
-            if not all(each.reservation.ending for each in bundles)
-        ]
-        leases = (x for x in self._removed_leases.values() if x.id not in self._revoked)
-        holders = (state.lease_demand(lease.demand_id) for lease in leases if not lease.bundle)
-        return [*groups, *filter(None, holders)]
 
     def fits(self, demand: Demand) -> bool:
         """True if the scheduler would grant a demand one more lease, or place it if a group."""
@@ -169,36 +146,19 @@ class Trial:
                 done[ask, ahead.share_key] += served[ahead.id] == unmet
                 order.served(ask, ahead.share_key, done[ask, ahead.share_key])
 
-    def launches_for(
-        self, demands: Sequence[Demand], now_ms: int, planner: Planner = plan_greedily
-    ) -> Counter[str] | None:
-        """Return the nodes to launch, by type, so that each of these is served once and every
-        minimum is met. It is None if caps or back-offs rule that out.
+    def is_planned(self, demand: Demand, now_ms: int) -> bool:
+        """True if the autoscaler would find a waiting demand a node, once the removed have left.
 
-        A removed node still counts against the caps, as it does until its instance has ended.
+        All waiting work is planned, as some of it may get the places under the caps first.
         """
-        state, by_ask = self.state, dict[Ask | GroupAsk, list[Demand]]()
-        left = allowances_after(state, {id for each in demands for id in each.ask.accounts}, ())
-        for demand in map(self._as_served, demands):
-            ask = demand.ask
-            own = {id: left[id] for id in ask.accounts if id in left}
-            if not times_allowed(own, ask):
-                return None
-            charge(own, cost_of(ask))
-            if not (isinstance(ask, Ask) and ask.bundle):
-                by_ask.setdefault(ask, []).append(demand)
-        inputs = planning_inputs(state, {demand.id: 0 for demand in demands})
-        ids = {demand.id for demand in demands}
-        usable = [
-            planned
-            for planned in inputs.planned_nodes
-            if planned.origin is Origin.RUNNING
-            or ids.issuperset(x.demand_id for x in state.instances.live[planned.id].earmarks)
-        ]
-        queues = [DemandQueue(ask, each, [1] * len(each), ask) for ask, each in by_ask.items()]
-        inputs = inputs._replace(queues=queues, planned_nodes=usable)
-        plan = Forecast(state, now_ms, inputs, planner).now.plan
-        return None if any(plan.unassigned) else new_nodes(plan.planned_nodes)
+        state = self.state
+        inputs = planning_inputs(state, counts_within_caps(state, lambda _: True))
+        unassigned = Forecast(state, now_ms, inputs).after_leaving.plan.unassigned
+        for queue, left in zip(inputs.queues, unassigned, strict=True):
+            for at, each in enumerate(queue.demands):
+                if each is demand:
+                    return left < sum(queue.counts[at:])
+        return False
 
     def remove(self, what: Lease | Group | Node) -> None:
         """Take away a lease, a group's bundles, or a node and all that is on it.
@@ -232,20 +192,6 @@ class Trial:
         removed = [each.reservation for each in self._removed_bundles.get(what.id, ())]
         return [Place(each.node_id, each.allocation) for each in removed] or None
 
-    def add_replica(self, node_type: NodeType) -> None:
-        """Add an empty node of a type, or one for each of its hosts."""
-        state, resources = self.state, node_type.expected_resources
-        for _ in range(node_type.hosts):
-            id = next(id for n in count(1) if (id := f"what-if-{n}") not in state.nodes.live)
-            labels = node_labels(node_type.labels, node_type.name, id, resources)
-            info = NodeInfo(
-                id=id, node_type=node_type.name, instance_id=id, resources=resources, labels=labels
-            )
-            self._own(state, "last_ordinal")
-            state.nodes.live[id] = Node.of(info, state.next_ordinal(), state.time_ms)
-            self.new_node_ids.append(id)
-            self._node(id)
-
     def roll_back(self) -> None:
         """Restore the state. `what_if` calls this."""
         state = self.state
@@ -257,11 +203,6 @@ class Trial:
             state.node_index.note_change(node)
         for key in self._changed_shares:
             state.waiting.note_use(key)
-        for id in self.new_node_ids:
-            del state.nodes.live[id]
-        if self.new_node_ids:
-            # The index must see them go, or it would take a later trial's nodes for these.
-            state.node_index.named(state.nodes.live, ())
 
     def _as_served(self, demand: Demand) -> Demand:
         """Return a demand as the scheduler would get it, without a soft pin that cannot be met."""
@@ -327,7 +268,8 @@ class Trial:
 
     def _remove_node(self, node: Node) -> None:
         state = self.state
-        self._own(self._node(node.id), "state", "drain")
+        self._own(self._node(node.id), "state", "drain", "pinned")
+        node.pinned = False
         node.state, node.drain = NodeState.DRAINING, Drain(state.sequence, False, True, None)
         if state.busy_hold and node.id in state.busy_hold.allocations:
             self._own(state, "busy_hold")

@@ -108,7 +108,13 @@ class StateReader:
                 return Answer(drains=self._drains())
             case "actors_to_stop":
                 asked = call.actors_to_stop
-                ids = actors_to_stop(state, asked.waiting_ids, asked.stoppable_ids, self.now_ms)
+                ids = actors_to_stop(
+                    state,
+                    asked.waiting_ids,
+                    asked.stoppable_ids,
+                    asked.draining_node_ids,
+                    self.now_ms,
+                )
                 return Answer(actor_ids=ActorIds(ids=ids))
             case "list_groups":
                 groups = [*state.groups.live.values(), *state.groups.past.values()]

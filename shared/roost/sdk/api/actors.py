@@ -306,14 +306,21 @@ def with_spec_fields(actor_class: ActorClass[T], fields: ActorSpec) -> ActorClas
 
 
 def actors_to_stop(
-    waiting: Iterable[ActorHandle[Any]], stoppable: Sequence[ActorHandle[Any]]
+    waiting: Iterable[ActorHandle[Any]],
+    stoppable: Sequence[ActorHandle[Any]],
+    draining_node_ids: Iterable[str],
 ) -> list[int]:
     """Return the positions of the `stoppable` actors whose end would let one of `waiting` start.
 
-    Earlier ones are preferred. The list is empty if ending them would not help.
+    Earlier ones are preferred. The list is empty if ending them would not help. It may be all on
+    one of the draining nodes, if a launch needs that node's place.
     """
     ids = [each._actor_id.hex() for each in stoppable]
-    question = StopQuestion(waiting_ids=[x._actor_id.hex() for x in waiting], stoppable_ids=ids)
+    question = StopQuestion(
+        waiting_ids=[x._actor_id.hex() for x in waiting],
+        stoppable_ids=ids,
+        draining_node_ids=draining_node_ids,
+    )
     chosen = set(runtime.session().call(Call(actors_to_stop=question)).actor_ids.ids)
     return [at for at, id in enumerate(ids) if id in chosen]
 

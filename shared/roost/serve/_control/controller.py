@@ -207,7 +207,9 @@ class ServeController:
         actors = {each.replica: each.actor for each in self._replicas.values() if each.actor}
         blocked = [actors[each] for each in question.blocked if each in actors]
         stoppable = [each for each in question.stoppable if each in actors]
-        chosen = await call_with_retries(actors_to_stop, blocked, [actors[x] for x in stoppable])
+        chosen = await call_with_retries(
+            actors_to_stop, blocked, [actors[x] for x in stoppable], question.draining_node_ids
+        )
         question.answer, question.answered_s = [stoppable[at] for at in chosen], time.monotonic()
         self._wake_up.set()
 

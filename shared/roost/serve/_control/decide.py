@@ -21,7 +21,12 @@ from roost.serve._control.state import (
     ReplicaPhase,
     RoomQuestion,
 )
-from roost.serve._control.stopping import lacks_resources, stoppable_for, stopping_order
+from roost.serve._control.stopping import (
+    lacks_resources,
+    nodes_to_vacate,
+    stoppable_for,
+    stopping_order,
+)
 
 # A deployment counts as unable to start after this many failed starts in a row for each replica.
 _STARTS_PER_REPLICA = 3
@@ -331,10 +336,7 @@ class _ReconcileStep:
     def _free_resources(
         self, app: ApplicationState, deployment: DeploymentState, release: ReleaseState
     ) -> None:
-        """Stop old replicas before their successor is up, if the cluster says that it then fits.
-
-        If none would help, a draining node may be in the way of a launch.
-        """
+        """Stop old replicas before their successor is up, if the cluster says that it then fits."""
         blocked = list(filter(lacks_resources, deployment.in_phase(ReplicaPhase.STARTING)))
         # Resources that are being freed, or were freed after the reason was read, may be enough.
         if not blocked or any(
@@ -350,8 +352,7 @@ class _ReconcileStep:
             self._stop(replica)
             donor = app.deployments[replica.name.deployment.name]
             donor.freed_for_callee |= donor is not deployment
-        if chosen == [] and not deployment.vacated_node:
-            deployment.vacated_node = self._vacate_node(deployment)
+            deployment.vacated_node |= any(map(self._state.must_leave, replica.node_ids))
 
     def _answer_on(
         self,
@@ -366,23 +367,10 @@ class _ReconcileStep:
             is_same = set(asked.blocked) <= set(blocked) and set(asked.answer) <= set(stoppable)
             if is_same and self._now_s < asked.answered_s + _ANSWER_HOLDS_S:
                 return asked.answer
-        deployment.room_question = RoomQuestion(blocked, stoppable)
+        nodes = nodes_to_vacate(self._state, deployment)
+        deployment.room_question = RoomQuestion(blocked, stoppable, nodes)
         self.actions.append(AskForRoom(deployment.room_question))
         return None
-
-    def _vacate_node(self, deployment: DeploymentState) -> bool:
-        """Stop the deployment's replicas on one node that must leave. True if there is one.
-
-        That node may be using the share of a cap on nodes that its successor needs. As this is only
-        a guess, a node that has all of the running replicas is left alone.
-        """
-        running = deployment.in_phase(ReplicaPhase.RUNNING)
-        for node_id in sorted({key for replica in running for key in replica.node_ids}):
-            there = [replica for replica in running if node_id in replica.node_ids]
-            if self._state.must_leave(node_id) and len(there) < len(running):
-                self._shrink(deployment, there, 0)
-                return True
-        return False
 
     def _reconfigure(self, deployment: DeploymentState) -> None:
         """Send the spec's live config to the replicas that lack it, a few at a time.

@@ -106,6 +106,8 @@ class RoomQuestion:
     blocked: list[DeploymentReplica]
     # Those that had better stop come first.
     stoppable: list[DeploymentReplica]
+    # The draining nodes that may be emptied, if a launch needs their place under a cap.
+    draining_node_ids: list[str]
     # None until the cluster answers, and empty if stopping them would not help.
     answer: list[DeploymentReplica] | None = None
     answered_s: float = 0.0

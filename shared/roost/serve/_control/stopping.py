@@ -63,6 +63,18 @@ def stoppable_for(
     return stoppable
 
 
+def nodes_to_vacate(state: ControllerState, deployment: DeploymentState) -> list[str]:
+    """Return the draining nodes that a deployment would empty before its successors are up.
+
+    It empties one at a time, and always keeps a running replica, as a launch takes long.
+    """
+    running = [replica.node_ids for replica in deployment.in_phase(ReplicaPhase.RUNNING)]
+    if deployment.vacated_node or not running:
+        return []
+    kept = max(running, key=lambda ids: (not any(map(state.must_leave, ids)), ids))
+    return sorted({id for ids in running for id in ids if state.must_leave(id)} - set(kept))
+
+
 def stopping_order(
     state: ControllerState, deployment: DeploymentState
 ) -> Callable[[DeploymentReplica], tuple[object, ...]]:

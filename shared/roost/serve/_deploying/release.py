@@ -105,7 +105,11 @@ class ServeRelease:
     async def start_replica(
         self, name: ReplicaName, avoided_nodes: frozenset[str]
     ) -> ActorHandle[Any]:
-        """Create a replica. `avoided_nodes` is unused, and stays as stored handles require it."""
+        """Create a replica.
+
+        `avoided_nodes` is unused. The log stores each release's handle with its methods'
+        parameters, so a call to a release from before an upgrade must still pass it.
+        """
         return await asyncio.to_thread(_start_replica, await self._built(), name)
 
     async def _built(self) -> BuiltApplication:

@@ -4,6 +4,7 @@ import pytest
 
 from roost.core.model.quantities import to_amounts
 from roost.core.model.spec import ClusterSpec, NodeType, QueueSpec
+from roost.core.snapshot import capture, restore
 from roost.core.views.answers import StateReader
 from roost.internal.calls_pb2 import Call
 from tests.virtual.cluster import VirtualCluster
@@ -113,3 +114,38 @@ def test_an_actor_in_a_group_stands_for_all_its_bundles():
         cluster.group(f"{id}-group", [CPU, CPU])
         cluster.actor(id, CPU, inside=f"{id}-group", bundle=0)
     assert to_stop(cluster, "x") == ["x"]
+
+
+@pytest.mark.parametrize(
+    ("case", "chosen"),
+    [
+        ("plain", ["x"]),
+        ("another owner's replica stays for now", ["x"]),
+        ("not offered", []),
+        ("an actor keeps the node", []),
+        ("older work would get the new node", []),
+        ("no type has its label", []),
+    ],
+)
+def test_a_draining_node_is_emptied_only_if_its_successor_would_be_launched(case, chosen):
+    worker = NodeType("w", to_amounts({"CPU": 2}), max_workers=1)
+    cluster = VirtualCluster(ClusterSpec("c", "head", (NodeType("head"), worker), 1))
+    cluster.actor("x", CPU)
+    if "another" in case or "keeps" in case:
+        cluster.actor("other", CPU, replaceable="another" in case)
+    cluster.wait(20)
+    node_id = cluster.state.demand("x").node_id
+    cluster.drain(node_id)
+    if "older" in case:
+        cluster.actor("older", {"CPU": 2})
+    cluster.actor("new", CPU, where={"at": "a"} if "label" in case else None)
+    cluster.wait(1)
+    offered = [] if case == "not offered" else [node_id]
+    asked = {"waiting_ids": ["new"], "stoppable_ids": ["x"], "draining_node_ids": offered}
+    before = restore(capture(cluster.state))
+    answer = StateReader(cluster.state, cluster.now_ms).answer(Call(actors_to_stop=asked))
+    assert (list(answer.actor_ids.ids), restore(capture(cluster.state))) == (chosen, before)
+    for id in ("x", "other") if "another" in case else ("x",):
+        cluster.kill(id)
+    cluster.wait(30)
+    assert bool(cluster.state.demand("new").leases) == bool(chosen or not offered)

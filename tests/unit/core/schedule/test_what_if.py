@@ -12,7 +12,6 @@ import pytest
 
 from roost.core.fold import apply_batch
 from roost.core.fold.turn import Turn
-from roost.core.model.labels import node_labels
 from roost.core.model.quantities import to_amounts
 from roost.core.model.spec import ClusterSpec, NodeType
 from roost.core.schedule.pins import obstacle_to
@@ -81,17 +80,6 @@ def really_remove(turn, what):
             turn.emit(Event(bundle_freed={"group_id": id, "index": position}))
 
 
-def really_add(turn, node_type, ids):
-    for id in ids:
-        resources = node_type.expected_resources
-        labels = node_labels(node_type.labels, node_type.name, id, resources)
-        info = {"id": id, "instance_id": id, "node_type": node_type.name, "labels": labels}
-        turn.emit(
-            Event(instance_launched={"id": id, "node_type": node_type.name, "replica_id": id})
-        )
-        turn.emit(Event(node_joined=info | {"resources": resources}))
-
-
 def waiting(state):
     return [demand for queue in state.queues.values() for demand in queue]
 
@@ -126,12 +114,9 @@ def test_it_places_as_the_scheduler_then_does_and_leaves_no_trace(snapshots):
             real = Turn(restore(snapshot), state.time_ms)
             records = [*holders_of(state), *state.nodes.live.values()]
             without = random.sample(records, random.randint(1, min(len(records), 3)))
-            new = random.sample(state.spec.node_types, random.choice([0, 0, 1]))
             for each in without:
                 really_remove(real, each)
-            with what_if(state, without, new) as trial:
-                for node_type in new:
-                    really_add(real, node_type, trial.new_node_ids)
+            with what_if(state, without) as trial:
                 drop_soft_pins(real)
                 for id, places in decisions(real.state):
                     foretold = trial.place(state.demand(id))
@@ -157,7 +142,6 @@ def test_what_is_put_back_is_as_it_was(snapshots):
             for each in reversed(without):
                 trial.put_back(each)
             assert state == before
-            assert not trial.displaced
 
 
 def test_work_that_goes_first_takes_what_is_freed(snapshots):
@@ -199,26 +183,12 @@ def cluster():
     return cluster
 
 
-def test_the_planner_says_what_would_replace_a_node(cluster):
-    state = cluster.state
-    (node,) = (node for node in state.nodes.live.values() if node.leases)
-    with what_if(state, [node]) as trial:
-        pair, wide, narrow = trial.displaced
-        assert (pair.id, wide.id, narrow.id) == ("pair", "wide", "narrow")
-        assert trial.launches_for([pair, narrow], cluster.now_ms) == {"small": 1}
-        # The node that would go still fills the cap of its type.
-        assert trial.launches_for([wide], cluster.now_ms) is None
-    # The job's cap has no room for a second one while the first runs.
-    with what_if(state) as trial:
-        assert trial.launches_for([narrow], cluster.now_ms) is None
-
-
 def test_an_error_in_a_nested_trial_leaves_no_trace(cluster):
     state = cluster.state
     before, narrow = restore(capture(state)), state.demand("narrow")
     with pytest.raises(ZeroDivisionError), what_if(state, state.leases.values()) as outer:
         outer.place(narrow)
-        with what_if(state, state.nodes.live.values(), [state.spec.types["small"]]) as inner:
-            assert [place.node_id for place in inner.place(narrow)] == inner.new_node_ids
+        with what_if(state, state.nodes.live.values()) as inner:
+            assert not inner.fits(narrow)
             raise ZeroDivisionError
     assert state == before
