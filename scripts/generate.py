@@ -1,5 +1,6 @@
 """Generate Python code from protos/. With --check, only fail if the committed code is stale."""
 
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -9,6 +10,15 @@ from grpc_tools import protoc
 ROOT = Path(__file__).resolve().parent.parent
 PROTOS = ROOT / "protos"
 TARGET = ROOT / "shared"
+# protoc makes its code refuse any runtime that is older than protoc itself. That code is only a
+# descriptor and stubs, which the oldest ones in pyproject.toml load, as `make test-versions` shows.
+VERSION_CHECKS = re.compile(
+    r"^from google.protobuf import runtime_version .*?\n"
+    r"|^_runtime_version.ValidateProtobufRuntimeVersion\(.*?^\)\n"
+    r"|^import warnings\n"
+    r"|^GRPC_GENERATED_VERSION = .*?^    \)\n",
+    re.MULTILINE | re.DOTALL,
+)
 
 
 def read_generated(folder: Path) -> dict[Path, bytes]:
@@ -34,6 +44,8 @@ def generate(folder: Path) -> None:
         ]
         if protoc.main(["protoc", *arguments, str(proto)]):
             sys.exit(f"protoc refused {proto.relative_to(ROOT)}")
+    for module in folder.rglob("*.py"):
+        module.write_bytes(VERSION_CHECKS.sub("", module.read_bytes().decode()).encode())
 
 
 def main() -> None:
