@@ -25,6 +25,7 @@ async def serve(host: str, port: int) -> None:
             await server.set_serving(name, leading)
 
     try:
+        await store.redis.check_version()
         replica = GcsReplica(store, server.address, state_dir, set_leading)
         add_ControlPlaneServicer_to_server(ControlPlane(store, replica, token), server.grpc)
         add_GcsServicer_to_server(CallStreams(store, replica), server.grpc)

@@ -61,9 +61,9 @@ def up(
     spec = archive.spec
     preflight.check_before_launch(spec, host, agreed=yes)
     if url := os.environ.get(REDIS_URL.variable, "").strip():
-        from roost_cli.local.redis_durability import durability_warning
+        from roost_cli.local.redis_durability import durability_warnings
 
-        if message := durability_warning(url):
+        for message in durability_warnings(url):
             warn(message)
     options = SupervisorOptions(
         gcs_replicas=gcs_replicas,

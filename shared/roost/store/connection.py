@@ -4,6 +4,8 @@
 """
 
 import asyncio
+import contextlib
+import re
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -12,10 +14,13 @@ import structlog
 from roost.store.redis_client import RedisClient, Word
 from roost.store.redis_url import RedisUrl
 from roost.store.sentinels import Sentinels
-from roost.system.errors import Unavailable
+from roost.system.errors import ClusterError, Unavailable
 
 COMMAND_TIMEOUT_S = 10.0
 BLOCK_MS = 5000
+# Streams are trimmed by id, which came with this version.
+_OLDEST_VERSION = (6, 2)
+NEEDED_SERVER = "Roost needs Redis {}.{} or later, or Valkey".format(*_OLDEST_VERSION)
 
 log = structlog.get_logger()
 
@@ -63,6 +68,19 @@ class RedisConnection:
             return []
         _, entries = reply[0]
         return [StreamEntry(id.decode(), *fields[:2]) for id, fields in entries]
+
+    async def info(self) -> dict[str, str]:
+        """Return the fields of INFO, or none if Redis forbids it or does not answer."""
+        with contextlib.suppress(Unavailable):
+            text = (await self.command("INFO")).decode(errors="replace")
+            return dict(re.findall(r"^(\w+):([ -~]*)", text, re.MULTILINE))
+        return {}
+
+    async def check_version(self) -> None:
+        """Raise `ClusterError` if Redis says that it is too old, which only a trim would show."""
+        found = re.match(r"(\d+)\.(\d+)[\d.]*", (await self.info()).get("redis_version", ""))
+        if found and (int(found[1]), int(found[2])) < _OLDEST_VERSION:
+            raise ClusterError(f"Redis at {self.address} has version {found[0]}. {NEEDED_SERVER}")
 
     async def close(self) -> None:
         await self._target.close()
