@@ -52,6 +52,7 @@ from roost_raylet.leaving.transfer_receiver import TransferReceiver
 from roost_raylet.links.peers import Peers
 from roost_raylet.links.reachability import until_reachable
 from roost_raylet.logs.keeper import LogKeeper
+from roost_raylet.machine.devices import NodeDevices
 from roost_raylet.machine.memory import MemoryReader
 from roost_raylet.objects.actor_backups import ActorBackups
 from roost_raylet.objects.blobs import Blobs
@@ -87,7 +88,7 @@ class MachineParts:
     logs: LogKeeper
     folder: Path
     token: str = field(repr=False)
-    gpu_ids: list[str] | None
+    devices: NodeDevices
     store_cap_bytes: int
     # None on a simulated machine, which has no processes to measure.
     meter: UseMeter | None = None
@@ -178,7 +179,7 @@ class RayletNode:
                 self._workers,
                 machine.cluster_store,
                 machine.token,
-                machine.gpu_ids,
+                machine.devices,
             )
         )
         self.stacks = NodeStacks(self._host, self.drivers)

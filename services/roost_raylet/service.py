@@ -20,7 +20,7 @@ from typing import TypeVar
 import structlog
 
 from roost.core.model.errors import InvalidInput
-from roost.core.model.quantities import format_amounts
+from roost.core.model.quantities import GPU, format_amounts
 from roost.internal.calls_pb2 import Call
 from roost.internal.raylet_pb2_grpc import add_RayletServicer_to_server
 from roost.internal.types_pb2 import NodeInfo
@@ -142,9 +142,9 @@ async def serve(settings: RayletSettings) -> None:
             logs,
             folder,
             token,
-            settings.offer.gpu_ids,
+            settings.offer.devices,
             settings.store_cap_bytes,
-            UseMeter(settings.offer.offered_gpu_ids()),
+            UseMeter(settings.offer.devices.offered_ids(GPU)),
         )
         give_up_after_s = settings.give_up_after_s
         try:

@@ -14,6 +14,7 @@ from roost.internal.types_pb2 import NodeInfo
 from roost.protocol.blob_files import DISK
 from roost.protocol.wire import VERSIONS
 from roost_raylet.links.client_links import SocketLink
+from roost_raylet.machine.devices import NodeDevices
 from roost_raylet.machine.memory import MemoryUsage
 from roost_raylet.node import MachineParts, RayletNode
 from roost_raylet.processes.forks import ChildProcess
@@ -91,7 +92,7 @@ class Machine:
             logs=_CheckedLogs(),
             folder=self.folder,
             token=TOKEN,
-            gpu_ids=None,
+            devices=NodeDevices(),
             # No blob fits in memory, as that would depend on the real machine's free space.
             store_cap_bytes=world.pick(0, BLOB_BYTES - 1),
             memory=_AmpleMemory(),

@@ -190,7 +190,7 @@ class JobLease(LocalLease):
             cluster_variables["RAY_ADDRESS"] = self.notice.node_address
             folders = (STAND_IN_FOLDER, *folders)
         variables |= with_working_dir(expand_variables(environment).items(), copy)
-        variables |= cluster_variables | self.gpu_variables()
+        variables |= cluster_variables | self.device_variables()
         folder = copy or job.working_dir
         return p.RunCommand(list(job.command), variables, folder, folders, launch.venv)
 

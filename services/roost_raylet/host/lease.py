@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec import msgpack
 
 from roost import protocol as p
-from roost.core.model.quantities import GPU, to_numbers
+from roost.core.model.quantities import to_numbers
 from roost.internal import reports_pb2 as reports
 from roost.internal.causes_pb2 import Cause
 from roost.internal.notices_pb2 import LeaseNotice
@@ -20,7 +20,7 @@ from roost_raylet.environments.preparation import PreparedEnvironment
 from roost_raylet.gcs.reporter import Reporter
 from roost_raylet.host.workers import WorkerPool
 from roost_raylet.links.peers import Peers
-from roost_raylet.machine.detect import VISIBLE_GPUS_VARIABLE
+from roost_raylet.machine.devices import NodeDevices
 
 _LEASE_ENDED = Cause(code=Cause.LEASE_ENDED)
 _CAUSE_BY_EXIT_KIND = {
@@ -48,8 +48,7 @@ class HostParts:
     workers: WorkerPool
     cluster_store: ClusterStore
     token: str = field(repr=False)
-    # The id of each GPU by its index on this node, or None if the two are the same.
-    gpu_ids: list[str] | None
+    devices: NodeDevices
 
 
 class LocalLease:
@@ -153,18 +152,14 @@ class LocalLease:
         """Return the message that tells a worker which resources and devices this lease has."""
         devices: dict[str, list[int | str]] = {}
         for share in self.notice.devices:
-            ids = self.host.gpu_ids if share.resource == GPU else None
-            devices.setdefault(share.resource, []).append(ids[share.index] if ids else share.index)
+            device = self.host.devices.id_of(share.resource, share.index)
+            devices.setdefault(share.resource, []).append(device)
         resources = to_numbers(self.notice.amounts.items())
         return p.StartLease(resources, devices, self.notice.bundle.group_id)
 
-    def gpu_variables(self) -> dict[str, str]:
-        """Return the variable that limits a process to the lease's GPUs.
-
-        As in Ray, work that asks for no GPU inherits the raylet's own value.
-        """
-        ids = self.start_message().devices.get(GPU)
-        return {VISIBLE_GPUS_VARIABLE: ",".join(map(str, ids))} if ids else {}
+    def device_variables(self) -> dict[str, str]:
+        """Return the variables that limit a process to the lease's accelerators."""
+        return self.host.devices.variables(self.start_message().devices)
 
     def job(self) -> p.JobInfo:
         """Return the job that the lease belongs to."""

@@ -92,7 +92,7 @@ class WorkerLease(LocalLease):
         variables = {_THREADS_VARIABLE: os.environ.get(_THREADS_VARIABLE, str(threads))}
         if environment:
             variables |= expand_variables(environment)
-        variables |= self.gpu_variables()
+        variables |= self.device_variables()
         return WorkerKey(self.notice.job.id, self.notice.environment, tuple(variables.items()))
 
     def _keep_until_started(self, home: NodeRef, task: p.Task) -> None:

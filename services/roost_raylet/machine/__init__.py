@@ -1,5 +1,6 @@
 """What this machine offers a raylet.
 
 `detect` finds its resources and `memory` measures their use, both with the help of `cgroups`.
-`folder` makes the raylet's private folder, and `limits` reads settings from the environment.
+`devices` confines work to its accelerators, `folder` makes the raylet's private folder, and
+`limits` reads settings from the environment.
 """

@@ -17,28 +17,21 @@ import structlog
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import CPU, GPU, MEMORY, ONE, checked_offer, format_units
 from roost_raylet.machine.cgroups import cgroup_folders, read_numbers
+from roost_raylet.machine.devices import VISIBLE_VARIABLES, NodeDevices, visible_ids
 
-VISIBLE_GPUS_VARIABLE = "CUDA_VISIBLE_DEVICES"
 _NVIDIA_SMI_TIMEOUT_S = 20
 _HALF_GIB = 2**29
-# Finds "A100" in "NVIDIA A100-SXM4-40GB".
-_GPU_MODEL = re.compile(r"\w+\s+([A-Z0-9]+)\b")
-_GPU_ID = re.compile(r"\d+$|GPU-|MIG-")
+# After the brand, a model is the words in capitals as far as the first with a digit.
+_GPU_MODEL = re.compile(r"([A-Z]+ )*[A-Z]*\d[A-Z\d]*")
 
 log = structlog.get_logger()
 
 
 class DetectedResources(NamedTuple):
-    """The resources that a node offers, in units, and which GPUs those are."""
+    """The resources that a node offers, in units, and which devices those are."""
 
     resources: dict[str, int]
-    # The id of each GPU by its index here. None if this raylet was not limited to some.
-    gpu_ids: list[str] | None = None
-
-    def offered_gpu_ids(self) -> list[str]:
-        """Return the id of each GPU that is offered, as CUDA_VISIBLE_DEVICES would name it."""
-        count = math.ceil(self.resources.get(GPU, 0) / ONE)
-        return self.gpu_ids[:count] if self.gpu_ids else list(map(str, range(count)))
+    devices: NodeDevices
 
 
 class Gpu(NamedTuple):
@@ -54,7 +47,7 @@ def detect_resources(
 ) -> DetectedResources:
     """Return what this node offers: the overrides, and with `detect` what else it has.
 
-    Raises InvalidInput if, with `detect`, more GPUs are offered than this process may see.
+    Raises InvalidInput if, with `detect`, more devices are offered than this process may see.
     """
     found = {}
     if detect:
@@ -62,23 +55,36 @@ def detect_resources(
     gpus = usable_gpus() if detect and GPU not in overrides else []
     if gpus:
         found[GPU] = len(gpus) * ONE
-        if model := _GPU_MODEL.match(gpus[0].name):
-            found[f"accelerator_type:{model[1]}"] = ONE
+        if model := accelerator_type(gpus[0].name):
+            found[f"accelerator_type:{model}"] = ONE
     resources = checked_offer(found | dict(overrides))
-    ids = _visible_ids()
-    count = math.ceil(resources.get(GPU, 0) / ONE)
-    if ids is not None and len(ids) < count:
-        if detect:
-            raise InvalidInput(
-                f"GPU is {format_units(resources[GPU])}, "
-                f"but {VISIBLE_GPUS_VARIABLE} allows {len(ids)}"
-            )
-        # With no detection, as in a rehearsal, the extra GPUs are only logical. Their ids must not
-        # name real devices that are off limits.
-        taken = {*ids, *(gpu.number for gpu in installed_gpus())}
-        unused = (str(n) for n in itertools.count() if str(n) not in taken)
-        ids += itertools.islice(unused, count - len(ids))
-    return DetectedResources(resources, ids)
+    counts = {k: math.ceil(resources[k] / ONE) for k in VISIBLE_VARIABLES if k in resources}
+    limited = {}
+    for name, count in counts.items():
+        if (ids := visible_ids(name)) is None:
+            continue
+        if len(ids) < count:
+            if detect:
+                raise InvalidInput(
+                    f"{name} is {format_units(resources[name])}, "
+                    f"but {VISIBLE_VARIABLES[name]} allows {len(ids)}"
+                )
+            # With no detection, as in a rehearsal, the extra devices are only logical. Their ids
+            # must not name real GPUs that are off limits.
+            taken = {*ids, *(gpu.number for gpu in (installed_gpus() if name == GPU else ()))}
+            unused = (str(n) for n in itertools.count() if str(n) not in taken)
+            ids += itertools.islice(unused, count - len(ids))
+        limited[name] = ids
+    return DetectedResources(resources, NodeDevices(counts, limited))
+
+
+def accelerator_type(gpu_name: str) -> str:
+    """Return a GPU's model as Ray names it, such as A100, RTX-PRO-6000 or GeForce-RTX-4090."""
+    words = gpu_name.split()
+    found = _GPU_MODEL.match(" ".join(words[1:]))
+    if found and len(found[0]) > 1:
+        return found[0].replace(" ", "-")
+    return "-".join(words[1:] if words[:1] == ["NVIDIA"] else words)
 
 
 def count_cpus(root: Path) -> int:
@@ -123,7 +129,7 @@ def usable_gpus() -> list[Gpu]:
 
     As in CUDA, an entry that names no device ends the list.
     """
-    installed, ids = installed_gpus(), _visible_ids()
+    installed, ids = installed_gpus(), visible_ids(GPU)
     if ids is None or not installed:
         return installed
     usable = []
@@ -160,11 +166,3 @@ def installed_gpus() -> list[Gpu]:
         if len(cells) == 3 and cells[0].isdigit():
             gpus.append(Gpu(*cells))
     return gpus
-
-
-def _visible_ids() -> list[str] | None:
-    """Return CUDA_VISIBLE_DEVICES up to its first malformed entry, or None if it is not set."""
-    if (text := os.environ.get(VISIBLE_GPUS_VARIABLE)) is None:
-        return None
-    entries = (entry.strip() for entry in text.split(","))
-    return list(itertools.takewhile(_GPU_ID.match, entries))

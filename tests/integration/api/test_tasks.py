@@ -25,6 +25,7 @@ from tests.support.driving import (
     is_gone,
     node_id,
     reason_of,
+    script,
     until_exists,
 )
 from tests.support.waiting import wait_until
@@ -307,6 +308,23 @@ def test_gpus_map_to_the_raylets_visible_devices(tmp_path):
     assert [each[:2] for each in found] == [(["GPU-aa"], "GPU-aa"), (["GPU-bb"], "GPU-bb")]
     wait_until(lambda: is_gone(found[0][2]))
     assert roost.get(call.remote(roost.get_gpu_ids)) == []
+
+
+def test_other_accelerators_are_confined_too(start_cluster):
+    cluster = start_cluster(cluster_of({"CPU": 2, "neuron_cores": 2, "TPU": 4}))
+    program = """
+        import os, roost
+
+        @roost.remote(resources={"neuron_cores": 1, "TPU": 2})
+        class Model:
+            def devices(self):
+                return os.environ["NEURON_RT_VISIBLE_CORES"], os.environ["TPU_VISIBLE_CHIPS"]
+
+        models = [Model.remote(), Model.remote()]
+        print(sorted(roost.get([model.devices.remote() for model in models])))
+    """
+    done = cluster.run(*script(cluster, program))
+    assert done.stdout == "[('0', '0,1'), ('1', '2,3')]\n", done.stderr
 
 
 def test_each_gpu_task_has_a_new_worker_and_loses_no_retry_by_it():

@@ -5,9 +5,10 @@ import os
 import pytest
 
 from roost.core.model.errors import InvalidInput
-from roost.core.model.quantities import ONE
+from roost.core.model.quantities import DEVICE_RESOURCES, ONE
 from roost_raylet.command_line import overrides_from, parse_arguments
 from roost_raylet.machine import detect
+from roost_raylet.machine.devices import VISIBLE_VARIABLES, NodeDevices
 
 GIB = 2**30
 THREE_GPUS = "".join(f"{n}, GPU-{n}{n}ab-cd, NVIDIA A100-SXM4-40GB\n" for n in range(3))
@@ -94,7 +95,7 @@ def test_cpus_and_memory(tmp_path, cgroup, files, cpus, memory):
         (tmp_path / name).write_text(f"{text}\n")
     assert detect.detect_resources({}, True, tmp_path) == (
         {"CPU": cpus * ONE, "memory": memory * ONE},
-        None,
+        NodeDevices(),
     )
 
 
@@ -114,13 +115,60 @@ def test_gpus_follow_the_raylets_own_visible_devices(monkeypatch, tmp_path, visi
     fake_smi(tmp_path, THREE_GPUS)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     offer = detect.detect_resources({}, True, tmp_path)
-    assert offer.gpu_ids[: offer.resources.get("GPU", 0) // ONE] == ids
+    assert offer.devices.offered_ids("GPU") == ids
 
 
 def test_all_gpus_are_offered_with_their_model(tmp_path):
     fake_smi(tmp_path, THREE_GPUS)
-    resources, ids = detect.detect_resources({}, True, tmp_path)
-    assert (resources["GPU"], resources["accelerator_type:A100"], ids) == (3 * ONE, ONE, None)
+    resources, devices = detect.detect_resources({}, True, tmp_path)
+    assert (resources["GPU"], resources["accelerator_type:A100"]) == (3 * ONE, ONE)
+    assert [devices.id_of("GPU", index) for index in range(3)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("name", "model"),
+    [
+        ("Tesla V100-SXM2-16GB", "V100"),
+        ("NVIDIA H100 80GB HBM3", "H100"),
+        ("NVIDIA A10G", "A10G"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "RTX-PRO-6000"),
+        ("NVIDIA RTX A6000", "RTX-A6000"),
+        ("NVIDIA RTX 6000 Ada Generation", "RTX-6000"),
+        ("NVIDIA GeForce RTX 4090", "GeForce-RTX-4090"),
+        ("NVIDIA TITAN V", "TITAN-V"),
+    ],
+)
+def test_a_model_has_the_name_that_ray_gives_it(tmp_path, name, model):
+    fake_smi(tmp_path, f"0, GPU-00, {name}")
+    assert f"accelerator_type:{model}" in detect.detect_resources({}, True, tmp_path).resources
+
+
+def test_each_kind_of_device_has_a_variable():
+    assert set(VISIBLE_VARIABLES) == DEVICE_RESOURCES
+
+
+def test_other_devices_follow_the_raylets_own_variable(monkeypatch, tmp_path):
+    monkeypatch.setenv("NEURON_RT_VISIBLE_CORES", "1,4-5")
+    monkeypatch.setenv("FURIOSA_DEVICES", "npu:3")
+    offered = {"neuron_cores": 3 * ONE, "FURIOSA": ONE}
+    devices = detect.detect_resources(offered, True, tmp_path).devices
+    assert devices.variables({name: devices.offered_ids(name) for name in offered}) == {
+        "NEURON_RT_VISIBLE_CORES": "1,4,5",
+        "FURIOSA_DEVICES": "npu:3",
+    }
+    with pytest.raises(InvalidInput, match="neuron_cores is 4, but NEURON_RT_VISIBLE_CORES allows"):
+        detect.detect_resources({"neuron_cores": 4 * ONE}, True, tmp_path)
+
+
+def test_only_part_of_a_tpu_host_is_given_a_layout():
+    devices = NodeDevices({"TPU": 8})
+    assert devices.variables({"TPU": [2, 3]}) == {
+        "TPU_VISIBLE_CHIPS": "2,3",
+        "TPU_CHIPS_PER_HOST_BOUNDS": "1,2,1",
+        "TPU_HOST_BOUNDS": "1,1,1",
+    }
+    assert devices.variables({"TPU": range(4)}) == {"TPU_VISIBLE_CHIPS": "0,1,2,3"}
+    assert devices.variables({"TPU": range(8)}) == {}
 
 
 def test_a_broken_driver_means_no_gpus(tmp_path):
@@ -133,7 +181,8 @@ def test_more_gpus_than_are_visible(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     with pytest.raises(InvalidInput, match="GPU is 3, but CUDA_VISIBLE_DEVICES allows 1"):
         detect.detect_resources({"GPU": 3 * ONE}, True, tmp_path)
-    assert detect.detect_resources({"GPU": 3 * ONE}, False) == ({"GPU": 3 * ONE}, ["1", "3", "4"])
+    resources, devices = detect.detect_resources({"GPU": 3 * ONE}, False)
+    assert (resources, devices.offered_ids("GPU")) == ({"GPU": 3 * ONE}, ["1", "3", "4"])
 
 
 def test_overrides_replace_what_is_detected(tmp_path):
