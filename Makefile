@@ -20,11 +20,18 @@ E2E += $(patsubst %,tests/integration/commands/test_%.py,up_and_down run_and_dem
 # fewest tests last, which are the slowest.
 IN_ORDER := -n $(JOBS) --dist loadfile --no-loadscope-reorder
 INFRA ?= tests/infra
+# The newest Python on conda-forge. A PYTHON that is named takes its place in test-newest.
+NEWEST := 3.15
+NEWEST_PYTHON := $(if $(filter file,$(origin PYTHON)),,$(PYTHON))
+# Besides a tour, these have the calls to the libraries of the buckets and of the providers.
+VERSIONS := tests/versions tests/unit/sdk/test_buckets.py tests/infra/gce/test_provider.py
+VERSIONS += $(patsubst %,tests/unit/autoscaler/providers/test_%.py,docker kubernetes_api ec2_request)
 BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: help demo test test-e2e test-recovery test-libraries test-infra promtool simulate
+.PHONY: test-versions test-lowest test-newest
 .PHONY: simulate-raylet chaos bench bench-scale bench-parts lint protos lock redis chromium
 .NOTPARALLEL:
 
@@ -53,6 +60,13 @@ test-libraries: $(LIBRARIES)/.ray $(OTHER_WHEELS:%=$(LIBRARIES)/wheels/%) ## Tes
 test-infra: $(VENV)/.dev redis ## Test compose, Docker, Kubernetes, the clouds and the alerts; it says what it skips
 	$(BIN)/python -m compileall -q shared services
 	$(BIN)/pytest -rfEs $(INFRA) $(ARGS)
+
+test-versions: test-lowest test-newest ## Test the lowest dependencies, and the newest Python
+
+test-lowest test-newest: test-%: $(VENV)/.roost redis
+	NEWEST=$(NEWEST) NEWEST_PYTHON="$(NEWEST_PYTHON)" sh scripts/install-versions.sh $*
+	.tools/$*/bin/python -m compileall -q shared services
+	PATH="$(CURDIR)/.tools/$*/bin:$$PATH" .tools/$*/bin/pytest -rfEs $(IN_ORDER) $(VERSIONS) $(ARGS)
 
 promtool: $(VENV)/.roost ## Install promtool for test-infra, from Debian's package
 	@sh scripts/install-promtool.sh
