@@ -151,6 +151,9 @@ class RedisClient:
                 f"the certificate of {self._title} is not trusted ({untrusted[1]}): check the "
                 "URL's host and its ssl_ca_certs"
             )
+        # Older versions of the library take this reply, as they connect, for a lost connection.
+        if no_space := _NO_SPACE.search(text):
+            return disk_full(self._title, no_space["folder"] or "")
         if isinstance(error, exceptions.ConnectionError | OSError):
             hint = "" if "Connect call failed" in text else self._tls_hint()
             return store_away(
@@ -158,8 +161,6 @@ class RedisClient:
             )
         if isinstance(error, exceptions.OutOfMemoryError) or "used memory > 'maxmemory'" in text:
             return memory_full(self._title)
-        if no_space := _NO_SPACE.search(text):
-            return disk_full(self._title, no_space["folder"] or "")
         return Unavailable(f"{self._title} refused {command_name!s}: {text}")
 
     def _tls_hint(self) -> str:
