@@ -181,20 +181,23 @@ def test_gs_signs_with_a_key_file_and_takes_a_key_literally(
     assert server.heard[-1]["Authorization"] == "Bearer hush-token"
 
 
-def test_gs_signs_as_the_service_account_of_the_machine(server, use, tmp_path):
+@pytest.mark.parametrize("header", ["Bearer hush-token", None])
+def test_gs_signs_as_the_service_account_of_the_machine_if_it_has_one(server, use, header):
     """This takes a new process, as the library reads the service's address when imported."""
     host, flavor = server.url.removeprefix("http://"), JSON | {"Metadata-Flavor": "Google"}
     use(NO_GCE_CHECK="false", GCE_METADATA_HOST=host, GCE_METADATA_IP=host)
 
     class Metadata(dict):
         def get(self, path, default):
+            if "service-accounts" in path and not header:
+                return 404, flavor, b""
             account = json.dumps({"email": "ann@example.com", "scopes": []}).encode()
             return super().get(path, (200, flavor, TOKEN if "/token" in path else account))
 
     server.answers = Metadata(server.answers)
     code = f"from roost.sdk.runtime_env import buckets; print(*buckets.read({GS!r}))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "b'wheel'\n"
-    assert server.heard[-1]["Authorization"] == "Bearer hush-token"
+    assert server.heard[-1]["Authorization"] == header
 
 
 def test_an_emulator_is_sent_no_credentials(server, google_key, use, fetch):

@@ -120,7 +120,8 @@ def _read_gs(bucket: str, key: str) -> Iterator[bytes]:
 def _google_headers() -> dict[str, str]:
     """Return the headers that carry the default credentials, or none if the node has none."""
     import google.auth
-    from google.auth.exceptions import DefaultCredentialsError
+    from google.auth import compute_engine
+    from google.auth.exceptions import DefaultCredentialsError, RefreshError
     from google.auth.transport.requests import Request
 
     library: Any = google.auth
@@ -131,8 +132,14 @@ def _google_headers() -> dict[str, str]:
         if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
             raise
         return {}
+    try:
+        credentials.refresh(Request())
+    except RefreshError:
+        # The library gives every Google machine credentials, even one with no service account.
+        if not isinstance(credentials, compute_engine.Credentials):
+            raise
+        return {}
     headers: dict[str, str] = {}
-    credentials.refresh(Request())
     credentials.apply(headers)
     return headers
 
