@@ -369,7 +369,6 @@ class TestCheck:
                 "no subnet of a default VPC in x",
                 "SubnetIds",
             ),
-            ({"ImageId": None}, "w: Roost does not choose an image", "node_config.ImageId"),
             ({"ImageId": "ami-1"}, "InvalidAMIID.NotFound", "that is in provider.region"),
             ({"SubnetIds": ["subnet-1"]}, "subnet-1", "Create it"),
             ({"SubnetIds": "subnet-1"}, "SubnetIds is not a list", "Correct it"),
@@ -387,6 +386,7 @@ class TestCheck:
             ("DescribeInstances", "RequestExpired", "Renew"),
             ("DescribeInstances", "AuthFailure", "Renew"),
             ("RunInstances", "UnauthorizedOperation", "IAM policy"),
+            ("RunInstances", "SsmAccessDenied", "ssm:GetParameters"),
             ("RunInstances", "AuthFailure.ServiceLinkedRoleCreationNotPermitted", "spot.amazon"),
         ],
     )

@@ -83,6 +83,8 @@ def check_instance(body, zone):
     keys = [item.key for item in body.metadata.items]
     require(len(keys) == len(set(keys)), "metadata")
     require(body.disks and body.disks[0].boot, "disks")
+    local = [disk for disk in body.disks if disk.type_ == "SCRATCH"]
+    require(not any(disk.initialize_params.labels for disk in local), "a local SSD's labels")
     require(body.network_interfaces, "networkInterfaces")
     urls = [body.machine_type, *(each.accelerator_type for each in body.guest_accelerators)]
     urls += filter(None, (disk.initialize_params.disk_type for disk in body.disks))

@@ -43,9 +43,11 @@ available_node_types:
           initializeParams: {{diskSizeGb: 140, diskType: pd-ssd, sourceImage: {IMAGE}}}
         - autoDelete: false
           initializeParams: {{diskSizeGb: 10}}
+        - {{type: SCRATCH, initializeParams: {{diskType: local-ssd}}}}
       guestAccelerators: [{{acceleratorType: {GPU}, acceleratorCount: 1}}]
       labels: {{cost-center: 007, roost-cluster: theirs}}
-      tags: {{items: [ray]}}
+      tags:
+        - items: [ray]
       metadata:
         items:
           - {{key: install-nvidia-driver, value: True}}
@@ -138,7 +140,8 @@ class TestNodeConfig:
         [machine] = cloud.alive()
         assert machine.machine_type == f"zones/{ZONES[1]}/machineTypes/n1-standard-4"
         assert machine.guest_accelerators[0].accelerator_count == 1
-        assert [disk.auto_delete for disk in machine.disks] == [True, False]
+        assert [disk.auto_delete for disk in machine.disks] == [True, False, True]
+        assert machine.tags.items == ["ray"]
         assert machine.disks[0].initialize_params.disk_size_gb == 140
         assert (
             machine.labels["cost-center"] == "007" and machine.labels["roost-cluster"] != "theirs"
@@ -314,6 +317,7 @@ class TestListingAndEnding:
         cloud.zone_down = ZONES[0]
         assert "backendError" in await refusal(launch(provider, "w-2"))
         await bring_up(provider, "w-3")
+        await bring_up(new(), "w-4")
         assert (await provider.instances())["w-1"].presence is Presence.UP
         assert f"{ZONES[0]} could not be searched" in await refusal(new().release())
         assert [machine.zone for machine in cloud.alive()] == [ZONES[0]]
@@ -388,9 +392,18 @@ class TestCheck:
     async def test_missing_credentials_are_found_once_they_are_there(self, new, monkeypatch):
         provider = new()
         with monkeypatch.context() as without:
-            without.setenv("GOOGLE_APPLICATION_CREDENTIALS", "/nowhere.json")
+            without.setenv("GOOGLE_APPLICATION_CREDENTIALS", json.dumps({"private_key": SECRET}))
             assert "Give the head a service account" in await refusal(provider.check())
         await provider.check()
+
+    async def test_a_token_services_reply_is_not_repeated(self, new, monkeypatch):
+        from google.auth.exceptions import RefreshError
+
+        def refresh(*_):
+            raise RefreshError("No access token in response.", {"id_token": SECRET})
+
+        monkeypatch.setattr("google.oauth2.service_account.Credentials.before_request", refresh)
+        assert "No access token in response. Renew" in await refusal(new().check())
 
     async def test_an_endpoint_that_does_not_answer(self, cloud, new):
         cloud.close()

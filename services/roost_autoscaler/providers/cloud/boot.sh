@@ -38,7 +38,11 @@ run_steps() {
 # arguments are their targets. It runs as root, on the machine or in the container.
 place_files() {
     local unpacked=$1/files owner=$2 home=$3 index=0 target source
-    make_folder() { [[ -d $1/ ]] || { make_folder "${1%/*}" && mkdir "$1" && chown "$owner" "$1"; }; }
+    make_folder() {
+        [[ -d $1/ ]] || make_folder "${1%/*}" || return
+        # A path that ends in a slash or a dot is there once its parent is.
+        [[ -d $1/ ]] || { mkdir "$1" && chown "$owner" "$1"; }
+    }
     shopt -s dotglob
     mkdir "$unpacked" && tar -xzmpf "$unpacked.tar.gz" -C "$unpacked" || return
     chown -hR "$owner" "$unpacked" || return
@@ -50,12 +54,12 @@ place_files() {
         esac
         if [[ $target != */ ]]; then
             make_folder "${target%/*}" && cp -a --remove-destination "$source"/* "$target"
-        elif [[ -d $target ]]; then
+        elif make_folder "${target%/*/}" && [[ -d $target ]]; then
             # A folder that is there already, such as /tmp, keeps its owner and mode.
             chown --reference="$target" "$source" && chmod --reference="$target" "$source" &&
                 cp -a --remove-destination "$source/." "$target"
         else
-            make_folder "${target%/*/}" && mv -T "$source" "${target%/}"
+            mv -T "$source" "${target%/}"
         fi || return
     done
     rm -rf "$unpacked"

@@ -7,7 +7,6 @@ from botocore.parsers import ResponseParserError
 
 from roost_autoscaler.providers.cloud.errors import CONFIG_FIX, CloudError, ErrorKind, quoted
 
-NO_IMAGE_FIX = "Set node_config.ImageId to a Linux image with cloud-init"
 NO_REGION_FIX = "Set provider.region, as in us-west-2"
 CAPACITY_FIX = "Add subnets in other zones, or another node type that can hold the work"
 
@@ -16,6 +15,7 @@ _CREDENTIALS_FIX = (
 )
 _RENEW_FIX = "Renew or correct the head's AWS credentials, and check its clock"
 _NETWORK_FIX = "Check provider.region, the head's network and proxy, and AWS_ENDPOINT_URL if set"
+_IMAGE_FIX = "Set node_config.ImageId to a Linux image with cloud-init that is in provider.region"
 _NOT_SHARED_FIX = "Use an image and snapshots that this account owns, or that are shared with it"
 # The kind and fix for EC2's error codes. The first pattern that matches the whole code wins.
 _BY_CODE = (
@@ -68,7 +68,8 @@ _BY_CODE = (
     ),
     # A bare HTTP status, which is not from EC2 itself.
     ("[0-9]*", ErrorKind.UNANSWERED, _NETWORK_FIX),
-    ("InvalidAMI.*", ErrorKind.REFUSED, f"{NO_IMAGE_FIX} that is in provider.region"),
+    ("InvalidAMI.*", ErrorKind.REFUSED, _IMAGE_FIX),
+    ("Ssm.*", ErrorKind.REFUSED, f"{_IMAGE_FIX}, or allow the head ssm:GetParameters"),
     (
         r".*\.NotFound.*",
         ErrorKind.REFUSED,

@@ -4,10 +4,10 @@ The EC2 provider calls these functions. None of them calls AWS.
 """
 
 import base64
+import re
 from typing import Any, NamedTuple
 
 from roost_autoscaler.providers.cloud.calls import Json
-from roost_autoscaler.providers.ec2.errors import NO_IMAGE_FIX
 from roost_autoscaler.providers.interface import ProviderError
 
 CLUSTER_TAG = "roost:cluster"
@@ -21,6 +21,12 @@ _LISTS = {
 }
 _MAPPINGS = ("LaunchTemplate", "InstanceMarketOptions", "Placement", "MetadataOptions")
 _SET_BY_ROOST = ("SubnetIds", "SubnetId", "UserData", "DryRun", "ClientToken")
+# AWS's latest Deep Learning image, by architecture. EC2 looks it up at each launch.
+_DEFAULT_IMAGE = (
+    "resolve:ssm:/aws/service/deeplearning/ami/{}/base-oss-nvidia-driver-gpu-ubuntu-24.04"
+    "/latest/ami-id"
+)
+_ARM_TYPE = re.compile(r"a1\.|[a-z]+\d+g|\w+-gb\d")
 
 
 class MachineConfig(NamedTuple):
@@ -88,8 +94,6 @@ def run_parameters(
 
     `name` becomes the Name tag, unless the node_config or its template sets one.
     """
-    if machine.get("ImageId") in (None, "latest_dlami"):
-        raise ProviderError(f"Roost does not choose an image, as Ray would. {NO_IMAGE_FIX}")
     if not machine.get("InstanceType"):
         raise ProviderError("no instance type is named. Set node_config.InstanceType")
     parameters = {key: value for key, value in machine.config.items() if key not in _SET_BY_ROOST}
@@ -100,6 +104,9 @@ def run_parameters(
         "InstanceInitiatedShutdownBehavior": "terminate",
         "TagSpecifications": _tag_specifications(machine, tags, name),
     }
+    if machine.get("ImageId") in (None, "latest_dlami"):
+        is_arm = _ARM_TYPE.match(str(machine.get("InstanceType")))
+        parameters["ImageId"] = _DEFAULT_IMAGE.format("arm64" if is_arm else "x86_64")
     if "HttpTokens" not in machine.template.get("MetadataOptions", {}):
         # The metadata service gives out the user data, and the credentials of any role.
         own = parameters.get("MetadataOptions", {})

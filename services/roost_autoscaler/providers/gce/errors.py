@@ -14,8 +14,8 @@ CAPACITY_FIX = (
 )
 
 _CREDENTIALS_FIX = (
-    "Give the head a service account, set GOOGLE_APPLICATION_CREDENTIALS, or run "
-    "`gcloud auth application-default login`"
+    "Give the head a service account, set GOOGLE_APPLICATION_CREDENTIALS to the path of a key "
+    "file, or run `gcloud auth application-default login`"
 )
 _RENEW_FIX = "Renew or correct the head's Google credentials, and check its clock"
 _NETWORK_FIX = f"Check the head's network and proxy, and {ENDPOINT_VARIABLE} if set"
@@ -78,12 +78,16 @@ def explain(action: str, error: Exception) -> CloudError:
         message = _REQUEST_LINE.sub("", error.message) if error.errors else "no reason is given"
         code = error.errors[0].get("reason", "") if error.errors else ""
         return _classified(action, int(error.code or 0), code, message)
-    problem = f"cannot call {action}: {quoted(str(error))}"
+    cannot = f"cannot call {action}"
     if isinstance(error, auth_exceptions.DefaultCredentialsError):
+        # The library quotes the variable, in which someone may have put the key itself.
+        problem = f"{cannot}: the head's Google credentials are missing or cannot be read"
         return CloudError(ErrorKind.CREDENTIALS, problem, _CREDENTIALS_FIX)
     if isinstance(error, auth_exceptions.RefreshError):
+        # Its second argument is the token service's whole reply, which may hold a token.
+        problem = f"{cannot}: {quoted(str(next(iter(error.args), '')))}"
         return CloudError(ErrorKind.CREDENTIALS, problem, _RENEW_FIX)
-    return CloudError(ErrorKind.UNANSWERED, problem, _NETWORK_FIX)
+    return CloudError(ErrorKind.UNANSWERED, f"{cannot}: {quoted(str(error))}", _NETWORK_FIX)
 
 
 def error_of(operation: Operation) -> CloudError | None:

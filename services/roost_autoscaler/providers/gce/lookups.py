@@ -4,6 +4,7 @@ import re
 
 from roost_autoscaler.providers.cloud.calls import Json
 from roost_autoscaler.providers.cloud.capacity import zone_list
+from roost_autoscaler.providers.cloud.errors import CloudError, ErrorKind
 from roost_autoscaler.providers.gce.api import GceApi
 from roost_autoscaler.providers.gce.request import MachineSettings, last_part, parse_config
 from roost_autoscaler.providers.interface import ProviderError
@@ -57,7 +58,7 @@ class Lookups:
         wanted = [("machine_type", machine.machine_type)]
         wanted += (("accelerator_type", name) for name in machine.accelerator_types)
         for kind, name in wanted:
-            if not (offering := [zone for zone in zones if await self._offers(zone, kind, name)]):
+            if not (offering := await self._offering(zones, kind, name)):
                 words = kind.replace("_", " ")
                 raise ProviderError(
                     f"there is no {words} {name} in {' or '.join(zones)}. Correct it, or set "
@@ -92,6 +93,21 @@ class Lookups:
             if fields := _fields(_IMAGE, disk.initialize_params.source_image):
                 action = "images.get_from_family" if "family" in fields else "images.get"
                 await self._api.call(action, retry=True, **fields)
+
+    async def _offering(self, zones: list[str], kind: str, name: str) -> list[str]:
+        """Return the zones that offer a type. One that is down is left out, if another will do."""
+        offering, unanswered = [], None
+        for zone in zones:
+            try:
+                if await self._offers(zone, kind, name):
+                    offering.append(zone)
+            except CloudError as error:
+                if error.kind is not ErrorKind.UNANSWERED:
+                    raise
+                unanswered = error
+        if unanswered and not offering:
+            raise unanswered
+        return offering
 
     async def _offers(self, zone: str, kind: str, name: str) -> bool:
         if (zone, kind, name) not in self._offered:

@@ -87,11 +87,7 @@ def parse_config(config: Json) -> MachineSettings:
         raise ProviderError(
             f"node_config.{key} asks for a TPU VM, which Roost cannot launch. {NO_TPU_FIX}"
         )
-    body = {key: value for key, value in config.items() if key not in _NOT_SENT}
-    # Ray's own examples write `scheduling` as a list of mappings, which the API tolerates.
-    parts = body.get("scheduling")
-    if isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
-        body["scheduling"] = {key: value for part in parts for key, value in part.items()}
+    body = {key: _merged(key, value) for key, value in config.items() if key not in _NOT_SENT}
     instance = Instance()
     try:
         json_format.ParseDict(body, Instance.pb(instance))
@@ -123,7 +119,9 @@ def instance_body(
     body.scheduling = _scheduling(machine)
     for disk in body.disks:
         if "initialize_params" in disk:
-            disk.initialize_params.labels.update(ours)
+            # The API refuses labels on a local SSD.
+            if disk.type_ != "SCRATCH":
+                disk.initialize_params.labels.update(ours)
             # The API would keep a new disk, and its bill, when the machine is deleted.
             if "auto_delete" not in disk:
                 disk.auto_delete = True
@@ -145,6 +143,18 @@ def in_zone(body: Instance, zone: str, subnetwork: str) -> Instance:
         external = {"name": "External NAT", "type_": "ONE_TO_ONE_NAT"}
         body.network_interfaces = [{"subnetwork": subnetwork, "access_configs": [external]}]  # type: ignore[list-item]
     return body
+
+
+def _merged(key: str, parts: object) -> object:
+    """Return a list of mappings as one, if the API's field holds only one.
+
+    Ray's own examples write `scheduling` as such a list, which the API takes and its library not.
+    """
+    field = Instance.pb().DESCRIPTOR.fields_by_camelcase_name.get(key)
+    holds_one = field and field.message_type and field.has_presence
+    if holds_one and isinstance(parts, list) and all(isinstance(part, dict) for part in parts):
+        return {name: value for part in parts for name, value in part.items()}
+    return parts
 
 
 def _scheduling(machine: MachineSettings) -> Scheduling:

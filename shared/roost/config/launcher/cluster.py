@@ -8,6 +8,7 @@ from roost.config.cluster_config import ClusterConfig, FileMounts, FileReading
 from roost.config.findings import Finding, error_finding, warning
 from roost.config.launcher import aws, gcp, setup
 from roost.config.launcher.advice import advice
+from roost.config.launcher.container import container_of
 from roost.config.launcher.file_mounts import file_mounts_of
 from roost.config.launcher.forms import DeclaredType, LauncherForm, form_of
 from roost.config.launcher.node_resources import read_node_resources
@@ -17,6 +18,8 @@ from roost.core.model.quantities import MEMORY, to_units
 from roost.core.model.spec import MAX_WORKERS, MICROS, ClusterSpec, NodeType
 
 _MAX_SETTING = 10**9
+# A new machine may take most of the usual time just to pull an image with CUDA.
+_CONTAINER_LAUNCH_TIMEOUT_MS = 30 * 60_000
 # Ray's own name for nodes that are local processes.
 _PROVIDER_ALIASES = {"fake_multinode": PROCESS_PROVIDER}
 # For each cloud: the keys of a node_config that hold text, and its warnings.
@@ -50,10 +53,13 @@ def read(document: YamlValue) -> FileReading:
     settings = _plain(
         provider, "type", "launch_timeout_s", aws.CREDENTIALS_KEY, gcp.CREDENTIALS_KEY
     )
+    launch_timeout_ms = ClusterSpec.launch_timeout_ms
     if cloud_advice:
         settings |= setup.roost_settings(provider)
         workers = [form.types[each.name] for each in node_types if each.max_workers]
         findings += [*setup.advice(document, workers), *cloud_advice(document, workers)]
+        if any(container_of(document, each) for each in workers):
+            launch_timeout_ms = _CONTAINER_LAUNCH_TIMEOUT_MS
     elif provider_name == DOCKER_PROVIDER:
         settings |= setup.roost_settings(provider)
     elif (give_up := provider[setup.GIVE_UP_KEY]).given:
@@ -69,7 +75,7 @@ def read(document: YamlValue) -> FileReading:
             _scaled(document["idle_timeout_minutes"], 60_000), ClusterSpec.idle_timeout_ms
         ),
         launch_timeout_ms=_or_default(
-            _scaled(provider["launch_timeout_s"], 1000), ClusterSpec.launch_timeout_ms
+            _scaled(provider["launch_timeout_s"], 1000), launch_timeout_ms
         ),
         provider=provider_name,
         provider_config_json=_to_json(settings),

@@ -8,6 +8,7 @@ import json
 import random
 import shutil
 
+import psutil
 import pytest
 
 from roost.config.launcher.setup import Setup, split_node_config
@@ -66,9 +67,9 @@ def data_for(*commands, user="", theirs=b"", timeout_s=600):
     return user_data(script_for(commands, user, HOOKS, timeout_s), theirs)
 
 
-def gce_scripts(*commands, user="", own=None):
+def gce_scripts(*commands, user="", own=None, timeout_s=600):
     """Return a Compute Engine machine's startup and shutdown scripts."""
-    script = script_for(commands, user, gce.hooks(own or {}, "http://127.0.0.1:1", 0))
+    script = script_for(commands, user, gce.hooks(own or {}, "http://127.0.0.1:1", 0), timeout_s)
     metadata = gce.script_metadata(own or {}, script)
     return metadata["startup-script"].encode(), metadata["shutdown-script"]
 
@@ -185,6 +186,53 @@ def test_on_gce_a_reboot_during_the_set_up_starts_it_again_without_the_spent_tic
     assert machine.powered_off and "the raylet exited with status 4" in machine.console
 
 
+def test_on_gce_a_reboot_that_stops_the_script_after_systemd_is_no_power_off(boot):
+    startup, shutdown = gce_scripts(": >up; while :; do sleep 1; done")
+    systemctl = '[ ! -e "$HOME/systemd-gone" ] && echo 9 reboot.target start waiting'
+    machine = boot(startup, wait=False, tools={"systemctl": systemctl})
+    wait_until((machine.folder / "up").exists)
+    machine.spawn(shutdown).wait(60)
+    (machine.folder / "systemd-gone").touch()
+    [script] = psutil.Process(machine.process.pid).children()
+    script.terminate()
+    machine.process.wait(60)
+    assert not machine.powered_off
+
+
+@pytest.mark.parametrize(
+    ("written", "asked", "is_signed"),
+    [
+        ("gs://b/a b#.sh", "https://storage.googleapis.com/b/a%20b%23.sh", True),
+        ("https://storage.cloud.google.com/b/a", "https://storage.googleapis.com/b/a", True),
+        ("http://b.storage.googleapis.com/a", "https://storage.googleapis.com/b/a", True),
+        ("https://example.invalid/a?$(b)", "https://example.invalid/a?$(b)", False),
+    ],
+)
+def test_on_gce_a_startup_script_url_runs_once_before_the_set_up(boot, written, asked, is_signed):
+    own = {"startup-script": "echo first >order; exit 1", "startup-script-url": written}
+    curl = """case $* in
+    */token) echo '{"access_token": "t0ken"}' ;;
+    *--url*) echo "$* $(cat)" >>asked; echo 'echo second >>order' >roost-node.startup ;;
+    esac"""
+    folder = boot(gce_scripts("echo third >>order", own=own)[0], tools={"curl": curl}).folder
+    assert (folder / "order").read_text().split() == ["first", "second", "third"]
+    header = "-H @- Authorization: Bearer t0ken" * is_signed
+    assert (folder / "asked").read_text().endswith(f"--url {asked} {header}\n")
+    assert gce.script_metadata(own, "")["startup-script-url"] == ""
+
+
+@pytest.mark.parametrize(
+    ("own", "words"),
+    [
+        ({"startup-script": "while :; do sleep 1; done"}, "metadata's startup-script ran past"),
+        ({"startup-script-url": "gs://b/a"}, "cannot download metadata's startup-script-url"),
+    ],
+)
+def test_on_gce_an_own_script_that_hangs_or_is_missing_ends_the_machine(boot, own, words):
+    machine = boot(gce_scripts(own=own, timeout_s=1)[0], tools={"curl": "exit 22"})
+    assert boot_failure(machine.console).startswith(words)
+
+
 def test_on_gce_the_ssh_user_is_made_as_under_ray(boot):
     folder = boot(gce_scripts(user="nobody-at-all")[0]).folder
     assert (folder / "useradd").read_text().split()[-1] == "nobody-at-all"
@@ -223,6 +271,16 @@ def test_file_mounts_are_there_before_the_first_command_as_rsync_leaves_them(boo
     assert listed(home / "keys") == {".key": 0o100600}
     # A zip file, and so a wheel, cannot hold a file from before 1980.
     assert (home / "renamed").stat().st_mtime > 10**9
+
+
+@pytest.mark.parametrize("target", ["/code", "/a//b/./code", "."])
+def test_with_a_container_files_of_any_path_are_staged_as_under_ray(boot, tmp_path, target):
+    (code := tmp_path / "code").mkdir()
+    (code / "file").write_text("staged")
+    first = [f"cp ray_tmp_mount/default/{target}/file seen; false"]
+    top = {"docker": {"image": "any"}, "file_mounts": {target: str(code)}}
+    machine = boot(data_of_file(tmp_path, initialization_commands=first, **top))
+    assert (machine.folder / "seen").read_text() == "staged"
 
 
 @pytest.mark.parametrize(

@@ -54,6 +54,26 @@ def test_a_set_up_that_an_earlier_release_stored_is_read():
     assert setup == ("me", (("setup_commands[0]", "a"),), None, None)
 
 
+@pytest.mark.parametrize(
+    ("config", "template", "image"),
+    [
+        ({"InstanceType": "g4dn.xlarge"}, {}, "/ami/x86_64/"),
+        ({"InstanceType": "g5g.xlarge", "ImageId": "latest_dlami"}, {}, "/ami/arm64/"),
+        ({}, {"InstanceType": "m7gd.large"}, "/ami/arm64/"),
+        ({"InstanceType": "m5.large"}, {"ImageId": "ami-1"}, "the template's"),
+    ],
+)
+def test_a_type_with_no_image_gets_the_deep_learning_one(config, template, image):
+    request = run_parameters(MachineConfig(config, template), {}, "name", b"")
+    assert image in request.get("ImageId", "the template's")
+
+
+def test_a_container_has_longer_to_launch_unless_the_file_says_how_long():
+    docker = "docker: {image: a}"
+    specs = (read(), read(worker=docker), read("launch_timeout_s: 9", docker))
+    assert [spec.launch_timeout_ms for spec, _ in specs] == [600_000, 1_800_000, 9000]
+
+
 def test_credentials_in_the_file_are_not_passed_on():
     spec, findings = read(provider="aws_credentials: {aws_secret_access_key: hush}")
     assert "hush" not in repr((spec, findings))
