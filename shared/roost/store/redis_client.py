@@ -36,6 +36,8 @@ def _connection_class(context: ssl.SSLContext) -> type[SSLConnection]:
     """Return a class of connections that use this context. redis-py's own trusts public CAs too."""
 
     class ContextConnection(SSLConnection):
+        """A TLS connection that is made with the given context."""
+
         def _connection_arguments(self) -> Mapping[str, Any]:
             return {"host": self.host, "port": self.port, "ssl": context}
 

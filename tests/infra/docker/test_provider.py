@@ -16,7 +16,7 @@ from roost_autoscaler.providers.docker.engine import Engine
 from roost_autoscaler.providers.docker.provider import DockerProvider
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from tests.infra.docker.engine import built, docker, inspect, nodes_of, unique_name
-from tests.support.provider_contract import ProviderContract, Rig, listed
+from tests.support.providers.contract import ProviderContract, Rig, listed
 
 SECRET = "a-token-that-stays-secret"
 # Its Python waits in place of the bootstrap. Given the label `greedy`, it takes all the memory.

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.support.cloud_machine import Boot
+from tests.support.providers.cloud_machine import Boot
 from tests.support.sandbox import Cluster
 
 

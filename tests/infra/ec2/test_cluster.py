@@ -9,7 +9,7 @@ import pytest
 
 from tests.infra.ec2.clusters import MACHINE, TIMEOUT_S, UP, cluster_file, eventually, failing
 from tests.infra.ec2.constants import SOLD_OUT, ZONES
-from tests.support.cloud_machine import scripts_of
+from tests.support.providers.cloud_machine import scripts_of
 
 SPOT = MACHINE | {"InstanceMarketOptions": {"MarketType": "spot"}}
 

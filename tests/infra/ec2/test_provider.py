@@ -13,8 +13,8 @@ from roost.state_dir.folder import ADDRESS, LOOPBACK, TOKEN, StateDir
 from roost_autoscaler.providers.cloud import calls
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext, ProviderError
 from tests.infra.ec2.constants import IMAGE, NOT_SHARED, REGION, SOLD_OUT, ZONES
-from tests.support.cloud_machine import scripts_of
-from tests.support.provider_contract import ProviderContract, Rig
+from tests.support.providers.cloud_machine import scripts_of
+from tests.support.providers.contract import ProviderContract, Rig
 
 _NO_BOTO3 = "boto3 is missing: pip install '.[dev]'"
 ec2 = pytest.importorskip("roost_autoscaler.providers.ec2.provider", reason=_NO_BOTO3)

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from tests.infra.gce.constants import PROJECT
-from tests.support.cloud_machine import Boot
+from tests.support.providers.cloud_machine import Boot
 from tests.support.sandbox import Cluster
 
 

@@ -20,7 +20,7 @@ from tests.infra.gce.constants import (
     ZONES,
     cluster_file,
 )
-from tests.support.provider_contract import ProviderContract, Rig, listed
+from tests.support.providers.contract import ProviderContract, Rig, listed
 
 _MISSING = "google-cloud-compute is missing: pip install '.[dev]'"
 api = pytest.importorskip("google.cloud.compute_v1", reason=_MISSING)

@@ -23,8 +23,8 @@ from roost.state_dir.folder import KIT_ADDRESS, StateDir
 from roost_autoscaler.kits.contents import WHEELS_VARIABLE, KitContents, NodePlatform
 from roost_autoscaler.providers.join_config import JoinConfig
 from tests.support.files_server import FilesServer
-from tests.support.kits import bootstrap, serving_kits
 from tests.support.packages import tree, wheel, zip_of
+from tests.support.providers.kits import bootstrap, serving_kits
 from tests.support.waiting import wait_until
 
 # For each of the user's packages: its module, and its version.

@@ -13,7 +13,7 @@ from roost_autoscaler.providers.kubernetes.provider import KubernetesProvider
 from tests.infra.kubernetes.pods import unplaced
 from tests.infra.kubernetes.proxy import Proxy
 from tests.support.manifests import manifest, spec_of
-from tests.support.provider_contract import listed
+from tests.support.providers.contract import listed
 from tests.support.waiting import wait_until
 
 SECRET_TOKEN = "the-clusters-token"

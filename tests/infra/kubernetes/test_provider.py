@@ -25,7 +25,7 @@ from tests.infra.kubernetes.providers import (  # noqa: F401
     seen,
 )
 from tests.support.manifests import manifest
-from tests.support.provider_contract import ProviderContract, Rig, listed
+from tests.support.providers.contract import ProviderContract, Rig, listed
 from tests.support.waiting import wait_until
 
 IDLING = manifest(group("w", container=IDLE))

@@ -14,7 +14,7 @@ from tests.infra.kubernetes.api import ignoring
 from tests.infra.kubernetes.pods import unplaced as group
 from tests.infra.kubernetes.providers import exited, launch, provider_of, seen  # noqa: F401
 from tests.support.manifests import manifest, spec_of
-from tests.support.provider_contract import listed
+from tests.support.providers.contract import listed
 from tests.support.waiting import wait_until
 
 POD_GROUP = "ray-demo-pg"

@@ -19,8 +19,8 @@ from roost_autoscaler.kits import server
 from roost_autoscaler.providers.interface import LaunchRequest
 from roost_autoscaler.providers.join_config import load_join_config
 from tests.support.certificates import Authority
-from tests.support.kits import bootstrap, launching, serving_kits
 from tests.support.packages import tree
+from tests.support.providers.kits import bootstrap, launching, serving_kits
 
 SECRET = "a-token-that-stays-secret"
 

@@ -17,7 +17,7 @@ from roost.core.model.spec import NO_FILE, NodeType
 from roost.state_dir.folder import LOOPBACK, StateDir
 from roost_autoscaler.providers.interface import LaunchRequest, ProviderContext
 from roost_autoscaler.providers.process import ProcessProvider
-from tests.support.provider_contract import ProviderContract, Rig
+from tests.support.providers.contract import ProviderContract, Rig
 from tests.support.waiting import wait_until
 
 

@@ -21,7 +21,7 @@ from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 from roost_autoscaler.providers.join_config import JoinConfig
 from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
-from tests.support.cloud_machine import Machine, scripts_of
+from tests.support.providers.cloud_machine import Machine, scripts_of
 from tests.support.waiting import wait_until
 
 AWKWARD = """it's "$(touch $HOME/ran)" `a` \\ é !x ${HOME}\nEOF"""
