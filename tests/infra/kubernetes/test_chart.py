@@ -341,6 +341,22 @@ def test_a_head_on_its_own_image_keeps_its_user_and_gets_its_kit_from_the_autosc
         assert (service["selector"].items() <= labels.items()) is selected
 
 
+def test_applications_are_deployed_with_the_python_of_the_heads_own_image(helm):
+    manifest, path = default_manifest(), {"name": "PATH", "value": "/opt/env/bin:/bin"}
+    own = {"securityContext": {"runAsUser": 7}, "imagePullSecrets": [{"name": "team"}]}
+    container = {"name": "ray", "image": "rayproject/ray:2.60.0-py312", "env": [path]}
+    head_template(manifest)["spec"] = {"containers": [container], **own}
+    spec = {"serveConfigV2": "applications: []", "rayClusterConfig": manifest["spec"]}
+    serving, plain = (
+        helm.render(each)["Job", f"{NAME}-apply"]["spec"]["template"]["spec"]
+        for each in (manifest | {"kind": "RayService", "spec": spec}, manifest)
+    )
+    (step,) = serving["containers"]
+    assert (step["image"], step["env"][-1]) == (container["image"], path)
+    assert {key: serving[key] for key in own} == own
+    assert plain["containers"][0]["image"] == serving["initContainers"][0]["image"] != step["image"]
+
+
 def test_the_default_cluster_has_the_charts_image(helm):
     objects = helm.render(image={"repository": "example.test/roost", "tag": 7})
     files = objects["ConfigMap", f"{NAME}-cluster"]["binaryData"]

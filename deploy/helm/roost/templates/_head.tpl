@@ -39,6 +39,11 @@ spec:
 {{- list $step | toYaml -}}
 {{- end }}
 
+{{/* In place of `python -m`, after roost.prepareHead. */}}
+{{- define "roost.startKit" -}}
+{{- list "/bin/sh" "/opt/roost-kit/bootstrap" "start" "/opt/roost-kit" | toYaml -}}
+{{- end }}
+
 {{- define "roost.headContainer" -}}
 {{- $kit := include "roost.headNeedsKit" . -}}
 name: head
@@ -49,7 +54,8 @@ terminationMessagePolicy: FallbackToLogsOnError
 {{- end }}
 command:
   {{- if $kit }}
-  {{- list "/bin/sh" "/opt/roost-kit/bootstrap" "start" "/opt/roost-kit" "roost_cli" | toYaml | nindent 2 }}
+  {{- include "roost.startKit" . | nindent 2 }}
+  - roost_cli
   {{- else }}
   - roost
   {{- end }}
