@@ -17,10 +17,14 @@ COPY pyproject.toml requirements-dev.lock deploy/install_extras.py /opt/roost/
 RUN python /opt/roost/install_extras.py "${ROOST_EXTRAS}"
 
 # Roost is pure Python, so it goes on the path as it is, and the build needs no build backend.
+# With its metadata, an environment that asks for `roost` gets nothing from an index.
 # A new volume takes its owner from the folder that it is mounted on.
 COPY shared services /opt/roost/lib/
 RUN python -m compileall -q /opt/roost/lib \
     && echo /opt/roost/lib > "$(python -c 'import site; print(site.getsitepackages()[0])')/roost.pth" \
+    && version=$(python -c 'import roost; print(roost.__version__)') \
+    && mkdir "/opt/roost/lib/roost-$version.dist-info" \
+    && printf 'Metadata-Version: 2.1\nName: roost\nVersion: %s\n' "$version" > "/opt/roost/lib/roost-$version.dist-info/METADATA" \
     && printf '#!%s\nfrom roost_cli.main import main\n\nmain()\n' "$(command -v python)" > /usr/local/bin/roost \
     && chmod -R a+rX /opt/roost && chmod 755 /usr/local/bin/roost \
     && groupadd --gid 10001 roost && useradd --uid 10001 --gid 10001 --create-home roost \

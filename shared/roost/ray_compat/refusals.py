@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from roost._unsupported import refusal
 from roost.ray_compat import wheel
+from roost.ray_compat.versions import requirement
 
 # Names a file, to which each refusal adds a line: the name, a tab, and the code that asked.
 RECORD_VARIABLE = "ROOST_REFUSED_NAMES_FILE"
@@ -23,7 +24,7 @@ def refuse(name: str) -> str:
     if (root := wheel.allowed_root(name)) and not wheel.find():
         return (
             f"{root} loads from Ray's wheel, which {sys.executable} does not have: "
-            f"install roost[{wheel.LIBRARIES.get(root, 'ray')}], here and on every node"
+            f"install {requirement(wheel.LIBRARIES.get(root, 'ray'))}, here and on every node"
         )
     return refusal(name)
 

@@ -10,6 +10,12 @@ from roost.ray_compat import wheel
 SUPPORTED = ("2.59", "2.60", "2.61")
 
 
+def requirement(extra: str) -> str:
+    """Return what to install for one of Roost's extras. On an index, `roost` is another project."""
+    name = "ray" if extra == "ray" else f"ray[{extra}]"
+    return f"{name}=={SUPPORTED[-1]}.*"
+
+
 def check(library: str, drivers_version: str | None) -> None:
     """Warn a driver of a wheel that is not supported, or refuse a worker one unlike its driver's.
 
@@ -35,6 +41,6 @@ def _warn_if_unsupported(version: str) -> None:
         print(
             f"roost: warning: Ray {version} is installed, and Roost supports the libraries of Ray "
             f"{SUPPORTED[0]} to {SUPPORTED[-1]}. They may fail or give wrong results. "
-            "Install roost[ray] to get a supported version.",
+            f"Install {requirement('ray')} to get a supported version.",
             file=sys.stderr,
         )

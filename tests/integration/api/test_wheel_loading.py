@@ -153,9 +153,10 @@ def test_with_no_wheel_the_error_names_the_extra_and_an_environment_may_bring_on
     built = wheel(tmp_path, "ray", "2.61.0", wheel_files("2.61.0"))
     source = f"""
         import importlib.util, pytest, ray
-        for module, extra in (("tune", "tune"), ("train.torch", "train"), ("util.joblib", "ray")):
-            with pytest.raises(ImportError, match=rf"install roost\\[{{extra}}\\]"):
+        for module, extra in (("tune", "[tune]"), ("train.torch", "[train]"), ("util.joblib", "")):
+            with pytest.raises(ImportError) as raised:
                 importlib.import_module(f"ray.{{module}}")
+            assert f"install ray{{extra}}==2.61.*," in str(raised.value)
         assert importlib.util.find_spec("ray.rllib") is None
 
         @ray.remote(runtime_env={{"pip": ["-f {os.path.dirname(built)}", "ray[tune]"]}})

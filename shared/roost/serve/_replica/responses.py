@@ -42,7 +42,7 @@ def _encode_with_fastapi(value: object) -> Any:
         from fastapi.encoders import jsonable_encoder
     except ImportError:
         raise TypeError(
-            f"a {type(value).__name__} becomes JSON only with FastAPI: install roost[serve]"
+            f"a {type(value).__name__} becomes JSON only with FastAPI: install fastapi"
         ) from None
     arrays = (numpy.ndarray, numpy.generic) if (numpy := sys.modules.get("numpy")) else ()
     return jsonable_encoder(value, custom_encoder=dict.fromkeys((Exception, *arrays), _to_jsonable))
