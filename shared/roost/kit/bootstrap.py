@@ -108,7 +108,10 @@ def _copy(reply: http.client.HTTPResponse, file: Any) -> str:
     file.truncate()
     for chunk in iter(lambda: reply.read(2**20), b""):
         digest.update(chunk)
-        file.write(chunk)
+        try:
+            file.write(chunk)
+        except OSError as error:
+            raise KitFailure("KIT_FAILED", f"it cannot store a file: {error}") from None
     return digest.hexdigest()
 
 

@@ -44,6 +44,22 @@ class KitFinder:
         return PathFinder.find_spec(name, [folder])
 
 
+class MissingFinder(KitFinder):
+    """Finds what the user lacks, as if the kit came last on `sys.path`.
+
+    It goes before the standard finder, which would take any folder named `grpc` for that package.
+    """
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: object = None
+    ) -> ModuleSpec | None:
+        kits = super().find_spec(name, path)
+        if not (kits and (found := PathFinder.find_spec(name, path))):
+            return kits
+        # A namespace has no origin. The user's `google` has packages that the kit's lacks.
+        return kits if kits.origin and found.origin in (None, kits.origin) else None
+
+
 def activate() -> None:
     """Make the kit's dependencies available to this process, unless that has been done."""
     if any(isinstance(finder, KitFinder) for finder in sys.meta_path):
@@ -64,11 +80,11 @@ def activate() -> None:
             missing.update(package["modules"])
         elif versions[name] < package["floor"] and name not in _ALWAYS_SHARED:
             too_old.update(package["modules"])
-    sys.meta_path.append(KitFinder(missing))
+    sys.meta_path.insert(0, MissingFinder(missing))
     if too_old:
         from roost.kit.private_imports import PrivateImports
 
-        private = PrivateImports(too_old, KitFinder(too_old), sys.meta_path[-1])
+        private = PrivateImports(too_old, KitFinder(too_old), sys.meta_path[0])
         sys.meta_path.insert(0, private)
         if main:
             vars(sys.modules["__main__"])["__builtins__"] = private.builtins

@@ -89,9 +89,6 @@ class PrivateImports:
             spec = PathFinder.find_spec(name, path)
         else:
             spec = self._missing_finder.find_spec(name, path)
-            found = spec and PathFinder.find_spec(name, path)
-            if spec and found and found.origin != spec.origin:
-                return None
         if spec and spec.origin and type(spec.loader) is SourceFileLoader:
             spec.loader = loader = _PrivateLoader(name, spec.origin)
             loader.imports = self

@@ -166,13 +166,34 @@ def test_code_comes_from_buckets_through_the_kits_libraries(cluster, buckets, tm
     assert output == "from a\nfrom b\n"
 
 
-def test_a_package_that_the_kit_supplies_leaves_its_namespace_open(cluster, tmp_path):
-    venv.create(tmp_path / "bare", symlinks=True)
-    tree(tmp_path, {"later/google/cloud/__init__.py": ""})
-    program = "import roost, sys; roost.remote; sys.path.append('later'); import google.cloud"
-    variables = {"PYTHONPATH": str(cluster.kit / "path")}
-    done = cluster.run("bare/bin/python", "-c", program, env=variables, cwd=tmp_path)
+def run_among(files, program, cluster, folder):
+    """Run a program that has the kit and no package but these files, and expect it to end well."""
+    venv.create(folder / "bare", symlinks=True)
+    tree(folder, files)
+    variables = {"PYTHONPATH": f"{cluster.kit}/path:{folder}"}
+    done = cluster.run("bare/bin/python", "-c", program, env=variables, cwd=folder)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_package_that_the_kit_supplies_leaves_its_namespace_open(cluster, tmp_path):
+    program = "import roost, sys; roost.remote; sys.path.append('later'); import google.cloud"
+    run_among({"later/google/cloud/__init__.py": ""}, program, cluster, tmp_path)
+
+
+@pytest.mark.parametrize("pickler", ["2.2.1", "99"])
+def test_the_kit_hides_nothing_in_a_namespace_that_it_adds_to(cluster, tmp_path, pickler):
+    files = {"google/cloud/__init__.py": "", "google/protobuf/__init__.py": "OWN = 1"}
+    files |= {
+        f"{each}.dist-info/METADATA": "" for each in ("protobuf-99", f"cloudpickle-{pickler}")
+    }
+    program = "import roost, google.auth, google.cloud; from google.protobuf import OWN"
+    run_among(files, program, cluster, tmp_path)
+
+
+def test_a_plain_folder_is_not_taken_for_a_package_that_the_user_lacks(cluster, tmp_path):
+    files = {"grpc/shop.proto": "", "msgspec/notes.txt": "", "rich.py": "OWN = 1"}
+    program = "import roost; roost.remote; from grpc import Channel; from rich import OWN"
+    run_among(files, program, cluster, tmp_path)
 
 
 def test_a_platform_that_the_cluster_has_nothing_for_is_named(tmp_path, monkeypatch):

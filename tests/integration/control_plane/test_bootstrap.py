@@ -136,6 +136,18 @@ async def test_a_file_needs_the_token_and_must_have_its_hash(state_dir, tmp_path
     assert (tmp_path / "got").read_text() == "content"
 
 
+async def test_a_full_disk_is_not_blamed_on_the_autoscaler(state_dir, tmp_path):
+    content = "x" * 100_000
+    sha256 = hashlib.sha256(content.encode()).hexdigest()
+    tree(state_dir.folder(FILES_FOLDER), {sha256: content})
+    tree(tmp_path, {"python": f'#!/bin/sh\nulimit -f 1; exec {sys.executable} -B "$@"'})
+    (tmp_path / "python").chmod(0o755)
+    with serving_kits(state_dir):
+        own = (await load_join_config(state_dir)).environment(PurePosixPath(state_dir.path))
+        done = bootstrap("fetch", sha256, tmp_path / "got", python_folder=tmp_path, **own)
+    assert failure_cause(done.stderr).text.startswith("it cannot store a file: ")
+
+
 async def test_a_python_that_is_not_the_heads_is_refused_before_any_kit(state_dir, tmp_path):
     with serving_kits(state_dir, head="Roost 1 (protocol 2) on Python 3.99"):
         own = (await load_join_config(state_dir)).environment(PurePosixPath(state_dir.path))
