@@ -26,6 +26,8 @@ NEWEST_PYTHON := $(if $(filter file,$(origin PYTHON)),,$(PYTHON))
 # Besides a tour, these have the calls to the libraries of the buckets and of the providers.
 VERSIONS := tests/versions tests/unit/sdk/test_buckets.py tests/infra/gce/test_provider.py
 VERSIONS += $(patsubst %,tests/unit/autoscaler/providers/test_%.py,docker kubernetes_api ec2_request)
+# This has those to the libraries of TLS, and to a private method of redis-py's.
+VERSIONS += tests/integration/control_plane/test_introduction.py
 BASELINE := protos/baseline.binpb
 
 export PATH := $(CURDIR)/$(BIN):$(PATH)

@@ -21,6 +21,7 @@ from roost.state_dir.folder import (
     TOKEN,
     StateDir,
 )
+from roost.state_dir.tls_switch import asked_for
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost_supervisor.ports import free_port
@@ -93,7 +94,7 @@ class ClusterStartup:
         # A script's own cluster is on loopback, but for its dashboard, which takes the token.
         if is_loopback(host) and options.dashboard_port is not None:
             host = options.dashboard_host or host
-        asked = encryption.asked_for(options.tls)
+        asked = asked_for(options.tls)
         chosen = encryption.choose(self._state_dir, asked, host, resuming)
         if not chosen.services:
             return None, None

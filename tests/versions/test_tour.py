@@ -1,4 +1,4 @@
-"""Uses each of Roost's dependencies once, as a user would.
+"""Uses Roost's dependencies as a user would, but for those that the Makefile has other tests of.
 
 `make test-versions` runs this at the lowest versions that pyproject.toml allows, and on the newest
 Python. It may import only what Roost and its extras bring, and pytest.

@@ -7,13 +7,12 @@ place of the secrets, since many can read its user data.
 
 import asyncio
 import contextlib
-import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from roost.kit.bootstrap import sign
 from roost.net.addresses import TOWARD_HEAD
-from roost.rpc.tls import Tls
+from roost.rpc.tls import Tls, certificates_in
 from roost.state_dir.folder import (
     ADDRESS,
     KIT_ADDRESS,
@@ -31,7 +30,6 @@ from roost_autoscaler.providers.interface import LaunchRequest, ProviderError
 _HEAD_TIMEOUT_S = 30.0
 _HEAD_POLL_S = 0.05
 _PEM_FILES = {TLS_CA: "ca.pem", TLS_CERT: "cert.pem", TLS_KEY: "key.pem"}
-_CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[^-]+-----END CERTIFICATE-----")
 
 
 class JoinConfig(NamedTuple):
@@ -68,9 +66,8 @@ class JoinConfig(NamedTuple):
         token, id = self.secrets[TOKEN.file].decode(), launch.instance_id
         ticket = f"{id}:{ticket_key(token, id, launch.launched_ms)}"
         variables = {KIT_ADDRESS.variable: self.kit_address, "ROOST_TICKET": ticket}
-        # One file may hold both the certificates and the key.
-        if roots := _CERTIFICATE.findall(self.secrets.get(_PEM_FILES[TLS_CA], b"")):
-            variables["ROOST_TICKET_CA"] = b"\n".join(roots).decode()
+        if roots := certificates_in(self.secrets.get(_PEM_FILES[TLS_CA], b"")):
+            variables["ROOST_TICKET_CA"] = roots.decode()
             variables[TLS_NAME.variable] = self.tls_name
         return variables
 

@@ -13,10 +13,10 @@ from roost.config.raylet_flags import raylet_flags
 from roost.core.model.errors import InvalidInput
 from roost.core.model.quantities import ONE, to_units
 from roost.local_cluster import process_records, services
-from roost.local_cluster.encryption import USE_TLS_VARIABLE, asked_for
 from roost.net.addresses import checked_address, is_loopback
 from roost.state_dir.first_spec import store_first_spec
 from roost.state_dir.folder import ADDRESS, REDIS_URL, STOP_COMMAND, TLS_CERT, TOKEN, StateDir
+from roost.state_dir.tls_switch import USE_TLS_VARIABLE, asked_for
 from roost_cli.inputs import cluster_file, file_mounts
 from roost_cli.inputs.source import ClusterSource
 from roost_cli.output.messages import warn

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING
 from roost.config.kuberay.protection import needs_tls, require_protection
 from roost.config.kuberay.volcano import gang_metadata_of
 from roost.core.model.states import NodeState
-from roost.local_cluster import encryption, services
+from roost.local_cluster import services
 from roost.local_cluster.log_files import LOGS_FOLDER
 from roost.local_cluster.supervisor_process import SupervisorOptions
 from roost.state_dir.folder import ADDRESS, LOOPBACK, REDIS_URL, StateDir
+from roost.state_dir.tls_switch import asked_for
 from roost.system.errors import ClusterError
 from roost.system.processes import start_time_s
 from roost_cli.commands import dashboard_link
@@ -53,7 +54,7 @@ def up(
     loaded, state_dir = cluster_file.load_to_run(source), StateDir.current()
     lifecycle.check_started_by_up(state_dir)
     spec = cluster_file.startable(loaded, rehearse)
-    if (tls := encryption.asked_for(tls)) is None and needs_tls(spec):
+    if (tls := asked_for(tls)) is None and needs_tls(spec):
         tls = True
     require_protection(spec, tls=bool(tls), network_policy=False)
     lifecycle.check_none_runs(state_dir)

@@ -29,6 +29,7 @@ from roost.state_dir.folder import (
     TOKEN,
     StateDir,
 )
+from roost.state_dir.tls_switch import USE_TLS_VARIABLE, asked_for
 from roost.system.errors import ClusterError
 from roost.system.ids import new_id
 from roost_cli.inputs import cluster_file
@@ -72,7 +73,7 @@ def prepare(
 
 def _set_up_redis_and_tls(state_dir: StateDir, redis_address: str, redis_folder: StateDir) -> None:
     """Store the TLS settings and Redis' URL, and write Redis' own files, in a volume of theirs."""
-    asked, earlier_url = encryption.asked_for(), state_dir.stored(REDIS_URL)
+    asked, earlier_url = asked_for(), state_dir.stored(REDIS_URL)
     chosen = encryption.choose(state_dir, asked, _HOST, resuming=earlier_url is not None)
     password = urlsplit(earlier_url or "").password or os.urandom(24).hex()
     url, settings = f"redis://:{password}@{redis_address}", [f"requirepass {password}"]
@@ -93,7 +94,7 @@ def _set_up_redis_and_tls(state_dir: StateDir, redis_address: str, redis_folder:
     if asked is None and (exposed := encryption.shortfall(state_dir, _HOST)):
         warn(
             f"the cluster sends {exposed} unencrypted, as it did before. To encrypt it, run "
-            f"`docker compose down`, and then `up` with {encryption.USE_TLS_VARIABLE}=1"
+            f"`docker compose down`, and then `up` with {USE_TLS_VARIABLE}=1"
         )
 
 

@@ -12,22 +12,12 @@ from roost.net.addresses import is_loopback
 from roost.state_dir.folder import REDIS_URL, TLS_CA, TLS_SETTINGS, StateDir
 from roost.system.errors import TlsError
 
-USE_TLS_VARIABLE = "ROOST_USE_TLS"
-
 
 class Encryption(NamedTuple):
     """Which parts of a cluster use TLS. `redis` is about a Redis that Roost starts."""
 
     services: bool
     redis: bool
-
-
-def asked_for(flag: bool | None = None) -> bool | None:
-    """Return whether the user wants TLS, by a flag or else the variable. None is no answer."""
-    text = os.environ.get(USE_TLS_VARIABLE, "").strip()
-    if text not in ("", "0", "1"):
-        raise TlsError(f"{USE_TLS_VARIABLE} must be 0 or 1, not {text!r}")
-    return text == "1" if flag is None and text else flag
 
 
 def choose(state_dir: StateDir, asked: bool | None, host: str, resuming: bool) -> Encryption:

@@ -10,8 +10,9 @@ from roost.rpc.message_limits import (
     MAX_MESSAGE_BYTES,
 )
 from roost.rpc.tls import Tls
-from roost.state_dir.folder import TOKEN, StateDir
-from roost.system.errors import ClusterError
+from roost.state_dir.folder import TLS_CERT, TOKEN, StateDir
+from roost.state_dir.tls_switch import USE_TLS_VARIABLE, asked_for
+from roost.system.errors import ClusterError, TlsError
 
 WRONG_TOKEN = "the token is missing or wrong"
 
@@ -98,6 +99,9 @@ def server_credentials() -> Credentials:
     if learned.for_service:
         return learned.for_service
     if (tls := Tls.current()) is None:
+        if asked_for():
+            fix = f"set {TLS_CERT.variable} and the other ROOST_TLS variables"
+            raise TlsError(f"{USE_TLS_VARIABLE} is 1, but this service has no certificate: {fix}")
         return Credentials()
     name = tls.checked_name()
     return Credentials(tls.roots(), name, tls.key_and_cert())

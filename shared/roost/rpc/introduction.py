@@ -21,11 +21,13 @@ from roost.rpc.call_errors import refused_token, timeout_error, to_cluster_error
 from roost.rpc.channels import WRONG_TOKEN, Credentials
 from roost.rpc.tls import Tls, certificates_in, presented_certificate
 from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
-from roost.system.errors import ClusterError, TlsError
+from roost.state_dir.tls_switch import USE_TLS_VARIABLE, asked_for
+from roost.system.errors import TlsError, Unavailable
 
 INTRODUCE = "/roost.internal.Introduction/Introduce"
 
 _TIMEOUT_S = 10.0
+_NONCE_BYTES = 32
 
 
 def credentials_for(address: str, token: str, timeout_s: float = _TIMEOUT_S) -> Credentials:
@@ -38,7 +40,7 @@ def join_through(address: str, token: str, to_serve: bool = False) -> None:
 
     With `to_serve` it also gets the certificate and its key, which are kept only in memory.
     """
-    if (found := _introduce(address, token, _TIMEOUT_S)) is None:
+    if (found := _introduce(address, token, _TIMEOUT_S, for_service=True)) is None:
         return
     if to_serve and found.roots:
         with found.open(address) as channel:
@@ -54,7 +56,9 @@ def join_through(address: str, token: str, to_serve: bool = False) -> None:
     channels.learned.for_service = found
 
 
-def _introduce(address: str, token: str, timeout_s: float) -> Credentials | None:
+def _introduce(
+    address: str, token: str, timeout_s: float, for_service: bool = False
+) -> Credentials | None:
     """Return how the cluster's servers are checked, or None if this process' settings say that."""
     if _has_settings_for(address, token):
         return None
@@ -65,9 +69,11 @@ def _introduce(address: str, token: str, timeout_s: float) -> Credentials | None
     except ssl.SSLCertVerificationError as error:
         problem = f"the certificate at {address} cannot be used: {error.verify_message}"
         raise TlsError(problem) from None
-    except (OSError, ValueError, OverflowError):
-        # No network lies between, so the caller may go on and wait for a server that is not there.
-        if is_loopback(address.rpartition(":")[0]):
+    except (OSError, ValueError, OverflowError) as error:
+        # No network lies between, so a caller may go on and wait for a server that is not there.
+        # A service may not, as it keeps the answer, and that server may come to have TLS.
+        must_ask = asked_for() or (for_service and isinstance(error, ConnectionRefusedError))
+        if is_loopback(address.rpartition(":")[0]) and not must_ask:
             channels.learned.addresses.discard(address)
             return Credentials()
         pem, name = b"", ""
@@ -79,14 +85,15 @@ def _has_settings_for(address: str, token: str) -> bool:
     """True if the environment has TLS settings, or the state directory is this cluster's."""
     state_dir = StateDir.current()
     if Tls.current() is None:
-        return state_dir.stored(ADDRESS) == address and state_dir.stored(TOKEN) == token
+        is_own = state_dir.stored(ADDRESS) == address and state_dir.stored(TOKEN) == token
+        return is_own and not asked_for()
     return Tls.is_in_environment() or state_dir.stored(TOKEN) in (None, token)
 
 
 def _ask(address: str, token: str, unchecked: Credentials, timeout_s: float) -> Credentials:
     """Ask a server that is not yet trusted, and return its answer if the token has signed it."""
     channels.token_metadata(token)  # Raises if the token is not usable.
-    nonce = os.urandom(32)
+    nonce = os.urandom(_NONCE_BYTES)
     request = messages.IntroduceRequest(nonce=nonce, signature=_sign(token, b"request", nonce))
     with unchecked.open(address) as channel:
         try:
@@ -96,11 +103,14 @@ def _ask(address: str, token: str, unchecked: Credentials, timeout_s: float) -> 
                 raise refused_token(address) from None
             if error.code() not in (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNIMPLEMENTED):
                 raise to_cluster_error(error, address) from None
-            raise ClusterError(
+            # Callers try again, as an upgrade may be about to replace that server.
+            raise Unavailable(
                 f"the server at {address} is an earlier release of Roost, or is not Roost"
             ) from None
     if not hmac.compare_digest(reply.signature, _sign_reply(token, nonce, reply.roots, reply.name)):
         raise TlsError(f"the server at {address} cannot prove that it has the cluster's token")
+    if asked_for() and not reply.roots:
+        raise TlsError(f"{USE_TLS_VARIABLE} is 1, but the cluster at {address} has no TLS")
     return Credentials(reply.roots, reply.name)
 
 
@@ -123,12 +133,14 @@ class Introducer(IntroductionServicer):
     async def Introduce(
         self, request: messages.IntroduceRequest, context: Any
     ) -> messages.IntroduceResponse:
-        # A stranger gets no signature, with which to test guesses of the token.
-        expected = _sign(self._token, b"request", request.nonce)
+        # A stranger gets no signature, with which to test guesses of the token. Nor is a long nonce
+        # hashed whole, which would hold up the server.
+        nonce = request.nonce[:_NONCE_BYTES]
+        expected = _sign(self._token, b"request", nonce)
         if not hmac.compare_digest(request.signature, expected):
             await context.abort(grpc.StatusCode.PERMISSION_DENIED, WRONG_TOKEN)
         roots, name = certificates_in(self._credentials.roots), self._credentials.name
-        signature = _sign_reply(self._token, request.nonce, roots, name)
+        signature = _sign_reply(self._token, nonce, roots, name)
         return messages.IntroduceResponse(roots=roots, name=name, signature=signature)
 
     async def GetCertificate(

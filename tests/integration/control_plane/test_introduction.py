@@ -1,6 +1,7 @@
 """Tests what a client with only the token believes, and which Redis a name lets it trust."""
 
 import asyncio
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -10,12 +11,14 @@ from cryptography import x509
 from roost.internal.introduction_pb2 import IntroduceResponse
 from roost.internal.introduction_pb2_grpc import add_IntroductionServicer_to_server
 from roost.local_cluster.certificates import find_or_generate, with_tls
+from roost.net.addresses import is_loopback
 from roost.rpc import introduction
 from roost.rpc.server import Server
 from roost.rpc.tls import Tls
-from roost.state_dir.folder import StateDir
+from roost.state_dir.folder import ADDRESS, TOKEN, StateDir
+from roost.state_dir.tls_switch import asked_for
 from roost.store.cluster_store import ClusterStore
-from roost.system.errors import ClusterError, TlsError
+from roost.system.errors import ClusterError, TlsError, Unavailable
 from roost_supervisor.full_disk import DiskFullServer
 from tests.support import sentinel
 from tests.support.certificates import Authority
@@ -27,6 +30,7 @@ def _no_settings(tmp_path, monkeypatch):
     # The servers here stand for those on other machines.
     monkeypatch.setattr(introduction, "is_loopback", lambda host: False)
     monkeypatch.setattr(introduction.channels.learned, "addresses", set())
+    monkeypatch.setattr(introduction.channels.learned, "for_service", None)
 
 
 @pytest.fixture(scope="module")
@@ -59,6 +63,45 @@ def test_a_server_that_lacks_the_token_is_not_believed_and_never_sees_it(issued,
     finally:
         server.stop(None).wait()
     assert len(seen) == 1 and "the-token" not in seen[0]
+
+
+def test_a_service_learns_nothing_from_a_head_that_is_not_there_yet(monkeypatch):
+    monkeypatch.setattr(introduction, "is_loopback", is_loopback)
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        with pytest.raises(Unavailable, match="no cluster answers"):
+            introduction.join_through(f"127.0.0.1:{unheard.getsockname()[1]}", "token")
+    assert introduction.channels.learned.for_service is None
+
+
+def test_a_server_of_an_earlier_release_may_be_waited_out():
+    server = grpc.server(ThreadPoolExecutor(1))
+    port = server.add_insecure_port("127.0.0.1:0")
+    server.start()
+    try:
+        with pytest.raises(Unavailable, match="earlier release"):
+            introduction.credentials_for(f"127.0.0.1:{port}", "token")
+    finally:
+        server.stop(None).wait()
+
+
+async def test_whoever_asks_for_tls_does_not_run_without_it(monkeypatch):
+    monkeypatch.setattr(introduction, "is_loopback", is_loopback)
+    server = Server("token")
+    await server.start()
+    monkeypatch.setenv("ROOST_USE_TLS", "1")
+    StateDir.current().store(ADDRESS, server.address)
+    StateDir.current().store(TOKEN, "token")
+    try:
+        for call in (introduction.credentials_for, introduction.join_through):
+            with pytest.raises(TlsError, match="has no TLS"):
+                await asyncio.to_thread(call, server.address, "token")
+    finally:
+        await server.stop()
+    with pytest.raises(TlsError, match="has no certificate"):
+        Server("token")
+    with pytest.raises(TlsError, match="turned off"):
+        asked_for(False)
 
 
 async def test_the_ca_is_sent_without_a_key_that_shares_its_file(issued, tmp_path, monkeypatch):
