@@ -56,6 +56,12 @@ def join_through(address: str, token: str, to_serve: bool = False) -> None:
     channels.learned.for_service = found
 
 
+def rules_out_plain_text() -> bool:
+    """True if this process' settings let it join the cluster of its token only with TLS."""
+    has_settings = Tls.current() is not None and _tls_settings_apply(StateDir.current().get(TOKEN))
+    return has_settings or bool(asked_for())
+
+
 def _introduce(
     address: str, token: str, timeout_s: float, for_service: bool = False
 ) -> Credentials | None:
@@ -87,7 +93,12 @@ def _has_settings_for(address: str, token: str) -> bool:
     if Tls.current() is None:
         is_own = state_dir.stored(ADDRESS) == address and state_dir.stored(TOKEN) == token
         return is_own and not asked_for()
-    return Tls.is_in_environment() or state_dir.stored(TOKEN) in (None, token)
+    return _tls_settings_apply(token)
+
+
+def _tls_settings_apply(token: str | None) -> bool:
+    """True unless this process' TLS settings are those of another cluster's state directory."""
+    return Tls.is_in_environment() or StateDir.current().stored(TOKEN) in (None, token)
 
 
 def _ask(address: str, token: str, unchecked: Credentials, timeout_s: float) -> Credentials:

@@ -5,6 +5,7 @@ from typing import Any
 
 from roost.sdk.driver import lifecycle
 from roost.state_dir.folder import TLS_CA
+from roost.state_dir.tls_switch import USE_TLS_VARIABLE
 
 __all__ = ["connect", "disconnect"]
 
@@ -27,10 +28,10 @@ def connect(
     It tries `connection_retries` times. With `secure`, it raises unless TLS is configured.
     `ray_init_kwargs` are further arguments for `init`.
     """
-    from roost.rpc.tls import Tls
+    from roost.rpc.introduction import rules_out_plain_text
 
-    if secure and Tls.current() is None:
-        raise ValueError(f"secure=True needs the cluster's authority: set {TLS_CA.variable}")
+    if secure and not rules_out_plain_text():
+        raise ValueError(f"secure=True needs {USE_TLS_VARIABLE}=1, or {TLS_CA.variable}")
     given = {
         "job_config": job_config,
         "namespace": namespace,

@@ -85,6 +85,16 @@ def test_a_server_of_an_earlier_release_may_be_waited_out():
         server.stop(None).wait()
 
 
+def test_another_clusters_tls_settings_do_not_count_as_asking_for_tls(tmp_path, monkeypatch):
+    Tls(str(tmp_path / "ca.pem")).store(StateDir.current())
+    StateDir.current().store(TOKEN, "ours")
+    assert introduction.rules_out_plain_text()
+    monkeypatch.setenv("ROOST_TOKEN", "theirs")
+    assert not introduction.rules_out_plain_text()
+    monkeypatch.setenv("ROOST_USE_TLS", "1")
+    assert introduction.rules_out_plain_text()
+
+
 async def test_whoever_asks_for_tls_does_not_run_without_it(monkeypatch):
     monkeypatch.setattr(introduction, "is_loopback", is_loopback)
     server = Server("token")

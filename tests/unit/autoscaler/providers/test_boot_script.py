@@ -7,6 +7,7 @@ import hashlib
 import json
 import random
 import shutil
+from pathlib import Path
 
 import psutil
 import pytest
@@ -312,6 +313,14 @@ def test_the_container_starts_as_under_ray(boot, tmp_path, docker, instance_type
     calls = (machine.folder / "calls").read_text()
     assert all(words in calls for words in has) and not any(words in calls for words in lacks)
     assert boot_failure(machine.console).startswith("`docker run` exited with status 1. Check")
+
+
+@pytest.mark.parametrize("name", ["aws.yaml", "gcp.yaml"])
+def test_an_example_runs_no_command_that_a_stock_image_could_lack(name):
+    file = Path(__file__).parents[4] / "deploy" / "examples" / name
+    spec = cluster_file.load(ClusterSource(file)).cluster().spec
+    workers = [each for each in spec.types.values() if each.name != "head"]
+    assert {split_node_config(each.node_config_json)[1].commands for each in workers} == {()}
 
 
 def test_own_mime_parts_are_kept():
