@@ -1,4 +1,4 @@
-"""The parts of a kit that run on a node. A kit is Roost and its dependencies, beside a user's own.
+"""Internal: what a node runs to get its kit, which is Roost and its dependencies.
 
 A provider starts a node with `script`, which finds a Python and runs `bootstrap` with it. That
 fetches the kit from the autoscaler, and unpacks it into one folder:

@@ -22,7 +22,9 @@ MIB = 2**20
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    # Both tiers are on this machine's disk, which may be too full to pass for shared memory.
+    pretend(monkeypatch, total=10_000 * MIB, free=10_000 * MIB)
     for tier in ("memory", "disk"):
         (tmp_path / tier).mkdir()
     return tmp_path
