@@ -219,19 +219,6 @@ print(roost.get(where.options(scheduling_strategy=In(get_placement_group("kept")
     assert node_id in {node["id"] for node in stack.workers()} - earlier
 
 
-def test_tls_can_be_turned_off_and_the_stack_then_stays_as_it_was(stack):
-    try:
-        stack.env["ROOST_USE_TLS"] = "0"
-        stack.up()
-    finally:
-        del stack.env["ROOST_USE_TLS"]
-    # The volumes are now as the last release left them.
-    stack.compose("run", "--rm", "--no-deps", "setup")
-    assert stack.stored("redis-url").startswith("redis://")
-    assert stack.in_head("roost", "dashboard", "--link").stdout.startswith("http://")
-    assert stack.run_job("echo", "plain") == "plain\n"
-
-
 def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):
     file = stack.files / "cluster.yaml"
     good = re.sub(r"(?m)^max_workers: \d+", "max_workers: 3", file.read_text())
@@ -249,6 +236,20 @@ def test_an_edit_takes_effect_at_up_and_a_bad_one_is_refused(stack):
     file.write_text(good)
     stack.up()
     assert stack.status()["max_workers"] == 3
+
+
+def test_tls_can_be_turned_off_and_the_stack_then_stays_as_it_was(stack):
+    """This is the stack's last test, as the next `up` would make every container anew."""
+    try:
+        stack.env["ROOST_USE_TLS"] = "0"
+        stack.up()
+    finally:
+        del stack.env["ROOST_USE_TLS"]
+    # The volumes are now as the last release left them.
+    stack.compose("run", "--rm", "--no-deps", "setup")
+    assert stack.stored("redis-url").startswith("redis://")
+    assert stack.in_head("roost", "dashboard", "--link").stdout.startswith("http://")
+    assert stack.run_job("echo", "plain") == "plain\n"
 
 
 @pytest.mark.parametrize(
