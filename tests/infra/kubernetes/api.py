@@ -138,6 +138,8 @@ class Api:
             "seccompProfile": {"type": "RuntimeDefault"},
         }
         own = {"name": name, "readinessProbe": probe, "securityContext": security}
+        # With no request, it would get almost no CPU on a busy node.
+        own["resources"] = {"requests": {"cpu": "100m"}}
         metadata = {"name": name, "labels": {"server": name}}
         spec |= {"containers": [own | container]}
         self.create({"kind": "Pod", "metadata": metadata, "spec": spec})
