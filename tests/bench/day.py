@@ -173,7 +173,7 @@ def line(outcome, bound):
 
 
 if __name__ == "__main__":
-    for seed in map(int, sys.argv[1:] or (1, 2, 3)):
+    for seed in map(int, sys.argv[1:] or (1, 2, 3, 4)):
         entries = day(seed)
         bound, tasks = lower_bound(entries), sum(entry.work.times for entry in entries)
         print(f"seed {seed}: {tasks:,} tasks, and a bound of ${bound:,.2f}", flush=True)
