@@ -467,7 +467,7 @@ class StopQuestion(_message.Message):
     DRAINING_NODE_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def waiting_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """It is enough that one of these starts."""
+        """The waiting work to make room for. It is enough that one of these starts."""
 
     @_builtins.property
     def stoppable_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:

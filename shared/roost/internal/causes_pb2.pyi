@@ -160,7 +160,9 @@ class Cause(_message.Message):
         TYPE_CHANGED: Cause._Code.ValueType  # 119
         MAX_WORKERS_LOWERED: Cause._Code.ValueType  # 120
         MAKES_ROOM_FOR_GUARANTEE: Cause._Code.ValueType  # 220
-        """Its place under max_workers is needed for `subject`, whose queue is below its guarantee."""
+        """A node leaves so that `subject`, whose queue is below its guarantee, gets its place under
+        max_workers.
+        """
         GUARANTEE_NOT_WAITING: Cause._Code.ValueType  # 221
         """These two call off such a drain."""
         TASKS_TOO_LONG: Cause._Code.ValueType  # 222
@@ -342,7 +344,9 @@ class Cause(_message.Message):
     TYPE_CHANGED: Cause.Code.ValueType  # 119
     MAX_WORKERS_LOWERED: Cause.Code.ValueType  # 120
     MAKES_ROOM_FOR_GUARANTEE: Cause.Code.ValueType  # 220
-    """Its place under max_workers is needed for `subject`, whose queue is below its guarantee."""
+    """A node leaves so that `subject`, whose queue is below its guarantee, gets its place under
+    max_workers.
+    """
     GUARANTEE_NOT_WAITING: Cause.Code.ValueType  # 221
     """These two call off such a drain."""
     TASKS_TOO_LONG: Cause.Code.ValueType  # 222

@@ -284,7 +284,7 @@ class Event(_message.Message):
     def move_planned(self) -> Global___Move: ...
     @_builtins.property
     def move_ended(self) -> Global___Ended:
-        """It has a cause only if the move was called off."""
+        """A move is over. It has a cause only if it was called off."""
 
     def __init__(
         self,
@@ -866,7 +866,9 @@ class HoldStarted(_message.Message):
     id: _builtins.str
     @_builtins.property
     def places(self) -> _containers.RepeatedCompositeFieldContainer[Global___BundlePlaced]:
-        """For a group, one for each unplaced bundle. For other demand, one for each lease, with index 0."""
+        """The places that are kept: one for each of a group's unplaced bundles, or for other demand one
+        for each lease, with index 0.
+        """
 
     def __init__(
         self,

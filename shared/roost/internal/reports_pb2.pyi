@@ -760,7 +760,7 @@ class ProposedMove(_message.Message):
     DESTINATIONS_FIELD_NUMBER: _builtins.int
     SAVING_MICROS_FIELD_NUMBER: _builtins.int
     saving_micros: _builtins.int
-    """As in Move."""
+    """What the move is expected to save in an hour, in millionths. 0 if some node type has no price."""
     @_builtins.property
     def node_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property

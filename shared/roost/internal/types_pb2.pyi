@@ -678,7 +678,7 @@ class ActorSpec(_message.Message):
     replaceable: _builtins.bool
     """True if its creator starts a successor when its node drains, and ends it once that is ready."""
     preemptible: _builtins.bool
-    """As in TaskClass."""
+    """True if Roost may stop it, and start it again later. In a bundle, only with its group."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The resources that it has for as long as it lives."""
@@ -746,9 +746,9 @@ class GroupSpec(_message.Message):
     submitted_us: _builtins.int
     """As in ActorSpec. 0 if it came through no home."""
     replaceable: _builtins.bool
-    """As in ActorSpec. The successor has a group of its own."""
+    """True if its creator starts a successor, in a group of its own, when its node drains."""
     preemptible: _builtins.bool
-    """As in TaskClass."""
+    """True if Roost may stop it, and start it again later."""
     @_builtins.property
     def bundles(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
     def __init__(
